@@ -1,0 +1,31 @@
+"""Cockpit: a visual and statistical debugger for deep learning in PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cockpit.cockpit import Cockpit
+    from cockpit.log import Log, LogError, read_log
+    from cockpit.plotter import CockpitPlotter
+
+__version__ = "0.1.0"
+__all__ = ["Cockpit", "CockpitPlotter", "Log", "LogError", "read_log"]
+
+# Loaded on first use, so that replotting a log does not import torch.
+_HOMES = {
+    "Cockpit": "cockpit.cockpit",
+    "CockpitPlotter": "cockpit.plotter",
+    "Log": "cockpit.log",
+    "LogError": "cockpit.log",
+    "read_log": "cockpit.log",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cockpit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
