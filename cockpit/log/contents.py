@@ -1,0 +1,128 @@
+"""What a log says, once its records are merged."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cockpit.log.columns import Table, spread_columns
+from cockpit.log.records import Record, header, is_header
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Series(NamedTuple):
+    """The history of one key, sorted by step."""
+
+    steps: list[int]
+    values: list[Any]
+
+
+class Log:
+    """The merged records of a run, as plain Python data.
+
+    Attributes:
+        steps: `{step: {key: value}}`, the quantities.
+        notes: `{step: {key: note}}`. A value without a note is exact.
+        metrics: `{step: {key: value}}`, what the user logged.
+        events: Dicts with "step", "event" and "data", in the order of logging.
+        meta: The header. Its "parameters" are the tensors tracked last.
+        path: The file, or None for a log in memory.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.steps: Table = {}
+        self.notes: Table = {}
+        self.metrics: Table = {}
+        self.events: list[dict[str, Any]] = []
+        self.meta: dict[str, Any] = header([])
+        self.path = path
+        self._first_parameters: list[dict[str, Any]] = []
+        self._parameter_changes: dict[int, list[dict[str, Any]]] = {}
+
+    def __repr__(self) -> str:
+        place = "in memory" if self.path is None else f"at {self.path}"
+        return f"<Log {place}: {len(self.steps)} tracked steps>"
+
+    def add(self, record: Record) -> None:
+        """Merge one record, the header included. Unknown kinds are passed over."""
+        if is_header(record):
+            self.meta = dict(record)
+            self._first_parameters = record.get("parameters", [])
+            self._update_meta()
+            return
+        if "step" not in record:
+            return
+        step = record["step"]
+        if record.get("resume"):
+            self._void_from(step)
+        if "parameters" in record:
+            self._parameter_changes[step] = record["parameters"]
+            self._update_meta()
+        if record.get("values"):
+            self.steps.setdefault(step, {}).update(record["values"])
+            self._withdraw_skips(step, record["values"])
+        for key, note in record.get("notes", {}).items():
+            self._add_note(step, key, note)
+        if record.get("metrics"):
+            self.metrics.setdefault(step, {}).update(record["metrics"])
+        if "event" in record:
+            data = record.get("data", {})
+            self.events.append({"step": step, "event": record["event"], "data": data})
+
+    def parameters_at(self, step: int) -> list[dict[str, Any]]:
+        """The tensors that a list at `step` describes. Empty where the log does not name them."""
+        changes = [start for start in self._parameter_changes if start <= step]
+        return self._parameter_changes[max(changes)] if changes else self._first_parameters
+
+    def series(self, key: str) -> Series:
+        """The history of a quantity, or else of a metric. Empty for an unknown key."""
+        for table in (self.steps, self.metrics):
+            if steps := sorted(step for step, row in table.items() if key in row):
+                return Series(steps, [table[step][key] for step in steps])
+        return Series([], [])
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Quantities and metrics, a row per step. Lists by tensor become `key/tensor` columns."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError(
+                "Log.to_pandas() needs the `pandas` extra: pip install 'cockpit-debugger[pandas]'"
+            ) from error
+        columns = spread_columns(self.steps, self.metrics, self.parameters_at)
+        steps = sorted({*self.steps, *self.metrics})
+        index = pandas.Index(steps, name="step", dtype="int64")
+        return pandas.DataFrame(
+            {name: pandas.Series(cells) for name, cells in columns.items()}, index=index
+        )
+
+    def _add_note(self, step: int, key: str, note: dict[str, Any]) -> None:
+        if not note:
+            return
+        merged = self.notes.setdefault(step, {}).setdefault(key, {})
+        methods = [*merged.get("method", ()), *note.get("method", ())]
+        merged.update(note)
+        if methods:
+            merged["method"] = list(dict.fromkeys(methods))
+
+    def _withdraw_skips(self, step: int, values: dict[str, Any]) -> None:
+        notes = self.notes.get(step)
+        if notes is None:
+            return
+        for key in notes.keys() & values.keys():
+            notes[key].pop("skipped", None)
+            if not notes[key]:
+                del notes[key]
+        if not notes:
+            del self.notes[step]
+
+    def _void_from(self, first: int) -> None:
+        # In place, because a live Cockpit hands these containers to its user.
+        for table in (self.steps, self.notes, self.metrics, self._parameter_changes):
+            for step in [step for step in table if step >= first]:
+                del table[step]
+        self.events[:] = [event for event in self.events if event["step"] < first]
+        self._update_meta()
+
+    def _update_meta(self) -> None:
+        self.meta["parameters"] = self.parameters_at(max(self._parameter_changes, default=0))

@@ -1,0 +1,94 @@
+"""From a file to its text, through gzip and whichever Unicode encoding an editor chose."""
+
+import codecs
+import gzip
+import json
+import os
+import zlib
+from io import BufferedReader
+from pathlib import Path
+from typing import NamedTuple
+
+LIMIT_VARIABLE = "COCKPIT_MAX_LOG_MB"
+DEFAULT_LIMIT_MB = 1000
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK = 1 << 20
+# A writer puts its next record over this much of the end of the file.
+_CLOSING_LENGTH = len(b"\n]\n")
+
+
+class Text(NamedTuple):
+    content: str
+    verbatim: bool
+    """Whether each character is the byte at the same position in the file."""
+    cut_off: bool
+    """Whether the gzip stream ends early."""
+
+
+def read_text(path: Path) -> Text:
+    """Raises ValueError with the cause, or OSError."""
+    limit = _size_limit()
+    with path.open("rb") as file:
+        packed = file.peek().startswith(_GZIP_MAGIC)
+        data, cut_off = _unpack(file, limit) if packed else (_snapshot(file, limit), False)
+    encoding = json.detect_encoding(bytes(data[:4]))
+    try:
+        # Not `final`: a cut may fall inside a character.
+        content = codecs.getincrementaldecoder(encoding)().decode(data, final=False)
+    except UnicodeError as error:
+        raise ValueError(_explain_encoding(data, encoding, error)) from None
+    verbatim = not packed and len(content) == len(data)
+    # After a power cut, a file can end in blocks of zeros.
+    return Text(content.rstrip("\0"), verbatim, cut_off)
+
+
+def _size_limit() -> int:
+    setting = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_MB)
+    if not setting.isdecimal():
+        raise ValueError(f"{LIMIT_VARIABLE} must be a whole number of megabytes, not {setting!r}")
+    return int(setting) * 10**6
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(
+            f"its unpacked size is over the limit of {limit // 10**6} MB; "
+            f"set {LIMIT_VARIABLE} to raise it"
+        )
+
+
+def _snapshot(file: BufferedReader, limit: int) -> bytes:
+    """The file up to its present size. Reading on could append records to a stale bracket."""
+    size = os.fstat(file.fileno()).st_size
+    _check_size(size, limit)
+    data = file.read(size)
+    if os.fstat(file.fileno()).st_size > size > _CLOSING_LENGTH:
+        ending = data[-_CLOSING_LENGTH:]
+        if ending.startswith(b",\n") and data[:-_CLOSING_LENGTH].endswith(b"}"):
+            return data[:-_CLOSING_LENGTH] + b"\n]\n"  # As it was when the size was taken.
+    return data
+
+
+def _unpack(file: BufferedReader, limit: int) -> tuple[bytes, bool]:
+    chunks, size, cut_off = [], 0, False
+    try:
+        with gzip.GzipFile(fileobj=file) as stream:
+            # Unlike `read`, `read1` hands over everything before a cut.
+            while chunk := stream.read1(_CHUNK):
+                size += len(chunk)
+                _check_size(size, limit)
+                chunks.append(chunk)
+    except EOFError:
+        cut_off = True
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"the gzip data is damaged ({error})") from None
+    return b"".join(chunks), cut_off
+
+
+def _explain_encoding(data: bytes, encoding: str, error: UnicodeError) -> str:
+    looks_like_json = data[:100].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
+    if looks_like_json and isinstance(error, UnicodeDecodeError):
+        line = error.object.count(b"\n", 0, error.start) + 1
+        return f"line {line} is not valid {encoding.upper()}; save the file as UTF-8"
+    return "not a Cockpit log: it is not text in UTF-8, UTF-16 or UTF-32"
