@@ -28,7 +28,7 @@ _KEY_OF_CLASS = {
     "Time": "time",
     "UpdateSize": "update_size",
 }
-_QUANTITIES = frozenset({*_KEY_OF_CLASS.values(), "hist_1d", "hist_2d"})
+_QUANTITIES = frozenset({*_KEY_OF_CLASS.values(), "hist_1d", "hist_2d", "param_groups"})
 _USUAL_METRIC = re.compile(r"epoch_count|learning_rate|(train|valid|test)_(loss|accuracy)")
 _STEP = re.compile(r"[0-9]{1,18}")
 
@@ -51,7 +51,8 @@ def convert(step: str, entries: Any) -> Record:
         raise ValueError(f"step {step} must hold an object")
     values, notes, metrics = {}, {}, {}
     for name, wrapped in entries.items():
-        key, value = _KEY_OF_CLASS.get(name, name), _unwrap(wrapped)
+        key: str = _KEY_OF_CLASS.get(name) or name
+        value = _unwrap(wrapped)
         if name in ("GradHist1d", "GradHist2d"):
             values.update(_histogram(name, value))
         elif _is_metric(key, value):

@@ -1,8 +1,10 @@
 """Read a log file, in any layout, as whole and checked records."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +42,20 @@ def read_log(path: str | os.PathLike[str]) -> Log:
     Raises:
         LogError: The file is missing, empty, foreign, damaged, too large or from a newer Cockpit.
     """
-    return read_records(path).merged()
+    with _collector_paused():
+        return read_records(path).merged()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    # Records hold no cycles, and searching them again and again costs more than parsing them.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_records(logpath: str | os.PathLike[str]) -> Reading:

@@ -82,7 +82,7 @@ def decode(raw: Any) -> Record:
 
 
 def _check_version(raw: Record) -> None:
-    version = raw.get("version")
+    version: Any = raw.get("version")
     _expect(version, float, '"version"')
     if version > VERSION:
         raise ValueError(

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from cockpit.log.values import TOO_DEEP
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -53,7 +55,7 @@ class Scanner:
         try:
             while self._peek(position) != closing:
                 self._start = position
-                item, end = self._value(position) if closing == "]" else self._pair(position)
+                item, end = self._item(position) if closing == "]" else self._pair(position)
                 self._note_layout(position, end)
                 self.end = end
                 yield item
@@ -68,6 +70,20 @@ class Scanner:
         position = self._skip_space(position + 1)
         if position < len(text):
             raise self._damage(position, f"there is more text after the closing '{closing}'")
+
+    def _item(self, position: int) -> tuple[Any, int]:
+        """Try the line with msgspec, which is faster on floats; `json` takes all that is odd."""
+        line_end = self._text.find(",\n", position) if self._one_a_line else -1
+        if line_end > 0 and self._text[line_end - 1] == "}":
+            line = self._text[position:line_end]
+            try:
+                item = msgspec.json.decode(line)
+                # A colon to spare may be a key that appears twice, which msgspec lets pass.
+                if _count_keys(item) == line.count(":"):
+                    return item, line_end
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                pass
+        return self._value(position)
 
     def _pair(self, position: int) -> tuple[tuple[str, Any], int]:
         if self._text[position] != '"':
@@ -125,6 +141,12 @@ class Scanner:
     def _skip_space(self, position: int) -> int:
         match = _SPACE.match(self._text, position)
         return match.end() if match else position
+
+
+def _count_keys(value: Any) -> int:
+    if type(value) is not dict:
+        return 0
+    return len(value) + sum([_count_keys(item) for item in value.values() if type(item) is dict])
 
 
 def _parser(bare_constants: list[str]) -> json.JSONDecoder:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 import os
+import re
 import zlib
 from io import BufferedReader
 from pathlib import Path
@@ -14,8 +15,8 @@ DEFAULT_LIMIT_MB = 1000
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
-# A writer puts its next record over this much of the end of the file.
-_CLOSING_LENGTH = len(b"\n]\n")
+# The end of a log, with any of its bytes already overwritten by the start of the next record.
+_ENDING = re.compile(rb"\}[\n,][\]\n][\n{]")
 
 
 class Text(NamedTuple):
@@ -63,10 +64,8 @@ def _snapshot(file: BufferedReader, limit: int) -> bytes:
     size = os.fstat(file.fileno()).st_size
     _check_size(size, limit)
     data = file.read(size)
-    if os.fstat(file.fileno()).st_size > size > _CLOSING_LENGTH:
-        ending = data[-_CLOSING_LENGTH:]
-        if ending.startswith(b",\n") and data[:-_CLOSING_LENGTH].endswith(b"}"):
-            return data[:-_CLOSING_LENGTH] + b"\n]\n"  # As it was when the size was taken.
+    if os.fstat(file.fileno()).st_size > size and _ENDING.fullmatch(data[-4:]):
+        return data[:-4] + b"}\n]\n"  # As it was when the size was taken.
     return data
 
 

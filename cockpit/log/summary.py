@@ -1,0 +1,158 @@
+"""A log in a few tables of text."""
+
+import math
+from collections import Counter, defaultdict
+from datetime import timedelta
+from typing import Any
+
+from cockpit.log.columns import NORMS_BY_TENSOR, Column, Table, columns_of
+from cockpit.log.contents import Log
+from cockpit.log.printable import printable
+from cockpit.log.values import is_numbers
+
+_Row = list[str]
+
+_MAX_REASONS = 3
+_MAX_TEXT = 24
+# One long name must not push every other row off the screen.
+_MAX_PADDING = 40
+
+
+def summarize(log: Log) -> str:
+    """The range of each quantity and metric, what is not exact, and what was skipped and why."""
+    statistics = ["Steps", "First", "Last", "Min", "Max", ""]
+    notes = columns_of(log.notes)
+    blocks = [
+        _overview(log),
+        _align(["Quantity", *statistics], _quantity_rows(log.steps), numeric=5),
+        _align(["Metric", *statistics], _metric_rows(log.metrics), numeric=5),
+        _align(["Not exact", "Steps", "From step", "Method"], _method_rows(notes), numeric=2),
+        _align(["Skipped", "Steps", "From step", "Reason"], _skip_rows(notes), numeric=2),
+        _align(["Event", "Count"], _event_rows(log), numeric=1),
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _overview(log: Log) -> list[str]:
+    lines = [printable(str(log.path))] if log.path else []
+    if log.steps:
+        span = f"from step {min(log.steps)} to {max(log.steps)}"
+        lines.append(f"{_count(len(log.steps), 'tracked step')}, {span}{_duration(log)}")
+    else:
+        lines.append("No tracked steps")
+    if parameters := log.meta.get("parameters"):
+        size = sum(math.prod(parameter["shape"]) for parameter in parameters)
+        lines.append(f"{_count(size, 'parameter')} in {_count(len(parameters), 'tensor')}")
+    return lines
+
+
+def _duration(log: Log) -> str:
+    times = [time for time in log.series("time").values if _is_number(time)]
+    try:
+        return f", over {timedelta(seconds=round(max(times) - min(times)))}"
+    except (ValueError, OverflowError):  # No times, or none that a clock could give.
+        return ""
+
+
+def _quantity_rows(steps: Table) -> list[_Row]:
+    rows = []
+    for key, column in columns_of(steps).items():
+        values = list(column.values())
+        if key in NORMS_BY_TENSOR:
+            totals = [math.hypot(*value) if is_numbers(value) else value for value in values]
+            rows.append(_statistics(key, totals, "norm over all tensors"))
+        elif key == "trace":
+            totals = [sum(value, 0.0) if is_numbers(value) else value for value in values]
+            rows.append(_statistics(key, totals, "sum over all tensors"))
+        elif key != "time":
+            rows.append(_statistics(key, values))
+    return rows
+
+
+def _metric_rows(metrics: Table) -> list[_Row]:
+    return [_statistics(key, [*column.values()]) for key, column in columns_of(metrics).items()]
+
+
+def _statistics(key: str, values: list[Any], *remarks: str) -> _Row:
+    name_and_count = [key, f"{len(values):,}"]
+    if all(isinstance(value, list | dict) for value in values):
+        return [*name_and_count, "", "", "", "", _cell(values[-1])]
+    numbers = [value for value in values if _is_number(value)]
+    finite = [number for number in numbers if math.isfinite(number)]
+    if len(finite) < len(numbers):
+        remarks += (f"{len(numbers) - len(finite):,} not finite",)
+    if 0 < len(numbers) < len(values):
+        remarks += (f"{len(values) - len(numbers):,} not numeric",)
+    extremes = [_cell(min(finite)), _cell(max(finite))] if finite else ["", ""]
+    return [*name_and_count, _cell(values[0]), _cell(values[-1]), *extremes, "; ".join(remarks)]
+
+
+def _method_rows(notes: dict[str, Column]) -> list[_Row]:
+    rows = []
+    for key, column in notes.items():
+        methods = {step: ", ".join(note.get("method", ())) for step, note in column.items()}
+        rows += [_steps_row(key, steps, method) for method, steps in _group(methods)]
+    return rows
+
+
+def _skip_rows(notes: dict[str, Column]) -> list[_Row]:
+    rows = []
+    for key, column in notes.items():
+        skips = {step: note["skipped"] for step, note in column.items() if "skipped" in note}
+        groups = _group({step: reason or "no reason given" for step, reason in skips.items()})
+        rows += [_steps_row(key, steps, reason) for reason, steps in groups[:_MAX_REASONS]]
+        if others := groups[_MAX_REASONS:]:
+            steps = [step for _, group in others for step in group]
+            rows.append(_steps_row(key, steps, _count(len(others), "other reason")))
+    return rows
+
+
+def _group(texts: dict[int, str]) -> list[tuple[str, list[int]]]:
+    """The steps of each text that is not empty, the most frequent first."""
+    steps = defaultdict(list)
+    for step, text in texts.items():
+        if text:
+            steps[text].append(step)
+    return sorted(steps.items(), key=lambda group: -len(group[1]))
+
+
+def _steps_row(key: str, steps: list[int], text: str) -> _Row:
+    return [key, f"{len(steps):,}", str(min(steps)), text]
+
+
+def _event_rows(log: Log) -> list[_Row]:
+    counts = Counter(event["event"] for event in log.events)
+    return [[name, f"{count:,}"] for name, count in counts.items()]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return _count(len(value), "field")
+    if isinstance(value, list):
+        nested = bool(value) and isinstance(value[0], list)
+        return _count(len(value), "list" if nested else "value")
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 3]}..."
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _align(titles: _Row, rows: list[_Row], numeric: int) -> list[str]:
+    """A table whose `numeric` columns after the first are flush right. Nothing without rows."""
+    if not rows:
+        return []
+    table = [[printable(cell) for cell in row] for row in (titles, *rows)]
+    widths = [min(max(map(len, column)), _MAX_PADDING) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if 0 < position <= numeric else cell.ljust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in table
+    ]
