@@ -1,0 +1,91 @@
+"""One chart: its axes, their labels, its marks and its marginals."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Polygon
+from matplotlib.ticker import NullLocator
+
+from cockpit.display.artists import draw_mark, staircase, stroke
+from cockpit.display.lettering import AXIS_LABEL, TICK
+from cockpit.display.sheet import Box, Sheet
+from cockpit.display.style import TICK_ROOM
+from cockpit.display.ticks import PanelFormatter, PanelLocator, choose_ticks
+from cockpit.instruments.axis import Axis
+from cockpit.instruments.charts import Chart
+from cockpit.instruments.marks import Array, Heatmap
+from cockpit.instruments.palette import SILVER
+
+BELOW_AXES = 30.0
+
+_LABEL_ROOM = 15.0
+_MARGINAL = 17.0
+
+
+def left_margin(chart: Chart, height: float) -> float:
+    """The room that the y axis needs for its labels, beside a plotting area of `height`."""
+    assert chart.y.limits is not None
+    height -= _MARGINAL if _with_marginals(chart) else 0
+    labels = choose_ticks(chart.y, chart.y.limits, round(height, 2), False).values()
+    widest = max(map(TICK.width, labels), default=0)
+    return widest + TICK_ROOM + (_LABEL_ROOM if chart.y.label else 0)
+
+
+def draw_chart(sheet: Sheet, chart: Chart, area: Box, margin: float, name: str) -> None:
+    """Draw into the plotting `area`, with labels in the `margin` left of it, and below it."""
+    label_x = area.left - margin + AXIS_LABEL.size
+    if heatmap := _with_marginals(chart):
+        area = area.inset(top=_MARGINAL, right=_MARGINAL)
+        _draw_marginals(sheet, chart, heatmap, area)
+    axes = sheet.axes(area, name)
+    _set_up(axes, chart.x, across=True)
+    _set_up(axes, chart.y, across=False)
+    if not any(isinstance(mark, Heatmap) for mark in chart.marks) and not chart.square:
+        axes.grid(True, axis="x" if chart.y.names or chart.y.ticks == "none" else "y")
+    for mark in chart.marks:
+        draw_mark(axes, mark, chart)
+    for flag in chart.flags:
+        axes.add_artist(stroke(flag, flag.x, flag.y)).set(clip_on=False, zorder=5)
+
+    x_label = AXIS_LABEL.shorten(chart.x.label, area.width + 20)
+    y_label = AXIS_LABEL.shorten(chart.y.label, area.height + 10)
+    x, y = (area.left + area.right) / 2, (area.top + area.bottom) / 2
+    sheet.write(x_label, x, area.bottom + BELOW_AXES - 3, AXIS_LABEL, "center")
+    sheet.write(y_label, label_x, y, AXIS_LABEL, "center", upright=True)
+
+
+def _set_up(axes: Axes, scale: Axis, across: bool) -> None:
+    axis = axes.xaxis if across else axes.yaxis
+    if scale.scale != "linear":
+        set_scale = axes.set_xscale if across else axes.set_yscale
+        set_scale("function", functions=(scale.forward, scale.inverse))
+    locator = PanelLocator(scale, across)
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(PanelFormatter(locator))
+    axis.set_minor_locator(NullLocator())
+    (axes.set_xlim if across else axes.set_ylim)(scale.limits)
+    # Fixed places spare matplotlib from measuring every tick label for texts that stay empty.
+    axis.set_label_coords(0, 0)
+    axes.set_title("", y=1)
+
+
+def _with_marginals(chart: Chart) -> Heatmap | None:
+    return next((m for m in chart.marks if isinstance(m, Heatmap) and m.marginals), None)
+
+
+def _draw_marginals(sheet: Sheet, chart: Chart, heatmap: Heatmap, area: Box) -> None:
+    """The logarithms of the sums, along the top and the right side of `area`."""
+    along, height = _marginal(heatmap.x_edges, np.nansum(heatmap.values, axis=1), chart.x)
+    above = np.column_stack([area.left + along * area.width, area.top - height])
+    along, height = _marginal(heatmap.y_edges, np.nansum(heatmap.values, axis=0), chart.y)
+    beside = np.column_stack([area.right + height, area.bottom - along * area.height])
+    for outline in (above, beside):
+        sheet.figure.add_artist(Polygon(outline, color=SILVER, lw=0, transform=sheet.transform))
+
+
+def _marginal(edges: Array, sums: Array, axis: Axis) -> tuple[Array, Array]:
+    assert axis.limits is not None
+    start, end = axis.forward(axis.limits)
+    shares = np.clip((axis.forward(edges) - start) / (end - start), 0, 1)
+    heights = np.log1p(np.nan_to_num(sums).clip(0))
+    along, heights = staircase(shares, heights / max(heights.max(), 1e-9), 0)
+    return along, 2 + (_MARGINAL - 2) * heights

@@ -1,0 +1,132 @@
+"""The layout of a screen. Margins come from measured text, so no solver has to run."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+from matplotlib.figure import Figure
+
+from cockpit.display.chart_drawing import BELOW_AXES, draw_chart, left_margin
+from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines
+from cockpit.display.lettering import CAPTION, HEADING, LEGEND, READOUT, RUN_NAME, TITLE
+from cockpit.display.sheet import Box, Sheet
+from cockpit.display.style import GRID
+from cockpit.instruments.charts import Panel, Row, Screen
+from cockpit.instruments.palette import GREY
+
+_WIDTH = 1100.0
+_MARGIN, _GUTTER = 20.0, 28.0
+_BANNER, _HEADING, _ROW, _ROW_GAP, _FOOTNOTE = 32.0, 28.0, 172.0, 11.0, 13.0
+_TITLE = 15.0
+# Charts with the usual tick labels line up on this margin.
+_USUAL_MARGIN = 48.0
+
+
+def page_size(screen: Screen) -> tuple[float, float]:
+    """The width and height in inches for which the screen is designed."""
+    height = _fixed_height(screen) + _ROW * sum(row.height for row in screen.rows)
+    return _WIDTH / 72, height / 72
+
+
+def draw_page(figure: Figure, screen: Screen) -> None:
+    """Fill a figure that is at least of the `page_size`. Call this under `panel_style`."""
+    sheet = Sheet(figure)
+    page = sheet.box.inset(_MARGIN, _MARGIN / 2, _MARGIN, _MARGIN / 2)
+    _draw_banner(sheet, screen, page)
+    flexible = sheet.box.height - _fixed_height(screen)
+    top = page.top + _BANNER
+    for row in screen.rows:
+        cells = _cells(row, page)
+        if row.headings:
+            _draw_headings(sheet, row, cells, top)
+            top += _HEADING
+        height = flexible * row.height / sum(row.height for row in screen.rows)
+        _draw_row(sheet, row, [replace(cell, top=top, bottom=top + height) for cell in cells])
+        top += height + _ROW_GAP
+    font = replace(LEGEND, color=GREY)
+    for index, footnote in enumerate(screen.footnotes):
+        sheet.write(
+            font.shorten(footnote, page.width), page.left, top + 8 + index * _FOOTNOTE, font
+        )
+
+
+def _fixed_height(screen: Screen) -> float:
+    rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
+    return _MARGIN + _BANNER + rows + _FOOTNOTE * len(screen.footnotes)
+
+
+def _cells(row: Row, page: Box) -> list[Box]:
+    unit = (page.width + _GUTTER) / sum(row.widths)
+    starts = accumulate(row.widths[:-1], initial=0.0)
+    return [
+        replace(page, left=page.left + a * unit, right=page.left + (a + width) * unit - _GUTTER)
+        for a, width in zip(starts, row.widths, strict=True)
+    ]
+
+
+def _draw_banner(sheet: Sheet, screen: Screen, page: Box) -> None:
+    baseline = page.top + 18
+    name = RUN_NAME.shorten(screen.title, page.width / 2, middle=True)
+    sheet.write(name, page.left, baseline, RUN_NAME)
+    subtitle = CAPTION.shorten(screen.subtitle, page.width / 2 - _GUTTER)
+    sheet.write(subtitle, page.right, baseline, CAPTION, "right")
+
+
+def _draw_headings(sheet: Sheet, row: Row, cells: list[Box], top: float) -> None:
+    first = 0
+    for heading in row.headings:
+        bar = Box(cells[first].left, top, cells[first + heading.span - 1].right, top + 19)
+        sheet.fill(bar, heading.color, 0.09)
+        sheet.fill(replace(bar, right=bar.left + 3), heading.color)
+        font = replace(HEADING, color=heading.color)
+        sheet.write(font.shorten(heading.text, bar.width - 14), bar.left + 10, top + 13.2, font)
+        first += heading.span
+
+
+def _draw_row(sheet: Sheet, row: Row, cells: list[Box]) -> None:
+    legends = [legend_lines(p, cell.width) for p, cell in zip(row.panels, cells, strict=True)]
+    # Every chart of a row starts at the same height, below the longest legend.
+    legend_height = LINE_HEIGHT * max(map(len, legends))
+    for panel, legend, cell in zip(row.panels, legends, cells, strict=True):
+        _draw_caption(sheet, panel, legend, cell)
+        if panel.charts:
+            _draw_charts(
+                sheet, panel, cell.inset(top=_TITLE + legend_height + 6, bottom=BELOW_AXES)
+            )
+        else:
+            _draw_message(sheet, panel.message, cell.inset(top=_TITLE + 3, bottom=3))
+
+
+def _draw_caption(sheet: Sheet, panel: Panel, legend: list[list[Entry]], cell: Box) -> None:
+    baseline = cell.top + 10
+    readout = READOUT.shorten(panel.readout, cell.width * 0.45, middle=True)
+    room = cell.width - (READOUT.width(readout) + 10 if readout else 0)
+    font = TITLE if panel.charts else replace(TITLE, color=GREY)
+    sheet.write(font.shorten(panel.title, room, middle=True), cell.left, baseline, font)
+    sheet.write(readout, cell.right, baseline, READOUT, "right")
+    draw_legend(sheet, legend, cell.left, baseline + LINE_HEIGHT + 1.5)
+
+
+def _draw_charts(sheet: Sheet, panel: Panel, box: Box) -> None:
+    """Square charts take the width they need, and the others share the rest."""
+    margins = [left_margin(chart, box.height) for chart in panel.charts]
+    if box.width > 4 * _USUAL_MARGIN:
+        margins[0] = max(margins[0], _USUAL_MARGIN)
+    margins[1:] = [margin + 14 for margin in margins[1:]]
+    free = box.width - sum(margins)
+    squares = sum(chart.square for chart in panel.charts)
+    side = min(box.height, free / len(panel.charts))
+    shared = (free - squares * side) / max(len(panel.charts) - squares, 1)
+    right = box.left
+    for chart, margin in zip(panel.charts, margins, strict=True):
+        left = right + margin
+        right = left + max(side if chart.square else shared, 1)
+        top = box.bottom - max(side, 1) if chart.square else box.top
+        draw_chart(sheet, chart, Box(left, top, right, box.bottom), margin, panel.title)
+
+
+def _draw_message(sheet: Sheet, message: str, box: Box) -> None:
+    sheet.fill(box, GRID, 0.45)
+    lines = CAPTION.wrap(message, box.width - 24, max(int(box.height // 14) - 1, 1))
+    first = (box.top + box.bottom) / 2 - 7 * (len(lines) - 1) + 3
+    for index, line in enumerate(lines):
+        sheet.write(line, (box.left + box.right) / 2, first + 14 * index, CAPTION, "center")

@@ -1,0 +1,105 @@
+"""The base of all instruments, and the instrument for a plain series."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from cockpit.instruments.axis import Axis, Scale
+from cockpit.instruments.charts import Chart, Panel
+from cockpit.instruments.marks import Mark, Rule, require_choice
+from cockpit.instruments.palette import BLUE
+from cockpit.instruments.readings import Readings, Reduction
+
+
+class NothingToShow(Exception):
+    """Raised by `Instrument.prepare`, with the sentence to show in place of a chart."""
+
+
+class Instrument(ABC):
+    """Turns some keys of a log into a chart. It prepares data, and draws nothing.
+
+    Attributes:
+        title: Stands above the chart.
+        keys: The log keys that it shows. Their notes become remarks, and with none of them in
+            the log `prepare` is not called.
+        hint: Tells how to get those keys into the log.
+    """
+
+    title: str = ""
+    keys: Sequence[str] = ()
+    hint: str = ""
+
+    @abstractmethod
+    def prepare(self, run: Readings) -> Chart | Sequence[Chart]:
+        """One chart, or several to stand side by side."""
+
+    def shown_keys(self, run: Readings) -> Sequence[str]:
+        """The keys whose notes apply to the picture."""
+        return self.keys
+
+    def panel(self, run: Readings) -> Panel:
+        """The prepared charts, or the reason why there are none."""
+        title = self.title or type(self).__name__
+        if self.keys and not any(key in run for key in self.keys):
+            return Panel(title, message=self._why_absent(run))
+        try:
+            with np.errstate(all="ignore"):
+                prepared = self.prepare(run)
+            charts = (prepared,) if isinstance(prepared, Chart) else tuple(prepared or ())
+            if not charts or not all(isinstance(chart, Chart) for chart in charts):
+                raise TypeError("prepare() must return a Chart or a list of them")
+        except NothingToShow as reason:
+            return Panel(title, message=str(reason))
+        except Exception as error:  # One instrument must cost neither the others nor the training.
+            return Panel(title, message=f"Failed with {type(error).__name__}: {error}")
+        remarks = [remark for key in self.shown_keys(run) for remark in run.remarks(key)]
+        remarks += [remark for chart in charts for remark in chart.remarks]
+        readout = next((chart.readout for chart in charts if chart.readout), "")
+        return Panel(title, charts, readout=readout, remarks=tuple(dict.fromkeys(remarks)))
+
+    def unreadable(self, expected: str = "one number per step") -> NothingToShow:
+        """The error to raise where the keys are in the log, but not in the shape they should be."""
+        return NothingToShow(f"Expected {expected} under {', '.join(self.keys)}.")
+
+    def _why_absent(self, run: Readings) -> str:
+        for key in self.keys:
+            if reason := run.skip_reason(key):
+                return f"Skipped: {reason}"
+        since = f" from step {run.discard:,} on" if run.discard else ""
+        return f"No data{since}. {self.hint or f'Track or log {self.keys[0]}.'}"
+
+
+class SeriesInstrument(Instrument):
+    """One key against the step, as points and a moving average.
+
+    Args:
+        reduce: Turns the array that was logged at a step into a number.
+        reference: A height at which to draw a line, and its label.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        title: str = "",
+        *,
+        label: str = "",
+        scale: Scale = "auto",
+        reduce: Reduction | None = None,
+        reference: tuple[float, str] | None = None,
+        color: str = BLUE,
+        hint: str = "",
+    ) -> None:
+        require_choice(scale, Scale)
+        self.keys, self.title, self.hint = (key,), title or key, hint
+        self.axis, self.reduce = Axis(label, scale), reduce
+        self.reference, self.color = reference, color
+
+    def prepare(self, run: Readings) -> Chart:
+        series = run.series(self.keys[0], self.reduce)
+        if not series:
+            raise self.unreadable()
+        marks: list[Mark] = series.marks(self.color)
+        if self.reference is not None:
+            marks.insert(0, Rule(self.reference[0], label=self.reference[1]))
+        return Chart(marks, run.step_axis, self.axis, readout=series.readout)

@@ -1,0 +1,105 @@
+"""Instruments on what the user logs: learning rates, losses and accuracies."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cockpit.instruments.axis import Axis
+from cockpit.instruments.charts import Chart
+from cockpit.instruments.instrument import Instrument
+from cockpit.instruments.labels import number
+from cockpit.instruments.layer_chart import layer_chart
+from cockpit.instruments.marks import Dash, Mark
+from cockpit.instruments.palette import BLUE, GREEN, INK, ORANGE, SILVER
+from cockpit.instruments.readings import Readings
+from cockpit.instruments.series import Series
+
+_SPLITS: dict[str, tuple[str, str, Dash]] = {
+    "train": (BLUE, "training", "solid"),
+    "valid": (ORANGE, "validation", "dashed"),
+    "test": (GREEN, "test", "dotted"),
+}
+_GROUP_RATE = re.compile(r"learning_rate(?:_(\d{1,6}))?")
+
+
+class LearningRateGauge(Instrument):
+    """The learning rate of each parameter group."""
+
+    title = "Learning rate"
+    keys = ("learning_rate",)
+    hint = "Pass optimizer= to Cockpit, or log learning_rate."
+
+    def shown_keys(self, run: Readings) -> Sequence[str]:
+        return list(self._groups(run).values())
+
+    def prepare(self, run: Readings) -> Chart:
+        groups = {f"group {n}": run.series(key) for n, key in self._groups(run).items()}
+        groups = {name: series for name, series in groups.items() if series}
+        if not groups:
+            raise self.unreadable()
+        first = next(iter(groups.values()))
+        rates = np.concatenate([series.values for series in groups.values()])
+        # A warm-up or a cosine passes through tiny values, yet its shape is a linear one.
+        axis = Axis(scale="auto" if np.quantile(rates, 0.3) < rates.max() / 20 else "linear")
+        if len(groups) == 1:
+            return Chart(first.line(INK), run.step_axis, axis, readout=first.readout)
+        return replace(layer_chart(run, groups, axis, smooth=False), readout=first.readout)
+
+    def _groups(self, run: Readings) -> dict[int, str]:
+        matches = filter(None, map(_GROUP_RATE.fullmatch, run.logged_keys))
+        return dict(sorted((int(match[1] or 0), match[0]) for match in matches))
+
+
+class LossGauge(Instrument):
+    """The mini-batch loss, under the loss on each split."""
+
+    title = "Loss"
+    keys = ("mini_batch_loss", *(f"{split}_loss" for split in _SPLITS))
+    hint = "Track Loss, or log train_loss, valid_loss or test_loss."
+
+    def prepare(self, run: Readings) -> Chart:
+        batches, splits = run.series("mini_batch_loss"), _by_split(run, "loss")
+        if not batches and not splits:
+            raise self.unreadable()
+        marks = batches.marks(SILVER if splits else INK, "mini-batch") if batches else []
+        if batches:
+            readout = f"mini-batch {batches.readout}"
+        else:
+            readout = next(f"{_SPLITS[split][1]} {s.readout}" for split, s in splits.items())
+        return Chart([*marks, *_split_lines(splits)], run.step_axis, readout=readout)
+
+
+class AccuracyGauge(Instrument):
+    """The accuracy on each split."""
+
+    title = "Accuracy"
+    keys = tuple(f"{split}_accuracy" for split in _SPLITS)
+    hint = "Log train_accuracy, valid_accuracy or test_accuracy."
+
+    def is_relevant(self, run: Readings) -> bool:
+        """False for a regression, for which DeepOBS logs an accuracy of zero throughout."""
+        return any(series.values.any() for series in _by_split(run, "accuracy").values())
+
+    def prepare(self, run: Readings) -> Chart:
+        if not (splits := _by_split(run, "accuracy")):
+            raise self.unreadable()
+        is_share = not any((np.abs(series.values) > 1).any() for series in splits.values())
+        split = "valid" if "valid" in splits else list(splits)[-1]
+        last = splits[split].values[-1]
+        value = f"{last:.1%}" if is_share and np.isfinite(last) else number(last)
+        return Chart(
+            _split_lines(splits),
+            run.step_axis,
+            Axis(scale="linear", ticks="percent" if is_share else "number"),
+            readout=f"{_SPLITS[split][1]} {value}",
+        )
+
+
+def _by_split(run: Readings, measure: str) -> dict[str, Series]:
+    return {split: series for split in _SPLITS if (series := run.series(f"{split}_{measure}"))}
+
+
+def _split_lines(splits: dict[str, Series]) -> list[Mark]:
+    return [mark for split, series in splits.items() for mark in series.line(*_SPLITS[split])]

@@ -1,0 +1,174 @@
+"""A log as instruments see it: arrays by key, over the steps on display."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from cockpit.instruments.axis import Axis
+from cockpit.instruments.labels import counted
+from cockpit.instruments.marks import Array
+from cockpit.instruments.series import Series
+from cockpit.log import Log
+
+Column = tuple[list[int], list[Any]]
+Reduction = Callable[[Array], Any]
+
+_NOT_NUMBERS = (TypeError, ValueError, OverflowError)
+
+
+def total_norm(norms: Array) -> Array:
+    """The norm of the whole from those of its tensors, along the last axis."""
+    return np.hypot.reduce(np.abs(norms), axis=-1)
+
+
+def total(parts: Array) -> Array:
+    return np.sum(parts, axis=-1)
+
+
+def as_numbers(value: Any) -> Array | None:
+    """A number or a nested list of numbers as an array, and None for anything else."""
+    try:
+        array = np.asarray(value)
+    except _NOT_NUMBERS:
+        return None
+    return array.astype(float, copy=False) if array.dtype.kind in "biuf" and array.size else None
+
+
+class Readings:
+    """A snapshot of a log, which may go on growing in another thread.
+
+    Args:
+        discard: Leave out the steps below this one.
+        log_steps: Whether steps go on a logarithmic axis.
+    """
+
+    def __init__(self, log: Log, discard: int | None = None, log_steps: bool = False) -> None:
+        self.log = log
+        self.log_steps = log_steps
+        self.discard = discard
+        self._columns = _by_key(log.metrics, discard) | _by_key(log.steps, discard)
+        self._notes = _by_key(log.notes, discard)
+        self._steps = sorted(set().union(*(steps for steps, _ in self._columns.values())))
+        self._last = float("inf")
+
+    def until(self, step: int) -> "Readings":
+        """The same run as it stood after `step`."""
+        earlier = copy(self)
+        earlier._last = step
+        return earlier
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._columns and self._columns[key][0][0] <= self._last
+
+    @property
+    def logged_keys(self) -> list[str]:
+        return [key for key in self._columns if key in self]
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a value or a metric."""
+        return self._steps[: bisect_right(self._steps, self._last)]
+
+    @property
+    def step_axis(self) -> Axis:
+        """The axis that all series share. It spans the whole run, also in an earlier frame."""
+        axis = Axis("step", "symlog" if self.log_steps else "linear", ticks="integer")
+        ends = [self._steps[0], self._steps[-1]] if self._steps else [0, 0]
+        if ends[0] == ends[1]:
+            ends = [ends[0] - 1, ends[0] + 1]
+        return axis.fitted(np.array(ends, dtype=float), margin=0.02)
+
+    def column(self, key: str) -> Column:
+        """The steps that have `key`, and its values as they were logged."""
+        return self._visible(self._columns, key)
+
+    def series(self, key: str, reduce: Reduction | None = None) -> Series:
+        """One number per step. Values of any other shape are passed over.
+
+        Args:
+            reduce: Turns the array that was logged at a step into a number.
+        """
+        steps, values = self.column(key)
+        with np.errstate(all="ignore"):
+            numbers, kept = _reduced(values, reduce)
+        inexact, stderr = np.zeros(len(steps), dtype=bool), np.full(len(steps), np.nan)
+        for step, note in self._notes_on(key):
+            index = bisect_left(steps, step)
+            if index < len(steps) and steps[index] == step:
+                inexact[index] = bool(note.get("method"))
+                if isinstance(note.get("stderr"), int | float):
+                    stderr[index] = note["stderr"]
+        at = np.array(steps, dtype=float)[kept]
+        return Series(at, numbers[kept], inexact[kept], stderr[kept], self.log_steps)
+
+    def tensor_names(self, step: int, count: int) -> list[str]:
+        """Names for the entries of a list that was logged at `step`."""
+        parameters = self.log.parameters_at(step)
+        if len(parameters) == count:
+            return [str(parameter["name"]) for parameter in parameters]
+        return [f"tensor {index}" for index in range(count)]
+
+    def skip_reason(self, key: str) -> str:
+        """The latest reason for which `key` was skipped, or an empty string."""
+        reasons = [note["skipped"] for _, note in self._notes_on(key) if note.get("skipped")]
+        return str(reasons[-1]) if reasons else ""
+
+    def remarks(self, key: str) -> list[str]:
+        """The methods by which `key` was measured, and how often it was skipped."""
+        notes = [note for _, note in self._notes_on(key)]
+        methods = Counter(method for note in notes for method in _methods(note))
+        measured = len(self.column(key)[0])
+        remarks = [name if n >= measured else f"{name} (some steps)" for name, n in methods.items()]
+        if skips := sum(bool(note.get("skipped")) for note in notes):
+            remarks.append(f"skipped at {counted(skips, 'step')}: {self.skip_reason(key)}")
+        return remarks
+
+    def _notes_on(self, key: str) -> list[tuple[int, Mapping[str, Any]]]:
+        notes = zip(*self._visible(self._notes, key), strict=True)
+        return [(step, note) for step, note in notes if isinstance(note, dict)]
+
+    def _visible(self, columns: dict[str, Column], key: str) -> Column:
+        steps, values = columns.get(key, ([], []))
+        stop = bisect_right(steps, self._last)
+        return steps[:stop], values[:stop]
+
+
+def _by_key(records: Mapping[int, Mapping[str, Any]], discard: int | None) -> dict[str, Column]:
+    columns: dict[str, Column] = defaultdict(lambda: ([], []))
+    # Copying a dict is atomic, whereas a loop over one fails if training adds to it meanwhile.
+    snapshot = dict(records)
+    for step in sorted(snapshot):
+        if discard is None or step >= discard:
+            for key, value in dict(snapshot[step]).items():
+                steps, values = columns[key]
+                steps.append(step)
+                values.append(value)
+    return dict(columns)
+
+
+def _reduced(values: list[Any], reduce: Reduction | None) -> tuple[Array, Any]:
+    """A number for each value, and an index of those that had one."""
+    if reduce in (None, total, total_norm) and (table := as_numbers(values)) is not None:
+        # Long runs are regular, and reduce in one go.
+        table = table.reshape(len(values), -1)
+        if reduce is not None:
+            return reduce(table), slice(None)
+        if table.shape[1] == 1:
+            return table[:, 0], slice(None)
+    numbers, kept = np.zeros(len(values)), np.zeros(len(values), dtype=bool)
+    for index, value in enumerate(values):
+        array = as_numbers(value)
+        if array is not None and reduce is not None:
+            array = as_numbers(reduce(np.atleast_1d(array)))
+        if array is not None and array.size == 1:
+            numbers[index], kept[index] = array.item(), True
+    return numbers, kept
+
+
+def _methods(note: Mapping[str, Any]) -> list[str]:
+    methods = note.get("method") or []
+    return [str(method) for method in (methods if isinstance(methods, list) else [methods])]

@@ -1,0 +1,231 @@
+"""Which instruments stand where, on the primary and on the secondary screen."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from cockpit.instruments import curvature, noise
+from cockpit.instruments.charts import Heading, Row, Screen
+from cockpit.instruments.gradient_tests import GradientTestsGauge
+from cockpit.instruments.histograms import GradientHistogram, JointHistogram
+from cockpit.instruments.instrument import Instrument, SeriesInstrument
+from cockpit.instruments.labels import counted
+from cockpit.instruments.layers import ActivationGauge, PerTensorGauge
+from cockpit.instruments.marks import Heatmap
+from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
+from cockpit.instruments.performance import AccuracyGauge, LearningRateGauge, LossGauge
+from cockpit.instruments.readings import Readings, as_numbers
+from cockpit.instruments.settling import settle
+from cockpit.instruments.step_size import GRADIENT_NORM, AlphaGauge, DistanceGauge
+from cockpit.instruments.trajectory import TrajectoryGauge
+from cockpit.log import log_stem
+
+SCREENS = ("primary", "secondary")
+
+_PRIMARY = (
+    (AlphaGauge(), GradientTestsGauge(), curvature.TOP_EIGENVALUE),
+    (DistanceGauge(), GradientHistogram(), curvature.TRACE),
+    (GRADIENT_NORM, JointHistogram(), curvature.TICGauge()),
+)
+_LEARNING_RATE, _LOSS, _ACCURACY = LearningRateGauge(), LossGauge(), AccuracyGauge()
+_NOISE = {
+    "MeanGSNR": noise.MEAN_GSNR,
+    "CABS": noise.CABS,
+    "EarlyStopping": noise.EARLY_STOPPING,
+    "NoiseScale": noise.NOISE_SCALE,
+    "SampleInfluence": noise.TopSamplesGauge(),
+}
+_CURVATURE = {
+    "BatchSharpness": curvature.BATCH_SHARPNESS,
+    "Stability": curvature.STABILITY,
+    "HessSpectrum": curvature.SpectrumGauge(),
+}
+_TRAJECTORY = TrajectoryGauge()
+_UPDATE_RATIO = PerTensorGauge("update_ratio", "Update ratio", label="‖u‖ / ‖θ‖")
+_UPDATE_SIZE = PerTensorGauge("update_size", "Update size", label="‖u‖")
+_TENSOR_NORM = PerTensorGauge("grad_norm", "Gradient norm", label="‖g‖")
+_TENSOR_TRACE = PerTensorGauge("trace", "Hessian trace", label="tr H")
+_ACTIVATIONS = (
+    ActivationGauge("mean", "Mean", "mean"),
+    ActivationGauge("std", "Spread", "standard deviation"),
+    ActivationGauge("dead", "Dead units", "share of units", "percent"),
+    ActivationGauge("saturated", "Saturated units", "share of units", "percent"),
+)
+_OPTIONAL = {
+    **_NOISE,
+    **_CURVATURE,
+    "UpdateRatio": _UPDATE_RATIO,
+    "Activations": _ACTIVATIONS[0],
+    "Parameters": _TRAJECTORY,
+}
+_BOOKKEEPING = re.compile(r"time|epoch_count|param_groups|(param_\d+_)?(hist_2d|([xy]_)?edges)")
+_TENSOR_HISTOGRAM = re.compile(r"param_(\d{1,6})_hist_2d")
+_MOST_HISTOGRAMS = 12
+_MOST_UNCLAIMED = 12
+
+
+@dataclass(frozen=True)
+class _Slots:
+    """A row before it has data."""
+
+    instruments: Sequence[Instrument]
+    widths: tuple[float, ...]
+    headings: tuple[Heading, ...] = ()
+    height: float = 1.0
+
+
+def prepare_screen(name: str, run: Readings, own: Sequence[Instrument] = ()) -> Screen:
+    """The screen called `name`. The user's `own` instruments go on the secondary one."""
+    return prepare_frames(name, run, [run], own)[0]
+
+
+def prepare_frames(
+    name: str, run: Readings, moments: Sequence[Readings], own: Sequence[Instrument] = ()
+) -> list[Screen]:
+    """The screen at several moments of `run`, with the same layout and axes in each."""
+    if name not in SCREENS:
+        raise ValueError(f"There is no screen {name!r}. Choose from: {', '.join(SCREENS)}.")
+    plan, footnotes = (_primary(run), []) if name == "primary" else _secondary(run, own)
+    frames: list[list[Row]] = [[] for _ in moments]
+    for slots in plan:
+        settled = [settle([i.panel(moment) for moment in moments]) for i in slots.instruments]
+        rows = [
+            Row(p, slots.widths, slots.headings, slots.height) for p in zip(*settled, strict=True)
+        ]
+        height = _height(rows[-1])
+        for frame, row in zip(frames, rows, strict=True):
+            frame.append(replace(row, height=height))
+    return [
+        Screen(name, run_name(run.log.path), _subtitle(moment), tuple(rows), tuple(footnotes))
+        for moment, rows in zip(moments, frames, strict=True)
+    ]
+
+
+def run_name(path: Path | None) -> str:
+    """The name of a log without its endings."""
+    return "cockpit" if path is None else log_stem(path)
+
+
+def _primary(run: Readings) -> list[_Slots]:
+    columns = (
+        Heading("Step size", BLUE),
+        Heading("Gradients", GREEN),
+        Heading("Curvature", PURPLE),
+    )
+    plan = [_Slots(row, (1, 1, 1), () if i else columns) for i, row in enumerate(_PRIMARY)]
+    performance = (_LOSS, _ACCURACY) if _ACCURACY.is_relevant(run) else (_LOSS,)
+    headings = (Heading("Hyperparameters", INK), Heading("Performance", INK, len(performance)))
+    widths = (1, 1, 1) if len(performance) == 2 else (1, 2)
+    return [*plan, _Slots((_LEARNING_RATE, *performance), widths, headings)]
+
+
+def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], list[str]]:
+    """Rows for the instruments that have data, and footnotes on the others."""
+
+    def tracked(instruments: Iterable[Instrument]) -> list[Instrument]:
+        return [instrument for instrument in instruments if instrument.keys[0] in run]
+
+    updates = tracked([_UPDATE_RATIO]) or [g for g in [_UPDATE_SIZE] if g.is_relevant(run)]
+    norms, traces = ([g] if g.is_relevant(run) else [] for g in (_TENSOR_NORM, _TENSOR_TRACE))
+    activations = [gauge for gauge in _ACTIVATIONS if gauge.is_relevant(run)]
+    unclaimed = _unclaimed(run, own)
+    groups: list[tuple[Heading, Sequence[Instrument]]] = [
+        (Heading("Your own", INK), [*own, *unclaimed[:_MOST_UNCLAIMED]]),
+        (Heading("Gradient noise", GREEN), tracked(_NOISE.values())),
+        (Heading("Curvature", PURPLE), tracked(_CURVATURE.values())),
+        (Heading("Trajectory", BLUE), tracked([_TRAJECTORY])),
+        (Heading("Per tensor", BLUE), [*norms, *updates, *traces]),
+        (Heading("Activations", INK), activations or tracked(_ACTIVATIONS[:1])),
+    ]
+    plan = _flow([(heading, i) for heading, members in groups for i in members])
+    footnotes = _absences(run)
+    if left_out := unclaimed[_MOST_UNCLAIMED:]:
+        footnotes.append(f"Also in the log: {', '.join(i.title for i in left_out)}.")
+    return [*plan, *_tensor_histograms(run)], footnotes
+
+
+def _flow(members: list[tuple[Heading, Instrument]]) -> list[_Slots]:
+    """Fill rows of three, and of two at the end, so that no place stays empty."""
+    if not members:
+        return []
+    plan = []
+    for indices in np.array_split(np.arange(len(members)), -(-len(members) // 3)):
+        headings, instruments = zip(*(members[index] for index in indices), strict=True)
+        spans = tuple(replace(h, span=len(list(same))) for h, same in groupby(headings))
+        plan.append(_Slots(instruments, (1,) * len(instruments), spans))
+    return plan
+
+
+def _tensor_histograms(run: Readings) -> list[_Slots]:
+    matches = filter(None, map(_TENSOR_HISTOGRAM.fullmatch, run.logged_keys))
+    tensors = sorted({int(match[1]) for match in matches})
+    if not tensors:
+        return []
+    text = "Gradient against parameter, per tensor"
+    if len(tensors) > _MOST_HISTOGRAMS:
+        text += f" ({_MOST_HISTOGRAMS} of {len(tensors)}, evenly spaced)"
+        picks = np.linspace(0, len(tensors) - 1, _MOST_HISTOGRAMS).round().astype(int)
+        tensors = [tensors[pick] for pick in picks]
+    names = [parameter["name"] for parameter in run.log.parameters_at(run.steps[-1])]
+    gauges = [
+        JointHistogram(t, str(names[t]) if t < len(names) else f"tensor {t}") for t in tensors
+    ]
+    plan: list[_Slots] = []
+    for indices in np.array_split(np.arange(len(gauges)), -(-len(gauges) // 6)):
+        headings = () if plan else (Heading(text, GREEN, len(indices)),)
+        plan.append(_Slots([gauges[i] for i in indices], (1,) * len(indices), headings, 0.95))
+    return plan
+
+
+def _unclaimed(run: Readings, own: Sequence[Instrument]) -> list[Instrument]:
+    """An instrument for each numeric key that no other instrument shows."""
+    standing = [*(i for row in _PRIMARY for i in row), _LOSS, _ACCURACY, *_OPTIONAL.values(), *own]
+    claimed = {key for i in standing for key in i.keys} | set(_LEARNING_RATE.shown_keys(run))
+    instruments: list[Instrument] = []
+    for key in run.logged_keys:
+        if key in claimed or _BOOKKEEPING.fullmatch(key):
+            continue
+        if run.series(key):
+            instruments.append(SeriesInstrument(key))
+        elif (last := as_numbers(run.column(key)[1][-1])) is not None and last.ndim == 1:
+            instruments.append(PerTensorGauge(key))
+    return instruments
+
+
+def _absences(run: Readings) -> list[str]:
+    absent = {name: i.keys[0] for name, i in _OPTIONAL.items() if i.keys[0] not in run}
+    reasons = {name: run.skip_reason(key) for name, key in absent.items()}
+    notes = [f"{name} was skipped: {reason}" for name, reason in reasons.items() if reason]
+    if untracked := [name for name, reason in reasons.items() if not reason]:
+        notes.append(f"Not tracked: {', '.join(untracked)}.")
+    return notes
+
+
+def _height(row: Row) -> float:
+    """More room for maps of many layers, and less where there are only messages."""
+    charts = [chart for panel in row.panels for chart in panel.charts]
+    if not charts:
+        return 0.45
+    layers = [len(c.y.names) for c in charts if any(isinstance(m, Heatmap) for m in c.marks)]
+    return row.height * float(np.clip(0.4 + max(layers, default=0) / 18, 1, 1.7))
+
+
+def _subtitle(run: Readings) -> str:
+    if not (steps := run.steps):
+        return "no steps"
+    parts = [f"steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"step {steps[0]:,}"]
+    if (epochs := run.series("epoch_count")) and abs(epochs.values[-1]) < 1e9:
+        parts.append(f"epoch {epochs.values[-1]:,g}")
+    if size := _parameter_count(run.log.parameters_at(steps[-1])):
+        parts.append(counted(size, "parameter"))
+    return "  ·  ".join(parts)
+
+
+def _parameter_count(parameters: Sequence[dict]) -> int:
+    shapes = [as_numbers(parameter.get("shape") or 1) for parameter in parameters]
+    count = sum(float(np.prod(shape)) for shape in shapes if shape is not None)
+    return int(count) if 0 < count < 1e18 else 0

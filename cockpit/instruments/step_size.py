@@ -1,0 +1,95 @@
+"""Instruments on the size of the optimizer's steps."""
+
+import numpy as np
+
+from cockpit.instruments.axis import Axis
+from cockpit.instruments.charts import Chart
+from cockpit.instruments.instrument import Instrument, NothingToShow, SeriesInstrument
+from cockpit.instruments.labels import counted, number
+from cockpit.instruments.marks import Array, Band, Line, Mark, Points
+from cockpit.instruments.palette import BLUE, INK, ORANGE
+from cockpit.instruments.readings import Readings, total_norm
+
+_REACH = 1.5
+_GRID = np.linspace(-_REACH, _REACH, 151)
+
+
+class AlphaGauge(Instrument):
+    """Where on the local parabola of the loss the steps land."""
+
+    title = "Alpha"
+    keys = ("alpha",)
+    hint = "Track Alpha."
+
+    def prepare(self, run: Readings) -> Chart:
+        series = run.series("alpha")
+        if not series:
+            raise self.unreadable()
+        finite = np.isfinite(series.values)
+        steps, alphas = series.steps[finite], series.values[finite]
+        if not alphas.size:
+            raise NothingToShow("No value of alpha is finite.")
+        recent = alphas[steps >= steps[-1] - 0.1 * (steps[-1] - steps[0])]
+        marks: list[Mark] = [Line(_GRID, _parabola(_GRID), color=INK, width=1.1)]
+        for values, color, label in ((alphas, BLUE, "all steps"), (recent, ORANGE, "last 10%")):
+            density = _density(values)
+            median = np.clip([np.median(values)], -_REACH, _REACH)
+            marks += [
+                Band(_GRID, 0 * _GRID, density, color=color, opacity=0.3, outline=1.2, label=label),
+                Points(median, _parabola(median), color=color, size=7.5),
+            ]
+        remarks = []
+        if beyond := int((np.abs(alphas) > _REACH).sum()):
+            remarks.append(f"{beyond:,} beyond ±{_REACH}")
+        if not finite.all():
+            remarks.append(f"{counted(int((~finite).sum()), 'value')} not finite")
+        return Chart(
+            marks,
+            Axis("α   (−1: no progress,  0: minimum,  1: opposite wall)", limits=(-_REACH, _REACH)),
+            Axis("density", limits=(0, 2.45), ticks="none"),
+            readout=f"median {number(float(np.median(alphas)), 2)}",
+            remarks=remarks,
+        )
+
+
+class DistanceGauge(Instrument):
+    """How far the parameters are from where they began, and how far one step takes them."""
+
+    title = "Distance and update size"
+    keys = ("d2init", "update_size")
+    hint = "Track Distance and UpdateSize."
+
+    def prepare(self, run: Readings) -> Chart:
+        distance, update = (run.series(key, total_norm) for key in self.keys)
+        if not distance and not update:
+            raise self.unreadable("a list of norms")
+        marks: list[Mark] = []
+        if distance:
+            # The distance starts at zero by definition, which deserves no flag on a log axis.
+            has_moved = distance.values.cumsum() != 0
+            moved = distance.where(has_moved) if has_moved.any() else distance
+            marks += moved.line(BLUE, "distance from start")
+        if update:
+            marks += update.marks(ORANGE, "update size")
+        readout = f"distance {distance.readout}" if distance else update.readout
+        return Chart(marks, run.step_axis, Axis("L2 norm"), readout=readout)
+
+
+GRADIENT_NORM = SeriesInstrument(
+    "grad_norm", "Gradient norm", label="‖g‖", reduce=total_norm, hint="Track GradNorm."
+)
+
+
+def _parabola(alpha: Array) -> Array:
+    """α², lifted clear of the densities."""
+    return 1.15 + 0.52 * alpha**2
+
+
+def _density(alphas: Array) -> Array:
+    """A kernel density estimate on the grid that peaks at 1. Outliers count at its ends."""
+    alphas = np.clip(alphas, -_REACH, _REACH)
+    bandwidth = np.clip(0.7 * alphas.std() * len(alphas) ** -0.2, 0.035, 0.2)
+    nearest = np.rint((alphas + _REACH) / (_GRID[1] - _GRID[0])).astype(int)
+    kernel = np.exp(-0.5 * ((_GRID[:, None] - _GRID) / bandwidth) ** 2)
+    density = (kernel * np.bincount(nearest, minlength=len(_GRID))).sum(axis=1)
+    return density / density.max()
