@@ -99,6 +99,15 @@ class ArrayFile:
             return
         try:
             self._writing = True
+            self._write_what_fits()
+        finally:
+            self._writing = False
+            if self.closed:  # By a signal handler, which may also have broken off the write.
+                self._write_what_fits()
+                self._release()
+
+    def _write_what_fits(self) -> None:
+        try:
             if self._descriptor is None:
                 self._descriptor = lock.claim_empty(self.path)
             self._mend_tail(self._descriptor)
@@ -112,10 +121,6 @@ class ArrayFile:
                 f"cannot be written ({getattr(error, 'strerror', None) or error}); earlier "
                 "records are safe, and new ones wait in memory until they fit or the run ends"
             )
-        finally:
-            self._writing = False
-            if self.closed:
-                self._release()
 
     def _write_lines(self, descriptor: int, lines: list[bytes]) -> None:
         data = (b",\n" if self._end else b"[\n") + b",\n".join(lines)

@@ -1,10 +1,10 @@
 """A log's rows by step, turned into columns by name."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import Any
 
+from cockpit.log.keys import BY_TENSOR, NOT_BY_TENSOR
 from cockpit.log.values import is_numbers
 
 Table = dict[int, dict[str, Any]]
@@ -14,11 +14,6 @@ Column = dict[int, Any]
 """`{step: value}`, sorted by step."""
 
 ParametersAt = Callable[[int], list[dict[str, Any]]]
-
-NORMS_BY_TENSOR = frozenset({"grad_norm", "d2init", "update_size"})
-_BY_TENSOR = NORMS_BY_TENSOR | {"trace", "update_ratio"}
-# A model may happen to have as many tensors as a histogram has bins.
-_NOT_BY_TENSOR = re.compile(r"(param_\d+_)?(hist_1d|(x_|y_)?edges)|top_samples")
 
 
 def columns_of(table: Table) -> dict[str, Column]:
@@ -51,10 +46,10 @@ def free_name(name: str, prefix: str, taken: Container[str]) -> str:
 
 
 def _is_by_tensor(key: str, column: Column, parameters_at: ParametersAt) -> bool:
-    if _NOT_BY_TENSOR.fullmatch(key):
+    if NOT_BY_TENSOR.fullmatch(key):
         return False
     return all(
-        is_numbers(value) and (key in _BY_TENSOR or len(value) == len(parameters_at(step)) > 0)
+        is_numbers(value) and (key in BY_TENSOR or len(value) == len(parameters_at(step)) > 0)
         for step, value in column.items()
     )
 

@@ -7,6 +7,7 @@ first has today's keys. The second has class names, and wraps arrays in `{"__nda
 import re
 from typing import Any
 
+from cockpit.log.keys import NUMERIC
 from cockpit.log.records import Record
 
 _KEY_OF_CLASS = {
@@ -28,7 +29,7 @@ _KEY_OF_CLASS = {
     "Time": "time",
     "UpdateSize": "update_size",
 }
-_QUANTITIES = frozenset({*_KEY_OF_CLASS.values(), "hist_1d", "hist_2d", "param_groups"})
+_QUANTITIES = NUMERIC | {"params", "param_groups"}
 _USUAL_METRIC = re.compile(r"epoch_count|learning_rate|(train|valid|test)_(loss|accuracy)")
 _STEP = re.compile(r"[0-9]{1,18}")
 

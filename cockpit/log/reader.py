@@ -20,18 +20,12 @@ from cockpit.log.values import TOO_DEEP
 
 
 class Reading(NamedTuple):
-    """The records of a file, header first."""
+    """A file, as a log and as records, header first."""
 
-    path: Path
+    log: Log
     records: list[Record]
     append_at: int | None
     """The byte after the last whole record, or None if the file is not in the writer's layout."""
-
-    def merged(self) -> Log:
-        log = Log(self.path)
-        for record in self.records:
-            log.add(record)
-        return log
 
 
 def read_log(path: str | os.PathLike[str]) -> Log:
@@ -42,8 +36,7 @@ def read_log(path: str | os.PathLike[str]) -> Log:
     Raises:
         LogError: The file is missing, empty, foreign, damaged, too large or from a newer Cockpit.
     """
-    with _collector_paused():
-        return read_records(path).merged()
+    return read_records(path).log
 
 
 @contextmanager
@@ -58,6 +51,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@_collector_paused()
 def read_records(logpath: str | os.PathLike[str]) -> Reading:
     """As `read_log`, but with every record as it stands, those of unknown kinds too."""
     path = Path(logpath)
@@ -83,9 +77,12 @@ def read_records(logpath: str | os.PathLike[str]) -> Reading:
         count = len(records) - 1
         whole = f"{count:,} whole record{'' if count == 1 else 's'}"
         message = f"{path}: is cut off; read the {whole} before the cut"
-        warnings.warn(printable(message), LogWarning, stacklevel=3)
+        warnings.warn(printable(message), LogWarning, stacklevel=4)
+    log = Log(path.absolute())
+    for record in records:
+        log.add(record)
     appendable = text.verbatim and scanner.as_written
-    return Reading(path.absolute(), records, scanner.end if appendable else None)
+    return Reading(log, records, scanner.end if appendable else None)
 
 
 def _records(scanner: Scanner) -> list[Record]:
@@ -93,6 +90,8 @@ def _records(scanner: Scanner) -> list[Record]:
         return list(_todays_records(scanner))
     if scanner.opening == "{":
         return _older_records(scanner)
+    if scanner.opening in ("/", "#"):
+        raise ValueError("not a Cockpit log: it starts with a comment, and JSON has none")
     if scanner.opening:
         raise ValueError(f"not a Cockpit log: it starts with {scanner.opening!r}, not with '['")
     return []

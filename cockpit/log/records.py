@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from cockpit.log.values import MAX_DEPTH, plain, restore_non_finite, spell_non_finite
+from cockpit.log.keys import NUMERIC
+from cockpit.log.values import MAX_DEPTH, is_numbers, plain, restore_non_finite, spell_non_finite
 
 FORMAT = "cockpit-log"
 VERSION = 1
@@ -76,8 +77,7 @@ def decode(raw: Any) -> Record:
         record["step"] = _step(raw)
         _check_fields(record, raw)
     if "parameters" in raw:
-        _check_parameters(raw["parameters"])
-        record["parameters"] = raw["parameters"]  # A tensor may be named "NaN".
+        record["parameters"] = _parameters(raw["parameters"])  # Raw: a name may be "NaN".
     return record
 
 
@@ -96,13 +96,16 @@ def _check_version(raw: Record) -> None:
 def _step(raw: Record) -> int:
     if "step" not in raw:
         raise ValueError('the record has no "step"')
-    step = raw["step"]
-    if type(step) is float and step.is_integer():
-        step = int(step)
-    _expect(step, int, '"step"')
-    if abs(step) >= 2**63:
-        raise ValueError('"step" does not fit into 64 bits')
-    return step
+    return _integer(raw["step"], '"step"')
+
+
+def _integer(number: Any, what: str) -> int:
+    if type(number) is float and number.is_integer():
+        number = int(number)
+    _expect(number, int, what)
+    if abs(number) >= 2**63:
+        raise ValueError(f"{what} does not fit into 64 bits")
+    return number
 
 
 def _check_fields(record: Record, raw: Record) -> None:
@@ -113,23 +116,47 @@ def _check_fields(record: Record, raw: Record) -> None:
         _expect(raw["event"], str, '"event"')
         _expect(raw.get("data", {}), dict, '"data"')
         record["event"] = raw["event"]
-    for key, raw_note in raw.get("notes", {}).items():
-        _expect(raw_note, dict, f"the note on {_quote(key)}")
-        note = record["notes"][key]
+    for key, value in record.get("values", {}).items():
+        if type(value) is not float and key in NUMERIC:
+            _check_numeric(key, value)
+    for key, note in raw.get("notes", {}).items():
+        record["notes"][key] = _note(key, record["notes"][key], note)
+
+
+def _check_numeric(key: str, value: Any) -> None:
+    if type(value) is list:
+        if not is_numbers(value):
+            for item in value:
+                _check_numeric(key, item)
+    elif value is not None:
+        _expect(value, float, f'each value of "{key}"')
+
+
+def _note(key: str, note: Any, raw: Any) -> dict[str, Any]:
+    try:
+        _expect(note, dict, "it")
         if "skipped" in note:
-            note["skipped"] = raw_note["skipped"]
-            _expect(note["skipped"], str, f'"skipped" of {_quote(key)}')
+            _expect(raw["skipped"], str, '"skipped"')
+            note["skipped"] = raw["skipped"]
         if "method" in note:
-            _expect_list(note["method"], str, f'"method" of {_quote(key)}')
+            _expect_list(note["method"], str, '"method"')
         if note.get("stderr") is not None:
-            _expect(note["stderr"], float, f'"stderr" of {_quote(key)}')
+            _expect(note["stderr"], float, '"stderr"')
+    except ValueError as error:
+        raise ValueError(f"the note on {_quote(key)}: {error}") from None
+    return note
 
 
-def _check_parameters(parameters: Any) -> None:
+def _parameters(parameters: Any) -> list[dict[str, Any]]:
     _expect_list(parameters, dict, '"parameters"')
+    checked = []
     for parameter in parameters:
         _expect(parameter.get("name"), str, 'the "name" of a parameter')
-        _expect_list(parameter.get("shape"), int, f'"shape" of {_quote(parameter["name"])}')
+        what = f'the "shape" of {_quote(parameter["name"])}'
+        _expect(parameter.get("shape"), list, what)
+        shape = [_integer(size, f"each item of {what}") for size in parameter["shape"]]
+        checked.append({**parameter, "shape": shape})
+    return checked
 
 
 def _expect_list(items: Any, kind: type, what: str) -> None:

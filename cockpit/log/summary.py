@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from datetime import timedelta
 from typing import Any
 
-from cockpit.log.columns import NORMS_BY_TENSOR, Column, Table, columns_of
+from cockpit.log.columns import Column, Table, columns_of
 from cockpit.log.contents import Log
+from cockpit.log.keys import NORMS_BY_TENSOR
 from cockpit.log.printable import printable
 from cockpit.log.values import is_numbers
 

@@ -89,6 +89,6 @@ class LogWriter:
             reading = read_records(self.path)
         except EmptyLogError:
             return None
-        self.earlier = reading.merged()
+        self.earlier = reading.log
         self.earlier.path = self.path
         return reading

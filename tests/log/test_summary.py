@@ -1,0 +1,39 @@
+from cockpit.log import Log, read_log
+from cockpit.log.summary import summarize
+from tests.log.samples import VERSION_1, log_of
+
+
+def lines_of(log):
+    return [" ".join(line.split()) for line in summarize(log).splitlines()]
+
+
+def test_tells_ranges_estimates_and_skips():
+    assert set(lines_of(read_log(VERSION_1))) >= {
+        "3 tracked steps, from step 0 to 20, over 0:02:05",
+        "mini_batch_loss 3 2.25 1.25 1.25 2.25 1 not finite",
+        "grad_norm 3 5 0.25 0.25 5 norm over all tensors; 1 not finite",
+        "trace 1 82 82 82 82 sum over all tensors",
+        "hist_1d 1 2 values",
+        "valid_loss 2 2.5 1.5 1.5 2.5",
+        "phase 1 warm-up warm-up",
+        "trace 1 0 estimate",
+        "max_ev 1 10 the loss is not finite",
+        "checkpoint 1",
+    }
+
+
+def test_an_empty_log():
+    assert summarize(Log()) == "No tracked steps"
+
+
+def test_rare_reasons_are_counted():
+    skips = [{"step": step, "notes": {"alpha": {"skipped": f"why {step}"}}} for step in range(9)]
+    assert lines_of(log_of(*skips))[-2:] == ["alpha 1 2 why 2", "alpha 6 3 6 other reasons"]
+
+
+def test_control_characters_are_spelled_out():
+    text = "\x1b[2J\r\x9b\u202e"
+    record = {"values": {text: 1}, "metrics": {"a": text}, "notes": {text: {"skipped": text}}}
+    summary = summarize(log_of({"step": 0, "event": text, **record}))
+    assert summary.replace("\n", "").isprintable()
+    assert summary.count(r"\x1b[2J") == 6
