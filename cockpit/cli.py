@@ -5,14 +5,16 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from cockpit import __version__
 from cockpit.log import log_stem, read_log
-from cockpit.log.paths import find_log
+from cockpit.log.paths import expand_home, find_log
 from cockpit.log.printable import printable
+
+_Command = Callable[[argparse.Namespace], None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"cockpit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, run: Any, purpose: str, takes_log: bool) -> argparse.ArgumentParser:
+    def command(name: str, run: _Command, purpose: str, takes_log: bool) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
         subparser.set_defaults(run=run)
         if takes_log:
@@ -58,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", _demo, "train a small network and draw its panel", takes_log=False)
     demo.add_argument(
         "--out",
-        type=_path,
+        type=expand_home,
         default="cockpit-demo",
         metavar="DIR",
         help="folder for log and pictures (default: %(default)s)",
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument(
         "-o",
         "--output",
-        type=_path,
+        type=expand_home,
         metavar="FILE",
         help="a .png, .pdf, .svg or .gif (default: <log>__primary.png, beside the log)",
     )
@@ -81,13 +83,14 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command("export", _export, "write a log as a table, a row per step", takes_log=True)
     export.add_argument(
-        "-o", "--output", type=_path, required=True, metavar="FILE.csv", help="the table to write"
+        "-o",
+        "--output",
+        type=expand_home,
+        required=True,
+        metavar="FILE.csv",
+        help="the table to write",
     )
     return parser
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises on an unknown `~name`.
 
 
 def _step(text: str) -> int:

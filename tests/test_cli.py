@@ -114,6 +114,21 @@ def test_plot_passes_its_options_on(plotter, capsys, flags, file, screen, log_it
     assert capsys.readouterr().out == f"Wrote {file}\n"
 
 
+def test_plot_draws_without_torch():
+    script = """
+import sys
+from cockpit.cli import main
+print(main(["plot", "lr0.1"]), "torch" in sys.modules)
+"""
+    assert python("-c", script).stdout == "Wrote lr0.1__primary.png\n0 False\n"
+    assert Path("lr0.1__primary.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plot_names_the_formats_it_knows(capsys):
+    assert main(["plot", "lr0.1", "-o", "panel.txt"]) == 1
+    assert "pdf" in capsys.readouterr().err
+
+
 def test_plot_shows_instead_of_saving(plotter):
     assert main(["plot", "lr0.1", "--show", "--secondary"]) == 0
     assert plotter.call_args.kwargs == {"secondary_screen": True}

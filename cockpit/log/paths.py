@@ -9,12 +9,17 @@ from cockpit.log.errors import LogError, LogNotFoundError
 _SUFFIXES = (".json", ".json.gz")
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Resolve a leading `~`. Unlike `Path.expanduser`, leave a name like `~draft` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def log_path(logpath: str | os.PathLike[str]) -> Path:
     """The file that `logpath` names: `.json` is appended unless it, or `.json.gz`, is there.
 
     Other dots are part of the name: `runs/lr0.1` is `runs/lr0.1.json`.
     """
-    path = Path(logpath).expanduser()
+    path = expand_home(logpath)
     if path.name in ("", ".."):
         raise LogError(f"{path}: is a folder; name a log, such as {path / 'run'}")
     if path.name.lower().endswith(_SUFFIXES):
@@ -35,7 +40,7 @@ def packed_path(path: Path) -> Path:
 
 def find_log(logpath: str | os.PathLike[str]) -> Path:
     """The existing file that `logpath` stands for."""
-    path, literal = log_path(logpath), Path(logpath).expanduser()
+    path, literal = log_path(logpath), expand_home(logpath)
     for candidate in (path, packed_path(path), literal):
         if candidate.is_file():
             return candidate

@@ -31,8 +31,10 @@ def read_text(path: Path) -> Text:
     """Raises ValueError with the cause, or OSError."""
     limit = _size_limit()
     with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size  # Before `peek` buffers anything: the log may grow.
+        _check_size(size, limit)
         packed = file.peek().startswith(_GZIP_MAGIC)
-        data, cut_off = _unpack(file, limit) if packed else (_snapshot(file, limit), False)
+        data, cut_off = _unpack(file, limit) if packed else (_snapshot(file, size), False)
     encoding = json.detect_encoding(bytes(data[:4]))
     try:
         # Not `final`: a cut may fall inside a character.
@@ -59,13 +61,11 @@ def _check_size(size: int, limit: int) -> None:
         )
 
 
-def _snapshot(file: BufferedReader, limit: int) -> bytes:
-    """The file up to its present size. Reading on could append records to a stale bracket."""
-    size = os.fstat(file.fileno()).st_size
-    _check_size(size, limit)
+def _snapshot(file: BufferedReader, size: int) -> bytes:
+    """The file as it was at `size`. Reading on could append records to a stale bracket."""
     data = file.read(size)
     if os.fstat(file.fileno()).st_size > size and _ENDING.fullmatch(data[-4:]):
-        return data[:-4] + b"}\n]\n"  # As it was when the size was taken.
+        return data[:-4] + b"}\n]\n"
     return data
 
 

@@ -46,6 +46,7 @@ def test_version_1_stays_readable():
     [
         ("runs/lr0.1", "runs/lr0.1.json", "lr0.1"),
         ("a.json", "a.json", "a"),
+        ("~no one", "~no one.json", "~no one"),
         ("a.json.gz", "a.json.gz", "a"),
     ],
 )

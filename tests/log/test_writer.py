@@ -2,6 +2,7 @@ import contextlib
 import errno
 import gc
 import gzip
+import itertools
 import json
 import math
 import os
@@ -276,6 +277,21 @@ def test_a_signal_handler_may_append_and_close_inside_a_write(path, monkeypatch,
         writer.append(loss(0))
     assert path.read_text() == log_text(loss(0), loss(1))
     assert write(path, resume=True).earlier is not None
+
+
+@pytest.mark.filterwarnings("error::cockpit.log.LogWarning")
+def test_a_reader_sees_a_whole_log_while_it_grows(path, monkeypatch):
+    writer, real_fstat, steps = LogWriter(path, HEADER), os.fstat, itertools.count()
+
+    def fstat_between_appends(descriptor):
+        writer.append(loss(next(steps)))
+        status = real_fstat(descriptor)
+        writer.append(loss(next(steps)))
+        return status
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", fstat_between_appends)
+        assert list(read_log(path).steps) == [0]
 
 
 def test_threads_may_share_a_writer(path):
