@@ -53,7 +53,7 @@ def legend_lines(panel: Panel, room: float) -> list[list[Entry]]:
     keys = [
         _color_scale(mark, panel, room)
         if isinstance(mark, Heatmap)
-        else Entry(LEGEND.shorten(mark.label, longest, middle=True), LEGEND, mark)
+        else Entry(LEGEND.shorten_name(mark.label, longest), LEGEND, mark)
         for mark in panel.legend
     ]
     remarks = [Entry(line, REMARK) for line in REMARK.wrap(" · ".join(panel.remarks), room, 2)]
@@ -90,7 +90,8 @@ def _broken(entries: list[Entry], room: float) -> list[list[Entry]]:
 def _color_scale(mark: Heatmap, panel: Panel, room: float) -> Entry:
     axis = next((chart.color for chart in panel.charts if chart.color.ticks != "none"), Axis())
     low, high = (
-        f"{end:.0%}" if axis.ticks == "percent" else number(end, 2) for end in axis.limits or (0, 1)
+        f"{end:.0%}" if axis.ticks == "percent" and abs(end) < 100 else number(end, 2)
+        for end in axis.limits or (0, 1)
     )
     label = ", ".join(filter(None, [axis.label, "" if axis.scale == "linear" else axis.scale]))
     for text in (f"{high}   {label}", f"{high}   {axis.label}"):

@@ -1,5 +1,6 @@
 """Measure text in points, and shorten it to the room there is."""
 
+import re
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,18 +27,18 @@ class Font:
     def width(self, text: str) -> float:
         return _width(text, self)
 
-    def shorten(self, text: str, room: float, *, middle: bool = False) -> str:
-        """`text` with an ellipsis for what does not fit. Names keep both of their ends."""
-        text = plain(text)
-        if self.width(text) <= room:
-            return text
+    def shorten(self, text: str, room: float) -> str:
+        """`text` with an ellipsis for the end that does not fit."""
+        return self._elided(plain(text), room, tail_share=0)
 
-        def keeping(count: int) -> str:
-            tail = (count + 1) // 2 if middle else 0
-            return text[: count - tail].rstrip() + "…" + text[len(text) - tail :]
-
-        fitting = bisect_right(range(len(text)), room, key=lambda n: self.width(keeping(n)))
-        return keeping(fitting - 1) if fitting else ""
+    def shorten_name(self, name: str, room: float) -> str:
+        """Abbreviate the parts of a dotted name, so its indices survive; else drop its middle."""
+        name = plain(name)
+        if name.count(".") > 1 and " " not in name:
+            for letters in (8, 6, 4, 3):
+                if self.width(name) > room:
+                    name = re.sub(rf"([a-zA-Z]{{{letters}}})[a-zA-Z]+(?=.*\.)", r"\1", name)
+        return self._elided(name, room, tail_share=0.6)
 
     def wrap(self, text: str, room: float, most_lines: int) -> list[str]:
         lines: list[str] = []
@@ -47,6 +48,17 @@ class Font:
             else:
                 lines.append(word)
         return [self.shorten(line, room) for line in lines]
+
+    def _elided(self, text: str, room: float, tail_share: float) -> str:
+        if self.width(text) <= room:
+            return text
+
+        def keeping(count: int) -> str:
+            tail = round(tail_share * count)
+            return text[: count - tail].rstrip() + "…" + text[len(text) - tail :]
+
+        fitting = bisect_right(range(len(text)), room, key=lambda n: self.width(keeping(n)))
+        return keeping(fitting - 1) if fitting else ""
 
 
 RUN_NAME = Font(14, weight="bold")

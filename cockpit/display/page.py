@@ -65,7 +65,7 @@ def _cells(row: Row, page: Box) -> list[Box]:
 
 def _draw_banner(sheet: Sheet, screen: Screen, page: Box) -> None:
     baseline = page.top + 18
-    name = RUN_NAME.shorten(screen.title, page.width / 2, middle=True)
+    name = RUN_NAME.shorten_name(screen.title, page.width / 2)
     sheet.write(name, page.left, baseline, RUN_NAME)
     subtitle = CAPTION.shorten(screen.subtitle, page.width / 2 - _GUTTER)
     sheet.write(subtitle, page.right, baseline, CAPTION, "right")
@@ -84,8 +84,9 @@ def _draw_headings(sheet: Sheet, row: Row, cells: list[Box], top: float) -> None
 
 def _draw_row(sheet: Sheet, row: Row, cells: list[Box]) -> None:
     legends = [legend_lines(p, cell.width) for p, cell in zip(row.panels, cells, strict=True)]
-    # Every chart of a row starts at the same height, below the longest legend.
-    legend_height = LINE_HEIGHT * max(map(len, legends))
+    # Every chart of a row starts at the same height, below the longest legend. One line is kept
+    # in any case, so that the axes hold still when a remark turns up in mid-run.
+    legend_height = LINE_HEIGHT * max(1, *map(len, legends))
     for panel, legend, cell in zip(row.panels, legends, cells, strict=True):
         _draw_caption(sheet, panel, legend, cell)
         if panel.charts:
@@ -98,10 +99,10 @@ def _draw_row(sheet: Sheet, row: Row, cells: list[Box]) -> None:
 
 def _draw_caption(sheet: Sheet, panel: Panel, legend: list[list[Entry]], cell: Box) -> None:
     baseline = cell.top + 10
-    readout = READOUT.shorten(panel.readout, cell.width * 0.45, middle=True)
+    readout = READOUT.shorten_name(panel.readout, cell.width * 0.45)
     room = cell.width - (READOUT.width(readout) + 10 if readout else 0)
     font = TITLE if panel.charts else replace(TITLE, color=GREY)
-    sheet.write(font.shorten(panel.title, room, middle=True), cell.left, baseline, font)
+    sheet.write(font.shorten_name(panel.title, room), cell.left, baseline, font)
     sheet.write(readout, cell.right, baseline, READOUT, "right")
     draw_legend(sheet, legend, cell.left, baseline + LINE_HEIGHT + 1.5)
 

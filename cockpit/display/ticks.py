@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 from matplotlib.ticker import Formatter, Locator
@@ -11,11 +11,13 @@ from matplotlib.ticker import Formatter, Locator
 from cockpit.display.lettering import TICK
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.labels import number, power_of_ten
+from cockpit.instruments.marks import Array
 
 Labels = dict[float, str]
 
 _STRIDES = (1, 2, 3, 4, 5, 10, 20, 25, 50, 100, 200, 500, 1000, 5000)
 _WIDEST_NAME = 105
+_OVERHANG = 15
 
 
 @lru_cache(maxsize=512)
@@ -26,9 +28,16 @@ def choose_ticks(axis: Axis, view: tuple[float, float], length: float, across: b
     if axis.ticks == "none" or not start < end:
         return {}
 
+    def places(labels: Labels) -> Array:
+        return (axis.forward(list(labels)) - start) / (end - start) * length
+
+    def without_overhang(labels: Labels) -> Labels:
+        rooms = np.minimum(places(labels), length - places(labels)) + _OVERHANG
+        pairs = zip(labels.items(), rooms, strict=True)
+        return {at: text for (at, text), room in pairs if TICK.width(text) / 2 <= room}
+
     def is_clear(labels: Labels) -> bool:
-        places = (axis.forward(list(labels)) - start) / (end - start) * length
-        gaps = np.diff(places)
+        gaps = np.diff(places(labels))
         if (gaps < (10.5 if axis.names else 16)).any():
             return False
         if not across:
@@ -38,7 +47,8 @@ def choose_ticks(axis: Axis, view: tuple[float, float], length: float, across: b
             gap >= (a + b) / 2 + 14 for gap, (a, b) in zip(gaps, pairwise(widths), strict=True)
         )
 
-    clear = filter(is_clear, _candidates(axis, low, high))
+    clear: Iterator[Labels] = filter(is_clear, _candidates(axis, low, high))
+    clear = map(without_overhang, clear) if across else clear
     first = next(clear, {})
     # A single label gives no sense of scale, so a sparser choice with two is better.
     return first if len(first) > 1 else next((ticks for ticks in clear if len(ticks) > 1), first)
@@ -78,7 +88,7 @@ def _candidates(axis: Axis, low: float, high: float) -> Iterator[Labels]:
             # Weights and biases alternate, and an even stride would name only one kind.
             if stride % 2:
                 names = {float(row): axis.names[row] for row in rows[::stride]}
-                yield {at: TICK.shorten(n, _WIDEST_NAME, middle=True) for at, n in names.items()}
+                yield {at: TICK.shorten_name(n, _WIDEST_NAME) for at, n in names.items()}
         return
     if axis.scale == "log" and high > 5 * low > 0:
         yield from _logarithmic(low, high)
@@ -88,21 +98,27 @@ def _candidates(axis: Axis, low: float, high: float) -> Iterator[Labels]:
 
 
 def _linear(axis: Axis, low: float, high: float) -> Iterator[Labels]:
+    choices = []
     smallest = math.floor(math.log10((high - low) / 8))
-    for exponent in range(smallest, smallest + 3):
-        for factor in (1, 2, 5):
-            step = factor * 10.0**exponent
-            if step < (high - low) / 8 or (axis.ticks == "integer" and step < 1):
-                continue
+    for exponent, factor in product(range(smallest, smallest + 3), (1, 2, 5)):
+        step = factor * 10.0**exponent
+        if step >= (high - low) / 8 and (axis.ticks != "integer" or step >= 1):
             values = [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
-            yield dict(zip(values, _linear_labels(axis, values, exponent), strict=True))
+            choices.append(dict(zip(values, _linear_labels(axis, values, exponent), strict=True)))
+    yield from choices
+    # On a short axis, two outer ticks say more than a single round one.
+    for labels in filter(None, reversed(choices)):
+        yield {at: labels[at] for at in (min(labels), max(labels))}
 
 
 def _linear_labels(axis: Axis, values: list[float], exponent: int) -> list[str]:
     """Labels with the same number of decimals, for multiples of 10 to the `exponent`."""
     largest = max(map(abs, values), default=0)
-    if axis.ticks == "percent":
+    if axis.ticks == "percent" and largest < 100 and exponent > -7:
         labels = [f"{value:.{max(-exponent - 2, 0)}%}" for value in values]
+    elif axis.ticks == "integer" and 1e4 <= largest < 1e9 and exponent >= 3:
+        unit, letter = (1e6, "M") if largest >= 1e6 and exponent >= 5 else (1e3, "k")
+        labels = [f"{value / unit:,g}{letter}" if value else "0" for value in values]
     elif 1e-3 <= largest < (1e9 if axis.ticks == "integer" else 1e6) or not largest:
         labels = [f"{value:,.{max(-exponent, 0)}f}" if value else "0" for value in values]
     else:
@@ -139,4 +155,4 @@ def _symmetric(axis: Axis, low: float, high: float) -> Iterator[Labels]:
 
 
 def _decade(exponent: int) -> str:
-    return power_of_ten(exponent) if exponent else "1"
+    return {0: "1", 1: "10"}.get(exponent) or power_of_ten(exponent)

@@ -32,15 +32,25 @@ class ScreenWindow:
 
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
-        width, height = page_size(screen)
-        dpi = min(_FIRST_PIXELS[0] / width, _FIRST_PIXELS[1] / height)
-        title = f"Cockpit: {screen.title} ({screen.name})"
-        figure = plt.figure(title, (width, height), dpi, FigureClass=PanelFigure)
+        self._fitted_page = page_size(screen)
+        title, dpi = f"Cockpit: {screen.title} ({screen.name})", _dpi(screen, _FIRST_PIXELS)
+        figure = plt.figure(title, self._fitted_page, dpi, FigureClass=PanelFigure)
         self.figure = cast(PanelFigure, figure)
         self.is_open, self.is_stale = True, True
         self._pixels = (0, 0)
         self.figure.canvas.mpl_connect("close_event", self._on_close)
         self.figure.show()
+
+    def take(self, screen: Screen) -> None:
+        """Show `screen` at the next refresh, and make room if it has gained or lost a row."""
+        self.screen, self.is_stale = screen, True
+        page, manager = page_size(screen), self.figure.canvas.manager
+        if self.is_open and manager and abs(page[1] - self._fitted_page[1]) > 1:
+            self._fitted_page, dpi = page, _dpi(screen, _FIRST_PIXELS)
+            ratio = self.figure.canvas.device_pixel_ratio
+            manager.resize(round(page[0] * dpi * ratio), round(page[1] * dpi * ratio))
+        if self.is_open:
+            self.figure.canvas.flush_events()
 
     def refresh(self) -> None:
         """Redraw after new data or a new size, unless the reader is zooming or panning."""
@@ -50,7 +60,7 @@ class ScreenWindow:
         if not self.is_open or is_held or (pixels == self._pixels and not self.is_stale):
             return
         width, height = page_size(self.screen)
-        dpi = max(min(pixels[0] / width, pixels[1] / height), 20)
+        dpi = _dpi(self.screen, pixels)
         self.figure.set_dpi(dpi)
         inches = (max(pixels[0] / dpi, width), max(pixels[1] / dpi, height))
         self.figure.set_size_inches(inches, forward=False)
@@ -61,6 +71,12 @@ class ScreenWindow:
 
     def _on_close(self, _: Any) -> None:
         self.is_open = False
+
+
+def _dpi(screen: Screen, pixels: tuple[int, int]) -> float:
+    """The resolution at which the page just fits. Below a limit, fonts can no longer be scaled."""
+    width, height = page_size(screen)
+    return max(min(pixels[0] / width, pixels[1] / height), 20)
 
 
 def main() -> None:
@@ -94,8 +110,7 @@ def _serve(inbox: "queue.SimpleQueue[list[Screen]]", requests: BinaryIO) -> None
         for screen in screens:
             if screen.name not in windows:
                 windows[screen.name] = ScreenWindow(screen)
-                windows[screen.name].figure.canvas.flush_events()
-            windows[screen.name].screen, windows[screen.name].is_stale = screen, True
+            windows[screen.name].take(screen)
         started = time.monotonic()
         for window in windows.values():
             window.refresh()

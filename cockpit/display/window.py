@@ -109,14 +109,14 @@ class LiveWindow:
                     self._wanted.clear()
                     started = time.thread_time()
                     message = self._next_message()
-                    rest = _REST * (time.thread_time() - started)
+                    rested = time.monotonic() + _REST * (time.thread_time() - started)
                     if message:
                         self.process.stdin.write(message)
                         self.process.stdin.flush()
                         is_ready = self.process.stdout.read(1) == READY
                         self.frames_shown += is_ready
                     if is_ready:
-                        self._hurry.wait(rest)
+                        self._hurry.wait(rested - time.monotonic())
             if self.process.wait() and not self._is_closing:
                 self._errors.seek(0)
                 lines = self._errors.read().decode(errors="replace").strip().splitlines()

@@ -23,7 +23,7 @@ BATCH_SHARPNESS = SeriesInstrument(
 STABILITY = SeriesInstrument(
     "stability",
     "Stability",
-    label="top eigenvalue / its limit",
+    label="eigenvalue / limit",
     reference=(1, "edge of stability"),
     color=PURPLE,
 )

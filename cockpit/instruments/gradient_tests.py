@@ -30,10 +30,11 @@ class GradientTestsGauge(Instrument):
             raise self.unreadable()
         history = [mark for key, series in tests.items() for mark in series.marks(*_STYLES[key])]
         latest = {key: float(series.values[-1]) for key, series in tests.items()}
-        first = next(iter(tests))
+        readout = next(f"{_STYLES[key][1]} {series.readout}" for key, series in tests.items())
+        radii = {key: radius for key, radius in latest.items() if 0 <= radius < _WIDEST}
         return [
-            _noise_around_gradient({key: r for key, r in latest.items() if 0 <= r < _WIDEST}),
-            Chart(history, run.step_axis, readout=f"{_STYLES[first][1]} {tests[first].readout}"),
+            _noise_around_gradient(radii),
+            Chart(history, run.step_axis, readout=readout),
         ]
 
 
@@ -58,4 +59,5 @@ def _noise_around_gradient(radii: dict[str, float]) -> Chart:
         Axis("along g", limits=(-reach, reach)),
         Axis("noise / ‖g‖", limits=(-reach, reach)),
         square=True,
+        remarks=[] if radii else ["the latest noise is too large to draw, or not finite"],
     )

@@ -1,7 +1,7 @@
 """Many named series in one chart: lines while they are few, else a heat map."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import cycle
+from itertools import takewhile
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series, buckets
 
 _COLUMNS = 160
+_SHORT_NAME = 18
 _DASHES: tuple[Dash, ...] = ("solid", "solid", "dashed", "dashed", "dotted", "dotted")
 
 # Steps, the names that hold at those steps, and a table of steps by names.
@@ -37,14 +38,24 @@ def layer_chart(
     run: Readings, layers: Mapping[str, Series], axis: Axis, smooth: bool = True
 ) -> Chart:
     """A chart of `layers` against the step, with their values on `axis` or in its colours."""
+    layers = dict(zip(_without_shared_start(list(layers)), layers.values(), strict=True))
     if len(layers) > len(CYCLE):
         rows = Axis(limits=(len(layers) - 0.5, -0.5), names=tuple(layers))
         return Chart([_heatmap(run, list(layers.values()))], run.step_axis, rows, color=axis)
     marks: list[Mark] = []
-    for (name, series), color, dash in zip(layers.items(), cycle(CYCLE), _DASHES, strict=False):
+    for (name, series), color, dash in zip(layers.items(), CYCLE, _DASHES, strict=False):
         label = name if len(layers) > 1 else ""
         marks += series.marks(color, label, dash) if smooth else series.line(color, label, dash)
     return Chart(marks, run.step_axis, axis)
+
+
+def _without_shared_start(names: list[str]) -> list[str]:
+    """Long names without the leading parts, such as "model.encoder.", that all of them have."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, levels)))
+    if not shared or max(map(len, names)) <= _SHORT_NAME:
+        return names
+    return ["…" + name.split(".", shared)[-1] for name in names]
 
 
 def _heatmap(run: Readings, layers: list[Series]) -> Heatmap:
@@ -60,5 +71,5 @@ def _heatmap(run: Readings, layers: list[Series]) -> Heatmap:
         cells[filled, row] = np.where(-low > high, low, high)
     last_width = steps[-1] - steps[-2] if len(steps) > 1 else 1.0
     return Heatmap(
-        np.append(starts, steps[-1] + last_width), np.arange(len(layers) + 1) - 0.5, cells
+        np.append(starts, steps[-1] + last_width), np.arange(-0.5, len(layers), dtype=float), cells
     )

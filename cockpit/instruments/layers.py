@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from cockpit.instruments.axis import Axis, Ticks
+from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.instrument import Instrument
 from cockpit.instruments.layer_chart import Block, layer_chart, named_series
@@ -35,7 +35,7 @@ class PerTensorGauge(Instrument):
             entries = list(group)
             table = as_numbers([values for _, values in entries])
             if table is None or table.ndim != 2:
-                entries = [e for e in entries if np.shape(as_numbers(e[1])) == (count,)]
+                entries = [e for e in entries if all(isinstance(v, float | int) for v in e[1])]
                 table = as_numbers([values for _, values in entries])
             if table is not None:
                 steps = [step for step, _ in entries]
@@ -47,9 +47,8 @@ class ActivationGauge(Instrument):
 
     keys = ("activations",)
 
-    def __init__(self, statistic: str, title: str, label: str, ticks: Ticks = "number") -> None:
-        self.statistic, self.title = statistic, title
-        self.axis = Axis(label, "linear" if ticks == "percent" else "auto", ticks=ticks)
+    def __init__(self, statistic: str, title: str, axis: Axis) -> None:
+        self.statistic, self.title, self.axis = statistic, title, axis
 
     def is_relevant(self, run: Readings) -> bool:
         return any(self._by_layer(layers) for layers in run.column("activations")[1])

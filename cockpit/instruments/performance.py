@@ -42,7 +42,9 @@ class LearningRateGauge(Instrument):
         first = next(iter(groups.values()))
         rates = np.concatenate([series.values for series in groups.values()])
         # A warm-up or a cosine passes through tiny values, yet its shape is a linear one.
-        axis = Axis(scale="auto" if np.quantile(rates, 0.3) < rates.max() / 20 else "linear")
+        is_staircase = len(np.unique(rates)) <= len(rates) / 3
+        is_mostly_small = np.quantile(rates, 0.3) < rates.max() / 20
+        axis = Axis(scale="auto" if is_staircase or is_mostly_small else "linear")
         if len(groups) == 1:
             return Chart(first.line(INK), run.step_axis, axis, readout=first.readout)
         return replace(layer_chart(run, groups, axis, smooth=False), readout=first.readout)

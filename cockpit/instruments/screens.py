@@ -1,14 +1,15 @@
 """Which instruments stand where, on the primary and on the secondary screen."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from cockpit.instruments import curvature, noise
+from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Heading, Row, Screen
 from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
@@ -49,21 +50,22 @@ _UPDATE_RATIO = PerTensorGauge("update_ratio", "Update ratio", label="‖u‖ / 
 _UPDATE_SIZE = PerTensorGauge("update_size", "Update size", label="‖u‖")
 _TENSOR_NORM = PerTensorGauge("grad_norm", "Gradient norm", label="‖g‖")
 _TENSOR_TRACE = PerTensorGauge("trace", "Hessian trace", label="tr H")
+_SHARE = Axis("share of units", "linear", ticks="percent")
 _ACTIVATIONS = (
-    ActivationGauge("mean", "Mean", "mean"),
-    ActivationGauge("std", "Spread", "standard deviation"),
-    ActivationGauge("dead", "Dead units", "share of units", "percent"),
-    ActivationGauge("saturated", "Saturated units", "share of units", "percent"),
+    ActivationGauge("mean", "Mean", Axis("mean", "linear")),
+    ActivationGauge("std", "Spread", Axis("standard deviation")),
+    ActivationGauge("dead", "Dead units", _SHARE),
+    ActivationGauge("saturated", "Saturated units", _SHARE),
 )
 _OPTIONAL = {
     **_NOISE,
     **_CURVATURE,
     "UpdateRatio": _UPDATE_RATIO,
     "Activations": _ACTIVATIONS[0],
-    "Parameters": _TRAJECTORY,
 }
 _BOOKKEEPING = re.compile(r"time|epoch_count|param_groups|(param_\d+_)?(hist_2d|([xy]_)?edges)")
 _TENSOR_HISTOGRAM = re.compile(r"param_(\d{1,6})_hist_2d")
+_ROW_LENGTH = 3
 _MOST_HISTOGRAMS = 12
 _MOST_UNCLAIMED = 12
 
@@ -75,7 +77,6 @@ class _Slots:
     instruments: Sequence[Instrument]
     widths: tuple[float, ...]
     headings: tuple[Heading, ...] = ()
-    height: float = 1.0
 
 
 def prepare_screen(name: str, run: Readings, own: Sequence[Instrument] = ()) -> Screen:
@@ -93,9 +94,7 @@ def prepare_frames(
     frames: list[list[Row]] = [[] for _ in moments]
     for slots in plan:
         settled = [settle([i.panel(moment) for moment in moments]) for i in slots.instruments]
-        rows = [
-            Row(p, slots.widths, slots.headings, slots.height) for p in zip(*settled, strict=True)
-        ]
+        rows = [Row(p, slots.widths, slots.headings) for p in zip(*settled, strict=True)]
         height = _height(rows[-1])
         for frame, row in zip(frames, rows, strict=True):
             frame.append(replace(row, height=height))
@@ -141,23 +140,33 @@ def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], 
         (Heading("Per tensor", BLUE), [*norms, *updates, *traces]),
         (Heading("Activations", INK), activations or tracked(_ACTIVATIONS[:1])),
     ]
-    plan = _flow([(heading, i) for heading, members in groups for i in members])
+    plan = _flow(groups)
     footnotes = _absences(run)
     if left_out := unclaimed[_MOST_UNCLAIMED:]:
         footnotes.append(f"Also in the log: {', '.join(i.title for i in left_out)}.")
     return [*plan, *_tensor_histograms(run)], footnotes
 
 
-def _flow(members: list[tuple[Heading, Instrument]]) -> list[_Slots]:
-    """Fill rows of three, and of two at the end, so that no place stays empty."""
-    if not members:
+def _flow(groups: list[tuple[Heading, Sequence[Instrument]]]) -> list[_Slots]:
+    """Small groups share a row and large ones take several. No place stays empty."""
+    rows: list[tuple[list[Instrument], list[Heading]]] = []
+    for heading, members in groups:
+        taken = len(rows[-1][0]) if rows and rows[-1][1] else _ROW_LENGTH + 1
+        if members and (taken + len(members) <= _ROW_LENGTH or (taken, len(members)) == (1, 3)):
+            rows[-1][0].extend(members)
+            rows[-1][1].append(replace(heading, span=len(members)))
+            continue
+        for index, part in enumerate(_evenly(members, _ROW_LENGTH)):
+            rows.append((part, [] if index else [replace(heading, span=len(part))]))
+    return [_Slots(row, (1,) * len(row), tuple(headings)) for row, headings in rows]
+
+
+def _evenly(instruments: Sequence[Instrument], most: int) -> list[list[Instrument]]:
+    """The fewest rows of at most `most`, with lengths as equal as can be."""
+    if not instruments:
         return []
-    plan = []
-    for indices in np.array_split(np.arange(len(members)), -(-len(members) // 3)):
-        headings, instruments = zip(*(members[index] for index in indices), strict=True)
-        spans = tuple(replace(h, span=len(list(same))) for h, same in groupby(headings))
-        plan.append(_Slots(instruments, (1,) * len(instruments), spans))
-    return plan
+    rows = np.array_split(np.arange(len(instruments)), math.ceil(len(instruments) / most))
+    return [[instruments[index] for index in row] for row in rows]
 
 
 def _tensor_histograms(run: Readings) -> list[_Slots]:
@@ -174,16 +183,16 @@ def _tensor_histograms(run: Readings) -> list[_Slots]:
     gauges = [
         JointHistogram(t, str(names[t]) if t < len(names) else f"tensor {t}") for t in tensors
     ]
-    plan: list[_Slots] = []
-    for indices in np.array_split(np.arange(len(gauges)), -(-len(gauges) // 6)):
-        headings = () if plan else (Heading(text, GREEN, len(indices)),)
-        plan.append(_Slots([gauges[i] for i in indices], (1,) * len(indices), headings, 0.95))
-    return plan
+    return [
+        _Slots(row, (1,) * len(row), () if index else (Heading(text, GREEN, len(row)),))
+        for index, row in enumerate(_evenly(gauges, 2 * _ROW_LENGTH))
+    ]
 
 
 def _unclaimed(run: Readings, own: Sequence[Instrument]) -> list[Instrument]:
     """An instrument for each numeric key that no other instrument shows."""
-    standing = [*(i for row in _PRIMARY for i in row), _LOSS, _ACCURACY, *_OPTIONAL.values(), *own]
+    standing: list[Instrument] = [_LOSS, _ACCURACY, _TRAJECTORY, *_OPTIONAL.values(), *own]
+    standing += [instrument for row in _PRIMARY for instrument in row]
     claimed = {key for i in standing for key in i.keys} | set(_LEARNING_RATE.shown_keys(run))
     instruments: list[Instrument] = []
     for key in run.logged_keys:
@@ -206,12 +215,14 @@ def _absences(run: Readings) -> list[str]:
 
 
 def _height(row: Row) -> float:
-    """More room for maps of many layers, and less where there are only messages."""
+    """More room for a lone plane or a map of many layers, and less for mere messages."""
     charts = [chart for panel in row.panels for chart in panel.charts]
     if not charts:
         return 0.45
+    if len(row.panels) == 1 and any(chart.square for chart in charts):
+        return 2.0
     layers = [len(c.y.names) for c in charts if any(isinstance(m, Heatmap) for m in c.marks)]
-    return row.height * float(np.clip(0.4 + max(layers, default=0) / 18, 1, 1.7))
+    return float(np.clip(0.4 + max(layers, default=0) / 18, 1, 1.7))
 
 
 def _subtitle(run: Readings) -> str:

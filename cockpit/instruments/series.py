@@ -40,6 +40,8 @@ class Series:
         """The last value as text, with its standard error."""
         if not len(self):
             return ""
+        if not np.isfinite(self.values[-1]):
+            return number(self.values[-1])
         error = f" ± {number(self.stderr[-1], 2)}" if np.isfinite(self.stderr[-1]) else ""
         return ("≈ " if self.inexact[-1] and not error else "") + number(self.values[-1]) + error
 
@@ -122,7 +124,8 @@ def buckets(steps: Array, count: int, log_steps: bool) -> NDArray[np.intp]:
 def moving_average(values: Array) -> Array:
     """A centred average, taken on a logarithmic scale so that one spike does not lift it.
 
-    The window narrows towards the start, where training changes fastest.
+    The window narrows towards the start, where training changes fastest. The average stays within
+    the values seen so far, or a divergence would seem to begin before it did.
     """
     size = float(np.median(np.abs(values)))
     size = size if size > 1 / LARGEST else 1.0
@@ -133,7 +136,8 @@ def moving_average(values: Array) -> Array:
     first, stop = index - reach, np.minimum(index + reach + 1, len(values))
     sums = np.append(0.0, np.cumsum(compressed))
     means = (sums[stop] - sums[first]) / (stop - first)
-    return np.exp(means) if is_positive else size * np.sinh(means)
+    average = np.exp(means) if is_positive else size * np.sinh(means)
+    return np.clip(average, np.minimum.accumulate(values), np.maximum.accumulate(values))
 
 
 def _extremes(values: Array, starts: NDArray[np.intp]) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ def settle(frames: Sequence[Panel]) -> list[Panel]:
     if not drawn:
         return list(frames)
     final = drawn[-1]
-    alike = [panel for panel in drawn if len(panel.charts) == len(final.charts)]
+    alike = [panel for panel in drawn if _form(panel) == _form(final)]
     empty = [_shared_axes(charts) for charts in zip(*(p.charts for p in alike), strict=True)]
     settled = [
         tuple(map(_placed, panel.charts, empty)) if panel in alike else tuple(empty)
@@ -31,11 +31,15 @@ def settle(frames: Sequence[Panel]) -> list[Panel]:
         for chart in charts
         for label, mark in _legend_keys(chart)
     }
-    legend, remarks = tuple(keys.values()), final.remarks
+    legend = tuple(keys.values())
     return [
-        replace(panel, charts=charts, message="", legend=legend, remarks=remarks)
+        replace(panel, charts=charts, message="", legend=legend)
         for panel, charts in zip(frames, settled, strict=True)
     ]
+
+
+def _form(panel: Panel) -> list[bool]:
+    return [bool(chart.y.names) for chart in panel.charts]
 
 
 def _shared_axes(frames: Sequence[Chart]) -> Chart:
@@ -53,7 +57,7 @@ def _shared_axes(frames: Sequence[Chart]) -> Chart:
 
 def _shared_axis(frames: list[Axis], values: Sequence[Array], margin: float) -> Axis:
     axis = frames[-1]
-    if axis.limits is not None and not axis.names:
+    if axis.limits is not None:
         ends = [end for frame in frames for end in frame.limits or ()]
         low, high = min(ends), max(ends)
         axis = replace(axis, limits=(low, high) if axis.limits[0] < axis.limits[1] else (high, low))
@@ -85,7 +89,7 @@ def _placed(chart: Chart, axes: Chart) -> Chart:
         marks=[_within(mark, axes.x, axes.y) for mark in chart.marks],
         flags=tuple(_flags(x[on_x_axis], y[on_x_axis], axes)),
         x=axes.x,
-        y=axes.y,
+        y=replace(axes.y, names=chart.y.names),
         color=axes.color,
     )
 

@@ -33,7 +33,7 @@ class AlphaGauge(Instrument):
         marks: list[Mark] = [Line(_GRID, _parabola(_GRID), color=INK, width=1.1)]
         for values, color, label in ((alphas, BLUE, "all steps"), (recent, ORANGE, "last 10%")):
             density = _density(values)
-            median = np.clip([np.median(values)], -_REACH, _REACH)
+            median = np.clip([np.median(values)], -0.97 * _REACH, 0.97 * _REACH)
             marks += [
                 Band(_GRID, 0 * _GRID, density, color=color, opacity=0.3, outline=1.2, label=label),
                 Points(median, _parabola(median), color=color, size=7.5),

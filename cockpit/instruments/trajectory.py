@@ -17,12 +17,12 @@ _MOST_POINTS = 2000
 
 
 class TrajectoryGauge(Instrument):
-    """The path of two parameters through their plane, or of any other number against the step."""
+    """Each parameter against the step, and for two of them the path through their plane."""
 
     title = "Parameters"
     keys = ("params",)
 
-    def prepare(self, run: Readings) -> Chart:
+    def prepare(self, run: Readings) -> list[Chart]:
         logged = zip(*run.column("params"), strict=True)
         vectors = {step: vector for step, value in logged if (vector := _flattened(value)).size}
         if not vectors:
@@ -30,14 +30,12 @@ class TrajectoryGauge(Instrument):
         size = vectors[max(vectors)].size
         steps = [step for step, vector in vectors.items() if vector.size == size]
         path = np.array([vectors[step][:_MOST_PARAMETERS] for step in steps])
-        if size == 2:
-            return _plane(path)
         names = [f"θ[{index}]" for index in range(path.shape[1])]
         series = named_series(run, [(steps, names, path)])
         chart = layer_chart(run, series, Axis("value"), smooth=False)
         if size > _MOST_PARAMETERS:
             chart.remarks = [f"the first {_MOST_PARAMETERS} of {size:,}"]
-        return chart
+        return [_plane(path), chart] if size == 2 else [chart]
 
 
 def _flattened(tensors: Any) -> Array:
@@ -58,4 +56,6 @@ def _plane(path: Array) -> Chart:
         Points(x[-1:], y[-1:], color=ORANGE, symbol="diamond", size=6, label="latest"),
     ]
     remarks = [] if finite.all() else ["some steps are not finite"]
-    return Chart(marks, Axis("θ[0]", "linear"), Axis("θ[1]", "linear"), remarks=remarks)
+    return Chart(
+        marks, Axis("θ[0]", "linear"), Axis("θ[1]", "linear"), remarks=remarks, square=True
+    )

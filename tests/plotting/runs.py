@@ -1,0 +1,138 @@
+"""Made-up logs, from a healthy run to ones that no instrument should meet."""
+
+import math
+
+import numpy as np
+
+from cockpit.log import Log, header
+
+NAN, INF = math.nan, math.inf
+
+
+def log_of(values=None, metrics=None, notes=None, names=()):
+    """A log from tables of the form {step: {key: value}}."""
+    log = Log()
+    log.add(header([]) | {"parameters": described(names)})
+    for kind, table in (("values", values), ("metrics", metrics), ("notes", notes)):
+        for step, row in (table or {}).items():
+            log.add({"step": step, kind: row})
+    return log
+
+
+def series_log(key, values):
+    return log_of({step: {key: value} for step, value in enumerate(values)})
+
+
+def described(names):
+    return [{"name": name, "shape": [8, 8]} for name in names]
+
+
+def tensor_names(count):
+    kinds = ("attention.weight", "attention.bias", "mlp.weight", "mlp.bias")
+    return [f"encoder.blocks.{index // 4}.{kinds[index % 4]}" for index in range(count)]
+
+
+def full_run(steps=60, tensors=4, layers=3):
+    """Every quantity that has an instrument, with an estimated trace."""
+    rng = np.random.default_rng(0)
+    log = log_of(names=tensor_names(tensors))
+    for index in range(steps):
+        values = _values(rng, index / steps, tensors, layers)
+        notes = {"trace": {"method": ["estimate"], "stderr": 0.1 * sum(values["trace"])}}
+        metrics = {"learning_rate": 0.05 * (1 + math.cos(math.pi * index / steps))}
+        if index % 6 == 0:
+            for offset, split in enumerate(("train", "valid", "test")):
+                metrics[f"{split}_loss"] = 2.2 * math.exp(-4 * index / steps) + 0.1 * offset
+                metrics[f"{split}_accuracy"] = 0.97 - 0.3 * metrics[f"{split}_loss"]
+        log.add({"step": 10 * index, "values": values, "notes": notes, "metrics": metrics})
+    return log
+
+
+def _values(rng, progress, tensors, layers):
+    def noisy(level):
+        return (level * np.exp(0.2 * rng.standard_normal(np.shape(level)))).tolist()
+
+    decay, depth = math.exp(-4 * progress), np.logspace(-3, 0, tensors)
+    gradients, weights = rng.laplace(0, 0.01 + decay, 2000), rng.normal(0, 0.1, 2000)
+    counts, edges = np.histogram(gradients, 100)
+    joint, x_edges, y_edges = np.histogram2d(gradients, weights, (40, 50))
+    inner, ortho = noisy(0.1 + 0.2 * progress), noisy(0.5 + progress)
+    nodes = np.append(rng.normal(0, 0.3, 20), [2.5, 4, 9])
+    activations = {
+        f"features.{layer}": {
+            "mean": noisy(0.3) - 0.1 * layer,
+            "std": noisy(1 / (1 + layer)),
+            "dead": progress * layer / layers,
+        }
+        for layer in range(layers)
+    }
+    return {
+        "mini_batch_loss": noisy(2.2 * decay),
+        "alpha": rng.normal(progress - 0.6, 0.2),
+        "d2init": (depth * progress**0.5).tolist(),
+        "update_size": noisy(0.02 * depth * decay),
+        "update_ratio": noisy(0.002 * depth[::-1] * decay),
+        "grad_norm": noisy(depth * decay),
+        "trace": noisy(30 * depth * (1 + progress)),
+        "norm_test": math.hypot(inner, ortho),
+        "inner_product_test": inner,
+        "orthogonality_test": ortho,
+        "hist_1d": counts.tolist(),
+        "edges": edges.tolist(),
+        "hist_2d": joint.tolist(),
+        "x_edges": x_edges.tolist(),
+        "y_edges": y_edges.tolist(),
+        "max_ev": noisy(20 - 15 * decay),
+        "tic_diag": noisy(3000 * decay),
+        "mean_gsnr": noisy(0.2 * decay),
+        "cabs": noisy(2 + 30 * progress),
+        "early_stopping": 1.1 - noisy(25 * decay),
+        "noise_scale": noisy(10 / decay),
+        "batch_sharpness": noisy(15 - 10 * decay),
+        "stability": noisy(1 - 0.8 * decay),
+        "top_samples": {"rows": [17, 3, 40, 9], "norms": [9.0, 4.5, 4.1, 3.0], "median_norm": 0.5},
+        "activations": activations,
+        "spectrum": {"nodes": nodes.tolist(), "weights": np.exp(-np.abs(nodes)).tolist()},
+    }
+
+
+def everywhere(value_at, steps=30):
+    """A run in which `value_at(step)` stands in for each number, in lists and dicts too."""
+
+    def replaced(value, number):
+        if isinstance(value, dict):
+            return {key: replaced(entry, number) for key, entry in value.items()}
+        return [replaced(entry, number) for entry in value] if isinstance(value, list) else number
+
+    log = full_run(steps, tensors=8)
+    for table in (log.steps, log.metrics):
+        for step, row in table.items():
+            if (number := value_at(step // 10)) is not None:
+                row.update(replaced(row, number))
+    return log
+
+
+def diverging_run():
+    log = everywhere(lambda i: None if i < 20 else 10.0 ** (3 * (i - 19)) if i < 25 else INF)
+    for step in (280, 290):
+        log.steps[step] = everywhere(lambda _: NAN, 1).steps[0]
+        del log.steps[step]["max_ev"]
+        log.add({"step": step, "notes": {"max_ev": {"skipped": "the loss is not finite"}}})
+    return log
+
+
+def misshapen_run():
+    """Each key holds each kind of JSON value in turn."""
+    kinds = [None, "text", True, [], {}, [[1], [2, 3]], [1, "a"], {"a": {"mean": "b"}}, [[1.0]], 2]
+    kinds += [10**400, [None], [1, 2, 3]]
+    keys = [*full_run(1).steps[0], *full_run(1).metrics[0], "params", "epoch_count"]
+    keys += ["param_0_hist_2d", "tic_trace"]
+    return log_of({step: dict.fromkeys(keys, kind) for step, kind in enumerate(kinds)})
+
+
+def awkward_names_run():
+    names = ["$\\frac{1}{$", "слой.вес", "层.权重", "a\nb\x00\ud800", "very_long_" * 40, "<b>&"]
+    values = {step: {"grad_norm": [1.0 + step + n for n in range(6)]} for step in range(3)}
+    metrics = {step: dict.fromkeys(names, float(step)) for step in range(3)}
+    notes = {0: {key: {"skipped": " ".join(names) * 9} for key in ("max_ev", "grad_norm", "cabs")}}
+    return log_of(values, metrics, notes, names)
