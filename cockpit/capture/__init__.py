@@ -1,0 +1,1 @@
+"""Turn the user's step into one value that engines read, and replay it."""

@@ -1,0 +1,122 @@
+"""A recorded call of the model, or of one of its parts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.capture.graph import Edge, Node, edge_of
+from cockpit.capture.module_state import ModuleState
+from cockpit.capture.randomness import RandomState
+from cockpit.capture.trees import map_tensors, tensors_in
+
+
+def autocast_dtypes(devices: Sequence[torch.device]) -> dict[str, torch.dtype | None]:
+    """Per device type, the dtype of the active autocast, or None."""
+    return {
+        kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        for kind in {device.type for device in devices}
+        if torch.amp.is_autocast_available(kind)
+    }
+
+
+@contextmanager
+def autocast(dtypes: dict[str, torch.dtype | None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        yield
+
+
+class Call:
+    """What it takes to run a forward pass again.
+
+    Args:
+        function: What was called.
+        module: The module whose state the function reads.
+        arguments: Its positional and keyword arguments.
+        devices: Where it may draw random numbers.
+        foreseen: Copy inputs and module state now. Otherwise only references are kept, which
+            costs next to nothing and is enough unless the forward pass changes either.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        module: nn.Module,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        devices: Sequence[torch.device],
+        *,
+        foreseen: bool,
+    ) -> None:
+        self.function, self.module = function, module
+        self.order: int = torch._C._autograd._get_sequence_nr()
+        self.random = RandomState(devices, torch_only=not foreseen)
+        self.autocast = autocast_dtypes(devices)
+        self.edges = [edge_of(t) if t.requires_grad else None for t in tensors_in(arguments)]
+        self.arguments = map_tensors(arguments, Tensor.detach)
+        self.state: ModuleState | None = None
+        # Compiled kernels, cuDNN's RNNs and lazy initialisation draw other numbers than a replay.
+        self.draws_differently = False
+        if foreseen:
+            self.preserve()
+
+    @classmethod
+    def from_checkpoint(
+        cls, node: Node, model: nn.Module, devices: Sequence[torch.device]
+    ) -> "Call":
+        """A reentrant checkpoint hides its graph, but its node holds all that a call does."""
+        saved = iter(node.saved_tensors)
+        args = [next(saved) if i in node.tensor_indices else x for i, x in enumerate(node.inputs)]
+        call = cls(node.run_function, model, (tuple(args), {}), devices, foreseen=True)
+        call.order = node._sequence_nr()
+        if node.preserve_rng_state:
+            call.random.cpu = node.fwd_cpu_state
+            if node.had_device_in_fwd:
+                for index, state in zip(node.fwd_devices, node.fwd_device_states, strict=True):
+                    call.random.accelerators[torch.device(node.device_type, index)] = state
+        settings = {node.device_type: node.device_autocast_kwargs, "cpu": node.cpu_autocast_kwargs}
+        call.autocast = {k: s["dtype"] if s["enabled"] else None for k, s in settings.items() if s}
+        return call
+
+    def preserve(self) -> ModuleState:
+        """Make the call independent of what the user does next."""
+        if self.state is None:
+            self.arguments = map_tensors(self.arguments, Tensor.clone)
+            self.state = ModuleState(self.module)
+        return self.state
+
+    @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in tensors_in(self.arguments) if tensor.ndim]
+
+
+class Output(NamedTuple):
+    """One tensor among those that a call returned."""
+
+    call: Call
+    position: int
+    shape: tuple[int, ...]
+
+
+class LossCall(NamedTuple):
+    """A call of the user's loss module. Its arguments are still part of their graph."""
+
+    module: nn.Module
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    value: Tensor
+    autocast: dict[str, torch.dtype | None]
+
+
+class Label:
+    """What a graph's node is known to be. It lives on the node, and so dies with the graph."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[int, Output] = {}
+        self.loss: LossCall | None = None
+
+
+def output_edge(tensor: Tensor) -> Edge:
+    return Edge(tensor.grad_fn, tensor.output_nr)

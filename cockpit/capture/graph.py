@@ -1,0 +1,169 @@
+"""Read autograd graphs, and differentiate parts of them without PyTorch's engine.
+
+Calling a node by hand fires none of the user's hooks and frees nothing, so their own backward
+pass finds the graph as they built it.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cockpit.errors import Skip
+
+# A node's saved tensors are attributes that differ by operation, so it has no useful type.
+Node = Any
+
+# These keep the order of the elements.
+RESHAPES = frozenset(
+    f"{name}Backward{overload}"
+    for name in ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", "Clone")
+    for overload in range(3)
+) | {"ToCopyBackward0"}
+LEAF = "torch::autograd::AccumulateGrad"
+COMPILED = "CompiledFunctionBackward"
+CHECKPOINT = "CheckpointFunctionBackward"
+
+
+class Edge(NamedTuple):
+    """A tensor's place in the graph: which output of which operation it is."""
+
+    node: Node
+    slot: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.node._input_metadata[self.slot].shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node._input_metadata[self.slot].dtype
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.shape in ((), (1,))
+
+    def filled(self, value: float) -> Tensor:
+        """A constant tensor like the one at this edge."""
+        device = self.node._input_metadata[self.slot].device
+        return torch.full(self.shape, value, dtype=self.dtype, device=device)
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    found = torch.autograd.graph.get_gradient_edge(tensor)
+    return Edge(found.node, found.output_nr)
+
+
+def anchor(tensor: Tensor) -> Tensor:
+    """The tensor that this one merely reshapes, or itself.
+
+    A view's own node drops out of the graph when the view is changed in place. Its base's stays.
+    """
+    base = tensor._base
+    if (
+        base is not None
+        and base.grad_fn is not None
+        and base.numel() == tensor.numel()
+        and base.is_contiguous()
+        and tensor.is_contiguous()
+    ):
+        return base
+    return tensor
+
+
+def inputs_of(node: Node) -> list[Edge]:
+    """The operands that need a gradient."""
+    return [Edge(*pair) for pair in node.next_functions if pair[0] is not None]
+
+
+def operand(node: Node, position: int) -> Edge:
+    return Edge(*node.next_functions[position])
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    return node.variable if node.name() == LEAF else None
+
+
+def signed(value: int) -> int:
+    """Nodes report a saved negative integer as its unsigned 64-bit pattern."""
+    return value - 2**64 if value >= 2**63 else value
+
+
+def walk(roots: Iterable[Edge], stop: Callable[[Edge], bool] | None = None) -> list[Node]:
+    """Every node below the roots, operands before their consumers, in a reproducible order."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(edge, False) for edge in reversed(list(roots))]
+    while stack:
+        edge, finished = stack.pop()
+        if finished:
+            order.append(edge.node)
+        elif edge.node not in seen and not (stop and stop(edge)):
+            seen.add(edge.node)
+            stack.append((edge, True))
+            stack.extend((child, False) for child in reversed(inputs_of(edge.node)))
+    return order
+
+
+def leading_to(nodes: Sequence[Node], is_end: Callable[[Edge], bool]) -> list[Node]:
+    """Those nodes of a `walk` from which an end can be reached."""
+    kept: dict[Node, None] = {}
+    for node in nodes:
+        if any(edge.node in kept or is_end(edge) for edge in inputs_of(node)):
+            kept[node] = None
+    return list(kept)
+
+
+def call_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """One operation's backward formula: a gradient per operand, in that operand's shape."""
+    if node.name() in (COMPILED, CHECKPOINT):
+        raise Skip(
+            "the loss depends on compiled code that Cockpit did not see being called; "
+            "give Cockpit the compiled model, or pass info={'closure': ...}"
+        )
+    edges = [Edge(*pair) for pair in node.next_functions]
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        results = _call_custom(node, gradients, edges)
+    else:
+        returned = node(*gradients)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+    return [
+        None if result is None or edge.node is None else _fit(result, edge)
+        for result, edge in zip(results, edges, strict=True)
+    ]
+
+
+def _call_custom(
+    node: Node, gradients: Sequence[Tensor | None], edges: list[Edge]
+) -> list[Tensor | None]:
+    filled = [Edge(node, i).filled(0) if g is None else g for i, g in enumerate(gradients)]
+    returned = node.apply(*filled)
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    # It returns a value per argument, but has an edge per tensor only.
+    wanted = (g for g, needed in zip(returned, node.needs_input_grad, strict=False) if needed)
+    return [None if edge.node is None else next(wanted) for edge in edges]
+
+
+def _fit(gradient: Tensor, edge: Edge) -> Tensor:
+    dense = gradient.to_dense() if gradient.is_sparse else gradient
+    return dense.sum_to_size(edge.shape).to(edge.dtype)
+
+
+def pull(seeds: Iterable[tuple[Edge, Tensor]], ends: Collection[Edge]) -> dict[Edge, Tensor]:
+    """Partial derivatives: backpropagate the seeds as far as the ends, and no further."""
+    pending: dict[Edge, Tensor] = {}
+
+    def send(edge: Edge, gradient: Tensor) -> None:
+        pending[edge] = pending[edge] + gradient if edge in pending else gradient
+
+    for edge, gradient in seeds:
+        send(edge, gradient)
+    for node in reversed(leading_to(walk(list(pending), ends.__contains__), ends.__contains__)):
+        outputs = [Edge(node, slot) for slot in range(len(node._input_metadata))]
+        gradients = [None if edge in ends else pending.pop(edge, None) for edge in outputs]
+        if any(gradient is not None for gradient in gradients):
+            for position, result in enumerate(call_node(node, gradients)):
+                if result is not None:
+                    send(operand(node, position), result)
+    return {edge: pending[edge] for edge in ends if edge in pending}

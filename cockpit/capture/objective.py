@@ -1,0 +1,153 @@
+"""The user's loss as a recipe: from recorded calls and parameters to one scalar."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cockpit.capture.calls import Call, Output
+from cockpit.capture.chain import Chain, follow
+from cockpit.capture.expansion import Expansion
+from cockpit.capture.graph import Edge, edge_of, inputs_of, walk
+from cockpit.capture.reader import GraphReader
+from cockpit.capture.rows import find_rows
+from cockpit.capture.terms import Term, summands
+
+
+class Weight(NamedTuple):
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Glue:
+    """Code of the user's between the calls or after them. It has derivatives, but no value."""
+
+    expansion: Expansion
+    sources: list["Source"]
+
+
+Source = Output | Weight | Glue
+
+
+class KnownTerm(NamedTuple):
+    weight: float
+    term: Term
+    chain: Chain
+    output: Output
+    value: float
+
+
+@dataclass
+class Objective:
+    """The loss is the sum of the terms, the losses that the model returned, and the remainder."""
+
+    terms: list[KnownTerm] = field(default_factory=list)
+    returned: list[tuple[float, Output]] = field(default_factory=list)
+    remainders: list[Glue] = field(default_factory=list)
+    # Per call, where each of its tensors comes from. None stands for data.
+    inputs: dict[Call, list[tuple[Chain, Source] | None]] = field(default_factory=dict)
+    rows: list[Output | Glue] = field(default_factory=list)
+    has_penalty: bool = False
+    entangled: bool = False
+
+    @property
+    def calls(self) -> list[Call]:
+        return sorted(self.inputs, key=lambda call: call.order)
+
+    @property
+    def lacks_curvature(self) -> bool:
+        return any(glue.expansion.no_curvature for glue in self.remainders)
+
+    @property
+    def has_glue_below_rows(self) -> bool:
+        links = (link for links in self.inputs.values() for link in links if link is not None)
+        return any(isinstance(source, Glue) for source in (*self.rows, *(s for _, s in links)))
+
+
+class ObjectiveBuilder:
+    """Adds what one `backward` call differentiates to an objective. Reads the user's graph."""
+
+    def __init__(self, objective: Objective, reader: GraphReader, second_order: bool) -> None:
+        self._objective, self._reader, self._second_order = objective, reader, second_order
+        self._sources: dict[Edge, Source | None] = {}
+        self._unlinked: list[Call] = []
+        self.output_edges: dict[Output, Edge] = {}
+
+    def add(self, root: Edge, weight: float) -> None:
+        reader, remainder = self._reader, []
+        for edge, factor in summands(root, weight, self._ends_a_sum):
+            if (output := reader.output_at(edge)) is not None:
+                self._add_row(edge)
+                self._objective.returned.append((factor, output))
+            elif not self._add_term(edge, factor):
+                remainder.append((edge, factor))
+        if remainder:
+            self._add_remainder(remainder)
+        # A queue, not recursion: a cell called in a loop chains thousands of calls.
+        while self._unlinked:
+            call = self._unlinked.pop()
+            self._objective.inputs[call] = [self._link(edge) for edge in call.edges]
+
+    def _ends_a_sum(self, edge: Edge) -> bool:
+        return self._reader.is_output(edge) or self._reader.is_loss_call(edge)
+
+    def _add_term(self, edge: Edge, weight: float) -> bool:
+        recognised = self._reader.term_at(edge)
+        if recognised is None:
+            return False
+        term, prediction = recognised
+        chain, start = follow(edge_of(prediction), self._reader.is_output)
+        output = self._reader.output_at(start)
+        if output is None:
+            return False
+        self._add_row(start)
+        value = float(term.value(prediction.detach()))
+        self._objective.terms.append(KnownTerm(weight, term, chain, output, value))
+        return True
+
+    def _add_remainder(self, targets: list[tuple[Edge, float]]) -> None:
+        reader, objective = self._reader, self._objective
+        cut = find_rows([edge for edge, _ in targets], reader.is_output, reader.is_parameter)
+        ends = [edge for edge in cut.rows if self._add_row(edge)] + cut.shared
+        if ends:
+            objective.remainders.append(self._glue(targets, ends))
+        objective.has_penalty |= bool(cut.shared)
+        objective.entangled |= cut.entangled
+
+    def _add_row(self, edge: Edge) -> bool:
+        source = self._source(edge)
+        if isinstance(source, (Output, Glue)) and source not in self._objective.rows:
+            self._objective.rows.append(source)
+        return source is not None
+
+    def _link(self, edge: Edge | None) -> tuple[Chain, Source] | None:
+        if edge is None:
+            return None
+        chain, start = follow(edge, self._reader.is_source)
+        if not self._reader.is_source(start):
+            chain, start = Chain(edge.shape, []), edge
+        source = self._source(start)
+        return None if source is None else (chain, source)
+
+    def _source(self, edge: Edge) -> Source | None:
+        if edge not in self._sources:
+            self._sources[edge] = self._find_source(edge)
+        return self._sources[edge]
+
+    def _find_source(self, edge: Edge) -> Source | None:
+        reader = self._reader
+        if (output := reader.output_at(edge)) is not None:
+            self.output_edges[output] = edge
+            if output.call not in self._objective.inputs:
+                output.call.preserve()
+                self._objective.inputs[output.call] = []
+                self._unlinked.append(output.call)
+            return output
+        if (position := reader.position(edge)) is not None:
+            return Weight(position)
+        below = (e for node in walk([edge], reader.is_source) for e in inputs_of(node))
+        ends = list(dict.fromkeys(filter(reader.is_source, below)))
+        return self._glue([(edge, 1.0)], ends) if ends else None
+
+    def _glue(self, targets: Sequence[tuple[Edge, float]], ends: list[Edge]) -> Glue:
+        expansion = Expansion(targets, dict.fromkeys(ends), self._second_order)
+        return Glue(expansion, [s for edge in expansion.sources if (s := self._source(edge))])

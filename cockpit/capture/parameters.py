@@ -1,0 +1,102 @@
+"""Which parameters are tracked, and where they started."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from cockpit.capture.recorder import eager_module
+from cockpit.vectors import Vector
+
+Selector = str | nn.Module | Tensor
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+class TrackedParameters:
+    """The selected parameters that are trainable. Unfreezing or replacing one changes the set."""
+
+    def __init__(
+        self, model: nn.Module, selection: Selector | Iterable[Selector] | None, keep_initial: bool
+    ) -> None:
+        self._model = eager_module(model)
+        single = isinstance(selection, (str, nn.Module, Tensor))
+        self._selectors: list[Any] | None = (
+            None if selection is None else [selection] if single else list(selection)  # type: ignore[arg-type]
+        )
+        self._keep_initial = keep_initial
+        self._initial: dict[str, tuple[Tensor | None, Tensor]] = {}
+        # False after resuming a log without the state that goes with it.
+        self.from_the_start = True
+        self.by_name: dict[str, nn.Parameter] = {}
+        self.covers_model = True
+        self._check_selectors()
+        self.refresh()
+
+    def refresh(self) -> None:
+        trainable = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        chosen = (
+            None if self._selectors is None else {i for s in self._selectors for i in self._ids(s)}
+        )
+        self.by_name = {
+            name: parameter
+            for name, parameter in trainable.items()
+            if (chosen is None or id(parameter) in chosen) and not nn.parameter.is_lazy(parameter)
+        }
+        self.covers_model = len(self.by_name) == len(trainable)
+
+    def remember_initial(self) -> None:
+        """Copy each parameter that is met for the first time."""
+        for name, parameter in self.by_name.items() if self._keep_initial else ():
+            owner, start = self._initial.get(name, (None, None))
+            same_tensor = owner is None or owner is parameter
+            if start is None or not same_tensor or start.shape != parameter.shape:
+                start = parameter.detach().clone()
+            self._initial[name] = parameter, start.to(parameter.device)
+
+    def initial_weights(self) -> tuple[Vector, bool]:
+        names = self.by_name if self._keep_initial else ()
+        return Vector(self._initial[name][1] for name in names), self.from_the_start
+
+    def describe(self) -> list[dict[str, Any]]:
+        """As the log's header lists them."""
+        return [{"name": name, "shape": list(p.shape)} for name, p in self.by_name.items()]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: start for name, (_, start) in self._initial.items()}
+
+    def load_state_dict(self, initial: Mapping[str, Tensor]) -> None:
+        known = dict(self._model.named_parameters())
+        for name, start in initial.items():
+            if name not in known or not (
+                nn.parameter.is_lazy(known[name]) or known[name].shape == start.shape
+            ):
+                raise ValueError(
+                    f"this state is of another model: it has {name} of shape {list(start.shape)}"
+                )
+        self._initial = {name: (None, start) for name, start in initial.items()}
+
+    def _ids(self, selector: Any) -> set[int]:
+        if isinstance(selector, str):
+            named = self._model.named_parameters(remove_duplicate=False)
+            return {id(parameter) for name, parameter in named if _matches(name, selector)}
+        if isinstance(selector, nn.Module):
+            return set(map(id, selector.parameters()))
+        if isinstance(selector, Tensor):
+            return {id(selector)}
+        raise TypeError(f"parameters= takes name patterns and submodules, got {selector!r}")
+
+    def _check_selectors(self) -> None:
+        named = dict(self._model.named_parameters())
+        if not named:
+            raise ValueError("the model has no parameters")
+        if self._selectors == []:
+            raise ValueError("parameters= is empty; leave it out to track the whole model")
+        for selector in self._selectors or ():
+            if self._ids(selector).isdisjoint(map(id, named.values())):
+                what = repr(selector) if isinstance(selector, str) else type(selector).__name__
+                names = ", ".join([*named][:8]) + (", ..." if len(named) > 8 else "")
+                raise ValueError(f"parameters={what} matches none of the model's: {names}")

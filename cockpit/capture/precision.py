@@ -1,0 +1,57 @@
+"""How closely two computations of one gradient must agree."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from cockpit.capture.graph import Node
+from cockpit.vectors import floats, wide
+
+_SKETCH_SIZE = 509  # a prime, so that no structure of a weight matrix cancels in the sum
+
+
+def tolerance(nodes: Iterable[Node]) -> float:
+    """Relative error that the graph's least precise operation explains."""
+    metadata = [entry for node in nodes for entry in node._input_metadata]
+    dtypes = {entry.dtype for entry in metadata}
+    if dtypes & {torch.float16, torch.bfloat16}:
+        return 0.1
+    if torch.float32 not in dtypes:
+        return 1e-7
+    # On a GPU, convolutions round their inputs to TensorFloat-32 by default.
+    return 3e-3 if all(entry.device.type == "cpu" for entry in metadata) else 3e-2
+
+
+def sketch(gradient: Tensor) -> Tensor:
+    """A few hundred sums of a gradient's elements. Linear, so the sketches of parts add up."""
+    flat = gradient.reshape(-1)
+    whole = len(flat) // _SKETCH_SIZE * _SKETCH_SIZE
+    rest = wide(flat[whole:])
+    folded = flat[:whole].view(-1, _SKETCH_SIZE).sum(0, dtype=rest.dtype)
+    folded[: len(rest)] += rest
+    return folded
+
+
+def fingerprint(weights: Iterable[Tensor]) -> list[float]:
+    """Numbers that change when the weights do."""
+    return [x for weight in weights for x in weight.flatten()[:: weight.numel() // 64 + 1].tolist()]
+
+
+def disagreeing(
+    errors: Mapping[int, float], sizes: Mapping[int, float], tolerance: float
+) -> list[int]:
+    """The tensors whose error is too large. A gradient that should be zero is rounding alone,
+    so each is also allowed a little of the largest one's size."""
+    floor = 0.01 * max(sizes.values(), default=0)
+    return [i for i, error in errors.items() if not error <= tolerance * (sizes[i] + floor)]
+
+
+def differing_sketches(
+    found: Mapping[int, Tensor], expected: Mapping[int, Tensor], tolerance: float
+) -> list[int]:
+    errors = floats((found[i] - expected[i]).abs().max() for i in expected)
+    sizes = floats(expected[i].abs().max() for i in expected)
+    return disagreeing(
+        dict(zip(expected, errors, strict=True)), dict(zip(expected, sizes, strict=True)), tolerance
+    )

@@ -1,0 +1,155 @@
+"""Watch the forward passes, which run before Cockpit's `with` block."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from cockpit.capture.calls import Call, Label, LossCall, Output, autocast_dtypes, output_edge
+from cockpit.capture.graph import CHECKPOINT, Edge, Node, anchor
+from cockpit.capture.hooks import Hook
+from cockpit.capture.trees import tensors_in
+
+
+def eager_module(model: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper."""
+    return model._modules.get("_orig_mod") or model
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+def _in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Recorder:
+    """Labels the outputs of every outermost call in the user's graph.
+
+    The graph then says which calls a loss depends on, however many others ran in between.
+    """
+
+    def __init__(self, model: nn.Module, lossfunc: object) -> None:
+        self.model = model
+        self.armed = True
+        self.devices = self.find_devices()
+        self._key = object()
+        self._labels: weakref.WeakSet[Label] = weakref.WeakSet()
+        self._open: tuple[nn.Module, Call | None] | None = None
+        self._saw_model = False
+        self._handles: list[RemovableHandle] = []
+        self._part_handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
+        weakref.finalize(self, _remove, self._part_handles)
+
+        self._lazy = self._has_lazy_modules()
+        # TorchScript keeps its weights where no stand-in can take their place.
+        self._replayable = not any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        if self._replayable:
+            self._handles += self._watch(model)
+            self._watch_parts()
+        if isinstance(lossfunc, nn.Module) and not isinstance(lossfunc, torch.jit.ScriptModule):
+            hook = Hook(lossfunc, self._after_loss)
+            self._handles.append(lossfunc.register_forward_hook(hook, with_kwargs=True))
+
+    def find_devices(self) -> list[torch.device]:
+        return list({parameter.device for parameter in self.model.parameters()})
+
+    def output_at(self, edge: Edge) -> Output | None:
+        label = edge.node.metadata.get(self._key)
+        if label is None and edge.node.name() == CHECKPOINT and self._replayable:
+            call = Call.from_checkpoint(edge.node, self.model, self.devices)
+            label = self._label(edge.node)
+            for slot in range(len(edge.node._input_metadata)):
+                label.outputs[slot] = Output(call, slot, Edge(edge.node, slot).shape)
+        return None if label is None else label.outputs.get(edge.slot)
+
+    def loss_at(self, edge: Edge) -> LossCall | None:
+        label = edge.node.metadata.get(self._key)
+        return None if label is None else label.loss
+
+    def end_step(self) -> None:
+        """Let go of the step's batches, even if the user keeps its graph."""
+        for label in self._labels:
+            label.outputs, label.loss = {}, None
+        self._labels.clear()
+        self._open = None
+        if not self._saw_model and self._replayable and not self._part_handles:
+            self._watch_parts()
+        self._saw_model = False
+
+    def close(self) -> None:
+        self.end_step()
+        _remove(self._handles)
+        _remove(self._part_handles)
+
+    def _watch(self, module: nn.Module) -> list[RemovableHandle]:
+        # Innermost on both sides: what the user's own hooks do is not part of the call.
+        return [
+            module.register_forward_pre_hook(Hook(module, self._before), with_kwargs=True),
+            module.register_forward_hook(Hook(module, self._after), prepend=True, always_call=True),
+        ]
+
+    def _watch_parts(self) -> None:
+        """For code such as `model.encode(x)`, until the model is called as a whole."""
+        if eager_module(self.model) is self.model:
+            for part in list(self.model.modules())[1:]:
+                self._part_handles += self._watch(part)
+
+    def _has_lazy_modules(self) -> bool:
+        return any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers())))
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module is self.model:
+            self._saw_model = True
+            _remove(self._part_handles)
+        elif self._open is not None:
+            return
+        call = None
+        if torch.is_grad_enabled() and not _in_backward_pass():
+            call = self._start_call(module, (args, kwargs))
+        self._open = module, call
+
+    def _start_call(self, module: nn.Module, arguments: Any) -> Call | None:
+        try:
+            if self.armed:
+                self.devices = self.find_devices()
+            self._lazy = self._lazy and self._has_lazy_modules()
+            eager = eager_module(module)
+            foreseen = self.armed and not self._lazy
+            call = Call(eager, eager, arguments, self.devices, foreseen=foreseen)
+        except Exception:
+            # Say, inputs under vmap. Without a label the call counts as part of the loss code.
+            return None
+        call.draws_differently = self._lazy
+        return call
+
+    def _after(self, module: nn.Module, _args: Any, result: Any) -> None:
+        if self._open is None or self._open[0] is not module:
+            return
+        call, self._open = self._open[1], None
+        if call is None:
+            return
+        passed_through = {edge.node for edge in call.edges if edge is not None}
+        for index, tensor in enumerate(tensors_in(result)):
+            if tensor.grad_fn is None or tensor.is_nested:
+                continue
+            edge = output_edge(anchor(tensor))
+            if edge.node not in passed_through:
+                output = Output(call, index, tuple(tensor.shape))
+                self._label(edge.node).outputs.setdefault(edge.slot, output)
+
+    def _after_loss(self, module: nn.Module, args: Any, kwargs: Any, value: Any) -> None:
+        if isinstance(value, Tensor) and value.grad_fn is not None and not _in_backward_pass():
+            dtypes = autocast_dtypes(self.devices)
+            loss = LossCall(module, (args, kwargs), value.detach().clone(), dtypes)
+            self._label(value.grad_fn).loss = loss
+
+    def _label(self, node: Node) -> Label:
+        label = node.metadata.setdefault(self._key, Label())
+        self._labels.add(label)
+        return label

@@ -1,0 +1,212 @@
+"""Gather a tracked step: its weights, its gradient and its micro-batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from cockpit.capture.calls import Call, autocast
+from cockpit.capture.closure import frozen
+from cockpit.capture.graph import COMPILED, Edge, Node, edge_of, inputs_of, leading_to, walk
+from cockpit.capture.info import Info
+from cockpit.capture.loss_scale import LossScale
+from cockpit.capture.micro_batch import MicroBatch
+from cockpit.capture.module_state import ModuleState, sandbox
+from cockpit.capture.objective import ObjectiveBuilder
+from cockpit.capture.parameters import TrackedParameters
+from cockpit.capture.precision import sketch
+from cockpit.capture.randomness import randomness_kept
+from cockpit.capture.reader import GraphReader
+from cockpit.capture.recorder import Recorder
+from cockpit.capture.sample_losses import read_loss_parts
+from cockpit.capture.watcher import differentiated
+from cockpit.errors import CockpitWarning
+from cockpit.vectors import Vector, wide
+
+
+class Wanted(NamedTuple):
+    """What the step's quantities will ask for. Nothing else is captured."""
+
+    replay: bool = False
+    sample_gradients: bool = False
+    sample_losses: bool = False
+    curvature: bool = False
+    initial_weights: bool = False
+
+    def __or__(self, other: "Wanted") -> "Wanted":
+        return Wanted(*(a or b for a, b in zip(self, other, strict=True)))
+
+
+class Observer(Protocol):
+    """An engine that takes what it needs from the user's own backward pass."""
+
+    def knows(self, signature: tuple[Any, ...]) -> bool:
+        """Whether graphs like this one have been through the self-check."""
+
+    def observe(
+        self, step: "CapturedStep", batch: MicroBatch, nodes: list[Node], last: bool
+    ) -> AbstractContextManager[None]:
+        """Entered around the backward pass. `nodes` are the model's part of the graph."""
+
+
+@contextmanager
+def undisturbed(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Cockpit's own work runs without the user's autocast and gradient mode, and draws nothing."""
+    kinds = {device.type for device in devices if torch.amp.is_autocast_available(device.type)}
+    with randomness_kept(devices), autocast(dict.fromkeys(kinds)), torch.no_grad():
+        yield
+
+
+class CapturedStep:
+    """Everything that engines read. It stays valid after the optimizer has moved the weights."""
+
+    def __init__(
+        self,
+        number: int,
+        tracked: TrackedParameters,
+        recorder: Recorder,
+        loss_scale: LossScale,
+        wanted: Wanted,
+        observer: Observer,
+    ) -> None:
+        self.number = number
+        self.names, self.parameters = list(tracked.by_name), list(tracked.by_name.values())
+        self.initial, self.covers_model = tracked.initial_weights(), tracked.covers_model
+        self.model, self.devices = recorder.model, recorder.find_devices()
+        self.batches: list[MicroBatch] = []
+        self.weights = Vector()
+        self.scale = 1.0
+        # Why the loss and gradient of this step are not known.
+        self.problem: Exception | None = None
+        self._recorder, self._loss_scale = recorder, loss_scale
+        self.wanted, self._observer = wanted, observer
+        self._sums: dict[int, Tensor] = {}
+
+    @property
+    def scaler_in_use(self) -> bool:
+        return self._loss_scale.in_use
+
+    def keep_weights(self) -> None:
+        if not self.weights:
+            self.weights = Vector(parameter.detach().clone() for parameter in self.parameters)
+
+    def forget(self) -> None:
+        self.batches, self.weights, self.problem, self._sums = [], Vector(), None, {}
+
+    def update(self) -> Vector:
+        """How far the parameters have moved since."""
+        pairs = zip(self.parameters, self.weights, strict=True)
+        return Vector(wide(now.detach()).to(then.device) - then for now, then in pairs)
+
+    def take_gradient(self) -> Vector:
+        """The gradient of L, before clipping and without whatever was in `.grad` already."""
+        sums, self._sums = self._sums, {}
+        if self.scale != 1:
+            for total in sums.values():
+                total.div_(self.scale)
+        return Vector(
+            sums[i] if i in sums else wide(torch.zeros_like(weight))
+            for i, weight in enumerate(self.weights)
+        )
+
+    @contextmanager
+    def backward(self, info: Info, last: bool, args: Any, kwargs: Any) -> Iterator[None]:
+        """Surrounds one backward pass of the user's, and never raises into it."""
+        with ExitStack() as stack:
+            try:
+                with undisturbed(self.devices):
+                    self._prepare(differentiated(args, kwargs), info, last, stack)
+            except CockpitWarning:
+                raise  # the user has turned warnings into errors
+            except Exception as error:
+                self.problem = error
+            yield
+
+    def _prepare(self, loss: Tensor, info: Info, last: bool, stack: ExitStack) -> None:
+        self.keep_weights()
+        self.scale = self._loss_scale.of(loss)
+        batch, model_nodes = MicroBatch(info), None
+        if self.wanted.replay:
+            state = ModuleState(self.model)
+            # Reading a checkpointed graph runs parts of the model again.
+            with sandbox(state, {}):
+                batch, model_nodes = self._read_graph(edge_of(loss), info)
+            if info.closure is not None:
+                batch.closure = frozen(info.closure), state
+        if batch not in self.batches:
+            self.batches.append(batch)
+        batch.loss += float(loss.detach()) / self.scale
+        batch.observed = None
+        if model_nodes and self.wanted.sample_gradients:
+            stack.enter_context(self._observer.observe(self, batch, model_nodes, last))
+        for position, parameter in enumerate(self.parameters):
+            if parameter.requires_grad:
+                stack.enter_context(_hook_first(parameter, partial(self._add, batch, position)))
+
+    def _read_graph(self, root: Edge, info: Info) -> tuple[MicroBatch, list[Node] | None]:
+        """The batch that this loss belongs to and, if engines can watch it, the model's graph."""
+        reader = GraphReader(self._recorder, self.parameters)
+        nodes = walk([root])
+        names = tuple(node.name() for node in nodes)
+        edges = [root, *(e for node in walk([root], reader.is_output) for e in inputs_of(node))]
+        calls = {output.call for output in map(reader.output_at, edges) if output is not None}
+        batch = self._batch_of(calls) or MicroBatch(info)
+        first_pass = not batch.signature
+        batch.signature += (
+            names,
+            tuple(reader.position(Edge(node, 0)) for node in nodes if not inputs_of(node)),
+            tuple(module.training for module in self.model.modules()),
+        )
+        batch.compiled |= COMPILED in names or "CudnnRnnBackward0" in names
+
+        second_order = self.wanted.curvature or not self._observer.knows(batch.signature)
+        builder = ObjectiveBuilder(batch.objective, reader, second_order)
+        try:
+            builder.add(root, 1 / self.scale)
+        except Exception as error:
+            batch.problem = error
+        if self.wanted.sample_losses and batch.loss_parts is not None:
+            try:
+                parts = read_loss_parts(root, 1 / self.scale, reader)
+            except Exception:
+                parts = None  # they only weight alpha's fit, which then says that it had none
+            batch.loss_parts = None if parts is None else batch.loss_parts + parts
+
+        if not first_pass or batch.problem or batch.objective.has_glue_below_rows:
+            return batch, None
+        tops = [builder.output_edges[row] for row in batch.objective.rows]  # type: ignore[index]
+        return batch, leading_to(walk(tops), reader.is_parameter)
+
+    def _batch_of(self, calls: set[Call]) -> MicroBatch | None:
+        """A second loss on the same forward pass is about the same samples."""
+        return next((b for b in self.batches if not calls.isdisjoint(b.objective.inputs)), None)
+
+    def _add(self, batch: MicroBatch, position: int, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        try:
+            dense = gradient.detach().to_dense()
+            if position in self._sums:
+                self._sums[position] += dense
+            else:
+                dtype = torch.promote_types(dense.dtype, torch.float32)
+                self._sums[position] = dense.to(
+                    dtype, memory_format=torch.contiguous_format, copy=True
+                )
+            if self.wanted.replay:
+                batch.sketches[position] = batch.sketches.get(position, 0) + sketch(dense)
+        except Exception as error:
+            self.problem = error
+
+
+@contextmanager
+def _hook_first(parameter: Tensor, hook: Any) -> Iterator[None]:
+    """Ahead of the user's own hooks, which may clip the gradient."""
+    with parameter.register_hook(hook) as handle:
+        hooks: Any = parameter._backward_hooks
+        for key in [key for key in hooks if key != handle.id]:
+            hooks[key] = hooks.pop(key)
+        yield
