@@ -1,0 +1,1 @@
+"""Answer what quantities need: per-sample statistics and curvature."""

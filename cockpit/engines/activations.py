@@ -1,0 +1,138 @@
+"""What the layers of the model put out, from a replay."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from cockpit.capture.recorder import eager_module
+from cockpit.capture.replay import Replay, replay
+from cockpit.capture.step import Wanted
+from cockpit.capture.trees import tensors_in
+from cockpit.engines.needs import Need
+from cockpit.engines.notes import Answer, Note
+from cockpit.errors import Skip
+from cockpit.vectors import wide
+
+if TYPE_CHECKING:
+    from cockpit.engines.answers import Answers
+
+# A unit of these fires where its output is positive.
+_RECTIFIERS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "elu", "selu", "mish", "hardswish")
+# The slope of these, over its largest value, as a function of the output.
+_SLOPES = {"tanh": lambda y: 1 - y.square(), "sigmoid": lambda y: 4 * y * (1 - y)}
+_FLAT = 0.05
+_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+
+
+class _Tally:
+    """Sums over the micro-batches for one layer."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self.squared_deviations = 0.0
+        self.fired: Tensor | None = None
+        self.flat: int | None = None
+
+    def add(self, output: Tensor, function: str | None, unit_axis: int) -> None:
+        values = wide(output.detach())
+        variance, mean = map(float, torch.var_mean(values, correction=0))
+        share, shift = values.numel() / (self.count + values.numel()), mean - self.mean
+        self.squared_deviations += variance * values.numel() + shift**2 * self.count * share
+        self.mean += shift * share
+        self.count += values.numel()
+        if function in _RECTIFIERS and values.ndim > 1:
+            fired = (values > 0).movedim(unit_axis, 0).flatten(1).any(1)
+            same_units = self.fired is not None and self.fired.shape == fired.shape
+            self.fired = fired | self.fired if same_units else fired  # type: ignore[operator]
+        elif function in _SLOPES:
+            self.flat = (self.flat or 0) + int((_SLOPES[function](values) < _FLAT).sum())
+
+    def summary(self) -> dict[str, float]:
+        found = {"mean": self.mean, "std": (self.squared_deviations / self.count) ** 0.5}
+        if self.fired is not None:
+            found["dead"] = 1 - int(self.fired.sum()) / len(self.fired)
+        if self.flat is not None:
+            found["saturated"] = self.flat / self.count
+        return found
+
+
+class _Listener(TorchFunctionMode):
+    """Sees modules through a hook, and activation functions, which may be no modules, itself."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.tallies: dict[str, _Tally] = defaultdict(_Tally)
+        self._names = {
+            module: name or type(module).__name__ for name, module in model.named_modules()
+        }
+        self._uses: dict[str, int] = defaultdict(int)
+        self._last_layer, self._unit_axis = "input", -1
+        self._activated: tuple[Tensor, Tensor, str] | None = None
+
+    @contextmanager
+    def listening(self, again: Replay) -> Iterator[None]:
+        self._uses.clear()
+        self._last_layer = "input"
+        again.forward_hooks.append(self._after_module)
+        with self:
+            yield
+        self._flush()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "").strip("_")
+        if name in _RECTIFIERS or name in _SLOPES:
+            self._flush()
+            self._activated = result, result.detach().clone(), name
+        return result
+
+    def _after_module(self, module: nn.Module, _args: Any, result: Any) -> None:
+        is_layer = next(module.children(), None) is None or isinstance(
+            module, nn.MultiheadAttention
+        )
+        outputs = [t for t in tensors_in(result) if t.is_floating_point() and t.numel() > 1]
+        if module not in self._names or not is_layer or not outputs:
+            return
+        name, function = self._names[module], None
+        if self._activated is not None and self._activated[0] is outputs[0]:
+            function, self._activated = self._activated[2], None
+        self._flush()
+        if next(module.parameters(), None) is not None:
+            self._unit_axis = 1 if isinstance(module, _CHANNELS_FIRST) else -1
+        self._last_layer = name
+        self._tally(name, outputs[0], function)
+
+    def _flush(self) -> None:
+        """An activation that no module has claimed is named after the layer before it."""
+        activated, self._activated = self._activated, None
+        if activated is not None and activated[1].numel() > 1:
+            self._tally(f"{self._last_layer}:{activated[2]}", activated[1], activated[2])
+
+    def _tally(self, name: str, output: Tensor, function: str | None) -> None:
+        self._uses[name] += 1
+        # One ReLU module often serves several places. Beyond a few, it is a loop over time.
+        use = min(self._uses[name], 4)
+        self.tallies[name if use == 1 else f"{name}#{use}"].add(output, function, self._unit_axis)
+
+
+@dataclass(frozen=True)
+class LayerOutputs(Need):
+    """Per layer: mean, spread, and the shares of dead units and of saturated outputs."""
+
+    wants = Wanted(replay=True)
+
+    def answer(self, answers: "Answers") -> Answer:
+        step, resampled = answers.step, False
+        listener = _Listener(eager_module(step.model))
+        for batch in (batch for batch in step.batches if batch.sketches):
+            resampled |= replay(step, batch, during_forward=listener.listening).resampled
+        if not listener.tallies:
+            raise Skip("no module of the model was called")
+        summaries = {name: tally.summary() for name, tally in listener.tallies.items()}
+        return Answer(summaries, Note.of(resampled=resampled))

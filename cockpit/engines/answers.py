@@ -1,0 +1,156 @@
+"""Answer the needs of one step, each once."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+
+from cockpit.arguments import one_of
+from cockpit.capture.step import CapturedStep
+from cockpit.engines.curvature import CHOICES
+from cockpit.engines.hessian import Hessian
+from cockpit.engines.needs import Need, Projections, Statistic
+from cockpit.engines.notes import Answer
+from cockpit.engines.plan import Service
+from cockpit.engines.planner import Planner, release_large_observations
+from cockpit.engines.samples import Samples
+from cockpit.errors import Skip
+from cockpit.vectors import Vector
+
+ENGINES = ("auto", "backpack", "layers", "autograd")
+
+
+class Engines:
+    """The user's choices, and what the engines keep from step to step."""
+
+    def __init__(self, engine: str, curvature: str) -> None:
+        self.engine = one_of(engine, "engine", ENGINES)
+        self.curvature = one_of(curvature, "curvature", CHOICES)
+        self.planner = Planner(engine)
+        # Who served the curvature needs, and each parameter by name, when last asked.
+        self.services: dict[str, Service] = {}
+        self.parameter_services: dict[str, Service] = {}
+
+
+class Answers:
+    def __init__(self, step: CapturedStep, engines: Engines) -> None:
+        self.step, self.engines = step, engines
+        self._answers: dict[Need, Answer | Exception] = {}
+        self._samples: Samples | Exception | None = None
+        self._gradient: Vector | None = None
+        self._rested = False
+
+    @property
+    def loss(self) -> float:
+        self._require_backward_pass()
+        return sum(batch.loss for batch in self.step.batches)
+
+    @property
+    def gradient(self) -> Vector:
+        self._require_backward_pass()
+        if self._rested:
+            raise Skip("a step's gradient is not kept until the update; read it at the step itself")
+        if self._gradient is None:
+            self._gradient = self.step.take_gradient()
+        overflowed = not math.isfinite(self._gradient.squared_norm) and math.isfinite(self.loss)
+        if overflowed and self.step.scaler_in_use:
+            raise Skip(
+                "the scaled gradient overflowed, so GradScaler skips the step", expected=True
+            )
+        return self._gradient
+
+    @cached_property
+    def hessian(self) -> Hessian:
+        return Hessian(self.step)
+
+    @property
+    def samples(self) -> Samples:
+        if self._samples is None:
+            try:
+                self._samples = Samples(self.step, self.engines.planner)
+                self.engines.parameter_services = self._samples.services()
+            except Exception as error:
+                self._samples = error
+        if isinstance(self._samples, Exception):
+            raise self._samples
+        return self._samples
+
+    def seed(self, purpose: str) -> int:
+        """The same for a step however often, and after whatever, it is run."""
+        return zlib.crc32(f"{purpose} {self.step.number}".encode())
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed(purpose))
+
+    def __getitem__(self, need: Need) -> Answer:
+        self.prepare([need])
+        if need not in self._answers:
+            try:
+                if need.finite_only:
+                    self._require_finite_step()
+                self._answers[need] = need.answer(self)
+            except Exception as error:
+                self._answers[need] = error
+        found = self._answers[need]
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    def prepare(self, needs: Iterable[Need]) -> None:
+        """Take all the statistics among these in one sweep. A failure is raised on reading."""
+        open_needs = dict.fromkeys(need for need in needs if need not in self._answers)
+        statistics = [need for need in open_needs if isinstance(need, Statistic)]
+        if statistics:
+            try:
+                self._require_finite_step()
+                self._sweep(statistics)
+            except Exception as error:
+                self._answers |= dict.fromkeys(statistics, error)
+
+    def rest(self) -> None:
+        """Keep only what a later projection on the update needs."""
+        _ = self._fault  # settled while the gradient is still here
+        self._answers.clear()
+        self._gradient, self._rested = None, True
+        vars(self).pop("hessian", None)
+        release_large_observations(self.step)
+
+    def _sweep(self, statistics: list[Statistic]) -> None:
+        samples = self.samples
+        states = {statistic: statistic.start(self) for statistic in statistics}
+        only_projections = all(isinstance(statistic, Projections) for statistic in statistics)
+        for position, rows, block in samples.blocks():
+            pieces = [(slice(0, block.count), block)] if only_projections else block.pieces()
+            for part, piece in pieces:
+                where = slice(rows.start + part.start, rows.start + part.stop)
+                for statistic, state in states.items():
+                    statistic.add(state, position, where, piece)  # type: ignore[arg-type]
+        for statistic, state in states.items():
+            try:
+                value, note = statistic.finish(state, self)
+                self._answers[statistic] = Answer(value, note | samples.note)
+            except Skip as skip:
+                self._answers[statistic] = skip
+
+    def _require_backward_pass(self) -> None:
+        if self.step.problem is not None:
+            raise self.step.problem
+        if not self.step.batches:
+            raise Skip("no backward pass ran inside `with cockpit(step):`")
+
+    def _require_finite_step(self) -> None:
+        if self._fault is not None:
+            raise self._fault
+
+    @cached_property
+    def _fault(self) -> Exception | None:
+        try:
+            if not math.isfinite(self.loss):
+                return Skip("the loss is not finite")
+            if not math.isfinite(self.gradient.squared_norm):
+                return Skip("the gradient is not finite")
+        except Exception as error:
+            return error
+        return None

@@ -1,0 +1,265 @@
+"""Rebuild a traced network from the very classes that BackPACK knows.
+
+Only operations for which its second-order formulas are right are accepted. Functional code,
+in-place operations, subclasses and control flow make no difference to the trace.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from backpack.custom_module.branching import SumModule
+from backpack.custom_module.pad import Pad
+from backpack.custom_module.scale_module import ScaleModule
+from torch import Tensor, nn
+
+from cockpit.capture.graph import Edge
+from cockpit.engines.backpack.extended import extended
+from cockpit.engines.backpack.trace import Operation, Result, Tracked
+
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as")
+_COPIES = ("clone", "contiguous", "to", "float", "double")
+_SMOOTH: dict[str, type[nn.Module]] = {
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+    "log_sigmoid": nn.LogSigmoid,
+    "selu": nn.SELU,
+    "elu": nn.ELU,
+}
+
+
+class Unsupported(Exception):
+    """BackPACK has no formula for this, or a wrong one."""
+
+
+class Layer(NamedTuple):
+    module: nn.Module
+    inputs: list[Result | Tensor]
+    size: int  # output elements per sample
+
+
+class Twin:
+    """The layers below one traced tensor, extended, and runnable on a slice of the batch."""
+
+    def __init__(
+        self, operations: dict[Edge, Operation], top: Result, weights: Sequence[Tensor], size: int
+    ) -> None:
+        self.weights: dict[int, nn.Parameter] = {}
+        self.layers: dict[Edge, Layer] = {}
+        self._all_weights, self._size, self._top = weights, size, top
+        self._dtype = torch.promote_types(weights[0].dtype, torch.float32)
+        self._rows = slice(None)
+        needed, built = {top.edge}, []
+        for edge, operation in reversed(operations.items()):
+            if edge in needed:
+                built.append((edge, self._layer(operation)))
+                needed |= {x.edge for x in built[-1][1].inputs if isinstance(x, Result)}
+        self.layers = dict(reversed(built))
+
+    @property
+    def smooth_layers(self) -> list[Layer]:
+        """Those with a second derivative. Without any, the Hessian's diagonal is the GGN's."""
+        return [layer for layer in self.layers.values() if type(layer.module) in _SMOOTH.values()]
+
+    @property
+    def knows_hessian(self) -> bool:
+        """Whether DiagHessian has a formula for every layer."""
+        lacking = (SumModule, ScaleModule, nn.Embedding, nn.modules.batchnorm._BatchNorm)
+        return not any(isinstance(layer.module, lacking) for layer in self.layers.values())
+
+    def __call__(self, rows: slice) -> Tensor:
+        self._rows = rows
+        values: dict[Edge, Tensor] = {}
+        for edge, layer in self.layers.items():
+            inputs = [values[x.edge] if isinstance(x, Result) else x[rows] for x in layer.inputs]
+            values[edge] = layer.module(*inputs)
+        return values[self._top.edge]
+
+    def _layer(self, operation: Operation) -> Layer:
+        if not operation.args:
+            raise Unsupported(f"it does not know {operation.name}")
+        name, shape = operation.name, tuple(operation.output.shape)
+        first, *rest = operation.args
+        options = {key: value for key, value in operation.kwargs.items() if key != "inplace"}
+        inputs = [first]
+        if name in ("add", "iadd", "radd") and not options:
+            inputs, module = [first, rest[0]], SumModule()
+            if any(getattr(x, "shape", None) != shape for x in inputs):
+                raise Unsupported("it knows no addition that broadcasts")
+        elif name == "dropout":
+            module = self._dropout(operation.output, *rest, **options)
+        elif name in (*_RESHAPES, *_COPIES):
+            module = reshaping(shape[1:])
+        else:
+            module = self._module(name, first, shape, rest, options)
+        for x in inputs:
+            if not isinstance(x, (Result, Tensor)):
+                raise Unsupported(f"it knows no parameter as the input of {name}")
+        if any(tuple(s[:1]) != (self._size,) for s in (shape, *(x.shape for x in inputs))):
+            raise Unsupported("it needs the samples on the first axis of every layer")
+        inputs = [self._constant(x) if isinstance(x, Tensor) else x for x in inputs]
+        return Layer(extended(module), inputs, math.prod(shape[1:]))
+
+    def _module(
+        self, name: str, x: Any, shape: tuple[int, ...], args: list[Any], options: dict[str, Any]
+    ) -> nn.Module:
+        rank = len(shape) - 2
+        builders: dict[str, Callable[..., nn.Module]] = {
+            **_SMOOTH,
+            "relu": nn.ReLU,
+            "leaky_relu": nn.LeakyReLU,
+            "linear": self._linear,
+            "embedding": self._embedding,
+            "batch_norm": partial(self._batch_norm, rank),
+            f"conv{rank}d": partial(self._convolution, rank),
+            f"conv_transpose{rank}d": partial(self._transposed_convolution, rank),
+            f"max_pool{rank}d": lambda *a, **k: getattr(nn, f"MaxPool{rank}d")(*a, **k),
+            f"avg_pool{rank}d": partial(_average_pool, rank),
+            f"adaptive_avg_pool{rank}d": lambda *_, **__: _even_pool(x.shape[2:], shape[2:]),
+            "pad": _pad,
+            **dict.fromkeys(("mul", "imul", "rmul"), _scale),
+        }
+        if name not in builders:
+            raise Unsupported(f"it has no second-order formula for {name}")
+        return builders[name](*args, **options)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+
+    def _with(self, module: nn.Module, **weights: Any) -> nn.Module:
+        for name, weight in weights.items():
+            if isinstance(weight, Result):
+                raise Unsupported("it knows no weight that is computed from parameters")
+            if isinstance(weight, Tracked):
+                if weight.position in self.weights:
+                    raise Unsupported("it is wrong for tied weights and layers that run twice")
+                value = self._constant(self._all_weights[weight.position])
+                parameter = self.weights[weight.position] = nn.Parameter(value)
+            else:
+                parameter = (
+                    weight if weight is None else nn.Parameter(self._constant(weight), False)
+                )
+            module.register_parameter(name, parameter)
+        return module
+
+    def _shape(self, weight: Any) -> tuple[int, ...]:
+        source = self._all_weights[weight.position] if isinstance(weight, Tracked) else weight
+        return tuple(source.shape)
+
+    def _linear(self, weight: Any, bias: Any = None) -> nn.Module:
+        if len(self._shape(weight)) != 2:
+            raise Unsupported("it knows no linear layer whose weight is a vector")
+        outputs, inputs = self._shape(weight)
+        return self._with(nn.Linear(inputs, outputs, device="meta"), weight=weight, bias=bias)
+
+    def _embedding(self, weight: Any, **options: Any) -> nn.Module:
+        if any(options.get(name) is not None for name in ("padding_idx", "max_norm")):
+            raise Unsupported("it is wrong for embeddings with padding_idx or max_norm")
+        words, width = self._shape(weight)
+        return self._with(nn.Embedding(words, width, device="meta"), weight=weight)
+
+    def _convolution(
+        self,
+        rank: int,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> nn.Module:
+        outputs, inputs, *kernel = self._shape(weight)
+        if isinstance(padding, str):
+            spacing = [dilation] * rank if isinstance(dilation, int) else dilation
+            reach = [
+                d * (k - 1) * (padding == "same") for d, k in zip(spacing, kernel, strict=True)
+            ]
+            if any(length % 2 for length in reach):
+                raise Unsupported("it knows no uneven padding='same'")
+            padding = tuple(length // 2 for length in reach)
+        layer = getattr(nn, f"Conv{rank}d")(
+            inputs * groups, outputs, kernel, stride, padding, dilation, groups, device="meta"
+        )
+        return self._with(layer, weight=weight, bias=bias)
+
+    def _transposed_convolution(
+        self,
+        rank: int,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> nn.Module:
+        if torch.as_tensor(output_padding).any():
+            raise Unsupported("it knows no output_padding")
+        inputs, outputs, *kernel = self._shape(weight)
+        layer = getattr(nn, f"ConvTranspose{rank}d")(
+            inputs,
+            outputs * groups,
+            kernel,
+            stride,
+            padding,
+            0,
+            groups,
+            True,
+            dilation,
+            device="meta",
+        )
+        return self._with(layer, weight=weight, bias=bias)
+
+    def _batch_norm(self, rank: int, mean: Tensor, variance: Tensor, **options: Any) -> nn.Module:
+        if options["training"]:
+            raise Unsupported("it has no second-order formula for BatchNorm in training mode")
+        layer = getattr(nn, f"BatchNorm{max(rank, 1)}d")(len(mean), options["eps"]).eval()
+        layer.running_mean, layer.running_var = self._constant(mean), self._constant(variance)
+        weight, bias = options["weight"], options["bias"]
+        return self._with(
+            layer,
+            weight=torch.ones_like(mean) if weight is None else weight,
+            bias=torch.zeros_like(mean) if bias is None else bias,
+        )
+
+    def _dropout(self, output: Tensor, p: float = 0.5, training: bool = True) -> nn.Module:
+        if not training or p == 0:
+            return reshaping(output.shape[1:])
+        # A slice of the batch would draw other masks, so it is given the replay's.
+        mask, layer = (output != 0).to(self._dtype) / (1 - p), nn.Dropout(p)
+        vars(layer)["forward"] = lambda x: x * mask[self._rows]
+        return layer
+
+
+def reshaping(shape: Sequence[int]) -> nn.Module:
+    """BackPACK files what it backpropagates under a tensor's address, so this returns no view."""
+    layer = nn.Flatten()
+    vars(layer)["forward"] = lambda x: x.reshape(len(x), *shape).clone()
+    return layer
+
+
+def _average_pool(rank: int, *args: Any, **options: Any) -> nn.Module:
+    layer = getattr(nn, f"AvgPool{rank}d")(*args, **options)
+    if layer.ceil_mode or not layer.count_include_pad or getattr(layer, "divisor_override", None):
+        raise Unsupported("it knows average pooling with its default options only")
+    return layer
+
+
+def _even_pool(before: Sequence[int], after: Sequence[int]) -> nn.Module:
+    if any(a % b for a, b in zip(before, after, strict=True)):
+        raise Unsupported("it knows no adaptive pooling with uneven windows")
+    return _average_pool(len(before), tuple(a // b for a, b in zip(before, after, strict=True)))
+
+
+def _pad(pad: Sequence[int], mode: str = "constant", value: float | None = None) -> nn.Module:
+    if mode != "constant" or min(pad) < 0:
+        raise Unsupported("it is wrong for padding other than zeros")
+    return Pad(pad, mode, value or 0.0)
+
+
+def _scale(factor: Any) -> nn.Module:
+    if not isinstance(factor, (int, float)):
+        raise Unsupported("it has no second-order formula for a product of tensors")
+    return ScaleModule(float(factor))

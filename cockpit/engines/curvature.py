@@ -1,0 +1,136 @@
+"""Needs that concern the Hessian, and the choice of who answers them."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from cockpit.capture.step import Wanted
+from cockpit.engines.needs import Need
+from cockpit.engines.notes import Answer, Note
+from cockpit.engines.plan import Service
+from cockpit.errors import Skip, reason_of
+from cockpit.vectors import Vector, floats, wide
+
+if TYPE_CHECKING:
+    from cockpit.engines.answers import Answers
+
+CHOICES = ("auto", "diag_h", "diag_ggn_exact", "diag_ggn_mc", "hutchinson")
+CURVATURE = Wanted(replay=True, curvature=True)
+# Where BackPACK cannot help, a model this small gets its diagonal from one product per element.
+_BY_PRODUCTS = {"auto": 32, "diag_h": 4096}
+
+
+@dataclass(frozen=True)
+class HessianProducts(Need):
+    """A function from a `Vector` v to H v. It replays the step, so it is for this step only."""
+
+    wants = CURVATURE
+
+    def answer(self, answers: "Answers") -> Answer:
+        hessian = answers.hessian
+        hessian.prepare()
+        return Answer(hessian, Note.of(resampled=hessian.resampled, estimate=hessian.rounded))
+
+
+@dataclass(frozen=True)
+class HessianDiagonal(Need):
+    """The diagonal that `curvature=` selects, as a `Vector`."""
+
+    wants = CURVATURE
+
+    def answer(self, answers: "Answers") -> Answer:
+        choice, engine = answers.engines.curvature, answers.engines.engine
+        if choice == "hutchinson":
+            raise Skip("Hutchinson probes give no true diagonal; choose another `curvature=`")
+        try:
+            return _from_backpack(answers, "diag_h" if choice == "auto" else choice)
+        except Skip as refusal:
+            if engine == "backpack" or answers.step.weights.size > _BY_PRODUCTS.get(choice, 0):
+                advice = "with `engine` and `curvature` at 'auto', the trace and TICTrace need none"
+                raise Skip(f"{refusal}; {advice}") from refusal
+            why = f"one Hessian product per element, since {refusal}"
+        answers.engines.services["diagonal"] = Service("autograd", why)
+        return _by_products(answers)
+
+
+def _from_backpack(answers: "Answers", kind: str) -> Answer:
+    from cockpit.engines.backpack.diagonal import diagonal
+    from cockpit.engines.backpack.twin import Unsupported
+
+    step, total, note = answers.step, answers.step.weights.zeros(), Note()
+    try:
+        for index, (batch, size) in enumerate(answers.samples.sizes.items()):
+            if not size:
+                raise Unsupported("it knows no loss without samples")
+            found = diagonal(step, batch, size, kind, answers.seed(f"ggn {index}"))
+            for position, part in found.values.items():
+                total[position].add_(part)
+            note |= Note.of(ggn=not found.is_hessian, resampled=found.resampled)
+    except Exception as error:
+        why = str(error) if isinstance(error, Unsupported) else reason_of(error)
+        raise Skip(f"BackPACK gives no diagonal here: {why}") from error
+    answers.engines.services["diagonal"] = Service("backpack", found.extension)
+    return Answer(total, note | Note.of(estimate=kind == "diag_ggn_mc"))
+
+
+def _by_products(answers: "Answers") -> Answer:
+    hessian, note = answers[HessianProducts()]
+    zeros = answers.step.weights.zeros()
+    unit, found = (Vector(part.contiguous().clone() for part in zeros) for _ in range(2))
+    for position, part in enumerate(unit):
+        for element in range(part.numel()):
+            part.view(-1)[element] = 1
+            found[position].view(-1)[element] = hessian(unit)[position].reshape(-1)[element]
+            part.view(-1)[element] = 0
+    return Answer(found, note)
+
+
+@dataclass(frozen=True)
+class HessianTrace(Need):
+    """tr H per tracked tensor: from the diagonal if there is one, else from Hutchinson probes."""
+
+    wants = CURVATURE
+    probes: int | None = None
+
+    def answer(self, answers: "Answers") -> Answer:
+        engines = answers.engines
+        why = "curvature='hutchinson'"
+        if engines.curvature != "hutchinson":
+            try:
+                diagonal, note = answers[HessianDiagonal()]
+            except Skip as refusal:
+                if engines.curvature != "auto" or engines.engine == "backpack":
+                    raise
+                why = str(refusal).partition(";")[0]
+            else:
+                engines.services["trace"] = engines.services["diagonal"]
+                return Answer(floats(part.sum() for part in diagonal), note)
+        # A small model can afford the probes that make the standard error itself reliable.
+        probes = self.probes or max(8, min(32, 2**21 // answers.step.weights.size))
+        found = _hutchinson(answers, probes)
+        engines.services["trace"] = Service("autograd", f"{probes} Hutchinson probes: {why}")
+        return found
+
+
+def _hutchinson(answers: "Answers", probes: int) -> Answer:
+    """The mean of vᵀHv over random signs v (Hutchinson, 1989)."""
+    hessian, note = answers[HessianProducts()]
+    generator = answers.generator("hutchinson")
+    draws = []
+    for _ in range(probes):
+        signs = random_signs(answers.step.weights, generator)
+        draws.append(signs.dots(hessian(signs)))
+    totals = [sum(draw) for draw in draws]
+    if not all(map(math.isfinite, totals)):
+        raise Skip("a Hessian product is not finite")
+    stderr = statistics.stdev(totals) / math.sqrt(probes)
+    means = [statistics.fmean(column) for column in zip(*draws, strict=True)]
+    return Answer(means, note | Note.of(stderr, estimate=True))
+
+
+def random_signs(like: Vector, generator: torch.Generator) -> Vector:
+    bits = (torch.randint(2, p.shape, generator=generator, dtype=torch.int8) for p in like)
+    return Vector(wide((2 * b - 1).to(p)) for b, p in zip(bits, like, strict=True))

@@ -1,0 +1,84 @@
+"""Products with the Hessian of the step's loss, for any twice-differentiable model."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from cockpit.capture.graph import edge_of, walk
+from cockpit.capture.replay import Replay, replay
+from cockpit.capture.step import CapturedStep
+from cockpit.errors import Skip
+from cockpit.vectors import Vector
+
+# Micro-batches beyond this many activations are replayed for each product, one at a time.
+_KEPT_VALUES = 2**26
+_NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
+
+
+def activation_count(again: Replay) -> int:
+    metadata = (entry for node in walk([edge_of(again.loss)]) for entry in node._input_metadata)
+    return sum(math.prod(entry.shape) for entry in metadata)
+
+
+class Hessian:
+    def __init__(self, step: CapturedStep) -> None:
+        self._step = step
+        self._batches = [batch for batch in step.batches if batch.sketches]
+        self._kept: list[Replay] = []
+        self.resampled = False
+        self.rounded = False  # the model computes in half precision
+
+    def prepare(self) -> None:
+        """Replay the first micro-batch, which shows whether products can be had, and how well."""
+        next(self._replays(), None)
+
+    def __call__(self, direction: Vector) -> Vector:
+        total = direction.zeros()
+        for again in self._replays():
+            curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
+            if not curved:
+                continue
+            outputs = [again.gradient[i] for i in curved]
+            seeds = [direction[i].to(again.gradient[i].dtype) for i in curved]
+            try:
+                products, _ = again.differentiate(outputs, seeds)
+            except RuntimeError as error:
+                if not any(sign in str(error) for sign in _NO_SECOND_DERIVATIVE):
+                    raise
+                raise _no_second_derivative(str(error).partition("\n")[0]) from error
+            for position, product in products.items():
+                total[position].add_(product)
+        return total
+
+    def _replays(self) -> Iterator[Replay]:
+        yield from self._kept
+        for batch in self._batches[len(self._kept) :]:
+            again = replay(self._step, batch, second_order=True)
+            _require_second_derivative(again)
+            self.resampled |= again.resampled
+            self.rounded |= again.tolerance >= 0.1
+            small = len(self._batches) * activation_count(again) <= _KEPT_VALUES
+            is_next = batch is self._batches[len(self._kept)]
+            if is_next and (small or len(self._batches) == 1):
+                self._kept.append(again)
+            yield again
+
+
+def _no_second_derivative(detail: str) -> Skip:
+    return Skip(
+        f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
+        "track quantities='economy', or replace that operation"
+    )
+
+
+def _require_second_derivative(again: Replay) -> None:
+    """A once-differentiable Function cuts the graph, and the products would be silently wrong."""
+    for node in walk([edge_of(again.loss)]):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            code = getattr(node._forward_cls.backward, "__code__", None)  # type: ignore[attr-defined]
+            if code is not None and code is _ONCE_DIFFERENTIABLE:
+                raise _no_second_derivative(f"{node.name()} is marked once_differentiable")  # type: ignore[attr-defined]
+
+
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__

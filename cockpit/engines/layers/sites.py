@@ -1,0 +1,89 @@
+"""From a probe's findings to the operations at which weights meet the samples."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cockpit.capture.graph import Edge, Node, inputs_of, operand, walk
+from cockpit.capture.replay import Replay
+from cockpit.capture.rows import reads_data
+from cockpit.engines.layers.weight_side import EMBEDDING, only_rearranges, parameters_below
+from cockpit.engines.layout import Layout
+from cockpit.engines.probe import Findings
+
+# More operations than this between a site and its parameters are a network, not a weight.
+_LARGEST_WEIGHT_GRAPH = 48
+
+
+class SitePlan(NamedTuple):
+    node: int  # its place in the walk of the graph
+    operand: int
+    layouts: dict[int, Layout]
+    parameters: frozenset[int]
+
+
+class Survey(NamedTuple):
+    sites: list[SitePlan]
+    unserved: dict[int, str]  # parameters that have a use which is no site, and why
+    mixes_samples: bool
+    # A layer had no gradient, as below a zero LoRA factor: look again at the next step.
+    provisional: bool
+
+
+def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
+    nodes, known = replay.nodes, set(replay.nodes)
+    weight_side = _weight_side(nodes, findings)
+    sites, unserved = [], {}
+    for place, node in enumerate(nodes):
+        if node in weight_side or not (node in findings.apart or node in findings.mixed):
+            continue
+        for index in range(len(node.next_functions)):
+            edge = operand(node, index)
+            if edge.node is None or not (edge.node in weight_side or edge.node not in known):
+                continue
+            below = frozenset(parameters_below(edge, replay.position))
+            if not below:
+                continue
+            if node in findings.mixed or len(walk([edge])) > _LARGEST_WEIGHT_GRAPH:
+                why = "no axis keeps the samples apart where it is used"
+                unserved |= dict.fromkeys(below, why)
+            else:
+                sites.append(SitePlan(place, index, findings.apart[node], below))
+    shapes = replay.batch.input_shapes
+    return Survey(
+        sites,
+        unserved,
+        any(_holds_samples(node, batch_size, shapes) for node in weight_side & findings.mixed),
+        any(_uses_a_parameter(node, replay) for node in findings.silent),
+    )
+
+
+def _weight_side(nodes: Sequence[Node], findings: Findings) -> set[Node]:
+    """Nodes in and below which no sample is to be seen."""
+    found: set[Node] = set()
+    known = set(nodes)
+    for node in nodes:
+        below = all(edge.node in found or edge.node not in known for edge in inputs_of(node))
+        if below and (node not in findings.apart or only_rearranges(node)):
+            found.add(node)
+    return found
+
+
+def _holds_samples(node: Node, batch_size: int, input_shapes: list[tuple[int, ...]]) -> bool:
+    """Whether a node that does not keep the samples apart was computed from them all the same."""
+    if not reads_data(node):
+        return False
+    shape = Edge(node, 0).shape
+    if node.name() == EMBEDDING:
+        return any(sorted(shape[:-1]) == sorted(ids) and len(ids) > 1 for ids in input_shapes)
+    return any(length % batch_size == 0 for length in shape[:-1][:2])
+
+
+def _uses_a_parameter(node: Node, replay: Replay) -> bool:
+    if only_rearranges(node):
+        return False
+    for edge in inputs_of(node):
+        while only_rearranges(edge.node):
+            edge = operand(edge.node, 0)
+        if replay.is_parameter(edge):
+            return True
+    return False

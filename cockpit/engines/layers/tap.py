@@ -1,0 +1,91 @@
+"""Apply the rules while a backward pass runs: the user's own, or a replay's."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from cockpit.capture.graph import Node, operand
+from cockpit.engines.blocks import Block, Dense, added
+from cockpit.engines.layers.generic import by_masking
+from cockpit.engines.layers.registry import RULES, Site
+from cockpit.engines.layers.sites import SitePlan
+from cockpit.engines.layers.weight_side import Position, survives_backward, to_parameters
+
+
+class Tap:
+    """Gathers a block per parameter. It changes no gradient and raises nothing into the pass."""
+
+    def __init__(self, sites: Sequence[SitePlan], batch_size: int) -> None:
+        self._sites, self._batch_size = sites, batch_size
+        self._uses: dict[int, list[Block]] = defaultdict(list)
+        self.operations: dict[int, set[str]] = defaultdict(set)
+        self.failures: dict[int, Exception] = {}
+        # Whether a block will call nodes that the user's backward pass would have freed.
+        self.needs_live_graph = False
+
+    @contextmanager
+    def attached(self, nodes: Sequence[Node], position: Position) -> Iterator[None]:
+        with ExitStack() as stack:
+            for site in self._sites:
+                node = nodes[site.node]
+                hook = partial(self._at_site, node, site, position)
+                stack.enter_context(node.register_prehook(hook))
+            yield
+
+    def block(self, parameter: int) -> Block | None:
+        if parameter in self.failures:
+            raise self.failures[parameter]
+        return added(self._uses[parameter]) if parameter in self._uses else None
+
+    def _at_site(self, node: Node, site: SitePlan, position: Position, gradients: Any) -> None:
+        if all(gradient is None for gradient in gradients):
+            return
+        try:
+            detached = [None if g is None else g.detach() for g in gradients]
+            block, rule = self._apply_rule(node, site, detached)
+            weight = operand(node, site.operand)
+            self.needs_live_graph |= not survives_backward(weight)
+            for parameter, use in to_parameters(weight, block, position):
+                self._uses[parameter].append(use)
+                self.operations[parameter].add(rule)
+        except Exception as error:
+            self.failures |= dict.fromkeys(site.parameters, error.with_traceback(None))
+
+    def _apply_rule(
+        self, node: Node, site: SitePlan, gradients: list[Tensor | None]
+    ) -> tuple[Block, str]:
+        name = node.name()
+        operation = name.partition("Backward")[0]
+        if name in RULES and list(site.layouts) == [0] and gradients[0] is not None:
+            try:
+                found = RULES[name](
+                    Site(node, site.operand, gradients[0], site.layouts[0], self._batch_size)
+                )
+            except NotImplementedError:
+                pass
+            else:
+                block = Dense(found.detach()) if isinstance(found, Tensor) else found
+                return block, f"the rule for {operation}"
+        self.needs_live_graph = True
+        block = by_masking(node, site.operand, gradients, site.layouts, self._batch_size)
+        return block, f"the generic rule on {operation}"
+
+
+def can_read_saved_tensors(nodes: Sequence[Node], sites: Sequence[SitePlan]) -> bool:
+    """Checkpointing and offloading hand out a saved tensor once, and that is for the user's pass."""
+    for node in (nodes[site.node] for site in sites):
+        for name in _saved_names(type(node)):
+            saved = getattr(node, name)
+            for tensor in saved if isinstance(saved, tuple) else [saved]:
+                if tensor is not None and tensor.unpack_hook is not None:
+                    return False
+    return True
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -1,0 +1,178 @@
+"""What a quantity can ask for. Equal needs are answered once per step."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from cockpit.capture.step import Wanted
+from cockpit.engines.blocks import Block, Piece
+from cockpit.engines.notes import Answer, Note
+from cockpit.engines.sample_losses import sample_losses
+from cockpit.errors import Skip
+from cockpit.vectors import Vector, wide
+
+if TYPE_CHECKING:
+    from cockpit.engines.answers import Answers
+
+PER_SAMPLE = Wanted(replay=True, sample_gradients=True)
+
+
+@dataclass(frozen=True)
+class Need:
+    wants: ClassVar[Wanted] = Wanted()
+    # Whether it is skipped once the loss or the gradient is NaN or infinite.
+    finite_only: ClassVar[bool] = True
+
+    def answer(self, answers: "Answers") -> Answer:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class InitialWeights(Need):
+    """θ at the first step seen, as a `Vector`."""
+
+    wants = Wanted(initial_weights=True)
+    finite_only = False
+
+    def answer(self, answers: "Answers") -> Answer:
+        weights, from_the_start = answers.step.initial
+        return Answer(weights, Note.of(partial=not from_the_start))
+
+
+@dataclass(frozen=True)
+class BatchSize(Need):
+    """B, over all micro-batches."""
+
+    wants = Wanted(replay=True)
+
+    def answer(self, answers: "Answers") -> Answer:
+        return Answer(answers.samples.count)
+
+
+@dataclass(frozen=True)
+class SampleIds(Need):
+    """What the user passed as `info["sample_ids"]`, one per sample, or None."""
+
+    wants = Wanted(replay=True)
+
+    def answer(self, answers: "Answers") -> Answer:
+        ids: list[Any] = []
+        for batch, size in answers.samples.sizes.items():
+            given = batch.info.sample_ids if size else []
+            if given is None or len(given) != size:
+                return Answer(None)
+            ids += given
+        return Answer(ids)
+
+
+@dataclass(frozen=True)
+class SampleLosses(Need):
+    """ℓₙ, shape (B,), or None where the loss code does not reveal them."""
+
+    wants = Wanted(replay=True, sample_losses=True)
+
+    def answer(self, answers: "Answers") -> Answer:
+        return Answer(sample_losses(answers.samples, answers.loss))
+
+
+@dataclass(frozen=True)
+class MeanGradient(Need):
+    """The mean of gₙ, as a `Vector`. It is the step's gradient unless gₙ is `resampled`."""
+
+    wants = PER_SAMPLE
+
+    def answer(self, answers: "Answers") -> Answer:
+        replayed = answers.samples.replayed_gradient()
+        return Answer(replayed or answers.gradient, Note.of(resampled=replayed is not None))
+
+
+@dataclass(frozen=True)
+class Statistic(Need):
+    """A reduction of the per-sample gradients. All that a step needs share one sweep."""
+
+    wants = PER_SAMPLE
+
+    def start(self, answers: "Answers") -> Any:
+        """The state before any sample."""
+        raise NotImplementedError
+
+    def add(self, state: Any, position: int, rows: slice, piece: Piece) -> None:
+        """Take in some samples' shares of one parameter's gradient."""
+        raise NotImplementedError
+
+    def finish(self, state: Any, answers: "Answers") -> Answer:
+        """The answer. gₙ is a share times `answers.samples.factor`."""
+        raise NotImplementedError
+
+
+def _per_sample_sums(answers: "Answers") -> dict[Any, Tensor]:
+    """A running sum per sample on each device that holds parameters."""
+    return {w.device: wide(w.new_zeros(answers.samples.count)) for w in answers.step.weights}
+
+
+def _joined(sums: dict[Any, Tensor]) -> Tensor:
+    return torch.stack([part.cpu().double() for part in sums.values()]).sum(0)
+
+
+@dataclass(frozen=True)
+class SquaredNorms(Statistic):
+    """‖gₙ‖², shape (B,), in float64 on the CPU."""
+
+    def start(self, answers: "Answers") -> dict[Any, Tensor]:
+        return _per_sample_sums(answers)
+
+    def add(self, state: dict[Any, Tensor], position: int, rows: slice, piece: Piece) -> None:
+        norms = piece.squared_norms()
+        state[norms.device][rows] += norms
+
+    def finish(self, state: dict[Any, Tensor], answers: "Answers") -> Answer:
+        norms = _joined(state) * answers.samples.factor**2
+        # The mean of the squares is never below the square of the mean, and neither is infinite.
+        floor = 0.5 * answers[MeanGradient()].value.squared_norm
+        if not floor <= norms.mean() < math.inf:
+            raise Skip("the squares of the gradients are outside the range of their dtype")
+        return Answer(norms)
+
+
+class Direction:
+    """A vector as the argument of a need, equal only to itself."""
+
+    def __init__(self, vector: Vector) -> None:
+        self.vector = vector
+
+
+@dataclass(frozen=True)
+class Projections(Statistic):
+    """gₙ · v, shape (B,), in float64 on the CPU. Without a direction, v is the mean gradient."""
+
+    direction: Direction | None = None
+
+    def start(self, answers: "Answers") -> tuple[Vector, dict[Any, Tensor]]:
+        vector = self.direction.vector if self.direction else answers[MeanGradient()].value
+        return vector, _per_sample_sums(answers)
+
+    def add(self, state: Any, position: int, rows: slice, piece: Block) -> None:
+        vector, sums = state
+        found = piece.project(wide(vector[position]).reshape(-1))
+        sums[found.device][rows] += found
+
+    def finish(self, state: Any, answers: "Answers") -> Answer:
+        return Answer(_joined(state[1]) * answers.samples.factor)
+
+
+@dataclass(frozen=True)
+class SecondMoment(Statistic):
+    """m, the mean of gₙ² by element, as a `Vector`."""
+
+    def start(self, answers: "Answers") -> Vector:
+        return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)
+
+    def add(self, state: Vector, position: int, rows: slice, piece: Piece) -> None:
+        state[position].view(-1).add_(piece.squares())
+
+    def finish(self, state: Vector, answers: "Answers") -> Answer:
+        factor = answers.samples.factor**2 / answers.samples.count
+        return Answer(Vector(part.mul_(factor) for part in state))

@@ -1,0 +1,25 @@
+"""How an answer falls short of being exact."""
+
+from typing import Any, NamedTuple
+
+
+class Note(NamedTuple):
+    methods: frozenset[str] = frozenset()
+    stderr: float | None = None
+
+    @classmethod
+    def of(cls, stderr: float | None = None, **methods: bool) -> "Note":
+        return cls(frozenset(method for method, applies in methods.items() if applies), stderr)
+
+    def __or__(self, other: "Note") -> "Note":
+        stderr = self.stderr if other.stderr is None else other.stderr
+        return Note(self.methods | other.methods, stderr)
+
+    def as_record(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"method": sorted(self.methods)} if self.methods else {}
+        return record if self.stderr is None else {**record, "stderr": self.stderr}
+
+
+class Answer(NamedTuple):
+    value: Any
+    note: Note = Note()

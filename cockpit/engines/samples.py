@@ -1,0 +1,124 @@
+"""One sweep over the per-sample gradients of a step, whichever engines serve them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from cockpit.capture.micro_batch import MicroBatch
+from cockpit.capture.replay import Replay, replay
+from cockpit.capture.step import CapturedStep
+from cockpit.engines import autograd
+from cockpit.engines.backpack import batch_grad
+from cockpit.engines.blocks import Block, zero_block
+from cockpit.engines.layers.tap import Tap
+from cockpit.engines.notes import Note
+from cockpit.engines.plan import Plan, Service
+from cockpit.engines.planner import Planner
+from cockpit.engines.row_passes import penalty_gradient
+from cockpit.errors import Skip
+from cockpit.vectors import Vector, wide
+
+Shares = Iterator[tuple[int, slice, Block | None]]
+
+
+class Samples:
+    """The samples of a step, numbered through its micro-batches."""
+
+    def __init__(self, step: CapturedStep, planner: Planner) -> None:
+        self._step = step
+        batches = [batch for batch in step.batches if batch.sketches]
+        self.plans = {batch: planner.plan_for(step, batch) for batch in batches}
+        self.sizes = {batch: plan.batch_size(batch) for batch, plan in self.plans.items()}
+        self.count = sum(self.sizes.values())
+        if not self.count:
+            raise Skip("the loss has no samples that reach the tracked parameters")
+        # A block holds each sample's share of the scaled gradient; gₙ is that times this.
+        self.factor = self.count / step.scale
+        self._resampled = False
+
+    @property
+    def note(self) -> Note:
+        coupled = any(plan.coupled for plan in self.plans.values())
+        return Note.of(coupled=coupled, resampled=self._resampled)
+
+    def services(self) -> dict[str, Service]:
+        """Per parameter, the slowest engine that any micro-batch needed."""
+        found = dict.fromkeys(self._step.names, Service("none", "it got no gradient"))
+        for plan in self.plans.values():
+            for position, service in plan.services.items():
+                if found[self._step.names[position]].engine != "autograd":
+                    found[self._step.names[position]] = service
+        return found
+
+    def replayed_gradient(self) -> Vector | None:
+        """The mean of gₙ, if replays draw other dropout masks and it is thus not the user's."""
+        if not any(batch.may_be_resampled for batch in self.plans):
+            return None
+        total = self._step.weights.zeros()
+        for batch in self.plans:
+            for position, gradient in self._replay(batch).gradient.items():
+                total[position].add_(gradient, alpha=1 / self._step.scale)
+        return total if self._resampled else None
+
+    def blocks(self) -> Iterator[tuple[int, slice, Block]]:
+        """Every tracked parameter for every sample, once."""
+        start, offsets = 0, self._penalty_shares
+        for batch, size in self.sizes.items():
+            for position, rows, block in self._shares(batch, size) if size else ():
+                weight = self._step.weights[position]
+                if not weight.numel():
+                    continue
+                block = block or zero_block(rows.stop - rows.start, weight)
+                block = block.shifted(offsets[position]) if position in offsets else block
+                yield position, slice(start + rows.start, start + rows.stop), block
+            start += size
+
+    @cached_property
+    def _penalty_shares(self) -> dict[int, Tensor]:
+        """What belongs to no sample is divided among them all."""
+        shares: dict[int, Tensor] = {}
+        for batch in (batch for batch, plan in self.plans.items() if plan.has_penalty):
+            for position, part in penalty_gradient(self._replay(batch), self._step.scale).items():
+                if part.any():
+                    shares[position] = wide(part).flatten() / self.count + shares.get(position, 0)
+        return shares
+
+    def _shares(self, batch: MicroBatch, size: int) -> Shares:
+        plan, everyone = self.plans[batch], slice(0, size)
+        for position in range(len(self._step.weights)):
+            if position not in plan.services:
+                yield position, everyone, None
+        if plan.served_by("backpack"):
+            yield from batch_grad.sample_shares(self._step, batch, size)
+            return
+        tap, again = batch.observed, None
+        if tap is None or tap.failures or not plan.observable:
+            tap, again = self._tapped_replay(batch, plan, size)
+        if slow := plan.served_by("autograd"):
+            assert again is not None
+            yield from autograd.sample_shares(again, plan, size, slow)
+        if again is not None and not tap.needs_live_graph:
+            again = None  # its graph and gradient are large, and the blocks hold what they need
+        for position in plan.served_by("layers"):
+            yield position, everyone, tap.block(position)
+
+    def _tapped_replay(self, batch: MicroBatch, plan: Plan, size: int) -> tuple[Tap, Replay]:
+        taps = []
+
+        def tapping(again: Replay) -> AbstractContextManager[None]:
+            if tuple(node.name() for node in again.nodes) != plan.operations:
+                plan.provisional = True
+                raise Skip("the model's graph changed without notice; the next step checks it anew")
+            taps.append(Tap(plan.sites, size))
+            return taps[-1].attached(again.nodes, again.position)
+
+        again = self._replay(batch, during_backward=tapping)
+        return taps[-1], again
+
+    def _replay(self, batch: MicroBatch, **options: Any) -> Replay:
+        again = replay(self._step, batch, **options)
+        self._resampled |= again.resampled
+        return again
