@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cockpit.cockpit import Cockpit
+    from cockpit.errors import CockpitWarning
     from cockpit.log import Log, LogError, read_log
     from cockpit.plotter import CockpitPlotter
 
 __version__ = "0.1.0"
-__all__ = ["Cockpit", "CockpitPlotter", "Log", "LogError", "read_log"]
+__all__ = ["Cockpit", "CockpitPlotter", "CockpitWarning", "Log", "LogError", "read_log"]
 
 # Loaded on first use, so that replotting a log does not import torch.
 _HOMES = {
     "Cockpit": "cockpit.cockpit",
     "CockpitPlotter": "cockpit.plotter",
+    "CockpitWarning": "cockpit.errors",
     "Log": "cockpit.log",
     "LogError": "cockpit.log",
     "read_log": "cockpit.log",

@@ -16,5 +16,6 @@ NUMERIC = BY_TENSOR | {
     *("norm_test", "inner_product_test", "orthogonality_test"),
     *("hist_1d", "edges", "hist_2d", "x_edges", "y_edges"),
     *("max_ev", "tic_diag", "tic_trace", "mean_gsnr", "cabs", "early_stopping"),
+    *("batch_sharpness", "stability"),
 }
 """Numbers, or lists of numbers."""

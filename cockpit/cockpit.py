@@ -1,0 +1,253 @@
+"""The facade: wrap the backward pass in `with cockpit(step):`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.arguments import whole_number
+from cockpit.capture.info import Info
+from cockpit.capture.loss_scale import LossScale
+from cockpit.capture.parameters import Selector, TrackedParameters
+from cockpit.capture.recorder import Recorder
+from cockpit.engines.answers import Engines
+from cockpit.log import Log, plain
+from cockpit.quantities.basic import Loss
+from cockpit.quantities.configurations import Choice, resolve
+from cockpit.schedules import linear
+from cockpit.tracking.explanation import explain
+from cockpit.tracking.journal import Journal
+from cockpit.tracking.tracker import Tracker
+from cockpit.tracking.updates import SavedUpdate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from cockpit.instruments import Instrument
+    from cockpit.plotter import CockpitPlotter
+
+_DEFAULT_INTERVAL = 10
+_STATE_VERSION = 1
+
+
+class Cockpit:
+    """Measures a training loop without changing it.
+
+    Example:
+        cockpit = Cockpit([model, lossfunc], "runs/a", optimizer=optimizer)
+        for step, (x, y) in enumerate(loader):
+            optimizer.zero_grad()
+            loss = lossfunc(model(x), y)
+            with cockpit(step):
+                loss.backward()
+            optimizer.step()
+        cockpit.close()
+
+    Args:
+        target: The model, or `[model, lossfunc]`.
+        logpath: Where the log goes, with or without `.json`. None keeps it in memory.
+        track_interval: Steps between measurements, for quantities without a schedule of their own.
+            The default is 10.
+        quantities: "economy", "business", "full", or a list of quantity classes and instances.
+        optimizer: Adds the learning rate to the log, and to the quantities that need it.
+        scaler: The GradScaler, whose factor is then removed from every value.
+        parameters: Track a part of the model: name patterns such as "encoder.*", or submodules.
+        engine: The source of per-sample gradients: "auto", "layers", "backpack" or "autograd".
+        curvature: The source of the Hessian's diagonal and trace: "auto", "diag_h",
+            "diag_ggn_exact", "diag_ggn_mc" or "hutchinson".
+        resume: Continue the log at `logpath` instead of moving it aside.
+        strict: Raise where a quantity would be skipped with a warning.
+        secondary_screen: Whether `plot` also draws the secondary screen.
+        instruments: The user's own, for that screen.
+    """
+
+    def __init__(
+        self,
+        target: nn.Module | Sequence[Any],
+        logpath: str | os.PathLike[str] | None = None,
+        track_interval: int | None = None,
+        *,
+        quantities: Choice = "full",
+        optimizer: torch.optim.Optimizer | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        parameters: Selector | Iterable[Selector] | None = None,
+        engine: str = "auto",
+        curvature: str = "auto",
+        resume: bool = False,
+        strict: bool = False,
+        secondary_screen: bool = False,
+        instruments: "Iterable[Instrument | type[Instrument] | str]" = (),
+    ) -> None:
+        model, lossfunc = _split_target(target)
+        interval = _DEFAULT_INTERVAL if track_interval is None else track_interval
+        schedule = linear(whole_number(interval, "track_interval", 1))
+        _check_has(optimizer, "optimizer", "param_groups", "a torch optimizer")
+        _check_has(scaler, "scaler", "get_scale", "a GradScaler")
+        if resume and logpath is None:
+            raise ValueError("resume=True needs the logpath of the log to continue")
+        self.quantities = resolve(quantities)
+        self._engines = Engines(engine, curvature)
+        keep_initial = any(quantity.wants.initial_weights for quantity in self.quantities)
+        self._parameters = TrackedParameters(model, parameters, keep_initial)
+        self._screens = {"secondary_screen": secondary_screen, "instruments": list(instruments)}
+
+        # Only now, with every argument checked, are the log and the model touched.
+        self._journal = Journal(logpath, self._parameters.describe(), resume, strict)
+        self._parameters.from_the_start = not self._journal.log.steps
+        self._tracker = Tracker(
+            self.quantities,
+            schedule,
+            self._parameters,
+            Recorder(model, lossfunc),
+            LossScale(scaler),
+            self._engines,
+            self._journal,
+        )
+        self._tracker.optimizer = optimizer
+        self._closed = False
+
+    @property
+    def create_graph(self) -> bool:
+        """Always False: Cockpit needs no graph of the user's gradient, and one changes its bits."""
+        return False
+
+    @property
+    def output(self) -> dict[int, dict[str, Any]]:
+        """`{step: {key: value}}`. Alpha and the update sizes of step s arrive during step s+1."""
+        return self._journal.log.steps
+
+    @property
+    def notes(self) -> dict[int, dict[str, Any]]:
+        """`{step: {key: note}}`: how a value is not exact, or why it is absent."""
+        return self._journal.log.notes
+
+    @property
+    def metrics(self) -> dict[int, dict[str, Any]]:
+        """`{step: {name: value}}`, from `log` and the optimizer."""
+        return self._journal.log.metrics
+
+    @property
+    def history(self) -> Log:
+        """The run so far, as `read_log` would return it. Its `path` is the log's file."""
+        return self._journal.log
+
+    def __call__(
+        self, step: int, info: Mapping[str, Any] | None = None, last: bool = True
+    ) -> AbstractContextManager[None]:
+        """The context for one backward pass.
+
+        Args:
+            step: The number of optimizer steps taken so far.
+            info: Optional. `batch_size`, `individual_losses`, `loss`, `sample_ids`, and `closure`,
+                a function that reruns the forward pass and returns the loss.
+            last: Under gradient accumulation, False for every micro-batch but the step's last.
+        """
+        self._require_open()
+        return self._block(whole_number(step, "step", 0), Info.parse(info), bool(last))
+
+    @contextmanager
+    def _block(self, step: int, info: Info, last: bool) -> Iterator[None]:
+        self._tracker.optimizer = self._tracker.optimizer or info.optimizer
+        with self._tracker.block(step, info, last):
+            yield
+        self.track(step, info.loss)
+
+    def track(self, step: int, loss: Tensor | float | None = None) -> None:
+        """Optional, since the block has measured the step. It supplies the loss if that saw none."""
+        note = self.notes.get(whole_number(step, "step", 0), {}).get(Loss.key, {})
+        if loss is not None and "skipped" in note:
+            self._journal.add({"step": step, "values": {Loss.key: float(plain(loss))}})
+
+    def log(self, step: int, **metrics: Any) -> None:
+        """Record anything else, such as `valid_loss`, `test_accuracy` or `epoch_count`."""
+        self._require_open()
+        record = {"step": whole_number(step, "step", 0), "metrics": plain(metrics)}
+        if metrics:
+            self._journal.add(record)
+
+    def explain(self) -> str:
+        """Print, and return, which engine serves each parameter and curvature quantity, and why."""
+        text = explain(self.quantities, self._engines, self._journal.log)
+        print(text)
+        return text
+
+    def write(self) -> None:
+        """Make sure that the log is on the disk now, not within the next seconds."""
+        self._journal.flush()
+
+    def plot(
+        self, show_plot: bool = True, save_plot: bool = False, *args: Any, **options: Any
+    ) -> "Figure | None":
+        """Draw the instrument panel. It takes the options of `CockpitPlotter.plot`."""
+        return self._plotter.plot(show_plot, save_plot, *args, **options)
+
+    def build_animation(self, *args: Any, **options: Any) -> Path:
+        """Save a GIF of the run. It takes the options of `CockpitPlotter.build_animation`."""
+        return self._plotter.build_animation(*args, **options)
+
+    def close(self) -> None:
+        """Finish the last step, write the log, and remove every hook. Plotting still works."""
+        if not self._closed:
+            self._closed = True
+            try:
+                self._tracker.close()
+            finally:
+                self._journal.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint, taken after `optimizer.step()`. It holds tensors and plain data."""
+        awaited = self._tracker.awaited
+        self.write()
+        return {
+            "version": _STATE_VERSION,
+            "initial_parameters": self._parameters.state_dict(),
+            "from_the_start": self._parameters.from_the_start,
+            "quantities": {quantity.key: quantity.state_dict() for quantity in self.quantities},
+            "update": None if awaited is None else awaited.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a checkpoint. The next step voids what the log holds from there on."""
+        if not isinstance(state, Mapping) or "initial_parameters" not in state:
+            raise ValueError("this is not what Cockpit.state_dict() returns")
+        if state["version"] > _STATE_VERSION:
+            raise ValueError(
+                f"this state has version {state['version']}; upgrade Cockpit to load it"
+            )
+        self._parameters.load_state_dict(state["initial_parameters"])
+        self._parameters.from_the_start = state["from_the_start"]
+        for quantity in self.quantities:
+            if quantity.key in state["quantities"]:
+                quantity.load_state_dict(state["quantities"][quantity.key])
+        self._tracker.rewind(state["update"] and SavedUpdate(state["update"]))
+        self._journal.rewind()
+
+    @cached_property
+    def _plotter(self) -> "CockpitPlotter":
+        from cockpit.plotter import CockpitPlotter
+
+        return CockpitPlotter(self._journal.log, **self._screens)  # type: ignore[arg-type]
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("this Cockpit is closed; make a new one, with resume=True to go on")
+
+
+def _split_target(target: Any) -> tuple[nn.Module, Any]:
+    if isinstance(target, nn.Module):
+        return target, None
+    if isinstance(target, (list, tuple)) and 1 <= len(target) <= 2:
+        model, lossfunc = (*target, None)[:2]
+        if isinstance(model, nn.Module) and (lossfunc is None or callable(lossfunc)):
+            return model, lossfunc
+    raise TypeError(f"Cockpit takes a module or [model, lossfunc], got {type(target).__name__}")
+
+
+def _check_has(value: Any, name: str, attribute: str, expected: str) -> None:
+    if value is not None and not hasattr(value, attribute):
+        raise TypeError(f"{name}= must be {expected}, got {value!r}")

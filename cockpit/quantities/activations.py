@@ -1,0 +1,19 @@
+"""What the layers put out."""
+
+from cockpit.engines.activations import LayerOutputs
+from cockpit.quantities.base import Quantity
+from cockpit.quantities.step import Step
+
+
+class Activations(Quantity):
+    """Per layer: `mean` and `std`, and after an activation function `dead` or `saturated`.
+
+    A unit, which is a channel or a feature, is dead if it is positive for no sample of the step.
+    An output of tanh or sigmoid is saturated where the slope is below 5% of its largest.
+    """
+
+    key = "activations"
+    needs = (LayerOutputs,)
+
+    def compute(self, step: Step) -> dict[str, dict[str, float]]:
+        return step[LayerOutputs]

@@ -1,0 +1,77 @@
+"""Quantities that need neither samples nor curvature."""
+
+import math
+import time
+from typing import Any
+
+from cockpit.engines.needs import InitialWeights
+from cockpit.quantities.base import Quantity, UpdateQuantity
+from cockpit.quantities.step import Step
+from cockpit.vectors import Vector
+
+
+class Loss(Quantity):
+    """The mini-batch loss L."""
+
+    key = "mini_batch_loss"
+
+    def compute(self, step: Step) -> float:
+        return step.loss
+
+
+class Time(Quantity):
+    """Unix time."""
+
+    key = "time"
+
+    def compute(self, step: Step) -> float:
+        return time.time()
+
+
+class Parameters(Quantity):
+    """The values of the parameters, for toy problems."""
+
+    key = "params"
+
+    def compute(self, step: Step) -> list[Any]:
+        return [weight.tolist() for weight in step.weights]
+
+
+class GradNorm(Quantity):
+    """‖g‖ per tensor."""
+
+    key = "grad_norm"
+
+    def compute(self, step: Step) -> list[float]:
+        return step.grad.norms
+
+
+class Distance(Quantity):
+    """‖θ − θ₀‖ per tensor, where θ₀ is from the first step seen."""
+
+    key = "d2init"
+    needs = (InitialWeights,)
+
+    def compute(self, step: Step) -> list[float]:
+        # Tensor by tensor, so that no second copy of the model is made.
+        pairs = zip(step.weights, step[InitialWeights], strict=True)
+        return [Vector([now]).plus([start], -1).norm for now, start in pairs]
+
+
+class UpdateSize(UpdateQuantity):
+    """‖u‖ per tensor."""
+
+    key = "update_size"
+
+    def compute_update(self, step: Step, update: Vector) -> list[float]:
+        return update.norms
+
+
+class UpdateRatio(UpdateQuantity):
+    """‖u‖ / ‖θ‖ per tensor. A tensor that leaves zero has an infinite ratio; 0/0 counts as 0."""
+
+    key = "update_ratio"
+
+    def compute_update(self, step: Step, update: Vector) -> list[float]:
+        pairs = zip(update.norms, step.weights.norms, strict=True)
+        return [moved / size if size else moved and moved * math.inf for moved, size in pairs]

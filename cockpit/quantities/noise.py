@@ -1,0 +1,133 @@
+"""Quantities made of the gradient's variance."""
+
+from typing import Any
+
+import torch
+
+from cockpit.arguments import whole_number
+from cockpit.engines.needs import SampleIds, SecondMoment, SquaredNorms
+from cockpit.errors import Skip
+from cockpit.quantities.base import Quantity
+from cockpit.quantities.step import Step
+from cockpit.schedules import Schedule
+from cockpit.vectors import floats
+
+
+class _SignalToNoise(Quantity):
+    """Args:
+    epsilon: Added to each variance. By default it is 1e-5 times the tensor's mean of m, since
+        an absolute one swamps small gradients.
+    """
+
+    needs = (SecondMoment,)
+
+    def __init__(
+        self, schedule: Schedule | int | None = None, *, epsilon: float | None = None
+    ) -> None:
+        super().__init__(schedule)
+        if epsilon is not None and not epsilon >= 0:
+            raise ValueError(f"epsilon must not be negative, got {epsilon}")
+        self.epsilon = epsilon
+
+    def _mean_ratio(self, step: Step, correction: float) -> float:
+        """The mean of gⱼ² / (correction · (mⱼ − gⱼ²) + ε)."""
+        sums = []
+        for g, m in zip(step.grad, step[SecondMoment], strict=True):
+            signal = g.square()
+            epsilon = 1e-5 * m.mean() if self.epsilon is None else self.epsilon
+            noise = (m - signal).clamp_(min=0).mul_(correction).add_(epsilon)
+            sums.append(torch.where(signal == 0, 0, signal / noise).sum())
+        return sum(floats(sums)) / step.grad.size
+
+
+class MeanGSNR(_SignalToNoise):
+    """The gradient's signal-to-noise ratio: the mean of gⱼ² / (mⱼ − gⱼ² + ε) (Liu et al., 2020)."""
+
+    key = "mean_gsnr"
+
+    def compute(self, step: Step) -> float:
+        step.require_spread()
+        return self._mean_ratio(step, 1)
+
+
+class EarlyStopping(_SignalToNoise):
+    """1 − B · mean of gⱼ² / (B/(B−1) · (mⱼ − gⱼ²) + ε). Above 0, noise alone could explain the
+    gradient (Mahsereci et al., 2017)."""
+
+    key = "early_stopping"
+
+    def compute(self, step: Step) -> float:
+        b = step.require_spread()
+        return 1 - b * self._mean_ratio(step, b / (b - 1))
+
+
+class CABS(Quantity):
+    """A batch size for plain SGD: lr · Σ(m − g²) / L (Balles et al., 2017)."""
+
+    key = "cabs"
+    needs = (SecondMoment,)
+
+    def compute(self, step: Step) -> float:
+        step.require_spread()
+        if step.loss <= 0:
+            raise Skip("it divides by the loss, which must be positive")
+        rates = [float(group["lr"]) for group, _ in step.optimizer_settings()]
+        moments = floats(m.sum() for m in step[SecondMoment])
+        triples = zip(rates, moments, step.grad.squared_norms, strict=True)
+        return sum(rate * max(m - square, 0) for rate, m, square in triples) / step.loss
+
+
+class NoiseScale(Quantity):
+    """tr Σ / ‖G‖², the batch size at which noise and signal are equal (McCandlish et al., 2018).
+
+    Both parts are unbiased, so the value is negative while the gradient cannot be told from zero.
+
+    Args:
+        smoothing: The weight of the past in the moving average of each part.
+    """
+
+    key = "noise_scale"
+    needs = (SquaredNorms,)
+
+    def __init__(self, schedule: Schedule | int | None = None, *, smoothing: float = 0.9) -> None:
+        super().__init__(schedule)
+        if not 0 <= smoothing < 1:
+            raise ValueError(f"smoothing must be at least 0 and below 1, got {smoothing}")
+        self.smoothing = smoothing
+        self._noise = self._signal = 0.0
+
+    def compute(self, step: Step) -> float:
+        b = step.require_spread()
+        q, r = step.grad.squared_norm, float(step[SquaredNorms].mean())
+        # The averages share their normalisation, so it cancels.
+        self._noise = self.smoothing * self._noise + b * (r - q) / (b - 1)
+        self._signal = self.smoothing * self._signal + (b * q - r) / (b - 1)
+        if self._signal == 0:
+            raise Skip("the gradient is zero")
+        return self._noise / self._signal
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"noise": self._noise, "signal": self._signal}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._noise, self._signal = state["noise"], state["signal"]
+
+
+class SampleInfluence(Quantity):
+    """The rows with the largest ‖gₙ‖, which are often mislabelled.
+
+    With `info={"sample_ids": ...}` their ids are logged too.
+    """
+
+    key = "top_samples"
+    needs = (SquaredNorms, SampleIds)
+
+    def __init__(self, schedule: Schedule | int | None = None, *, count: int = 5) -> None:
+        super().__init__(schedule)
+        self.count = whole_number(count, "count", 1)
+
+    def compute(self, step: Step) -> dict[str, Any]:
+        norms, ids = step[SquaredNorms].sqrt(), step[SampleIds]
+        rows = norms.argsort(descending=True, stable=True)[: self.count].tolist()
+        found = {"rows": rows, "norms": norms[rows], "median_norm": norms.quantile(0.5)}
+        return found if ids is None else {**found, "ids": [ids[row] for row in rows]}

@@ -1,0 +1,1 @@
+"""Behind the facade: the life of a step, and the way from its quantities into the log."""

@@ -1,0 +1,110 @@
+"""Run quantities so that one's failure costs only its own value."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from cockpit.engines.answers import Answers
+from cockpit.engines.needs import Direction, Need
+from cockpit.engines.notes import Note
+from cockpit.log import plain
+from cockpit.log.records import decode
+from cockpit.quantities.base import Entries, Quantity, TwoStepQuantity, UpdateQuantity
+from cockpit.quantities.step import Step, as_need
+from cockpit.tracking.journal import Results
+
+Optimizer = torch.optim.Optimizer | None
+
+
+def follows_update(quantity: Quantity) -> bool:
+    return isinstance(quantity, (UpdateQuantity, TwoStepQuantity))
+
+
+class Start(NamedTuple):
+    """The first end of a two-step quantity."""
+
+    measured: Any
+    note: Note
+
+
+class Crossing(NamedTuple):
+    """An update whose first end has been measured, waiting for the next step."""
+
+    step: int
+    names: list[str]
+    update: Direction
+    starts: dict[str, Start]
+
+
+def _view(answers: Answers, quantity: Quantity, optimizer: Optimizer) -> Step:
+    return Step(answers, optimizer, quantity.wants.sample_gradients)
+
+
+def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -> bool:
+    try:
+        value = compute()
+        entries = plain(dict(value) if isinstance(value, Entries) else {key: value})
+        decode({"step": results.step, "values": entries})  # raises for what a log cannot hold
+    except Exception as error:
+        results.skip(key, error)
+        return False
+    results.values |= entries
+    if note := view.accumulated_note.as_record():
+        # Bin edges are exact whatever their counts are.
+        results.notes |= {name: note for name in entries if not name.endswith("edges")}
+    return True
+
+
+def evaluate_step(
+    answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer, also: Iterable[Need]
+) -> Results:
+    """`also` are further needs, which share the sweep."""
+    results = Results(answers.step.number)
+    answers.prepare([*(as_need(need) for q in quantities for need in q.needs), *also])
+    for quantity in quantities:
+        view = _view(answers, quantity, optimizer)
+        done = _enter(results, quantity.key, view, partial(quantity.compute, view))
+        if not done and (fallback := quantity.fallback) is not None:
+            view = _view(answers, fallback, optimizer)
+            if _enter(results, fallback.key, view, partial(fallback.compute, view)):
+                results.failures.pop(quantity.key, None)
+    return results
+
+
+def evaluate_update(
+    answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer, update: Direction
+) -> tuple[Results, Crossing | None]:
+    results, starts = Results(answers.step.number), {}
+    for quantity in quantities:
+        view = _view(answers, quantity, optimizer)
+        if isinstance(quantity, UpdateQuantity):
+            _enter(
+                results, quantity.key, view, partial(quantity.compute_update, view, update.vector)
+            )
+        elif isinstance(quantity, TwoStepQuantity):
+            try:
+                starts[quantity.key] = Start(quantity.measure(view, update), view.accumulated_note)
+            except Exception as error:
+                results.skip(quantity.key, error)
+    return results, Crossing(results.step, answers.step.names, update, starts) if starts else None
+
+
+def evaluate_crossing(
+    answers: Answers,
+    quantities: Sequence[TwoStepQuantity],
+    optimizer: Optimizer,
+    crossing: Crossing,
+) -> Results:
+    results = Results(crossing.step)
+    for quantity in quantities:
+        view, start = _view(answers, quantity, optimizer), crossing.starts[quantity.key]
+        view.accumulated_note = start.note
+        _enter(results, quantity.key, view, partial(_both_ends, quantity, view, start, crossing))
+    return results
+
+
+def _both_ends(quantity: TwoStepQuantity, view: Step, start: Start, crossing: Crossing) -> Any:
+    end = quantity.measure(view, crossing.update)
+    return quantity.combine(start.measured, end, crossing.update.vector)

@@ -1,0 +1,247 @@
+"""The life of a step: what is due, its micro-batches, and the update that follows it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from cockpit.capture.info import Info
+from cockpit.capture.loss_scale import LossScale
+from cockpit.capture.parameters import TrackedParameters
+from cockpit.capture.precision import fingerprint
+from cockpit.capture.recorder import Recorder
+from cockpit.capture.step import CapturedStep, Wanted, undisturbed
+from cockpit.capture.watcher import BackwardWatcher
+from cockpit.engines.answers import Answers, Engines
+from cockpit.errors import Skip
+from cockpit.quantities.base import Quantity, TwoStepQuantity
+from cockpit.schedules import Schedule
+from cockpit.tracking.evaluation import (
+    Crossing,
+    Optimizer,
+    evaluate_crossing,
+    evaluate_step,
+    follows_update,
+)
+from cockpit.tracking.journal import Journal, Results
+from cockpit.tracking.updates import AwaitedUpdate, SavedUpdate, skipped
+
+
+@dataclass
+class _OpenStep:
+    number: int
+    due: list[Quantity]
+    # Only a step that something is measured on is captured.
+    captured: CapturedStep | None = None
+    crossing: Crossing | None = None
+    blocks: int = 0
+    interrupted: bool = False
+
+
+@dataclass
+class _FinishedStep:
+    number: int
+    fingerprint: list[float] | None = None
+    # What was logged of it, by step and key.
+    keys: tuple[tuple[int, str], ...] = ()
+
+
+class Tracker:
+    def __init__(
+        self,
+        quantities: list[Quantity],
+        default_schedule: Schedule,
+        parameters: TrackedParameters,
+        recorder: Recorder,
+        loss_scale: LossScale,
+        engines: Engines,
+        journal: Journal,
+    ) -> None:
+        self.optimizer: Optimizer = None
+        self.awaited: AwaitedUpdate | SavedUpdate | None = None
+        self._quantities, self._default_schedule = quantities, default_schedule
+        self._parameters, self._recorder, self._loss_scale = parameters, recorder, loss_scale
+        self._engines, self._journal = engines, journal
+        self._open: _OpenStep | None = None
+        self._finished: _FinishedStep | None = None
+        self._in_block = False
+
+    @contextmanager
+    def block(self, number: int, info: Info, last: bool) -> Iterator[None]:
+        if self._in_block:
+            raise RuntimeError("`with cockpit(step):` cannot be nested in itself")
+        if self._open is not None and self._open.number != number:
+            self._finish(self._open)  # the last window of an epoch may end without last=True
+        if self._finished is not None and number <= self._finished.number:
+            self._enter_again(number, self._finished)
+            yield
+            return
+        step = self._open or self._begin(number)
+        around = step.captured and partial(step.captured.backward, info, last)
+        self._in_block = True
+        try:
+            with BackwardWatcher(around) if around else nullcontext():
+                yield
+        except BaseException:
+            self._abandon(step)
+            raise
+        finally:
+            self._in_block = False
+        step.blocks += 1
+        if last:
+            self._finish(step)
+
+    def close(self) -> None:
+        try:
+            if self._open is not None and self._open.blocks and not self._in_block:
+                self._finish(self._open)
+            if self.awaited is not None:
+                results, crossing = self.awaited.settle(if_moved=True)
+                for key in crossing.starts if crossing else ():
+                    results.skip(key, Skip("training ended before the next step", expected=True))
+                self._journal.report(results)
+        finally:
+            self._open = self.awaited = None
+            self._recorder.close()
+
+    def rewind(self, awaited: SavedUpdate | None) -> None:
+        """Continue from a checkpoint, whose step may lie before the present one."""
+        self._open, self._finished, self.awaited = None, None, awaited
+        self._recorder.armed = True
+
+    def _due(self, number: int) -> list[Quantity]:
+        return [q for q in self._quantities if (q.schedule or self._default_schedule)(number)]
+
+    def _begin(self, number: int) -> _OpenStep:
+        step = _OpenStep(number, self._due(number))
+        self._parameters.refresh()
+        self._parameters.remember_initial()
+        self._journal.begin(number, self._parameters.describe())
+        results = self._settle_update(step)
+        wanted = Wanted()
+        for quantity in (*step.due, *self._crossing_quantities(step)):
+            wanted |= quantity.wants
+        if step.due or step.crossing:
+            step.captured = CapturedStep(
+                number,
+                self._parameters,
+                self._recorder,
+                self._loss_scale,
+                wanted,
+                self._engines.planner,
+            )
+        self._recorder.armed = wanted.replay
+        self._open = step
+        self._journal.report(*results)
+        return step
+
+    def _settle_update(self, step: _OpenStep) -> list[Results]:
+        awaited, self.awaited = self.awaited, None
+        if awaited is None or awaited.step >= step.number:
+            return []
+        if step.number != awaited.step + 1:
+            reason = (
+                "the update ends at the next step, which Cockpit did not see; number the steps "
+            )
+            reason += "0, 1, 2, ... and enter `with cockpit(step):` for each"
+            return [skipped(awaited.step, awaited.keys, Skip(reason))]
+        results, crossing = awaited.settle()
+        if crossing is not None and crossing.names != list(self._parameters.by_name):
+            for key in crossing.starts:
+                results.skip(key, Skip("the tracked parameters changed", expected=True))
+        else:
+            step.crossing = crossing
+        return [results]
+
+    def _crossing_quantities(self, step: _OpenStep) -> list[TwoStepQuantity]:
+        keys = step.crossing.starts if step.crossing else ()
+        return [q for q in self._quantities if isinstance(q, TwoStepQuantity) and q.key in keys]
+
+    def _finish(self, step: _OpenStep) -> None:
+        stride = step.number - self._finished.number if self._finished else 1
+        self._open, self._finished = None, _FinishedStep(step.number)
+        results: list[Results] = []
+        try:
+            if step.captured is not None:
+                with undisturbed(step.captured.devices):
+                    results = self._measure(step, step.captured)
+                    self._finished.fingerprint = fingerprint(step.captured.weights)
+                keys = [(r.step, key) for r in results for key in r.values]
+                keys += [(step.number, q.key) for q in step.due if follows_update(q)]
+                self._finished.keys = tuple(keys)
+        finally:
+            self._recorder.end_step()
+            self._recorder.armed = self.awaited is not None or self._foresee(step.number + stride)
+        self._journal.report(*results)
+
+    def _measure(self, step: _OpenStep, captured: CapturedStep) -> list[Results]:
+        captured.keep_weights()
+        if step.interrupted:
+            captured.problem = Skip("an exception interrupted one of the step's micro-batches")
+        if not captured.parameters:
+            captured.problem = Skip("none of the tracked parameters is trainable")
+        answers, ends = Answers(captured, self._engines), self._crossing_quantities(step)
+        along = (
+            [n for q in ends for n in q.needs_along(step.crossing.update)] if step.crossing else []
+        )
+        now = [quantity for quantity in step.due if not follows_update(quantity)]
+        results = [evaluate_step(answers, now, self.optimizer, along)]
+        if step.crossing is not None:
+            results.insert(0, evaluate_crossing(answers, ends, self.optimizer, step.crossing))
+        if step.due:
+            self._log_learning_rates(step.number)
+        if later := [quantity for quantity in step.due if follows_update(quantity)]:
+            self.awaited = AwaitedUpdate(answers, later, self.optimizer)
+        answers.rest()
+        return results
+
+    def _foresee(self, number: int) -> bool:
+        try:
+            return any(quantity.wants.replay for quantity in self._due(number))
+        except Exception:
+            return True  # a schedule need not know of a step that may never come
+
+    def _log_learning_rates(self, number: int) -> None:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        logged = self._journal.log.metrics.get(number, {})
+        rates = {
+            f"learning_rate_{i}" if i else "learning_rate": float(group["lr"])
+            for i, group in enumerate(groups)
+            if group.get("lr") is not None
+        }
+        if rates := {name: rate for name, rate in rates.items() if name not in logged}:
+            self._journal.add({"step": number, "metrics": rates})
+
+    def _abandon(self, step: _OpenStep) -> None:
+        """After an exception the user may try the step again, as on running out of memory."""
+        if step.captured is not None:
+            step.captured.forget()
+        step.interrupted = step.blocks > 0
+
+    def _enter_again(self, number: int, finished: _FinishedStep) -> None:
+        if number < finished.number:
+            self._journal.warn(
+                "steps go back",
+                f"Step {number} comes after step {finished.number}, so Cockpit measures nothing. "
+                "Count steps over the whole run, not per epoch.",
+            )
+        elif finished.keys and finished.fingerprint is not None:
+            with torch.no_grad():
+                moved = fingerprint(self._parameters.by_name.values()) != finished.fingerprint
+            keys, finished.keys = finished.keys, ()
+            if moved:
+                return
+            for step, key in keys:
+                if key not in _WHOLE_WITHOUT_SAMPLES and not key.endswith("edges"):
+                    self._journal.add({"step": step, "notes": {key: {"method": ["partial"]}}})
+            self._journal.warn(
+                "entered twice",
+                f"Step {number} was entered again before the parameters moved, so its values cover "
+                "only the first backward pass. To accumulate gradients, pass last=False for every "
+                "micro-batch but the last.",
+            )
+
+
+_WHOLE_WITHOUT_SAMPLES = ("time", "params", "d2init", "update_size", "update_ratio")

@@ -1,0 +1,85 @@
+"""Carry the quantities that follow an update from their step to the next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cockpit.capture.step import undisturbed
+from cockpit.engines.answers import Answers
+from cockpit.engines.needs import Direction
+from cockpit.engines.notes import Note
+from cockpit.errors import Skip
+from cockpit.quantities.base import Quantity
+from cockpit.tracking.evaluation import Crossing, Optimizer, Start, evaluate_update
+from cockpit.tracking.journal import Results
+from cockpit.vectors import Vector
+
+Settled = tuple[Results, Crossing | None]
+
+
+def skipped(step: int, keys: Sequence[str], reason: Exception) -> Results:
+    results = Results(step)
+    for key in keys:
+        results.skip(key, reason)
+    return results
+
+
+class AwaitedUpdate:
+    """A tracked step whose parameters have yet to move."""
+
+    def __init__(self, answers: Answers, quantities: list[Quantity], optimizer: Optimizer) -> None:
+        self._answers, self._quantities, self._optimizer = answers, quantities, optimizer
+        self.step, self.keys = answers.step.number, [quantity.key for quantity in quantities]
+
+    def settle(self, *, if_moved: bool = False) -> Settled:
+        """Measure the update as it stands now. With `if_moved`, none yet is no update of zero."""
+        captured = self._answers.step
+        try:
+            with undisturbed(captured.devices):
+                update = captured.update()
+                if if_moved and update.norm == 0:
+                    raise Skip("training ended before the update", expected=True)
+                return evaluate_update(
+                    self._answers, self._quantities, self._optimizer, Direction(update)
+                )
+        except Exception as error:
+            return skipped(self.step, self.keys, error), None
+        finally:
+            self._answers.rest()
+
+    def state_dict(self) -> dict[str, Any]:
+        return _as_state(*self.settle(if_moved=True))
+
+
+class SavedUpdate:
+    """An update that was measured for a checkpoint."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self.step: int = state["step"]
+        self.keys: list[str] = [*state["values"], *state["starts"]]
+
+    def settle(self, *, if_moved: bool = False) -> Settled:
+        state = self._state
+        starts = {
+            key: Start(measured, Note(frozenset(methods), stderr))
+            for key, (measured, methods, stderr) in state["starts"].items()
+        }
+        crossing = Crossing(self.step, state["names"], Direction(Vector(state["update"])), starts)
+        return Results(self.step, state["values"], state["notes"]), crossing if starts else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+
+def _as_state(results: Results, crossing: Crossing | None) -> dict[str, Any]:
+    starts = crossing.starts if crossing else {}
+    return {
+        "step": results.step,
+        "values": results.values,
+        "notes": results.notes,
+        "names": crossing.names if crossing else [],
+        "update": list(crossing.update.vector) if crossing else [],
+        "starts": {
+            k: [s.measured, sorted(s.note.methods), s.note.stderr] for k, s in starts.items()
+        },
+    }

@@ -1,0 +1,125 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.harness import Case, classes
+from tests.measuring.cases.parts import Net, mlp, tokens, weight
+
+
+def _time_first_tagging(length, size):
+    def losses(m, x, y):
+        return F.cross_entropy(m(x).permute(1, 2, 0), y.T, reduction="none").mean(1)
+
+    def loss(m, x, y):
+        return F.cross_entropy(m(x).view(-1, 3), y.view(-1))
+
+    model = Net(lambda m, x: m.out(m.rnn(x)[0]), rnn=nn.LSTM(4, 2), out=nn.Linear(2, 3))
+    return Case(
+        model,
+        lambda: (torch.randn(length, size, 4), torch.randint(3, (length, size))),
+        losses,
+        loss,
+    )
+
+
+def time_first():
+    return _time_first_tagging(3, 5)
+
+
+def time_first_with_as_many_steps_as_samples():
+    return _time_first_tagging(4, 4)
+
+
+def time_first_attention_with_as_many_steps_as_samples():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0)
+    model = Net(lambda m, x: m.out(m.layer(m.table(x)).mean(0)), layer=layer)
+    model.table, model.out = nn.Embedding(7, 4), nn.Linear(4, 3)
+    return Case(model, tokens(4, 4))
+
+
+def transposed_inside_with_as_many_steps_as_samples():
+    model = Net(lambda m, x: m.out(m.a(x.transpose(0, 1)).tanh().mean(0)))
+    model.a, model.out = nn.Linear(4, 4), nn.Linear(4, 3)
+    return Case(model, classes(4, 4, 4))
+
+
+def layers_on_flattened_tokens():
+    model = Net(lambda m, x: m.net(x.flatten(0, 1)).view(len(x), -1, 3).mean(1), net=mlp())
+    return Case(model, classes(5, 3, 4))
+
+
+def output_of_flattened_tokens():
+    def losses(m, x, y):
+        return F.cross_entropy(m(x), y.flatten(), reduction="none").view(y.shape).mean(1)
+
+    model = Net(lambda m, x: m.net(x.flatten(0, 1)), net=mlp())
+    return Case(model, lambda: (torch.randn(5, 3, 4), torch.randint(3, (5, 3))), losses)
+
+
+def flattened_before_the_model():
+    def losses(m, x, y):
+        return F.cross_entropy(m(x.flatten(0, 1)), y.flatten(), reduction="none").view(5, 3).mean(1)
+
+    return Case(
+        mlp(),
+        lambda: (torch.randn(5, 3, 4), torch.randint(3, (5, 3))),
+        losses,
+        info=lambda *_: {"batch_size": 5},
+    )
+
+
+def convolution_on_frames():
+    def forward(m, x):
+        return m.out(m.conv(x.flatten(0, 1)).tanh().view(len(x), -1))
+
+    model = Net(forward, conv=nn.Conv1d(2, 2, 3), out=nn.Linear(12, 3))
+    return Case(model, classes(5, 3, 2, 4))
+
+
+def _with_positions(position, length, **parts):
+    model = Net(lambda m, x: m.out((m.table(x) + position(m, x.shape[1])).tanh().mean(1)), **parts)
+    model.table, model.out = nn.Embedding(7, 4), nn.Linear(4, 3)
+    return Case(model, tokens(4, length))
+
+
+def position_table_with_as_many_steps_as_samples():
+    return _with_positions(lambda m, t: m.places(torch.arange(t)), 4, places=nn.Embedding(6, 4))
+
+
+def position_table_with_a_leading_one():
+    return _with_positions(
+        lambda m, t: m.places(torch.arange(t)[None]), 3, places=nn.Embedding(6, 4)
+    )
+
+
+def position_parameter():
+    return _with_positions(lambda m, t: m.places, 4, places=weight(4, 4))
+
+
+def sliced_position_parameter():
+    return _with_positions(lambda m, t: m.places[:, :t], 3, places=weight(1, 6, 4))
+
+
+def class_tokens():
+    def forward(m, x):
+        tokens = [m.first.expand(len(x), -1, -1), x, m.last.repeat(len(x), 1, 1)]
+        return m.net(torch.cat(tokens, 1)).prod(1)
+
+    model = Net(forward, net=mlp(), first=weight(1, 1, 4), last=weight(1, 1, 4))
+    return Case(model, classes(5, 2, 4))
+
+
+def short_last_batch():
+    sizes = iter([6, 6, 2])
+    return Case(mlp(), lambda: classes(next(sizes), 4)())
+
+
+def changing_sequence_length():
+    lengths = iter([5, 3, 2])
+    model = Net(lambda m, x: m.net(x).mean(1), net=mlp())
+    return Case(model, lambda: classes(5, next(lengths), 4)())
+
+
+def as_many_samples_as_features_and_classes():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    return Case(model, classes(4, 4, count=4), diagonal=True)
