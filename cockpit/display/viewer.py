@@ -61,8 +61,11 @@ class ScreenWindow:
             return
         width, height = page_size(self.screen)
         dpi = _dpi(self.screen, pixels)
+        # With its manager in reach, a new resolution would make the figure resize the window.
+        manager, canvas.manager = canvas.manager, None
         self.figure.set_dpi(dpi)
-        inches = (max(pixels[0] / dpi, width), max(pixels[1] / dpi, height))
+        canvas.manager = manager
+        inches = (max((pixels[0] + 0.01) / dpi, width), max((pixels[1] + 0.01) / dpi, height))
         self.figure.set_size_inches(inches, forward=False)
         self.figure.show_screen(self.screen)
         canvas.draw()

@@ -14,7 +14,7 @@ def number(value: float, digits: int = 3) -> str:
     if math.isinf(value):
         return sign + "∞"
     mantissa, exponent = f"{size:.{digits - 1}e}".split("e")
-    if 3 <= int(exponent) < 6:
+    if min(digits, 3) <= int(exponent) < 6:
         return f"{sign}{size:,.0f}"
     if -3 <= int(exponent) < 3:
         return f"{sign}{size:.{digits}g}"

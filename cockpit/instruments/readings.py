@@ -69,6 +69,11 @@ class Readings:
         return [key for key in self._columns if key in self]
 
     @property
+    def skipped_keys(self) -> list[str]:
+        """The keys that were skipped, and never measured."""
+        return [key for key in self._notes if key not in self and self.skip_reason(key)]
+
+    @property
     def steps(self) -> list[int]:
         """The steps that have a value or a metric."""
         return self._steps[: bisect_right(self._steps, self._last)]

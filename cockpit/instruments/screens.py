@@ -141,7 +141,7 @@ def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], 
         (Heading("Activations", INK), activations or tracked(_ACTIVATIONS[:1])),
     ]
     plan = _flow(groups)
-    footnotes = _absences(run)
+    footnotes = _absences(run, own)
     if left_out := unclaimed[_MOST_UNCLAIMED:]:
         footnotes.append(f"Also in the log: {', '.join(i.title for i in left_out)}.")
     return [*plan, *_tensor_histograms(run)], footnotes
@@ -191,13 +191,8 @@ def _tensor_histograms(run: Readings) -> list[_Slots]:
 
 def _unclaimed(run: Readings, own: Sequence[Instrument]) -> list[Instrument]:
     """An instrument for each numeric key that no other instrument shows."""
-    standing: list[Instrument] = [_LOSS, _ACCURACY, _TRAJECTORY, *_OPTIONAL.values(), *own]
-    standing += [instrument for row in _PRIMARY for instrument in row]
-    claimed = {key for i in standing for key in i.keys} | set(_LEARNING_RATE.shown_keys(run))
     instruments: list[Instrument] = []
-    for key in run.logged_keys:
-        if key in claimed or _BOOKKEEPING.fullmatch(key):
-            continue
+    for key in _without_instrument(run.logged_keys, run, own):
         if run.series(key):
             instruments.append(SeriesInstrument(key))
         elif (last := as_numbers(run.column(key)[1][-1])) is not None and last.ndim == 1:
@@ -205,8 +200,17 @@ def _unclaimed(run: Readings, own: Sequence[Instrument]) -> list[Instrument]:
     return instruments
 
 
-def _absences(run: Readings) -> list[str]:
+def _without_instrument(keys: list[str], run: Readings, own: Sequence[Instrument]) -> list[str]:
+    standing: list[Instrument] = [_LOSS, _ACCURACY, _TRAJECTORY, *_OPTIONAL.values(), *own]
+    standing += [instrument for row in _PRIMARY for instrument in row]
+    claimed = {key for i in standing for key in i.keys} | set(_LEARNING_RATE.shown_keys(run))
+    return [key for key in keys if key not in claimed and not _BOOKKEEPING.fullmatch(key)]
+
+
+def _absences(run: Readings, own: Sequence[Instrument]) -> list[str]:
     absent = {name: i.keys[0] for name, i in _OPTIONAL.items() if i.keys[0] not in run}
+    others = _without_instrument(run.skipped_keys, run, own)[:_MOST_UNCLAIMED]
+    absent |= {key: key for key in others}
     reasons = {name: run.skip_reason(key) for name, key in absent.items()}
     notes = [f"{name} was skipped: {reason}" for name, reason in reasons.items() if reason]
     if untracked := [name for name, reason in reasons.items() if not reason]:

@@ -148,12 +148,13 @@ def test_each_parameter_group_has_its_learning_rate():
 
 def test_the_secondary_screen_holds_only_what_was_tracked():
     values = {0: {"cabs": 8.0, "time": 1e9, "mine": [1.0, 2.0]}}
-    notes = {0: {"stability": {"skipped": "unknown optimizer"}}}
+    notes = {0: {"stability": {"skipped": "unknown optimizer"}, "theirs": {"skipped": "no labels"}}}
     log = log_of(values, {0: {"bleu": 0.3, "phase": "warm-up"}}, notes)
     screen = prepare_screen("secondary", Readings(log))
     assert [panel.title for panel in screen.panels] == ["bleu", "mine", "CABS"]
     assert screen.footnotes[0] == "Stability was skipped: unknown optimizer"
-    assert "MeanGSNR" in screen.footnotes[1]
+    assert screen.footnotes[1] == "theirs was skipped: no labels"
+    assert "MeanGSNR" in screen.footnotes[2]
 
 
 def test_two_parameters_give_a_path_through_their_plane():
@@ -208,3 +209,7 @@ def test_a_faulty_instrument_reports_in_its_own_place(prepare, cause):
 )
 def test_numbers_read_well(value, text):
     assert number(value) == text
+
+
+def test_few_digits_do_not_bring_an_exponent():
+    assert number(803, digits=2) == "803"

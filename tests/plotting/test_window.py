@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from PIL import ImageGrab
 
-from cockpit import CockpitPlotter
-from cockpit.instruments import Chart, Instrument
+from cockpit import CockpitPlotter, Log
+from cockpit.display.page import page_size
+from cockpit.instruments import Chart, Instrument, Readings, prepare_screen
 from tests.plotting.runs import full_run, series_log
 
 
@@ -56,6 +57,30 @@ def test_the_window_follows_a_log_in_memory_with_a_local_instrument(display, cap
     plotter.close()
     assert viewer.poll() is not None
     assert caplog.messages == []
+
+
+def test_the_page_follows_the_window_and_never_resizes_it(display):
+    script = """
+from cockpit import Log
+from cockpit.display.viewer import ScreenWindow
+from cockpit.instruments import Readings, prepare_screen
+window = ScreenWindow(prepare_screen("primary", Readings(Log())))
+canvas = window.figure.canvas
+canvas.start_event_loop(0.2)
+canvas.manager.resize(700, 500)
+while round(window.figure.bbox.height) != 500:
+    canvas.start_event_loop(0.05)
+window.refresh()
+widget = canvas.get_tk_widget()
+print(widget["height"], round(window.figure.bbox.height), *window.figure.get_size_inches())
+"""
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    requested, drawn, *inches = map(float, result.stdout.split())
+    assert requested == drawn == 500
+    designed = page_size(prepare_screen("primary", Readings(Log())))
+    assert min(np.divide(inches, designed)) == pytest.approx(1, abs=1e-3)
 
 
 def test_a_frozen_or_killed_window_never_holds_up_the_caller(display, caplog):
