@@ -69,7 +69,8 @@ def _heatmap(run: Readings, layers: list[Series]) -> Heatmap:
         values = np.where(np.isnan(series.values), np.inf, series.values)
         low, high = np.minimum.reduceat(values, firsts), np.maximum.reduceat(values, firsts)
         cells[filled, row] = np.where(-low > high, low, high)
-    last_width = steps[-1] - steps[-2] if len(steps) > 1 else 1.0
-    return Heatmap(
-        np.append(starts, steps[-1] + last_width), np.arange(-0.5, len(layers), dtype=float), cells
-    )
+    # Cells are centred on their steps, or the latest would fall off the end of the axis.
+    reach = (steps[-1] - steps[0]) / (2 * len(steps) - 2) if len(steps) > 1 else 0.5
+    borders = (starts[1:] + steps[np.searchsorted(steps, starts[1:]) - 1]) / 2
+    edges = np.concatenate([[steps[0] - reach], borders, [steps[-1] + reach]])
+    return Heatmap(edges, np.arange(-0.5, len(layers), dtype=float), cells)

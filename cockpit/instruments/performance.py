@@ -12,7 +12,7 @@ from cockpit.instruments.instrument import Instrument
 from cockpit.instruments.labels import number
 from cockpit.instruments.layer_chart import layer_chart
 from cockpit.instruments.marks import Dash, Mark
-from cockpit.instruments.palette import BLUE, GREEN, INK, ORANGE, SILVER
+from cockpit.instruments.palette import BLUE, GREEN, GREY, INK, ORANGE, SILVER
 from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series
 
@@ -65,7 +65,9 @@ class LossGauge(Instrument):
         batches, splits = run.series("mini_batch_loss"), _by_split(run, "loss")
         if not batches and not splits:
             raise self.unreadable()
-        marks = batches.marks(SILVER if splits else INK, "mini-batch") if batches else []
+        marks = (
+            batches.marks(SILVER if "train" in splits else GREY, "mini-batch") if batches else []
+        )
         if batches:
             readout = f"mini-batch {batches.readout}"
         else:
