@@ -127,6 +127,15 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+@contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """Those that are registered inside are gone afterwards."""
+    with ExitStack() as stack:
+        for name in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS):
+            stack.enter_context(replaced(torch_module, f"_global{name}", OrderedDict()))
+        yield
+
+
 class _RunDirectly:
     @staticmethod
     def apply(function: Callable[..., Any], _preserve_rng: bool, *args: Any) -> Any:
@@ -149,8 +158,7 @@ def sandbox(state: ModuleState, stand_ins: StandIns, *, user_hooks: bool = False
                 guarded.update(module.modules())
                 stack.enter_context(ModuleState(module).applied(stand_ins, user_hooks=user_hooks))
 
-        for name in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS):
-            stack.enter_context(replaced(torch_module, f"_global{name}", OrderedDict()))
+        stack.enter_context(without_global_hooks())
         torch_module.register_module_forward_pre_hook(guard_stranger)
 
         # A checkpoint would run the modules again in a backward pass, after their state is back.

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cockpit.capture.recorder import eager_module
+from cockpit.capture.compiled import eager_module
 from cockpit.vectors import Vector
 
 Selector = str | nn.Module | Tensor

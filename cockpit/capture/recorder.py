@@ -8,17 +8,15 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from cockpit.capture.calls import Call, Label, LossCall, Output, autocast_dtypes, output_edge
+from cockpit.capture.compiled import WatchedCompiledCall, eager_module, wrappers_of
 from cockpit.capture.graph import CHECKPOINT, Edge, Node, anchor
 from cockpit.capture.hooks import Hook
 from cockpit.capture.trees import tensors_in
 
-
-def eager_module(model: nn.Module) -> nn.Module:
-    """The module inside a `torch.compile` wrapper."""
-    return model._modules.get("_orig_mod") or model
+Handle = RemovableHandle | WatchedCompiledCall
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
+def _remove(handles: list[Handle]) -> None:
     while handles:
         handles.pop().remove()
 
@@ -41,8 +39,9 @@ class Recorder:
         self._labels: weakref.WeakSet[Label] = weakref.WeakSet()
         self._open: tuple[nn.Module, Call | None] | None = None
         self._saw_model = False
-        self._handles: list[RemovableHandle] = []
-        self._part_handles: list[RemovableHandle] = []
+        self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._handles: list[Handle] = []
+        self._part_handles: list[Handle] = []
         weakref.finalize(self, _remove, self._handles)
         weakref.finalize(self, _remove, self._part_handles)
 
@@ -51,13 +50,27 @@ class Recorder:
         self._replayable = not any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
         if self._replayable:
             self._handles += self._watch(model)
-            self._watch_parts()
+            if not self.watch_compiled():
+                self._watch_parts()
         if isinstance(lossfunc, nn.Module) and not isinstance(lossfunc, torch.jit.ScriptModule):
             hook = Hook(lossfunc, self._after_loss)
             self._handles.append(lossfunc.register_forward_hook(hook, with_kwargs=True))
 
     def find_devices(self) -> list[torch.device]:
         return list({parameter.device for parameter in self.model.parameters()})
+
+    def watch_compiled(self) -> bool:
+        """Look for compiled forms of the model, and return whether there was a new one."""
+        if not self._replayable:
+            return False
+        wrappers = [wrapper for wrapper in wrappers_of(self.model) if wrapper not in self._wrappers]
+        for wrapper in wrappers:
+            self._wrappers.add(wrapper)
+            self._handles += self._watch(wrapper)
+        if in_place := WatchedCompiledCall.is_needed(self.model):
+            hooks = Hook(self.model, self._before_compiled), Hook(self.model, self._after)
+            self._handles.append(WatchedCompiledCall(self.model, *hooks))
+        return bool(wrappers) or in_place
 
     def output_at(self, edge: Edge) -> Output | None:
         label = edge.node.metadata.get(self._key)
@@ -87,7 +100,7 @@ class Recorder:
         _remove(self._handles)
         _remove(self._part_handles)
 
-    def _watch(self, module: nn.Module) -> list[RemovableHandle]:
+    def _watch(self, module: nn.Module) -> list[Handle]:
         # Innermost on both sides: what the user's own hooks do is not part of the call.
         return [
             module.register_forward_pre_hook(Hook(module, self._before), with_kwargs=True),
@@ -105,10 +118,18 @@ class Recorder:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module is self.model:
-            self._saw_model = True
             _remove(self._part_handles)
-        elif self._open is not None:
-            return
+        if module is self.model or module in self._wrappers:
+            self._before_compiled(module, args, kwargs)
+        elif self._open is None:
+            self._open_call(module, args, kwargs)
+
+    def _before_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        # The hooks on the parts stay: taking them away would make the model compile again.
+        self._saw_model = True
+        self._open_call(module, args, kwargs)
+
+    def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         call = None
         if torch.is_grad_enabled() and not _in_backward_pass():
             call = self._start_call(module, (args, kwargs))

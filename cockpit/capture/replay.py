@@ -38,11 +38,7 @@ class Replay:
 
     def __init__(self, step: CapturedStep, batch: MicroBatch) -> None:
         self.batch = batch
-        self.stand_ins: dict[int, Tensor] = {
-            id(parameter): nn.Parameter(parameter.detach(), parameter.requires_grad)
-            for parameter in step.model.parameters()
-            if not nn.parameter.is_lazy(parameter)
-        }
+        self.stand_ins = dict(step.untracked_weights)
         self.weights: list[Tensor] = [
             nn.Parameter(weight, position in batch.sketches)
             for position, weight in enumerate(step.weights)

@@ -21,7 +21,8 @@ class Cut(NamedTuple):
 
 def reads_data(node: Node) -> bool:
     """Whether an operation's result takes its shape from an operand that needs no gradient."""
-    if node.name().startswith(_LOOKUPS):
+    # TorchScript's fused nodes have no edge at all for such an operand.
+    if node.name().startswith(_LOOKUPS) or node.name().endswith("DifferentiableGraphBackward"):
         return True
     if all(source is not None for source, _ in node.next_functions):
         return False

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, autocast
 from cockpit.capture.closure import frozen
@@ -23,7 +23,7 @@ from cockpit.capture.reader import GraphReader
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sample_losses import read_loss_parts
 from cockpit.capture.watcher import differentiated
-from cockpit.errors import CockpitWarning
+from cockpit.errors import CockpitWarning, Skip
 from cockpit.vectors import Vector, wide
 
 
@@ -78,6 +78,7 @@ class CapturedStep:
         self.model, self.devices = recorder.model, recorder.find_devices()
         self.batches: list[MicroBatch] = []
         self.weights = Vector()
+        self.untracked_weights: dict[int, Tensor] = {}
         self.scale = 1.0
         # Why the loss and gradient of this step are not known.
         self.problem: Exception | None = None
@@ -92,6 +93,19 @@ class CapturedStep:
     def keep_weights(self) -> None:
         if not self.weights:
             self.weights = Vector(parameter.detach().clone() for parameter in self.parameters)
+            if self.wanted.replay:
+                self._keep_untracked_weights()
+
+    def _keep_untracked_weights(self) -> None:
+        """A replay after the update needs them too. Frozen ones need no copy."""
+        tracked = set(map(id, self.parameters))
+        self.untracked_weights = {
+            id(p): nn.Parameter(
+                p.detach().clone() if p.requires_grad else p.detach(), p.requires_grad
+            )
+            for p in self.model.parameters()
+            if id(p) not in tracked and not nn.parameter.is_lazy(p)
+        }
 
     def forget(self) -> None:
         self.batches, self.weights, self.problem, self._sums = [], Vector(), None, {}
@@ -168,6 +182,9 @@ class CapturedStep:
             builder.add(root, 1 / self.scale)
         except Exception as error:
             batch.problem = error
+            if batch.compiled and self._recorder.watch_compiled():
+                reason = "the model was compiled after Cockpit was made, and is seen from now on"
+                batch.problem = Skip(f"{reason}; compile first to have this step too")
         if self.wanted.sample_losses and batch.loss_parts is not None:
             try:
                 parts = read_loss_parts(root, 1 / self.scale, reader)

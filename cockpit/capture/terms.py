@@ -1,5 +1,6 @@
 """Recognise the terms of a loss: PyTorch's own loss functions, and calls of the user's module."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +11,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cockpit.capture.calls import LossCall, autocast
-from cockpit.capture.graph import RESHAPES, Edge, Node, edge_of, inputs_of, operand, signed, walk
+from cockpit.capture.graph import (
+    RESHAPES,
+    Edge,
+    Node,
+    edge_of,
+    inputs_of,
+    operand,
+    pull,
+    signed,
+    walk,
+)
 from cockpit.capture.module_state import ModuleState, sandbox
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.vectors import wide
 
-_NO_REDUCTION, _MEAN = 0, 1
+_HOLE = torch.empty(0)  # marks the prediction's place among a loss module's arguments
+_MEAN = 1
+_LINEAR = (
+    "Mean",
+    "Sum",
+    "Mul",
+    "Neg",
+    "Slice",
+    "Select",
+    "Index",
+    "MaskedSelect",
+    "Transpose",
+    "T",
+)
 _ELEMENTWISE: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "NllLossBackward0": (F.nll_loss, ("weight", "ignore_index")),
     "NllLoss2DBackward0": (F.nll_loss, ("weight", "ignore_index")),
@@ -71,37 +95,49 @@ def _linear_operands(edge: Edge) -> Iterator[tuple[Edge, float]]:
         yield operands[0], 1.0
 
 
-def _below_reduction(edge: Edge) -> tuple[Edge, bool] | None:
-    """For `x.mean()` and `x.sum()`: x, and whether it is the mean."""
-    name = edge.node.name()
-    if name not in ("MeanBackward0", "SumBackward0"):
-        return None
-    return operand(edge.node, 0), name == "MeanBackward0"
+def _is_linear(node: Node) -> bool:
+    """Whether the node is a linear function of its one trainable operand."""
+    name, operands = node.name(), inputs_of(node)
+    if name.startswith("DivBackward"):
+        return operands == [operand(node, 0)]
+    return len(operands) == 1 and (name in RESHAPES or name.partition("Backward")[0] in _LINEAR)
+
+
+def _reduction(top: Edge, is_loss: Callable[[Edge], bool]) -> tuple[Edge, Tensor | float] | None:
+    """The loss function below means, sums and masks, and the weight that they give its elements."""
+    edge = top
+    while not is_loss(edge):
+        if not _is_linear(edge.node):
+            return None
+        (edge,) = inputs_of(edge.node)
+    if edge == top:
+        return edge, 1.0
+    with torch.no_grad():
+        weights = wide(pull([(top, top.filled(1))], {edge})[edge])
+    first = weights.flatten()[:1]
+    return edge, float(first) if len(first) and bool((weights == first).all()) else weights
+
+
+def _total(values: Tensor, weights: Tensor | float) -> Tensor:
+    return values.sum() * weights if isinstance(weights, float) else (values * weights).sum()
 
 
 def builtin_term(edge: Edge) -> tuple[Term, Tensor] | None:
     """The term that a node of one of PyTorch's losses computed, and its prediction."""
-    node, outer_mean = edge.node, False
-    if below := _below_reduction(edge):
-        node, outer_mean = below[0].node, below[1]
-        while node.name() in RESHAPES:
-            node = operand(node, 0).node
-    if node.name() not in _ELEMENTWISE or inputs_of(node) != [operand(node, 0)]:
+    found = _reduction(edge, lambda below: below.node.name() in _ELEMENTWISE)
+    if found is None or inputs_of(found[0].node) != [operand(found[0].node, 0)]:
         return None
+    (node, _), weights = found
     function, option_names = _ELEMENTWISE[node.name()]
     options = {name: _saved(node, name) for name in ("target", *option_names)}
     elementwise = partial(function, reduction="none", **options)
-    prediction, count = node._saved_self, 1.0
-    if node._saved_reduction == _MEAN and function is F.nll_loss:
-        count = float(node._saved_total_weight)
-    elif node._saved_reduction == _MEAN or (outer_mean and node._saved_reduction == _NO_REDUCTION):
-        count = options["target"].numel()
-    factor = 1 / count if count else float("nan")
-
-    def parts(x: Tensor) -> Tensor:
-        return wide(elementwise(x)) * factor
-
-    return Term(lambda x: wide(elementwise(x)).sum() * factor, parts), prediction
+    if node._saved_reduction == _MEAN:
+        count = node._saved_total_weight if function is F.nll_loss else options["target"].numel()
+        weights = weights / float(count) if count else math.nan
+    term = Term(
+        lambda x: _total(wide(elementwise(x)), weights), lambda x: wide(elementwise(x)) * weights
+    )
+    return term, node._saved_self
 
 
 def _saved(node: Node, name: str) -> Any:
@@ -115,24 +151,22 @@ def module_term(
     edge: Edge, loss_at: Callable[[Edge], LossCall | None]
 ) -> tuple[Term, Tensor] | None:
     """The term that the user's loss module computed, and its prediction."""
-    reduce: Callable[[Tensor], Tensor] = torch.sum
-    call = loss_at(edge)
-    if call is None and (below := _below_reduction(edge)):
-        call, reduce = loss_at(below[0]), torch.mean if below[1] else torch.sum
-    if call is None:
+    found = _reduction(edge, lambda below: loss_at(below) is not None)
+    if found is None or (call := loss_at(found[0])) is None:
         return None
     predictions = [tensor for tensor in tensors_in(call.arguments) if tensor.requires_grad]
     if len(predictions) != 1:
         return None
-    loss = _ModuleLoss(call, reduce)
+    loss = _ModuleLoss(call, found[1])
     return Term(loss.value, loss.parts), predictions[0]
 
 
 class _ModuleLoss:
-    def __init__(self, call: LossCall, reduce: Callable[[Tensor], Tensor]) -> None:
-        self._module, self._autocast, self._reduce = call.module, call.autocast, reduce
+    def __init__(self, call: LossCall, weights: Tensor | float) -> None:
+        self._module, self._autocast, self._weights = call.module, call.autocast, weights
         self._state = ModuleState(call.module)
-        self._recorded = reduce(wide(call.value))
+        self._unreduced = call.value.numel() > 1
+        self._recorded = _total(wide(call.value), weights)
         self._arguments = map_tensors(
             call.arguments, lambda t: _HOLE if t.requires_grad else t.clone()
         )
@@ -149,9 +183,11 @@ class _ModuleLoss:
             return wide(self._module(*args, **kwargs))
 
     def value(self, prediction: Tensor) -> Tensor:
-        return self._reduce(self._run(prediction))
+        return _total(self._run(prediction), self._weights)
 
     def parts(self, prediction: Tensor) -> Tensor | None:
+        if self._unreduced:
+            return self._run(prediction) * self._weights
         if isinstance(getattr(self._module, "reduction", None), str):
             parts = self._run(prediction, reduction="none")
             if parts.ndim and parts.sum() != 0:
@@ -161,13 +197,10 @@ class _ModuleLoss:
             parts = torch.stack([self._run(prediction, n).sum() for n in range(len(prediction))])
         except Exception:
             return None  # the module cannot take a single row
-        for candidate in (parts / len(parts), parts):
+        for candidate in (parts * self._weights / len(parts), parts * self._weights):
             if torch.isclose(candidate.sum(), self._recorded, rtol=1e-4, atol=0):
                 return candidate
         return None
-
-
-_HOLE = torch.empty(0)
 
 
 def is_function_of(edge: Edge, prediction: Tensor) -> bool:

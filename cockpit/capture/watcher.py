@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward)
+Around = Callable[[Any, Any], AbstractContextManager[None]]
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -26,20 +28,30 @@ def differentiated(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         return sum(scalars[1:], scalars[0])
 
 
+def _backward(around: Around, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with around(args, kwargs):
+        return function(*args, **kwargs)
+
+
+@cache
+def _never_compiled() -> Callable[..., Any]:
+    return torch.compiler.disable(_backward)
+
+
 class BackwardWatcher(TorchFunctionMode):
-    """Runs each backward pass, untouched, inside the context that `around` returns."""
+    """Runs each backward pass, untouched, inside the context that `around` returns.
 
-    def __init__(self, around: Callable[..., AbstractContextManager[None]]) -> None:
+    It is active on steps that are not tracked too, since compiled code is specialised on it.
+    """
+
+    def __init__(self, around: Around | None) -> None:
         super().__init__()
-
-        def backward(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            with around(args, kwargs):
-                return function(*args, **kwargs)
-
-        compiler_loaded = "torch._dynamo" in sys.modules
-        self._backward = torch.compiler.disable(backward) if compiler_loaded else backward
+        self._around = around
+        self._backward = _never_compiled() if "torch._dynamo" in sys.modules else _backward
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.backward or func is torch.autograd.backward:
-            return self._backward(func, args, kwargs or {})
+        if (
+            func is Tensor.backward or func is torch.autograd.backward
+        ) and self._around is not None:
+            return self._backward(self._around, func, args, kwargs or {})
         return func(*args, **(kwargs or {}))

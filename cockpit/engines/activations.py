@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from cockpit.capture.recorder import eager_module
+from cockpit.capture.compiled import eager_module
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import Wanted
 from cockpit.capture.trees import tensors_in

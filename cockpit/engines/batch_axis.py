@@ -23,16 +23,21 @@ class Guess(NamedTuple):
     layouts: list[Layout]
     findings: Findings | None = None
     survey: Survey | None = None
+    samples_interact: bool = False
 
 
 def _guesses(replay: Replay) -> Iterator[Guess]:
     sizes = [*size_candidates(replay.batch), *(row.shape[0] for row in replay.rows[:1])]
+    tokens = sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]
     seen = []
     for source, size in enumerate(sizes):
         for time_first in (source == _SECOND_AXIS, source != _SECOND_AXIS) if size else ():
             fits = [possible_layouts(row.shape, size, time_first) for row in replay.rows]
             layouts = [layout for fit in fits if (layout := next(fit, None)) is not None]
-            if len(layouts) == len(fits) and (size, layouts) not in seen:
+            lengths = {row.shape[at.axis] for row, at in zip(replay.rows, layouts, strict=False)}
+            # Any divisor of the batch size keeps groups of samples apart, so few may be one.
+            plausible = source <= _FIRST_AXIS or lengths <= {size, tokens}
+            if len(layouts) == len(fits) and plausible and (size, layouts) not in seen:
                 seen.append((size, layouts))
                 yield Guess(source, size, time_first, layouts)
 
@@ -66,12 +71,14 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
     for guess in (guess for guess in guesses if guess.size > 1):
         findings = probe.run(guess.size, guess.layouts, guess.time_first)
         found = survey(replay, findings, guess.size)
-        guess = guess._replace(findings=findings, survey=found)
-        if not (found.unserved or found.mixes_samples):
-            return guess
-        tried.append((len(findings.mixed), len(tried), found.mixes_samples, guess))
-    *_, mixes_samples, best = min(tried)
+        meet = bool(found.scrambled) and probe.samples_meet_in(
+            found.scrambled, guess.size, guess.layouts
+        )
+        tried.append(guess._replace(findings=findings, survey=found, samples_interact=meet))
+        if not (found.unserved or found.scrambled):
+            return tried[-1]
+    best = min(tried, key=lambda guess: guess.samples_interact)
     # One sequence in a time-first model. Elsewhere a second axis of length 1 is a channel.
     single = [guess for guess in guesses if guess.size == 1 and guess.source == _SECOND_AXIS]
     time_first = any(getattr(m, "batch_first", True) is False for m in step.model.modules())
-    return single[0] if single and time_first and mixes_samples else best
+    return single[0] if single and time_first and best.samples_interact else best

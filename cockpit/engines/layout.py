@@ -49,5 +49,5 @@ def possible_layouts(shape: Sequence[int], batch_size: int, time_first: bool) ->
 
 
 def sample_weights(batch_size: int, generator: torch.Generator) -> Tensor:
-    """Unequal weights in random order. Powers of two scale a backward pass without rounding."""
-    return 2.0 ** (torch.randperm(batch_size, generator=generator) % 5 - 2)
+    """Unequal weights in random order. Powers of two up to 1 neither round nor overflow."""
+    return 2.0 ** (torch.randperm(batch_size, generator=generator) % 4 - 3)

@@ -5,7 +5,8 @@ scaled by a weight. A tensor keeps the samples apart along an axis if, slice by 
 gradient is its first times the owner's weight.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
 from cockpit.engines.layout import Layout, possible_layouts, sample_weights
 from cockpit.engines.row_passes import RowPasses, uses_batch_statistics
-from cockpit.vectors import wide
+from cockpit.errors import Skip
+from cockpit.vectors import dot, wide
 
 _CHANNELS = 1
 
@@ -48,9 +50,16 @@ class Probe:
     def __init__(self, replay: Replay, generator: torch.Generator) -> None:
         self._replay, self._generator = replay, generator
         self._first: dict[Edge, tuple[Tensor, list[Tensor]]] = {}
-        self._passes = RowPasses(replay, [self._noise_like(g) for g in replay.row_gradients])
-        with self._watching(self._record):
-            self._passes.whole()
+        # Of the real gradient's size, or less, so that float16 can hold it all the way down.
+        for size in (1, 2**-5, 2**-10):
+            self._first.clear()
+            noise = [self._noise_like(gradient).mul_(size) for gradient in replay.row_gradients]
+            self._passes = RowPasses(replay, noise)
+            with self._watching(self._record):
+                self._passes.whole()
+            if all(unit.isfinite() for unit, _ in self._first.values()):
+                return
+        raise Skip("the self-check overflowed; compute in bfloat16 or float32")
 
     def run(self, batch_size: int, rows: Sequence[Layout], time_first: bool) -> Findings:
         """Test one guess at where the samples are in the rows."""
@@ -74,11 +83,27 @@ class Probe:
             self._passes.weighted(weights, rows, findings.norm_layout)
         return findings
 
+    def samples_meet_in(
+        self, nodes: Collection[Node], batch_size: int, rows: Sequence[Layout]
+    ) -> bool:
+        """Whether some element at these nodes gets a gradient from both halves of the batch."""
+        reached: dict[Node, list[Tensor]] = {node: [] for node in nodes}
+
+        def note(node: Node, gradients: tuple[Any, ...]) -> None:
+            if node in reached and gradients[0] is not None:
+                reached[node].append(gradients[0] != 0)
+
+        half = torch.arange(batch_size) < batch_size // 2
+        with self._watching(note):
+            for weights in (half, ~half):
+                self._passes.weighted(weights, rows, lambda _: None)
+        return any(len(masks) == 2 and (masks[0] & masks[1]).any() for masks in reached.values())
+
     def _noise_like(self, gradient: Tensor) -> Tensor:
-        """Random, so that no sample is left out; of the real size, so that float16 holds it."""
+        """Random, so that no sample and no output is left out."""
         noise = torch.empty(gradient.shape).uniform_(-1, 1, generator=self._generator)
-        peak = gradient.abs().max()
-        return noise.to(gradient).mul_(torch.where(peak > 0, peak, 1))
+        typical = math.sqrt(float(dot(gradient, gradient)) / max(gradient.numel(), 1))
+        return noise.mul_(typical or 1).to(gradient)
 
     def _watching(self, hook: Callable[[Node, tuple[Any, ...]], None]) -> ExitStack:
         stack = ExitStack()
@@ -95,7 +120,7 @@ class Probe:
         for slot, gradient in enumerate(gradients):
             if gradient is not None and gradient.numel() and not gradient.is_sparse:
                 unit = wide(gradient.abs().max())
-                if unit > 0:
+                if unit != 0:
                     self._first[Edge(node, slot)] = unit, _slice_energies(gradient, unit)
 
     def _layout(

@@ -55,7 +55,7 @@ def check(
         loss_couples[batch.signature] = _loss_couples(again, guess, weights)
     plan.norms = {places[node]: layout for node, layout in mixing_norms(guess.findings).items()}
     plan.coupled = bool(
-        plan.norms or guess.survey.mixes_samples or again.entangled or loss_couples[batch.signature]
+        plan.norms or guess.samples_interact or again.entangled or loss_couples[batch.signature]
     )
     if engine == "autograd":
         plan.services = dict.fromkeys(again.active, Service("autograd", "engine='autograd'"))

@@ -1,7 +1,7 @@
 """The life of a step: what is due, its micro-batches, and the update that follows it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -82,7 +82,7 @@ class Tracker:
         around = step.captured and partial(step.captured.backward, info, last)
         self._in_block = True
         try:
-            with BackwardWatcher(around) if around else nullcontext():
+            with BackwardWatcher(around):
                 yield
         except BaseException:
             self._abandon(step)
@@ -91,6 +91,7 @@ class Tracker:
             self._in_block = False
         step.blocks += 1
         if last:
+            self._recorder.end_step()
             self._finish(step)
 
     def close(self) -> None:
@@ -172,7 +173,6 @@ class Tracker:
                 keys += [(step.number, q.key) for q in step.due if follows_update(q)]
                 self._finished.keys = tuple(keys)
         finally:
-            self._recorder.end_step()
             self._recorder.armed = self.awaited is not None or self._foresee(step.number + stride)
         self._journal.report(*results)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.micro_batch import MicroBatch
+from cockpit.capture.module_state import without_global_hooks
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors
@@ -26,21 +27,20 @@ _LAYERS = (
 )
 
 
-@contextmanager
-def _through_twins(again: Replay) -> Iterator[None]:
-    twins: set[nn.Module] = set()
-
-    def reroute(layer: nn.Module, args: tuple[Any, ...], _output: Any) -> Any:
-        if type(layer) not in _LAYERS or layer in twins:
-            return None
-        twin = copy.copy(layer)
-        for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"):
-            vars(twin)[name] = OrderedDict()
-        twins.add(twin)
+def _rerun_on_twin(layer: nn.Module, args: tuple[Any, ...], _output: Any) -> Any:
+    if type(layer) not in _LAYERS:
+        return None
+    twin = copy.copy(layer)
+    for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"):
+        vars(twin)[name] = OrderedDict()
+    with without_global_hooks():
         # The clone lets the model change the output in place, which BackPACK's hook forbids.
         return map_tensors(extended(twin)(*args), Tensor.clone)
 
-    again.forward_hooks.append(reroute)
+
+@contextmanager
+def _through_twins(again: Replay) -> Iterator[None]:
+    again.forward_hooks.append(_rerun_on_twin)
     yield
 
 

@@ -24,7 +24,8 @@ class SitePlan(NamedTuple):
 class Survey(NamedTuple):
     sites: list[SitePlan]
     unserved: dict[int, str]  # parameters that have a use which is no site, and why
-    mixes_samples: bool
+    # Computed from the samples, yet no axis keeps them apart: they are reordered, or interact.
+    scrambled: list[Node]
     # A layer had no gradient, as below a zero LoRA factor: look again at the next step.
     provisional: bool
 
@@ -48,11 +49,11 @@ def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
                 unserved |= dict.fromkeys(below, why)
             else:
                 sites.append(SitePlan(place, index, findings.apart[node], below))
-    shapes = replay.batch.input_shapes
+    shapes, mixed = replay.batch.input_shapes, weight_side & findings.mixed
     return Survey(
         sites,
         unserved,
-        any(_holds_samples(node, batch_size, shapes) for node in weight_side & findings.mixed),
+        [n for n in nodes if n in mixed and _holds_samples(n, batch_size, shapes)],
         any(_uses_a_parameter(node, replay) for node in findings.silent),
     )
 

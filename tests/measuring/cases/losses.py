@@ -250,3 +250,30 @@ def in_batch_contrastive():
         lambda m, a, b: scores(m(a), m(b)),
         shares=shares,
     )
+
+
+def masked_by_hand():
+    def batch():
+        return torch.randn(5, 4, 4), torch.randint(3, (5, 4)), torch.rand(5, 4) > 0.3
+
+    def each(m, x, y, mask):
+        return F.cross_entropy(m(x).mT, y, reduction="none") * mask
+
+    return Case(
+        mlp(),
+        batch,
+        lambda m, x, y, mask: each(m, x, y, mask).sum(1) * 5 / mask.sum(),
+        lambda m, x, y, mask: each(m, x, y, mask).sum() / mask.sum(),
+    )
+
+
+def samples_mixed_by_hand():
+    def forward(m, x):
+        h = m.a(x).tanh()
+        return m.b(h - h.mean(0) / 2)
+
+    def shares(m, parameters, x, y):
+        return reference.sample_gradients(cross_entropies(m, x, y), parameters)
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 3))
+    return Case(model, classes(5, 4), shares=shares, slow=True)
