@@ -158,7 +158,7 @@ class Cockpit:
         self.track(step, info.loss)
 
     def track(self, step: int, loss: Tensor | float | None = None) -> None:
-        """Optional, since the block has measured the step. It supplies the loss if that saw none."""
+        """Optional: the block has measured the step. This supplies the loss if that saw none."""
         note = self.notes.get(whole_number(step, "step", 0), {}).get(Loss.key, {})
         if loss is not None and "skipped" in note:
             self._journal.add({"step": step, "values": {Loss.key: float(plain(loss))}})

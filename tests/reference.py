@@ -25,7 +25,7 @@ def sample_gradients(losses, parameters):
 
 
 def row_shares(model, compute_loss, parameters):
-    """Under BatchNorm: per layer, B times the gradient that flows through each row of its output."""
+    """Under BatchNorm: per layer, B times the gradient through each row of its output."""
     calls = []
 
     def keep(layer, args, output):

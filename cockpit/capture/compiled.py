@@ -16,7 +16,7 @@ def eager_module(model: nn.Module) -> nn.Module:
 
 
 def wrappers_of(model: nn.Module) -> list[nn.Module]:
-    """The results of `torch.compile(model)`. The model does not know of them, so they are sought."""
+    """The results of `torch.compile(model)`. The model itself does not know of them."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:
         return []

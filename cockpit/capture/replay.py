@@ -75,7 +75,8 @@ class Replay:
         self, outputs: Sequence[Any], seeds: Sequence[Tensor], *, create_graph: bool = False
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The gradients of the parameters that get one, and those of the rows."""
-        inputs = [self.weights[i] for i in self.active] + [GradientEdge(*r.edge) for r in self.rows]
+        inputs: list[Any] = [self.weights[i] for i in self.active]
+        inputs += [GradientEdge(*row.edge) for row in self.rows]
         found = torch.autograd.grad(
             outputs, inputs, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
         )

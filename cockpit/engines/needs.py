@@ -113,6 +113,19 @@ def _per_sample_sums(answers: "Answers") -> dict[Any, Tensor]:
     return {w.device: wide(w.new_zeros(answers.samples.count)) for w in answers.step.weights}
 
 
+def squares_vanish(squared_norm: float, like: Vector, batch_size: int) -> bool:
+    """Whether the squares of a gradient's shares are too small for the dtype of the sums."""
+    smallest = max(torch.finfo(wide(tensor.new_zeros(())).dtype).tiny for tensor in like)
+    return 0 < squared_norm < 1e3 * smallest * like.size * batch_size**2
+
+
+def _require_squares_to_fit(answers: "Answers", result: float) -> None:
+    gradient = answers[MeanGradient()].value
+    vanish = squares_vanish(gradient.squared_norm, gradient, answers.samples.count)
+    if vanish or not math.isfinite(result):
+        raise Skip("the squares of the gradients are outside the range of their dtype")
+
+
 def _joined(sums: dict[Any, Tensor]) -> Tensor:
     return torch.stack([part.cpu().double() for part in sums.values()]).sum(0)
 
@@ -130,10 +143,7 @@ class SquaredNorms(Statistic):
 
     def finish(self, state: dict[Any, Tensor], answers: "Answers") -> Answer:
         norms = _joined(state) * answers.samples.factor**2
-        # The mean of the squares is never below the square of the mean, and neither is infinite.
-        floor = 0.5 * answers[MeanGradient()].value.squared_norm
-        if not floor <= norms.mean() < math.inf:
-            raise Skip("the squares of the gradients are outside the range of their dtype")
+        _require_squares_to_fit(answers, float(norms.sum()))
         return Answer(norms)
 
 
@@ -160,7 +170,10 @@ class Projections(Statistic):
         sums[found.device][rows] += found
 
     def finish(self, state: Any, answers: "Answers") -> Answer:
-        return Answer(_joined(state[1]) * answers.samples.factor)
+        projections = _joined(state[1]) * answers.samples.factor
+        if self.direction is None:
+            _require_squares_to_fit(answers, float(projections.sum()))
+        return Answer(projections)
 
 
 @dataclass(frozen=True)
@@ -175,4 +188,6 @@ class SecondMoment(Statistic):
 
     def finish(self, state: Vector, answers: "Answers") -> Answer:
         factor = answers.samples.factor**2 / answers.samples.count
-        return Answer(Vector(part.mul_(factor) for part in state))
+        moment = Vector(part.mul_(factor) for part in state)
+        _require_squares_to_fit(answers, moment.total())
+        return Answer(moment)

@@ -146,7 +146,7 @@ def mixing_norms(findings: Findings) -> dict[Node, Layout]:
 
 
 def loss_couples_samples(replay: Replay, rows: Sequence[Layout], weights: Tensor) -> bool:
-    """Whether the loss's Hessian by the rows has entries between samples, as a contrastive one's."""
+    """Whether the loss's Hessian by the rows links samples, as a contrastive loss's does."""
     edges = [torch.autograd.graph.GradientEdge(*row.edge) for row in replay.rows]
     with torch.enable_grad():
         slopes = torch.autograd.grad(replay.loss, edges, create_graph=True)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from cockpit.arguments import whole_number
-from cockpit.engines.needs import SampleIds, SecondMoment, SquaredNorms
+from cockpit.engines.needs import SampleIds, SecondMoment, SquaredNorms, squares_vanish
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity
 from cockpit.quantities.step import Step
 from cockpit.schedules import Schedule
-from cockpit.vectors import floats
+from cockpit.vectors import Vector, floats
 
 
 class _SignalToNoise(Quantity):
@@ -31,6 +31,10 @@ class _SignalToNoise(Quantity):
 
     def _mean_ratio(self, step: Step, correction: float) -> float:
         """The mean of gⱼ² / (correction · (mⱼ − gⱼ²) + ε)."""
+        for name, g, square in zip(step.names, step.grad, step.grad.squared_norms, strict=True):
+            # A ratio counts as much in a layer whose gradient has vanished as in any other.
+            if self.epsilon is None and squares_vanish(square, Vector([g]), step.batch_size):
+                raise Skip(f"the squared gradient of {name} is too small for its dtype")
         sums = []
         for g, m in zip(step.grad, step[SecondMoment], strict=True):
             signal = g.square()

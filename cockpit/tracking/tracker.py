@@ -79,7 +79,7 @@ class Tracker:
             yield
             return
         step = self._open or self._begin(number)
-        around = step.captured and partial(step.captured.backward, info, last)
+        around = partial(step.captured.backward, info, last) if step.captured else None
         self._in_block = True
         try:
             with BackwardWatcher(around):

@@ -88,7 +88,7 @@ def test_autograd(name):
 
 
 def curvature(make_case, choice, *quantities):
-    case, cockpit, moments, _ = train(make_case, 1, quantities=quantities, curvature=choice)
+    _, cockpit, moments, _ = train(make_case, 1, quantities=quantities, curvature=choice)
     model, (x, y) = moments[0].model, moments[0].batch
     return cockpit.output.get(0, {}), cockpit.notes.get(0, {}), model, x, y
 

@@ -318,5 +318,9 @@ def test_lazy_modules():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript():
-    run = observed(build=lambda: torch.jit.script(network()), quantities=without_tic())
+    def build():
+        return torch.jit.script(network())
+
+    Run(build=build)  # its first runs are not yet optimised, and round differently
+    run = observed(build=build, quantities=without_tic())
     run.check(keys=(*FIRST_ORDER, "max_ev"))

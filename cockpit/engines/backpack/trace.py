@@ -53,9 +53,9 @@ class Trace(TorchFunctionMode):
             if name == "__get__" and isinstance(result, Tensor) and args[0].requires_grad:
                 self._record("an attribute such as .T", (), {}, result)
             return result
-        described = map_tensors((args, kwargs), self._describe)
+        described_args, described_kwargs = map_tensors((args, kwargs), self._describe)
         result = func(*args, **kwargs)
-        self._record(name.strip("_"), *described, result)
+        self._record(name.strip("_"), described_args, described_kwargs, result)
         return result
 
     def _record(self, name: str, args: Any, kwargs: Any, result: Any) -> None:

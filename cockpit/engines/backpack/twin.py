@@ -130,6 +130,7 @@ class Twin:
 
     def _with(self, module: nn.Module, **weights: Any) -> nn.Module:
         for name, weight in weights.items():
+            parameter: nn.Parameter | None
             if isinstance(weight, Result):
                 raise Unsupported("it knows no weight that is computed from parameters")
             if isinstance(weight, Tracked):

@@ -33,7 +33,8 @@ class Survey(NamedTuple):
 def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
     nodes, known = replay.nodes, set(replay.nodes)
     weight_side = _weight_side(nodes, findings)
-    sites, unserved = [], {}
+    sites: list[SitePlan] = []
+    unserved: dict[int, str] = {}
     for place, node in enumerate(nodes):
         if node in weight_side or not (node in findings.apart or node in findings.mixed):
             continue

@@ -76,9 +76,9 @@ class Tap:
 
 
 def can_read_saved_tensors(nodes: Sequence[Node], sites: Sequence[SitePlan]) -> bool:
-    """Checkpointing and offloading hand out a saved tensor once, and that is for the user's pass."""
+    """Checkpointing and offloading hand out a saved tensor once, to the user's pass."""
     for node in (nodes[site.node] for site in sites):
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             saved = getattr(node, name)
             for tensor in saved if isinstance(saved, tuple) else [saved]:
                 if tensor is not None and tensor.unpack_hook is not None:
