@@ -1,6 +1,8 @@
 """`cockpit demo`: train a small CNN on the embedded digits, and draw its panel."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ def run_demo(out: Path, epochs: int = 24) -> list[Path]:
     """Write the log and both screens into `out`. Returns their paths, the log first."""
     out.mkdir(parents=True, exist_ok=True)
     log = out / "digits.json"
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _one_thread():
         torch.default_generator.manual_seed(0)
         _train(log, epochs)
     plotter = CockpitPlotter(log)
@@ -57,6 +59,17 @@ def evaluate(model: nn.Module, data: Splits) -> dict[str, float]:
         metrics[f"{name}_accuracy"] = (logits.argmax(1) == split.labels).float().mean().item()
     model.train(was_training)
     return metrics
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On tensors this small, threads mostly wait for each other, and long if a core is busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _train(log: Path, epochs: int) -> None:
