@@ -1,0 +1,1 @@
+"""Run optimizers on standard problems. See docs/runner.md. Importing this loads no torch."""

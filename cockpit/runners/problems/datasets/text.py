@@ -1,0 +1,79 @@
+"""A text as sequences of characters, split as in DeepOBS."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cockpit.data import DataError
+from cockpit.errors import CockpitWarning
+from cockpit.runners.problems.batches import Data, Windows
+from cockpit.runners.problems.datasets.text_file import read_text
+
+_WINDOW = 50
+# One part in this many is test data, and as much again is validation data.
+_PARTS = 5
+_TOLSTOI_CHARACTERS = 83
+
+
+def tolstoi(data_dir: Path) -> Data:
+    file = _find(data_dir, ("tolstoi",), "War and Peace")
+    data = _load(file)
+    if (characters := data.network_arguments["vocabulary"]) != _TOLSTOI_CHARACTERS:
+        warnings.warn(
+            f"{file} has {characters} distinct characters, and DeepOBS's War and Peace has "
+            f"{_TOLSTOI_CHARACTERS}, so results are not comparable. text_char_rnn takes any text.",
+            CockpitWarning,
+            stacklevel=2,
+        )
+    return data
+
+
+def any_text(data_dir: Path) -> Data:
+    return _load(_find(data_dir, ("text", ""), "a text"))
+
+
+def tokenise(text: str) -> Tensor:
+    """Characters are numbered by falling frequency, and ties by their code."""
+    codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    _, tokens, counts = np.unique(codes, return_inverse=True, return_counts=True)
+    return torch.from_numpy(np.argsort(-counts, kind="stable").argsort()[tokens])
+
+
+def _load(file: Path) -> Data:
+    tokens = tokenise(read_text(file))
+    if (part := len(tokens) // _PARTS) <= _WINDOW:
+        raise DataError(
+            f"{file}: has {len(tokens)} characters, and it takes {_PARTS * (_WINDOW + 1)} "
+            "to split a text"
+        )
+    valid, train, test = tokens.split([part, len(tokens) - 2 * part, part])
+    return Data(
+        *(Windows(split, _WINDOW) for split in (train, valid, test, train[:part])),
+        network_arguments={"vocabulary": int(tokens.max()) + 1},
+    )
+
+
+def _find(data_dir: Path, folders: tuple[str, ...], content: str) -> Path:
+    if data_dir.is_file():
+        return data_dir
+    for folder in (data_dir / name for name in folders):
+        files = sorted(
+            path
+            for path in folder.glob("[!.]*")
+            if path.name.lower().endswith((".txt", ".txt.gz")) and path.is_file()
+        )
+        files = [file for file in files if file.name == "input.txt"] or files
+        if len(files) > 1:
+            raise DataError(
+                f"{folder}: holds several texts, such as {files[0].name} and {files[1].name}; "
+                "set data_dir to one of the files"
+            )
+        if files:
+            return files[0]
+    raise DataError(
+        f"{data_dir}: has no text to train on. Put {content} at "
+        f"{data_dir.absolute() / folders[0] / 'input.txt'}, or set data_dir to the file."
+    )

@@ -1,0 +1,96 @@
+"""Problems that are written against DeepOBS's TestProblem interface."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.runners.problems.task import Forward, Outcome, Phase, Task
+
+_METHODS = (
+    *("train_init_op", "train_eval_init_op", "valid_init_op", "test_init_op"),
+    "get_batch_loss_and_accuracy_func",
+)
+
+
+@dataclass(frozen=True)
+class DeepOBSProblem:
+    """A class, which each run builds anew, or an object, which is used as it is."""
+
+    name: str
+    source: Any
+    batch_size: int | None
+    num_epochs: int | None
+
+    @classmethod
+    def of(cls, source: Any, name: str | None = None) -> "DeepOBSProblem":
+        kind = source if isinstance(source, type) else type(source)
+        if missing := [method for method in _METHODS if not hasattr(source, method)]:
+            raise TypeError(
+                "a problem is a name, a Problem, or a DeepOBS-style class or object, "
+                f"but {kind.__name__} has no {', '.join(missing)}"
+            )
+        return cls(name or kind.__name__, source, getattr(source, "_batch_size", None), None)
+
+    def build(
+        self, batch_size: int, l2_reg: float | None, data_dir: Path, device: torch.device
+    ) -> Task:
+        problem = self.source
+        if isinstance(problem, type):
+            problem = problem(batch_size) if l2_reg is None else problem(batch_size, l2_reg)
+        else:
+            self._check_unchanged("batch_size", batch_size, self.batch_size)
+            built_with = getattr(problem, "_l2_reg", getattr(problem, "_weight_decay", None))
+            self._check_unchanged("l2_reg", l2_reg, built_with or 0.0)
+        is_fresh = problem is not self.source or getattr(problem, "net", None) is None
+        if is_fresh and hasattr(problem, "set_up"):
+            problem.set_up()
+        if not isinstance(getattr(problem, "net", None), nn.Module):
+            raise TypeError(f"{self.name}: after set_up(), its `net` must be a torch module")
+        return _DeepOBSTask(problem, self.name)
+
+    def _check_unchanged(self, setting: str, asked: float | None, own: float | None) -> None:
+        if asked is not None and own is not None and asked != own:
+            raise ValueError(
+                f"this {self.name} object was built with {setting} {own}, not {asked}; "
+                "pass its class to have the runner build it"
+            )
+
+
+class _DeepOBSTask:
+    def __init__(self, problem: Any, name: str) -> None:
+        self._problem, self._name = problem, name
+        self.net: nn.Module = problem.net
+        # The problem moves its own network and batches.
+        self.device = next((p.device for p in self.net.parameters()), torch.device("cpu"))
+        self.steps_per_epoch: int | None = None
+
+    def batches(self, phase: Phase) -> Iterator[Forward]:
+        getattr(self._problem, f"{phase}_init_op")()
+        for index in count():
+            try:
+                closure = self._problem.get_batch_loss_and_accuracy_func()
+            except StopIteration:
+                if index == 0:
+                    raise ValueError(f"{self._name}: its {phase} pass has no batches") from None
+                return
+            yield partial(_outcome, closure)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self._problem.state_dict() if hasattr(self._problem, "state_dict") else None
+        return {"net": self.net.state_dict(), "problem": own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.net.load_state_dict(state["net"])
+        if state["problem"] is not None:
+            self._problem.load_state_dict(state["problem"])
+
+
+def _outcome(closure: Callable[[], tuple[Tensor, float]]) -> Outcome:
+    loss, accuracy = closure()
+    return Outcome(loss, accuracy or 0.0)

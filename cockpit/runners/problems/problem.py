@@ -1,0 +1,156 @@
+"""A test problem as data: a network, a data set, a loss, and default settings."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from cockpit.errors import CockpitWarning
+from cockpit.runners.problems.batches import Data
+from cockpit.runners.problems.objectives import cross_entropy, top1_accuracy
+from cockpit.runners.problems.task import Forward, Outcome, Phase, Task
+
+
+class Recipe(Protocol):
+    """What the runner needs of a problem, be it a `Problem` or in DeepOBS's style."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def batch_size(self) -> int | None: ...
+
+    @property
+    def num_epochs(self) -> int | None: ...
+
+    def build(
+        self, batch_size: int, l2_reg: float | None, data_dir: Path, device: torch.device
+    ) -> Task: ...
+
+
+def check_name(name: Any) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.+-]*", name)):
+        raise ValueError(
+            f"a problem's name is also a folder's, so use letters, digits and _ . + -, not {name!r}"
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What to train. `dataclasses.replace` makes a variant of an existing one.
+
+    Args:
+        network: Returns a new module. It is called after seeding, and after `data`.
+        data: Takes `data_dir`, and returns `Data`.
+        loss: From outputs and targets to the batch's mean loss, or to one loss for each sample.
+        accuracy: From outputs and targets to a fraction. By default top-1 accuracy with the
+            default loss, and none with any other.
+        l2_reg: The default strength of the penalty 0.5 · l2_reg · Σw², over the parameters with
+            more than one dimension. With None the problem ignores `l2_reg`.
+        recurrent: The network maps (inputs, state) to (outputs, state). The state is None at the
+            start of a pass, and is carried, detached, from batch to batch.
+        dataset: For `describe_problems`, as are `parameters` and `description`.
+    """
+
+    name: str
+    network: Callable[..., nn.Module]
+    data: Callable[[Path], Data]
+    loss: Callable[[Any, Tensor], Tensor] = cross_entropy
+    accuracy: Callable[[Any, Tensor], Tensor | float] | None = None
+    batch_size: int | None = None
+    num_epochs: int | None = None
+    l2_reg: float | None = 0.0
+    recurrent: bool = False
+    dataset: str = ""
+    parameters: int | None = None
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if isinstance(self.network, nn.Module) or not callable(self.network):
+            raise TypeError(
+                f"{self.name}: network= is a function that returns a new module, such as "
+                "`lambda: nn.Linear(4, 2)`, so that each run starts from its own seed"
+            )
+        if not callable(self.data):
+            raise TypeError(f"{self.name}: data= is a function from data_dir to Data")
+
+    def build(
+        self, batch_size: int, l2_reg: float | None, data_dir: Path, device: torch.device
+    ) -> Task:
+        if self.l2_reg is None and l2_reg:
+            message = f"{self.name} has no L2 penalty, so l2_reg={l2_reg:g} has no effect."
+            warnings.warn(message, CockpitWarning, stacklevel=2)
+        strength = self.l2_reg if self.l2_reg is None or l2_reg is None else l2_reg
+        return _ProblemTask(self, batch_size, strength or 0.0, data_dir, device)
+
+
+class _ProblemTask:
+    def __init__(
+        self, problem: Problem, batch_size: int, l2_reg: float, data_dir: Path, device: torch.device
+    ) -> None:
+        data = problem.data(data_dir)
+        if not isinstance(data, Data):
+            raise TypeError(
+                f"{problem.name}: data= must return Data(train, valid, test), "
+                f"got {type(data).__name__}"
+            )
+        self._sources = {phase: data.source(phase) for phase in get_args(Phase)}
+        for phase, source in self._sources.items():
+            if not source.steps(batch_size):
+                raise ValueError(
+                    f"{problem.name}: its {phase} data does not fill one batch of {batch_size}; "
+                    "lower batch_size"
+                )
+        self.device = device
+        self.steps_per_epoch: int | None = self._sources["train"].steps(batch_size)
+        # Built on the CPU, so that a seed gives the same weights on every device.
+        self.net = problem.network(**data.network_arguments).to(device)
+        self._problem, self._batch_size, self._l2_reg = problem, batch_size, l2_reg
+        self._weights = [p for p in self.net.parameters() if p.requires_grad and p.ndim > 1]
+        self._accuracy = problem.accuracy or (problem.loss is cross_entropy and top1_accuracy)
+
+    def batches(self, phase: Phase) -> Iterator[Forward]:
+        self.net.train(phase == "train")
+        state = None
+        for batch in self._sources[phase].batches(self._batch_size):
+            inputs, targets = tree_map_only(Tensor, lambda t: t.to(self.device), batch)
+            final_states: list[Any] = []
+            yield partial(self._forward, inputs, targets, state, final_states)
+            if final_states:
+                # The first call is the step's own; any other is a replay or a line search.
+                state = final_states[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.net.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.net.load_state_dict(state)
+
+    def _forward(
+        self, inputs: Tensor, targets: Tensor, state: Any, final_states: list[Any]
+    ) -> Outcome:
+        if self._problem.recurrent:
+            outputs, state = self.net(inputs, state)
+            final_states.append(tree_map_only(Tensor, Tensor.detach, state))
+        else:
+            outputs = self.net(inputs)
+        losses = self._problem.loss(outputs, targets)
+        loss = losses.mean() if losses.ndim else losses
+        sample_losses = losses.detach().reshape(len(losses), -1).mean(1) if losses.ndim else None
+        if self._l2_reg and self._weights:
+            first, *others = (weight.square().sum() for weight in self._weights)
+            penalty = 0.5 * self._l2_reg * sum(others, first)
+            loss = loss + penalty
+            if sample_losses is not None:
+                sample_losses = sample_losses + penalty.detach()
+        accuracy = self._accuracy(outputs, targets) if self._accuracy else 0.0
+        return Outcome(loss, accuracy, sample_losses, len(targets))

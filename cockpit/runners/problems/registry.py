@@ -1,0 +1,94 @@
+"""Problems by name."""
+
+import difflib
+import importlib
+import importlib.util
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from cockpit.runners.problems.catalogue import BUILT_IN
+from cockpit.runners.problems.deepobs_style import DeepOBSProblem
+from cockpit.runners.problems.problem import Problem, check_name
+
+_Given = TypeVar("_Given")
+
+_built_in = {problem.name: problem for problem in BUILT_IN}
+_registered: dict[str, Problem | DeepOBSProblem] = {}
+
+
+class ProblemDescription(NamedTuple):
+    """None stands for no default, and for a count that is not known without the data."""
+
+    name: str
+    dataset: str
+    parameters: int | None
+    batch_size: int | None
+    num_epochs: int | None
+    description: str
+
+
+def describe_problems() -> list[ProblemDescription]:
+    """The built-in and the registered problems. No network is built and no data is read."""
+    return [_describe(problem) for problem in (_built_in | _registered).values()]
+
+
+def register_problem(problem: _Given, name: str | None = None) -> _Given:
+    """Make a `Problem` or a DeepOBS-style class known by name, in this process.
+
+    It returns the problem, so it also decorates a class. Registering a name again replaces its
+    problem, as when a notebook cell runs twice. A built-in name is refused.
+    """
+    found = find_problem(problem)
+    if name is not None:
+        found = replace(found, name=check_name(name))
+    if found.name in _built_in:
+        raise ValueError(f"{found.name} is a built-in problem; give yours another name")
+    _registered[found.name] = found
+    return problem
+
+
+def get_problem(name: str) -> Problem:
+    """The `Problem` of that name, say to make a variant with `dataclasses.replace`."""
+    if not isinstance(problem := find_problem(name), Problem):
+        raise TypeError(f"{name} is written in DeepOBS's style, so it is not a Problem")
+    return problem
+
+
+def find_problem(given: Any) -> Problem | DeepOBSProblem:
+    """What `testproblem=` stands for. Either kind has `name`, `batch_size` and `num_epochs`."""
+    if isinstance(given, Problem | DeepOBSProblem):
+        return given
+    if not isinstance(given, str):
+        return DeepOBSProblem.of(given)
+    known = _built_in | _registered
+    if given in known:
+        return known[given]
+    module, colon, attribute = given.partition(":")
+    if colon:
+        return find_problem(_imported(module, attribute))
+    # DeepOBS's way: a module that holds a class of its own name.
+    if given.isidentifier() and given != "__main__" and importlib.util.find_spec(given):
+        return find_problem(_imported(given, given))
+    close = difflib.get_close_matches(given.lower(), known)
+    hint = f"did you mean {' or '.join(close)}?" if close else f"there are {', '.join(known)}"
+    raise ValueError(f"unknown problem {given!r}; {hint}")
+
+
+def _imported(module: str, attribute: str) -> Any:
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except ImportError as error:
+        raise ValueError(f"the problem's module {module!r} cannot be imported: {error}") from error
+    if found is None:
+        raise ValueError(f"the module {module!r} has no problem named {attribute!r}")
+    return found
+
+
+def _describe(problem: Problem | DeepOBSProblem) -> ProblemDescription:
+    defaults = problem.batch_size, problem.num_epochs
+    if isinstance(problem, Problem):
+        return ProblemDescription(
+            problem.name, problem.dataset, problem.parameters, *defaults, problem.description
+        )
+    summary = (problem.source.__doc__ or "").strip().partition("\n")[0]
+    return ProblemDescription(problem.name, "", None, *defaults, summary)
