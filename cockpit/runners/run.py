@@ -84,6 +84,7 @@ class Run:
             **self._training_params(),
             "train_log_interval": self.settings.train_log_interval,
             "data_dir": str(self.settings.data_dir.resolve()),
+            "methods": [self.cockpit_options.get(name) for name in ("engine", "curvature")],
         }
         return Checkpoint(self.settings.folder, self.settings.random_seed, identity)
 

@@ -1,6 +1,7 @@
 """The files of the image data sets, as published. A reader returns None if there are none."""
 
 import pickle
+import re
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ _FIRST_LABELS = {
     "Fashion-MNIST": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5],
 }
 _FULL_IDX_SIZE = 60_000
+_IDX_NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)([-_.]idx[13])?([-_.]ubyte)?(\.gz)?$")
 
 
 def read_idx_files(name: str, folders: Sequence[str], data_dir: Path) -> Found | None:
@@ -46,13 +48,19 @@ def read_idx_files(name: str, folders: Sequence[str], data_dir: Path) -> Found |
     # Not "**" in data_dir: its other folders hold other data sets.
     candidates = [*((p, "**/") for p in places), (data_dir, ""), (data_dir / "raw", "")]
     for place, depth in candidates:
-        if any(place.glob(f"{depth}*[-_.][iI]mages*")):
+        if any(map(_looks_like_idx, place.glob(f"{depth}*"))):
             files = _find_files(place)
             pairs = [_read_pair(files[s, "images"], files[s, "labels"]) for s in ("train", "test")]
             train, test = (_labelled(images[:, None], labels) for images, labels in pairs)
             _check_identity(name, train.labels, place)
             return Found(place, train, test)
     return None
+
+
+def _looks_like_idx(path: Path) -> bool:
+    name = path.name.lower()
+    # Some archives unpack each file into a folder of its name.
+    return bool(_IDX_NAME.search(name)) and (path.is_file() or name.endswith("ubyte"))
 
 
 def _check_identity(name: str, labels: Tensor, place: Path) -> None:

@@ -51,7 +51,10 @@ def _load(file: Path) -> Data:
         )
     valid, train, test = tokens.split([part, len(tokens) - 2 * part, part])
     return Data(
-        *(Windows(split, _WINDOW) for split in (train, valid, test, train[:part])),
+        train=Windows(train, _WINDOW),
+        valid=Windows(valid, _WINDOW),
+        test=Windows(test, _WINDOW),
+        train_eval=Windows(train[:part], _WINDOW),
         network_arguments={"vocabulary": int(tokens.max()) + 1},
     )
 

@@ -45,7 +45,7 @@ def dense_stack(*widths: int, dropout: float = 0.0) -> list[nn.Module]:
     for inputs, outputs in pairwise(widths[:-1]):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         layers += [nn.Dropout(dropout)] if dropout else []
-    return [*layers, nn.Linear(*widths[-2:])]
+    return [*layers, nn.Linear(widths[-2], widths[-1])]
 
 
 def truncated_normal(std: float) -> Initialiser:

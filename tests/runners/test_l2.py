@@ -1,0 +1,87 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from cockpit import CockpitWarning
+from cockpit.quantities import (
+    CABS,
+    Alpha,
+    GradHist1d,
+    GradNorm,
+    HessMaxEV,
+    HessTrace,
+    InnerTest,
+    Loss,
+    MeanGSNR,
+    NormTest,
+    OrthoTest,
+)
+from cockpit.runners.problems import Data, Samples
+from cockpit.runners.problems.objectives import cross_entropy
+from tests import reference
+from tests.runners.running import blobs, run, sgd_runner, tiny_net, tiny_problem
+
+L2_REG, LR = 0.3, 0.2
+QUANTITIES = (
+    *(Loss, GradNorm, NormTest, InnerTest, OrthoTest, MeanGSNR, CABS, GradHist1d),
+    *(HessTrace, HessMaxEV, Alpha),
+)
+
+
+def per_sample(logits, labels):
+    return functional.cross_entropy(logits, labels, reduction="none")
+
+
+@pytest.mark.parametrize("loss", [cross_entropy, per_sample])
+def test_every_sample_carries_the_penalty(loss):
+    torch.manual_seed(0)
+    net, (inputs, labels) = tiny_net().double(), blobs(8, dtype=torch.float64)
+    batch = Samples(inputs, labels)
+    problem = tiny_problem(
+        network=lambda: copy.deepcopy(net), data=lambda _: Data(batch, batch, batch), loss=loss
+    )
+    runner = sgd_runner(QUANTITIES)
+    result = run(
+        runner, problem, lr=LR, l2_reg=L2_REG, track_interval=1, cockpit_options={"strict": True}
+    )
+    found = runner.cockpit.output[0]
+
+    def losses():
+        squares = net[0].weight.square().sum() + net[2].weight.square().sum()
+        return per_sample(net(inputs), labels) + 0.5 * L2_REG * squares
+
+    def measure():
+        return losses().detach().numpy(), reference.sample_gradients(losses(), parameters)
+
+    parameters = list(net.parameters())
+    sizes, start = [p.numel() for p in parameters], measure()
+    values, gradients = start
+    hessian = reference.dense_hessian(lambda: losses().mean(), parameters)
+    expected = reference.first_order(gradients, values.mean(), sizes, LR)
+    expected |= reference.second_order(hessian, gradients, sizes)
+    losses().mean().backward()
+    torch.optim.SGD(parameters, LR).step()
+    expected["alpha"] = reference.alpha(-LR * gradients.mean(0), start, measure())
+
+    for key in expected.keys() & {quantity.key for quantity in QUANTITIES} - {"max_ev", "trace"}:
+        assert found[key] == pytest.approx(expected[key], rel=1e-6), key
+    # Lanczos stops at one per cent, and an estimated trace states its error.
+    assert found["max_ev"] == pytest.approx(expected["max_ev"], rel=0.01)
+    margin = 4 * runner.cockpit.notes[0].get("trace", {}).get("stderr", 1e-6)
+    assert sum(found["trace"]) == pytest.approx(sum(expected["trace"]), abs=margin)
+    assert margin < 0.5 * L2_REG * (sizes[0] + sizes[2]), "too coarse to see the penalty"
+    histogram = reference.histogram(gradients, np.array(found["edges"]))
+    assert found["hist_1d"] == histogram.tolist()
+    for split in "train", "valid", "test":
+        assert result[f"{split}_losses"][:2] == pytest.approx(
+            [values.mean(), losses().mean().item()]
+        )
+
+
+def test_a_problem_without_a_penalty_says_that_it_ignores_one():
+    with pytest.warns(CockpitWarning, match="l2_reg=0.5 has no effect"):
+        result = run(sgd_runner(), "quadratic_deep", l2_reg=0.5, num_epochs=0)
+    assert result["test_losses"] == [pytest.approx(7.068935, abs=1e-6)]
