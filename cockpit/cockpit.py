@@ -19,9 +19,10 @@ from cockpit.engines.answers import Engines
 from cockpit.log import Log, plain
 from cockpit.quantities.basic import Loss
 from cockpit.quantities.configurations import Choice, resolve
-from cockpit.schedules import linear
+from cockpit.tracking.budget import DEFAULT_SHARE
 from cockpit.tracking.explanation import explain
 from cockpit.tracking.journal import Journal
+from cockpit.tracking.timetable import Timetable
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from cockpit.instruments import Instrument
     from cockpit.plotter import CockpitPlotter
 
-_DEFAULT_INTERVAL = 10
 _STATE_VERSION = 1
 
 
@@ -52,7 +52,7 @@ class Cockpit:
         target: The model, or `[model, lossfunc]`.
         logpath: Where the log goes, with or without `.json`. None keeps it in memory.
         track_interval: Steps between measurements, for quantities without a schedule of their own.
-            The default is 10.
+            Without it, the budget spaces them.
         quantities: "economy", "business", "full", or a list of quantity classes and instances.
         optimizer: Adds the learning rate to the log, and to the quantities that need it.
         scaler: The GradScaler, whose factor is then removed from every value.
@@ -60,6 +60,8 @@ class Cockpit:
         engine: The source of per-sample gradients: "auto", "layers", "backpack" or "autograd".
         curvature: The source of the Hessian's diagonal and trace: "auto", "diag_h",
             "diag_ggn_exact", "diag_ggn_mc" or "hutchinson".
+        budget: The share of the training time to spend on the quantities that have neither a
+            `track_interval` nor a schedule.
         resume: Continue the log at `logpath` instead of moving it aside.
         strict: Raise where a quantity would be skipped with a warning.
         secondary_screen: Whether `plot` also draws the secondary screen.
@@ -78,19 +80,19 @@ class Cockpit:
         parameters: Selector | Iterable[Selector] | None = None,
         engine: str = "auto",
         curvature: str = "auto",
+        budget: float = DEFAULT_SHARE,
         resume: bool = False,
         strict: bool = False,
         secondary_screen: bool = False,
         instruments: "Iterable[Instrument | type[Instrument] | str]" = (),
     ) -> None:
         model, lossfunc = _split_target(target)
-        interval = _DEFAULT_INTERVAL if track_interval is None else track_interval
-        schedule = linear(whole_number(interval, "track_interval", 1))
         _check_has(optimizer, "optimizer", "param_groups", "a torch optimizer")
         _check_has(scaler, "scaler", "get_scale", "a GradScaler")
         if resume and logpath is None:
             raise ValueError("resume=True needs the logpath of the log to continue")
         self.quantities = resolve(quantities)
+        timetable = Timetable(self.quantities, track_interval, budget)
         self._engines = Engines(engine, curvature)
         keep_initial = any(quantity.wants.initial_weights for quantity in self.quantities)
         self._parameters = TrackedParameters(model, parameters, keep_initial)
@@ -100,10 +102,9 @@ class Cockpit:
         self._journal = Journal(logpath, self._parameters.describe(), resume, strict)
         self._parameters.from_the_start = not self._journal.log.steps
         self._tracker = Tracker(
-            self.quantities,
-            schedule,
+            timetable,
             self._parameters,
-            Recorder(model, lossfunc),
+            Recorder(model, lossfunc, self._engines.meter),
             LossScale(scaler),
             self._engines,
             self._journal,

@@ -1,5 +1,6 @@
 """Vectors in parameter space, kept as one tensor per parameter."""
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -7,17 +8,31 @@ import torch
 from torch import Tensor
 
 _CHUNK = 2**20
+_WIDE = (torch.float32, torch.float64)
 
 
 def wide(tensor: Tensor) -> Tensor:
     """The tensor in at least float32, as every sum needs it."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return (
+        tensor if tensor.dtype in _WIDE else tensor.to(torch.promote_types(tensor.dtype, _WIDE[0]))
+    )
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Inner product in float64, where squares of float32 neither overflow nor vanish."""
-    dtype = torch.float32 if a.device.type == "mps" else torch.float64
-    pairs = zip(a.reshape(-1).split(_CHUNK), b.reshape(-1).split(_CHUNK), strict=True)
+    a, b = a.reshape(-1), b.reshape(-1)
+    if a.is_cpu and a.dtype == b.dtype == torch.float32:
+        # Converting would cost more than the product, and is needed only at the extremes.
+        found = _dot_in(torch.float32, a, b).double()
+        if 1e-25 < abs(found.item()) < math.inf:
+            return found
+    return _dot_in(torch.float32 if a.is_mps else torch.float64, a, b)
+
+
+def _dot_in(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
+    if len(a) <= _CHUNK:
+        return a.to(dtype) @ b.to(dtype)
+    pairs = zip(a.split(_CHUNK), b.split(_CHUNK), strict=True)
     return torch.stack([x.to(dtype) @ y.to(dtype) for x, y in pairs]).sum()
 
 

@@ -23,36 +23,35 @@ from cockpit.capture.hooks import Hook
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
-_CONTAINERS = (dict, OrderedDict, list, set, deque)
+_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
+_IMMUTABLE = frozenset({bool, int, float, str, tuple, type(None)})
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 # The id of a user's parameter, and the tensor that takes its place.
 StandIns = Mapping[int, Tensor]
 
 
 def _copied(value: Any, stand_ins: StandIns) -> Any:
+    """A copy that a forward pass may change. Objects of the user's own classes are shared."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        if not value or kind in (set, deque):
+            return value.copy()
+        if kind is list:
+            return [stand_ins.get(id(item), item) for item in value]
+        return kind((key, stand_ins.get(id(item), item)) for key, item in value.items())
     if isinstance(value, Tensor):
         if id(value) in stand_ins or isinstance(value, nn.Parameter):
             return stand_ins.get(id(value), value)
         return value if nn.parameter.is_lazy(value) else value.detach().clone()
-    if isinstance(value, torch.Generator):
-        return value.clone_state()
-    if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
-        return copy.deepcopy(value)
-    if type(value) not in _CONTAINERS:
-        return value
-    if not value or isinstance(value, (set, deque)):
-        return value.copy()
-    if isinstance(value, list):
-        return [_copied(item, stand_ins) if _is_weight(item) else item for item in value]
-    return type(value)((k, _copied(v, stand_ins) if _is_weight(v) else v) for k, v in value.items())
-
-
-def _is_weight(value: Any) -> bool:
-    return isinstance(value, nn.Parameter)
+    return copy.deepcopy(value) if isinstance(value, _GENERATORS) else value
 
 
 def _copy_state(state: dict[str, Any], stand_ins: StandIns) -> dict[str, Any]:
-    twin = {name: _copied(value, stand_ins) for name, value in state.items()}
+    twin = {
+        name: value if type(value) in _IMMUTABLE else _copied(value, stand_ins)
+        for name, value in state.items()
+    }
     twin["_buffers"] = {name: _copied(b, stand_ins) for name, b in state["_buffers"].items()}
     return twin
 

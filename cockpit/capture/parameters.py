@@ -34,9 +34,27 @@ class TrackedParameters:
         self.by_name: dict[str, nn.Parameter] = {}
         self.covers_model = True
         self._check_selectors()
-        self.refresh()
+        self._select()
+        self._slots: list[dict[str, Any]] = []
+        self._seen: object = None
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Follow the model. Returns whether the set may have changed since the last call."""
+        if self._seen == self._contents():
+            return False
+        self._select()
+        self._remember_initial()
+        modules = list(self._model.modules())
+        self._slots = [slot for m in modules for slot in (m._parameters, m._modules)]
+        self._seen = self._contents()
+        return True
+
+    def _contents(self) -> object:
+        """It runs at every step, so it does without the names."""
+        values = [value for slot in self._slots for value in slot.values()]
+        return [(id(v), type(v), isinstance(v, Tensor) and v.requires_grad) for v in values]
+
+    def _select(self) -> None:
         trainable = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         chosen = (
             None if self._selectors is None else {i for s in self._selectors for i in self._ids(s)}
@@ -48,7 +66,7 @@ class TrackedParameters:
         }
         self.covers_model = len(self.by_name) == len(trainable)
 
-    def remember_initial(self) -> None:
+    def _remember_initial(self) -> None:
         """Copy each parameter that is met for the first time."""
         for name, parameter in self.by_name.items() if self._keep_initial else ():
             owner, start = self._initial.get(name, (None, None))
@@ -77,7 +95,7 @@ class TrackedParameters:
                 raise ValueError(
                     f"this state is of another model: it has {name} of shape {list(start.shape)}"
                 )
-        self._initial = {name: (None, start) for name, start in initial.items()}
+        self._initial, self._seen = {name: (None, start) for name, start in initial.items()}, None
 
     def _ids(self, selector: Any) -> set[int]:
         if isinstance(selector, str):

@@ -8,6 +8,7 @@ from torch import Tensor
 from cockpit.capture.graph import Node
 from cockpit.vectors import floats, wide
 
+HALF_PRECISION = 0.1
 _SKETCH_SIZE = 509  # a prime, so that no structure of a weight matrix cancels in the sum
 
 
@@ -16,7 +17,7 @@ def tolerance(nodes: Iterable[Node]) -> float:
     metadata = [entry for node in nodes for entry in node._input_metadata]
     dtypes = {entry.dtype for entry in metadata}
     if dtypes & {torch.float16, torch.bfloat16}:
-        return 0.1
+        return HALF_PRECISION
     if torch.float32 not in dtypes:
         return 1e-7
     # On a GPU, convolutions round their inputs to TensorFloat-32 by default.

@@ -12,6 +12,7 @@ from cockpit.capture.compiled import WatchedCompiledCall, eager_module, wrappers
 from cockpit.capture.graph import CHECKPOINT, Edge, Node, anchor
 from cockpit.capture.hooks import Hook
 from cockpit.capture.trees import tensors_in
+from cockpit.meter import FIXED, SAMPLES, Meter
 
 Handle = RemovableHandle | WatchedCompiledCall
 
@@ -31,8 +32,8 @@ class Recorder:
     The graph then says which calls a loss depends on, however many others ran in between.
     """
 
-    def __init__(self, model: nn.Module, lossfunc: object) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, lossfunc: object, meter: Meter) -> None:
+        self.model, self.meter = model, meter
         self.armed = True
         self.devices = self.find_devices()
         self._key = object()
@@ -132,7 +133,8 @@ class Recorder:
     def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         call = None
         if torch.is_grad_enabled() and not _in_backward_pass():
-            call = self._start_call(module, (args, kwargs))
+            with self.meter(SAMPLES if self.armed else FIXED):
+                call = self._start_call(module, (args, kwargs))
         self._open = module, call
 
     def _start_call(self, module: nn.Module, arguments: Any) -> Call | None:

@@ -205,13 +205,15 @@ def replay(
     batch: MicroBatch,
     *,
     second_order: bool = False,
+    forward_only: bool = False,
     during_backward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
     during_forward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
 ) -> Replay:
     """Rerun the batch and differentiate it. The result has the user's loss and gradient.
 
     With `second_order` the gradient has a graph. Otherwise it has the loss scale, which keeps
-    half-precision gradients from vanishing.
+    half-precision gradients from vanishing. With `forward_only`, a caller that checks the gradient
+    itself saves the backward pass, unless it takes one to choose a route or to find other masks.
     """
     routes: list[Callable[[Replay], bool]] = [_from_objective]
     if batch.closure is not None:
@@ -227,6 +229,8 @@ def replay(
             with torch.enable_grad(), attention, during_forward(attempt):
                 same_loss = route(attempt)
             attempt.forget_modules()
+            if forward_only and same_loss and len(routes) == 1 and not batch.may_be_resampled:
+                return attempt
             with during_backward(attempt):
                 _check(attempt, step, same_loss, second_order, route is _from_objective)
         except Exception as error:

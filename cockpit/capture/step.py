@@ -24,6 +24,7 @@ from cockpit.capture.recorder import Recorder
 from cockpit.capture.sample_losses import read_loss_parts
 from cockpit.capture.watcher import differentiated
 from cockpit.errors import CockpitWarning, Skip
+from cockpit.meter import SAMPLES, STEP
 from cockpit.vectors import Vector, wide
 
 
@@ -90,6 +91,15 @@ class CapturedStep:
     def scaler_in_use(self) -> bool:
         return self._loss_scale.in_use
 
+    @contextmanager
+    def working(self, account: str = STEP) -> Iterator[None]:
+        """For Cockpit's own work. What the user has queued on a GPU is not on its clock."""
+        for device in self.devices:
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
+        with self._recorder.meter(account), undisturbed(self.devices):
+            yield
+
     def keep_weights(self) -> None:
         if not self.weights:
             self.weights = Vector(parameter.detach().clone() for parameter in self.parameters)
@@ -131,7 +141,7 @@ class CapturedStep:
         """Surrounds one backward pass of the user's, and never raises into it."""
         with ExitStack() as stack:
             try:
-                with undisturbed(self.devices):
+                with self.working(SAMPLES if self.wanted.replay else STEP):
                     self._prepare(differentiated(args, kwargs), info, last, stack)
             except CockpitWarning:
                 raise  # the user has turned warnings into errors
@@ -205,18 +215,19 @@ class CapturedStep:
         if gradient is None:
             return
         try:
-            dense = gradient.detach().to_dense()
-            if position in self._sums:
-                self._sums[position] += dense
-            else:
-                dtype = torch.promote_types(dense.dtype, torch.float32)
-                self._sums[position] = dense.to(
-                    dtype, memory_format=torch.contiguous_format, copy=True
-                )
-            if self.wanted.replay:
-                batch.sketches[position] = batch.sketches.get(position, 0) + sketch(dense)
+            with self._recorder.meter(STEP):
+                self._add_dense(batch, position, gradient.detach().to_dense())
         except Exception as error:
             self.problem = error
+
+    def _add_dense(self, batch: MicroBatch, position: int, gradient: Tensor) -> None:
+        if position in self._sums:
+            self._sums[position] += gradient
+        else:
+            dtype, layout = wide(gradient.new_zeros(())).dtype, torch.contiguous_format
+            self._sums[position] = gradient.to(dtype, memory_format=layout, copy=True)
+        if self.wanted.replay:
+            batch.sketches[position] = batch.sketches.get(position, 0) + sketch(gradient)
 
 
 @contextmanager

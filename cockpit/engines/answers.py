@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -17,6 +18,7 @@ from cockpit.engines.plan import Service
 from cockpit.engines.planner import Planner, release_large_observations
 from cockpit.engines.samples import Samples
 from cockpit.errors import Skip
+from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import Vector
 
 ENGINES = ("auto", "backpack", "layers", "autograd")
@@ -28,7 +30,8 @@ class Engines:
     def __init__(self, engine: str, curvature: str) -> None:
         self.engine = one_of(engine, "engine", ENGINES)
         self.curvature = one_of(curvature, "curvature", CHOICES)
-        self.planner = Planner(engine)
+        self.meter = Meter()
+        self.planner = Planner(engine, self.meter)
         # Who served the curvature needs, and each parameter by name, when last asked.
         self.services: dict[str, Service] = {}
         self.parameter_services: dict[str, Service] = {}
@@ -90,7 +93,8 @@ class Answers:
             try:
                 if need.finite_only:
                     self._require_finite_step()
-                self._answers[need] = need.answer(self)
+                with self.engines.meter(need.account):
+                    self._answers[need] = need.answer(self)
             except Exception as error:
                 self._answers[need] = error
         found = self._answers[need]
@@ -118,7 +122,8 @@ class Answers:
         release_large_observations(self.step)
 
     def _sweep(self, statistics: list[Statistic]) -> None:
-        samples = self.samples
+        samples, meter = self.samples, self.engines.meter
+        dear = {statistic: statistic.account != SAMPLES for statistic in statistics}
         states = {statistic: statistic.start(self) for statistic in statistics}
         only_projections = all(isinstance(statistic, Projections) for statistic in statistics)
         for position, rows, block in samples.blocks():
@@ -126,7 +131,8 @@ class Answers:
             for part, piece in pieces:
                 where = slice(rows.start + part.start, rows.start + part.stop)
                 for statistic, state in states.items():
-                    statistic.add(state, position, where, piece)  # type: ignore[arg-type]
+                    with meter(statistic.account) if dear[statistic] else nullcontext():
+                        statistic.add(state, position, where, piece)  # type: ignore[arg-type]
         for statistic, state in states.items():
             try:
                 value, note = statistic.finish(state, self)

@@ -3,8 +3,9 @@
 A block stands for a matrix with a row per sample and a column per element of the parameter.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from cockpit.vectors import wide
 
 # Values formed at a time: few enough to stay in cache while every statistic reads them.
 CHUNK = 2**21
+# Longer sums of products lose accuracy in float32.
+_RUN = 2**17
 
 
 def chunks(count: int, size: int, limit: int = CHUNK) -> Iterator[slice]:
@@ -86,10 +89,11 @@ class Dense(Block):
         super().__init__(*self.values.shape, self.values.__getitem__)  # type: ignore[call-arg]
 
     def project(self, direction: Tensor) -> Tensor:
-        return _row_sums(self.values, direction)
+        return _products(self.values, direction)
 
     def squared_norms(self) -> Tensor:
-        return _row_sums(self.values, self.values)
+        runs = self.values.split(_RUN, 1)
+        return reduce(torch.add, (torch.linalg.vector_norm(run, dim=1).square() for run in runs))
 
     def squares(self) -> Tensor:
         """The sum of the rows' squares."""
@@ -99,14 +103,23 @@ class Dense(Block):
         lowest, highest = torch.aminmax(self.values)
         return torch.maximum(-lowest, highest)
 
-    def at(self, samples: Tensor, elements: Tensor) -> Tensor:
-        return self.values[samples, elements]
+    def draw(self, count: int, phase: float) -> tuple[Tensor, Callable[[], Tensor]]:
+        """About `count` values from all over the block, and a function that gives their columns.
+
+        A stride with no factor in common with a row's length visits all rows and columns evenly,
+        and needs no indices. `phase` in [0, 1) says where to start.
+        """
+        stride = max(1, self.values.numel() // count)
+        while math.gcd(stride, self.size) != 1:
+            stride -= 1
+        start, end, device = int(phase * stride), self.values.numel(), self.values.device
+        values = self.values.reshape(-1)[start::stride]
+        return values, lambda: torch.arange(start, end, stride, device=device) % self.size
 
 
-def _row_sums(a: Tensor, b: Tensor) -> Tensor:
-    """Row-wise inner products by `sum`, whose pairwise order stays accurate on long rows."""
-    parts = zip(a.split(CHUNK, -1), b.split(CHUNK, -1), strict=True)
-    return torch.stack([(x * y).sum(-1) for x, y in parts]).sum(0)
+def _products(rows: Tensor, vector: Tensor) -> Tensor:
+    parts = zip(rows.split(_RUN, -1), vector.to(rows.dtype).split(_RUN), strict=True)
+    return reduce(torch.add, (x @ y for x, y in parts))
 
 
 class Outer(Block):
@@ -158,7 +171,7 @@ class RankOne(Block):
 
     def project(self, direction: Tensor) -> Tensor:
         found = self._outer.project(direction)
-        return found if self.offset is None else found + _row_sums(self.offset, direction)
+        return found if self.offset is None else found + _products(self.offset, direction)
 
     def squared_norms(self) -> Tensor:
         found = self.left.square().sum(1) * self.right.square().sum(1)
@@ -178,10 +191,26 @@ class RankOne(Block):
             return torch.stack([piece.peak() for _, piece in self.dense_pieces()]).max()
         return (self.left.abs().amax(1) * self.right.abs().amax(1)).max()
 
-    def at(self, samples: Tensor, elements: Tensor) -> Tensor:
+    def draw(self, count: int, phase: float) -> tuple[Tensor, Callable[[], Tensor]]:
         width = self.right.shape[1]
-        found = self.left[samples, elements // width] * self.right[samples, elements % width]
-        return found if self.offset is None else found + self.offset[elements]
+        shape = self.count, math.ceil(count / self.count)
+        # Single samples would all get the same places, so they take one of several patterns.
+        pattern = int(phase * max(1, 32 // self.count))
+        i, j = _scatter(shape, self.left.shape[1], width, pattern, self.left.device)
+        values = (self.left.gather(1, i) * self.right.gather(1, j)).flatten()
+        if self.offset is not None:
+            values += self.offset[(i * width + j).flatten()]
+        return values, lambda: (i * width + j).flatten()
+
+
+@lru_cache(maxsize=64)
+def _scatter(
+    shape: tuple[int, int], height: int, width: int, pattern: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Random places in a matrix, for each sample. Drawing them takes longer than using them."""
+    generator = torch.Generator().manual_seed(height * width + pattern)
+    i, j = (torch.randint(n, shape, generator=generator) for n in (height, width))
+    return i.to(device), j.to(device)
 
 
 Piece = Dense | RankOne

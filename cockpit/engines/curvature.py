@@ -1,7 +1,7 @@
 """Needs that concern the Hessian, and the choice of who answers them."""
 
 import math
-import statistics
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from cockpit.engines.needs import Need
 from cockpit.engines.notes import Answer, Note
 from cockpit.engines.plan import Service
 from cockpit.errors import Skip, reason_of
+from cockpit.meter import FIXED
 from cockpit.vectors import Vector, floats, wide
 
 if TYPE_CHECKING:
@@ -57,15 +58,22 @@ class HessianDiagonal(Need):
 
 
 def _from_backpack(answers: "Answers", kind: str) -> Answer:
-    from cockpit.engines.backpack.diagonal import diagonal
-    from cockpit.engines.backpack.twin import Unsupported
+    with answers.engines.meter(FIXED):  # BackPACK loads torchvision, which takes a second
+        from cockpit.engines.backpack.diagonal import diagonal
+        from cockpit.engines.backpack.twin import Unsupported, UnsupportedBatch
 
     step, total, note = answers.step, answers.step.weights.zeros(), Note()
     try:
         for index, (batch, size) in enumerate(answers.samples.sizes.items()):
-            if not size:
-                raise Unsupported("it knows no loss without samples")
-            found = diagonal(step, batch, size, kind, answers.seed(f"ggn {index}"))
+            plan = answers.samples.plans[batch]
+            if not size or plan.no_diagonal:
+                raise Unsupported(plan.no_diagonal or "it knows no loss without samples")
+            try:
+                found = diagonal(step, batch, size, kind, answers.seed(f"ggn {index}"))
+            except Unsupported as refusal:
+                # Ignored labels come and go; the rest would cost a replay at every step to learn.
+                plan.no_diagonal = None if isinstance(refusal, UnsupportedBatch) else str(refusal)
+                raise
             for position, part in found.values.items():
                 total[position].add_(part)
             note |= Note.of(ggn=not found.is_hessian, resampled=found.resampled)
@@ -95,6 +103,10 @@ class HessianTrace(Need):
     wants = CURVATURE
     probes: int | None = None
 
+    @property
+    def account(self) -> Hashable:
+        return HessianDiagonal
+
     def answer(self, answers: "Answers") -> Answer:
         engines = answers.engines
         why = "curvature='hutchinson'"
@@ -109,7 +121,7 @@ class HessianTrace(Need):
                 engines.services["trace"] = engines.services["diagonal"]
                 return Answer(floats(part.sum() for part in diagonal), note)
         # A small model can afford the probes that make the standard error itself reliable.
-        probes = self.probes or max(8, min(32, 2**21 // answers.step.weights.size))
+        probes = self.probes or max(3, min(32, 2**21 // answers.step.weights.size))
         found = _hutchinson(answers, probes)
         engines.services["trace"] = Service("autograd", f"{probes} Hutchinson probes: {why}")
         return found
@@ -119,16 +131,20 @@ def _hutchinson(answers: "Answers", probes: int) -> Answer:
     """The mean of vᵀHv over random signs v (Hutchinson, 1989)."""
     hessian, note = answers[HessianProducts()]
     generator = answers.generator("hutchinson")
-    draws = []
+    # Element j of v ⊙ Hv is Hⱼⱼ plus noise, and their sum has twice the sum of their variances.
+    # Unlike the spread of a few such sums, that is known well after three probes.
+    sums, squares = answers.step.weights.zeros(), 0.0
     for _ in range(probes):
         signs = random_signs(answers.step.weights, generator)
-        draws.append(signs.dots(hessian(signs)))
-    totals = [sum(draw) for draw in draws]
-    if not all(map(math.isfinite, totals)):
+        product = hessian(signs)
+        squares += product.squared_norm
+        for total, sign, part in zip(sums, signs, product, strict=True):
+            total.addcmul_(sign, part)
+    if not math.isfinite(squares):
         raise Skip("a Hessian product is not finite")
-    stderr = statistics.stdev(totals) / math.sqrt(probes)
-    means = [statistics.fmean(column) for column in zip(*draws, strict=True)]
-    return Answer(means, note | Note.of(stderr, estimate=True))
+    variance = 2 * max(squares - sums.squared_norm / probes, 0) / (probes - 1)
+    means = [total / probes for total in floats(part.sum() for part in sums)]
+    return Answer(means, note | Note.of(math.sqrt(variance / probes), estimate=True))
 
 
 def random_signs(like: Vector, generator: torch.Generator) -> Vector:

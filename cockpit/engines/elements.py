@@ -1,11 +1,13 @@
 """The single elements of the per-sample gradients, for histograms."""
 
 import math
+import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class Draw(NamedTuple):
 
     gradients: Tensor
     weights: Tensor | None
-    multiplicity: float
+    multiplicity: Tensor | float | None  # None if nothing was left out
 
 
 class _Drawer:
@@ -34,7 +36,7 @@ class _Drawer:
 
     def __init__(self, answers: "Answers", limit: int | None, per_tensor: bool) -> None:
         self._weights, self._factor = answers.step.weights, answers.samples.factor
-        self._generator = answers.generator("elements")
+        self._phases = random.Random(answers.seed("elements"))
         sizes = [w.numel() if per_tensor else self._weights.size for w in self._weights]
         totals = [size * answers.samples.count for size in sizes]
         self.shares = [
@@ -48,15 +50,13 @@ class _Drawer:
         if self.shares[position] == 1:
             for _, dense in piece.dense_pieces():
                 repeated = None if weights is None else weights.repeat(dense.count)
-                yield Draw(dense.values.flatten() * self._factor, repeated, 1.0)
+                yield Draw(dense.values.flatten() * self._factor, repeated, None)
             return
         total = piece.count * piece.size
         count = math.ceil(self.shares[position] * total)
-        chosen = torch.randint(total, (count,), generator=self._generator)
-        chosen = chosen.to(self._weights[position].device)
-        samples, elements = chosen // piece.size, chosen % piece.size
-        own = None if weights is None else weights[elements]
-        yield Draw(piece.at(samples, elements) * self._factor, own, total / count)
+        values, columns = piece.draw(count, self._phases.random())
+        own = None if weights is None else weights[columns()]
+        yield Draw(values * self._factor, own, total / len(values))
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,10 @@ class Elements(Statistic):
 
     limit: int = EXACT_VALUES
     with_weights: bool = False
+
+    @property
+    def account(self) -> Hashable:
+        return Elements, self.with_weights
 
     def start(self, answers: "Answers") -> tuple[_Drawer, list[Draw]]:
         return _Drawer(answers, self.limit, per_tensor=False), []
@@ -75,7 +79,22 @@ class Elements(Statistic):
 
     def finish(self, state: Any, answers: "Answers") -> Answer:
         drawer, draws = state
-        return Answer(draws, drawer.note)
+        by_device = defaultdict(list)
+        for draw in draws:
+            by_device[draw.gradients.device].append(draw)
+        return Answer([_joined(some) for some in by_device.values()], drawer.note)
+
+
+def _joined(draws: list[Draw]) -> Draw:
+    """Counting many small draws one by one would take longer than the values do."""
+    gradients = torch.cat([draw.gradients for draw in draws])
+    weights = [draw.weights for draw in draws if draw.weights is not None]
+    multiplicity = None
+    if draws[0].multiplicity is not None:
+        each = [float(draw.multiplicity or 1) for draw in draws]
+        lengths = [len(draw.gradients) for draw in draws]
+        multiplicity = torch.from_numpy(np.repeat(each, lengths))
+    return Draw(gradients, torch.cat(weights) if weights else None, multiplicity)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from cockpit.capture.graph import edge_of, walk
+from cockpit.capture.precision import HALF_PRECISION
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.errors import Skip
@@ -57,7 +58,7 @@ class Hessian:
             again = replay(self._step, batch, second_order=True)
             _require_second_derivative(again)
             self.resampled |= again.resampled
-            self.rounded |= again.tolerance >= 0.1
+            self.rounded |= again.tolerance >= HALF_PRECISION
             small = len(self._batches) * activation_count(again) <= _KEPT_VALUES
             is_next = batch is self._batches[len(self._kept)]
             if is_next and (small or len(self._batches) == 1):

@@ -1,6 +1,7 @@
 """What a quantity can ask for. Equal needs are answered once per step."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,6 +13,7 @@ from cockpit.engines.blocks import Block, Piece
 from cockpit.engines.notes import Answer, Note
 from cockpit.engines.sample_losses import sample_losses
 from cockpit.errors import Skip
+from cockpit.meter import SAMPLES
 from cockpit.vectors import Vector, wide
 
 if TYPE_CHECKING:
@@ -25,6 +27,11 @@ class Need:
     wants: ClassVar[Wanted] = Wanted()
     # Whether it is skipped once the loss or the gradient is NaN or infinite.
     finite_only: ClassVar[bool] = True
+
+    @property
+    def account(self) -> Hashable:
+        """Under which name a budget books the time that the answer takes."""
+        return type(self)
 
     def answer(self, answers: "Answers") -> Answer:
         raise NotImplementedError
@@ -88,12 +95,20 @@ class MeanGradient(Need):
         replayed = answers.samples.replayed_gradient()
         return Answer(replayed or answers.gradient, Note.of(resampled=replayed is not None))
 
+    @property
+    def account(self) -> Hashable:
+        return SAMPLES
+
 
 @dataclass(frozen=True)
 class Statistic(Need):
     """A reduction of the per-sample gradients. All that a step needs share one sweep."""
 
     wants = PER_SAMPLE
+
+    @property
+    def account(self) -> Hashable:
+        return SAMPLES
 
     def start(self, answers: "Answers") -> Any:
         """The state before any sample."""
@@ -179,6 +194,10 @@ class Projections(Statistic):
 @dataclass(frozen=True)
 class SecondMoment(Statistic):
     """m, the mean of gₙ² by element, as a `Vector`."""
+
+    @property
+    def account(self) -> Hashable:
+        return SecondMoment
 
     def start(self, answers: "Answers") -> Vector:
         return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)

@@ -34,6 +34,8 @@ class Plan:
     provisional: bool = False
     # The size of that batch, if only a replay could tell it.
     replayed_size: int | None = None
+    # Why BackPACK cannot give the diagonal for graphs like this.
+    no_diagonal: str | None = None
 
     def batch_size(self, batch: MicroBatch) -> int:
         if self.replayed_size is not None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from cockpit.capture.graph import Edge, Node, leaf_of
@@ -11,6 +12,7 @@ from cockpit.capture.step import CapturedStep
 from cockpit.engines.layers.tap import Tap, can_read_saved_tensors
 from cockpit.engines.plan import Plan, plan_key
 from cockpit.engines.self_check import check
+from cockpit.meter import FIXED, SAMPLES, Meter
 
 _MOST_PLANS = 64
 # Output gradients, each with an input of about its size, that may outlive their backward pass.
@@ -18,8 +20,8 @@ _KEPT_VALUES = 2**25
 
 
 class Planner:
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
+    def __init__(self, engine: str, meter: Meter) -> None:
+        self._engine, self._meter = engine, meter
         self._plans: dict[object, Plan] = {}
         self._loss_couples: dict[object, bool] = {}
 
@@ -33,7 +35,8 @@ class Planner:
             batch.observed = None
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.pop(next(iter(self._plans)))
-            plan = self._plans[key] = check(step, batch, self._engine, self._loss_couples)
+            with self._meter(SAMPLES if self._plans else FIXED):
+                plan = self._plans[key] = check(step, batch, self._engine, self._loss_couples)
         return plan
 
     @contextmanager
@@ -50,7 +53,7 @@ class Planner:
             yield
             return
         positions = {id(parameter): i for i, parameter in enumerate(step.parameters)}
-        batch.observed = Tap(plan.sites, plan.batch_size(batch))
+        batch.observed = Tap(plan.sites, plan.batch_size(batch), partial(self._meter, SAMPLES))
         with batch.observed.attached(nodes, lambda edge: positions.get(id(leaf_of(edge.node)))):
             yield
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 from cockpit.capture.step import Wanted
 from cockpit.engines.needs import Direction, Need, Projections, SampleLosses
@@ -24,7 +25,7 @@ class Alpha(TwoStepQuantity):
     key = "alpha"
     needs = (SampleLosses,)
 
-    @property
+    @cached_property
     def wants(self) -> Wanted:
         return super().wants | Projections.wants
 

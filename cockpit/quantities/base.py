@@ -1,6 +1,7 @@
 """The three kinds of quantity, by when they can be computed."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from cockpit.capture.step import Wanted
@@ -19,7 +20,7 @@ class Quantity:
 
     Args:
         schedule: A function from the step to a bool, or an interval. Without one, the quantity
-            follows Cockpit's `track_interval`.
+            follows Cockpit's `track_interval`, or else its budget.
     """
 
     key: str
@@ -35,7 +36,7 @@ class Quantity:
         """A number, or anything else that fits in JSON. Raise `Skip` where there is none."""
         raise NotImplementedError(f"{type(self).__name__} does not define compute()")
 
-    @property
+    @cached_property
     def wants(self) -> Wanted:
         wanted = Wanted() if self.fallback is None else self.fallback.wants
         for need in self.needs:

@@ -53,6 +53,18 @@ def bin_of(values: Tensor, edges: Sequence[float]) -> Tensor:
     return torch.bucketize(values.contiguous(), rounded.to(values.device), right=True)
 
 
+def rough_bin_of(values: Tensor, edges: Sequence[float]) -> Tensor:
+    """Several times faster, for estimates: a value within rounding of an edge may cross it."""
+    bins = len(edges) - 1
+    width = (edges[-1] - edges[0]) / bins
+    if not 1e-30 < width < 1e30:
+        return bin_of(values, edges)
+    # Measured from the edge nearest to zero, so that tiny values keep their side of it.
+    origin = min(range(bins + 1), key=lambda i: abs(edges[i]))
+    steps = values.sub(edges[origin]).div_(width).floor_()
+    return steps.add_(origin).clamp_(0, bins - 1).int()
+
+
 def whole_counts(counts: Tensor) -> list[int]:
     """Scaled counts as integers with the same total."""
     running = np.rint(np.cumsum(counts.numpy())).astype(np.int64)

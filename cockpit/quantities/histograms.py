@@ -1,6 +1,9 @@
 """Histograms of all elements of all per-sample gradients."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor
 
 from cockpit.arguments import whole_number
 from cockpit.engines.elements import Counts, Draw, Elements, Peaks
+from cockpit.engines.needs import Need
 from cockpit.quantities.base import Entries, Quantity
 from cockpit.quantities.bins import (
     Range,
@@ -16,14 +20,16 @@ from cockpit.quantities.bins import (
     edges_of,
     peak_of,
     range_for,
+    rough_bin_of,
     whole_counts,
 )
 from cockpit.quantities.step import Step
 from cockpit.schedules import Schedule
 
-# With n draws into k bins the expected total variation is at most 0.4 √(k/n).
-_DRAWS_PER_BIN = 2100
-_FEWEST_DRAWS = 2**19
+# n draws miss shares pᵢ by a total variation of 0.4 Σ√pᵢ / √n on average, which is √k at most for
+# k bins. Half of the 1% that is promised leaves room for bad luck.
+_DRAWS_PER_BIN = (0.4 / 0.005) ** 2
+_FEWEST_DRAWS = 2**16
 
 Edges = list[list[float]]
 
@@ -43,26 +49,43 @@ class _Histogram(Quantity):
         self._bins = [whole_number(count, "bins", 1) for count in bins]
         self._ranges = [checked_range(given) for given in ranges]
         self._cells = int(np.prod(self._bins))
-        self._limit = None if exact else max(_FEWEST_DRAWS, _DRAWS_PER_BIN * self._cells)
-        self._with_weights = len(bins) == 2
-        self._elements = Elements(self._limit or 0, self._with_weights)
-        # These two cannot keep the elements, so a first sweep finds the range, a second counts.
-        self.needs = (Peaks,) if exact or per_tensor else (self._elements,)
+        self._exact, self._per_tensor, self._with_weights = exact, per_tensor, len(bins) == 2
+        self._draws = _FEWEST_DRAWS
+
+    @property
+    def needs(self) -> Sequence[Need]:  # type: ignore[override]
+        # Where the elements are not kept, a first sweep finds the range and a second one counts.
+        elements = [] if self._exact else [Elements(self._draws, self._with_weights)]
+        return [*elements, Peaks()] if self._exact or self._per_tensor else elements
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"draws": self._draws}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._draws = state["draws"]
 
     def _overall(self, step: Step) -> tuple[list, Edges]:
-        if self._limit is None:
+        if self._exact:
             edges = self._edges(max(step[Peaks]), step.weights)
             counts = self._count_per_tensor(step, [edges] * len(step.weights))
             return self._listed(torch.stack(list(counts.values())).sum(0)), edges
-        draws = step[self._elements]
-        edges = self._edges(peak_of(draw.gradients for draw in draws), step.weights)
-        return self._listed(sum(self._count(draw, edges) for draw in draws)), edges  # type: ignore[arg-type]
+        while True:
+            drawn = self._draws
+            draws = step[Elements(drawn, self._with_weights)]
+            edges = self._edges(peak_of(draw.gradients for draw in draws), step.weights)
+            total = reduce(torch.add, (self._count(draw, edges) for draw in draws))
+            # Most gradients crowd into a few bins, so far fewer draws do than the worst case needs.
+            needed = _DRAWS_PER_BIN * float((total / total.sum()).sqrt().sum()) ** 2
+            self._draws = max(_FEWEST_DRAWS, 2 ** math.ceil(math.log2(needed)))
+            if drawn >= needed / 2 or all(draw.multiplicity is None for draw in draws):
+                return self._listed(total), edges
 
     def _count_per_tensor(self, step: Step, edges: Sequence[Edges]) -> dict[int, Tensor]:
         def count(position: int, draw: Draw) -> Tensor:
             return self._count(draw, edges[position])
 
-        return step[Counts(count, self._limit, self._with_weights)]
+        limit = None if self._exact else round(_DRAWS_PER_BIN * self._cells / 2)
+        return step[Counts(count, limit, self._with_weights)]
 
     def _edges(self, gradient_peak: float, weights: Sequence[Tensor]) -> Edges:
         ranges: list[Range] = [self._ranges[0] or range_for(gradient_peak)]
@@ -71,10 +94,15 @@ class _Histogram(Quantity):
         return [edges_of(limits, bins) for limits, bins in zip(ranges, self._bins, strict=True)]
 
     def _count(self, draw: Draw, edges: Edges) -> Tensor:
-        cells = bin_of(draw.gradients, edges[0])
+        locate = bin_of if draw.multiplicity is None else rough_bin_of
+        cells = locate(draw.gradients, edges[0])
         if draw.weights is not None:
-            cells = cells * self._bins[1] + bin_of(draw.weights, edges[1])
-        return torch.bincount(cells, minlength=self._cells).cpu().double() * draw.multiplicity
+            cells = cells * self._bins[1] + locate(draw.weights, edges[1])
+        if isinstance(draw.multiplicity, Tensor):
+            return torch.bincount(cells.cpu(), draw.multiplicity, self._cells)
+        return torch.bincount(cells, minlength=self._cells).cpu().double() * (
+            draw.multiplicity or 1
+        )
 
     def _listed(self, counts: Tensor) -> list:
         return np.reshape(whole_counts(counts), self._bins).tolist()
@@ -130,7 +158,6 @@ class GradHist2d(_Histogram):
         if len(counts) != 2 or len(ranges) != 2:
             raise ValueError("GradHist2d takes bins and a range for each of its two axes")
         super().__init__(schedule, counts, ranges, exact, per_tensor)
-        self._per_tensor = per_tensor
 
     def compute(self, step: Step) -> Entries:
         found = {"": self._overall(step)}

@@ -1,6 +1,7 @@
 """Run quantities so that one's failure costs only its own value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from cockpit.engines.needs import Direction, Need
 from cockpit.engines.notes import Note
 from cockpit.log import plain
 from cockpit.log.records import decode
+from cockpit.meter import SAMPLES
 from cockpit.quantities.base import Entries, Quantity, TwoStepQuantity, UpdateQuantity
 from cockpit.quantities.step import Step, as_need
+from cockpit.tracking.budget import account_of
 from cockpit.tracking.journal import Results
 
 Optimizer = torch.optim.Optimizer | None
@@ -38,8 +41,10 @@ class Crossing(NamedTuple):
     starts: dict[str, Start]
 
 
-def _view(answers: Answers, quantity: Quantity, optimizer: Optimizer) -> Step:
-    return Step(answers, optimizer, quantity.wants.sample_gradients)
+@contextmanager
+def _view(answers: Answers, quantity: Quantity, optimizer: Optimizer) -> Iterator[Step]:
+    with answers.engines.meter(account_of(quantity)):
+        yield Step(answers, optimizer, quantity.wants.sample_gradients)
 
 
 def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -> bool:
@@ -62,14 +67,15 @@ def evaluate_step(
 ) -> Results:
     """`also` are further needs, which share the sweep."""
     results = Results(answers.step.number)
-    answers.prepare([*(as_need(need) for q in quantities for need in q.needs), *also])
+    with answers.engines.meter(SAMPLES):
+        answers.prepare([*(as_need(need) for q in quantities for need in q.needs), *also])
     for quantity in quantities:
-        view = _view(answers, quantity, optimizer)
-        done = _enter(results, quantity.key, view, partial(quantity.compute, view))
+        with _view(answers, quantity, optimizer) as view:
+            done = _enter(results, quantity.key, view, partial(quantity.compute, view))
         if not done and (fallback := quantity.fallback) is not None:
-            view = _view(answers, fallback, optimizer)
-            if _enter(results, fallback.key, view, partial(fallback.compute, view)):
-                results.failures.pop(quantity.key, None)
+            with _view(answers, fallback, optimizer) as view:
+                if _enter(results, fallback.key, view, partial(fallback.compute, view)):
+                    results.failures.pop(quantity.key, None)
     return results
 
 
@@ -78,16 +84,17 @@ def evaluate_update(
 ) -> tuple[Results, Crossing | None]:
     results, starts = Results(answers.step.number), {}
     for quantity in quantities:
-        view = _view(answers, quantity, optimizer)
-        if isinstance(quantity, UpdateQuantity):
-            _enter(
-                results, quantity.key, view, partial(quantity.compute_update, view, update.vector)
-            )
-        elif isinstance(quantity, TwoStepQuantity):
-            try:
-                starts[quantity.key] = Start(quantity.measure(view, update), view.accumulated_note)
-            except Exception as error:
-                results.skip(quantity.key, error)
+        with _view(answers, quantity, optimizer) as view:
+            if isinstance(quantity, UpdateQuantity):
+                compute = partial(quantity.compute_update, view, update.vector)
+                _enter(results, quantity.key, view, compute)
+            elif isinstance(quantity, TwoStepQuantity):
+                try:
+                    measured = quantity.measure(view, update)
+                except Exception as error:
+                    results.skip(quantity.key, error)
+                else:
+                    starts[quantity.key] = Start(measured, view.accumulated_note)
     return results, Crossing(results.step, answers.step.names, update, starts) if starts else None
 
 
@@ -99,9 +106,12 @@ def evaluate_crossing(
 ) -> Results:
     results = Results(crossing.step)
     for quantity in quantities:
-        view, start = _view(answers, quantity, optimizer), crossing.starts[quantity.key]
-        view.accumulated_note = start.note
-        _enter(results, quantity.key, view, partial(_both_ends, quantity, view, start, crossing))
+        start = crossing.starts[quantity.key]
+        with _view(answers, quantity, optimizer) as view:
+            view.accumulated_note = start.note
+            _enter(
+                results, quantity.key, view, partial(_both_ends, quantity, view, start, crossing)
+            )
     return results
 
 

@@ -48,13 +48,15 @@ class Journal:
         self._strict = strict
         self._warned: set[str] = set()
 
-    def begin(self, step: int, parameters: list[dict[str, Any]]) -> None:
+    def begin(self, step: int) -> None:
         if self._before_resume is not None:
             logged, self._before_resume = self._before_resume, None
             self.add({"step": step, "resume": True})
             for record in logged:
                 if record["step"] >= step:
                     self.add(record)
+
+    def set_parameters(self, step: int, parameters: list[dict[str, Any]]) -> None:
         if parameters != self.log.meta["parameters"]:
             self.add({"step": step, "parameters": parameters})
 

@@ -12,12 +12,12 @@ from cockpit.capture.loss_scale import LossScale
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import fingerprint
 from cockpit.capture.recorder import Recorder
-from cockpit.capture.step import CapturedStep, Wanted, undisturbed
+from cockpit.capture.step import CapturedStep, Wanted
 from cockpit.capture.watcher import BackwardWatcher
 from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import Skip
+from cockpit.meter import FIXED
 from cockpit.quantities.base import Quantity, TwoStepQuantity
-from cockpit.schedules import Schedule
 from cockpit.tracking.evaluation import (
     Crossing,
     Optimizer,
@@ -26,6 +26,7 @@ from cockpit.tracking.evaluation import (
     follows_update,
 )
 from cockpit.tracking.journal import Journal, Results
+from cockpit.tracking.timetable import Timetable
 from cockpit.tracking.updates import AwaitedUpdate, SavedUpdate, skipped
 
 
@@ -51,8 +52,7 @@ class _FinishedStep:
 class Tracker:
     def __init__(
         self,
-        quantities: list[Quantity],
-        default_schedule: Schedule,
+        timetable: Timetable,
         parameters: TrackedParameters,
         recorder: Recorder,
         loss_scale: LossScale,
@@ -61,7 +61,7 @@ class Tracker:
     ) -> None:
         self.optimizer: Optimizer = None
         self.awaited: AwaitedUpdate | SavedUpdate | None = None
-        self._quantities, self._default_schedule = quantities, default_schedule
+        self._timetable, self._meter = timetable, engines.meter
         self._parameters, self._recorder, self._loss_scale = parameters, recorder, loss_scale
         self._engines, self._journal = engines, journal
         self._open: _OpenStep | None = None
@@ -78,7 +78,8 @@ class Tracker:
             self._enter_again(number, self._finished)
             yield
             return
-        step = self._open or self._begin(number)
+        with self._meter(FIXED):
+            step = self._open or self._begin(number)
         around = partial(step.captured.backward, info, last) if step.captured else None
         self._in_block = True
         try:
@@ -112,14 +113,11 @@ class Tracker:
         self._open, self._finished, self.awaited = None, None, awaited
         self._recorder.armed = True
 
-    def _due(self, number: int) -> list[Quantity]:
-        return [q for q in self._quantities if (q.schedule or self._default_schedule)(number)]
-
     def _begin(self, number: int) -> _OpenStep:
-        step = _OpenStep(number, self._due(number))
-        self._parameters.refresh()
-        self._parameters.remember_initial()
-        self._journal.begin(number, self._parameters.describe())
+        step = _OpenStep(number, self._timetable.due(number))
+        self._journal.begin(number)
+        if self._parameters.refresh():
+            self._journal.set_parameters(number, self._parameters.describe())
         results = self._settle_update(step)
         wanted = Wanted()
         for quantity in (*step.due, *self._crossing_quantities(step)):
@@ -158,23 +156,27 @@ class Tracker:
 
     def _crossing_quantities(self, step: _OpenStep) -> list[TwoStepQuantity]:
         keys = step.crossing.starts if step.crossing else ()
-        return [q for q in self._quantities if isinstance(q, TwoStepQuantity) and q.key in keys]
+        return [
+            q
+            for q in self._timetable.quantities
+            if isinstance(q, TwoStepQuantity) and q.key in keys
+        ]
 
     def _finish(self, step: _OpenStep) -> None:
         stride = step.number - self._finished.number if self._finished else 1
         self._open, self._finished = None, _FinishedStep(step.number)
-        results: list[Results] = []
         try:
             if step.captured is not None:
-                with undisturbed(step.captured.devices):
+                with step.captured.working():
                     results = self._measure(step, step.captured)
+                    keys = [(r.step, key) for r in results for key in r.values]
+                    keys += [(step.number, q.key) for q in step.due if follows_update(q)]
+                    self._finished.keys = tuple(keys)
                     self._finished.fingerprint = fingerprint(step.captured.weights)
-                keys = [(r.step, key) for r in results for key in r.values]
-                keys += [(step.number, q.key) for q in step.due if follows_update(q)]
-                self._finished.keys = tuple(keys)
+                    self._journal.report(*results)
         finally:
-            self._recorder.armed = self.awaited is not None or self._foresee(step.number + stride)
-        self._journal.report(*results)
+            foreseen = self._timetable.look_ahead(step.number + stride, self._meter.take())
+            self._recorder.armed = foreseen or self.awaited is not None
 
     def _measure(self, step: _OpenStep, captured: CapturedStep) -> list[Results]:
         captured.keep_weights()
@@ -196,12 +198,6 @@ class Tracker:
             self.awaited = AwaitedUpdate(answers, later, self.optimizer)
         answers.rest()
         return results
-
-    def _foresee(self, number: int) -> bool:
-        try:
-            return any(quantity.wants.replay for quantity in self._due(number))
-        except Exception:
-            return True  # a schedule need not know of a step that may never come
 
     def _log_learning_rates(self, number: int) -> None:
         groups = self.optimizer.param_groups if self.optimizer else []

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cockpit.capture.step import undisturbed
 from cockpit.engines.answers import Answers
 from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
@@ -34,7 +33,7 @@ class AwaitedUpdate:
         """Measure the update as it stands now. With `if_moved`, none yet is no update of zero."""
         captured = self._answers.step
         try:
-            with undisturbed(captured.devices):
+            with captured.working():
                 update = captured.update()
                 if if_moved and update.norm == 0:
                     raise Skip("training ended before the update", expected=True)

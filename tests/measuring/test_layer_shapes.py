@@ -43,10 +43,14 @@ def check(make_layer, make_input, *, curvature=False):
     assert "autograd" not in harness.engines_of(cockpit).values()
     # Step 0 comes from a replay, step 1 from the user's own backward pass.
     truth = [harness.brute_force(case, moment, cockpit) for moment in moments]
-    assume(all(losses.std() > 0 and gn.std(0).any() for _, losses, gn, _ in truth))
     sizes = [p.numel() for p in case.model.parameters()]
     for step in (0, 1):
         (loss, losses, gn, weights), (_, *end, later) = truth[step : step + 2]
+        # The reference weighs by inverse variances, and equal samples have none.
+        spreads = [
+            x.std() for x in (losses, end[0], gn @ (later - weights), end[1] @ (later - weights))
+        ]
+        assume(min(spreads) > 1e-12)
         expected = reference.first_order(gn, loss, sizes, epsilon=1e-9)
         expected["alpha"] = reference.alpha(later - weights, (losses, gn), end)
         for key, value in cockpit.output[step].items():

@@ -14,7 +14,7 @@ from cockpit.capture.replay import replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.backpack.extended import extended, quietly
 from cockpit.engines.backpack.trace import Trace
-from cockpit.engines.backpack.twin import Twin, Unsupported, reshaping
+from cockpit.engines.backpack.twin import Twin, Unsupported, UnsupportedBatch, reshaping
 from cockpit.engines.backpack.twin_loss import twin_loss
 from cockpit.engines.blocks import chunks
 
@@ -38,10 +38,13 @@ def diagonal(
         Unsupported: Where BackPACK would fail, or be wrong without a warning.
     """
     trace = Trace()
-    again = replay(step, batch, during_forward=trace.following)
+    again = replay(step, batch, forward_only=True, during_forward=trace.following)
     loss = twin_loss(again.loss, trace.operations, batch_size)
     twin = Twin(trace.operations, loss.prediction, step.weights, batch_size)
-    expected = {i: sketch(gradient) / step.scale for i, gradient in again.gradient.items()}
+    sketches = (
+        {i: sketch(g) for i, g in again.gradient.items()} if again.resampled else batch.sketches
+    )
+    expected = {position: value / step.scale for position, value in sketches.items()}
     tolerance, resampled = again.tolerance, again.resampled
     user_loss = float(again.loss.detach())
     del trace, again
@@ -80,7 +83,7 @@ def diagonal(
             found[position].add_(sketch(gradient), alpha=loss.factor)
     same_loss = math.isclose(twin_value, user_loss, rel_tol=tolerance, abs_tol=1e-3 * tolerance)
     if not same_loss or differing_sketches(found, expected, tolerance):
-        raise Unsupported("its twin of the model does not give the step's loss and gradient")
+        raise UnsupportedBatch("its twin of the model does not give the step's loss and gradient")
     return BatchDiagonal(values, extension.__name__, kind == "diag_h" or not curved, resampled)
 
 

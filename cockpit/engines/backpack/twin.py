@@ -34,6 +34,10 @@ class Unsupported(Exception):
     """BackPACK has no formula for this, or a wrong one."""
 
 
+class UnsupportedBatch(Unsupported):
+    """Another batch through the same graph may do."""
+
+
 class Layer(NamedTuple):
     module: nn.Module
     inputs: list[Result | Tensor]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from cockpit.capture.graph import Edge, edge_of
 from cockpit.capture.terms import summands
 from cockpit.engines.backpack.trace import Operation, Result
-from cockpit.engines.backpack.twin import Unsupported
+from cockpit.engines.backpack.twin import Unsupported, UnsupportedBatch
 
 _LOSSES = ("cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits")
 _NO_CHANGE = ("reshape", "view", "to", "clone", "contiguous")
@@ -92,6 +92,6 @@ def _require_plain_classes(logits: Result, target: Tensor, options: dict[str, An
         raise Unsupported("it is used for one label per sample only")
     if target.is_floating_point():
         if not torch.allclose(target.sum(1), target.new_ones(()), rtol=0, atol=1e-6):
-            raise Unsupported("it is wrong for probability targets that do not sum to 1")
+            raise UnsupportedBatch("it is wrong for probability targets that do not sum to 1")
     elif (target == options.get("ignore_index", -100)).any():
-        raise Unsupported("it is wrong for ignored targets such as -100")
+        raise UnsupportedBatch("it is wrong for ignored targets such as -100")

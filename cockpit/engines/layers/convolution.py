@@ -39,4 +39,6 @@ def convolution(site: Site) -> Tensor | Block:
         moved = torch.ops.aten.convolution(a, weight, None, *geometry, groups)
         return (moved.view(outputs.shape) * outputs).flatten(1).sum(1)
 
-    return Block(site.batch_size, math.prod(shape), rows, project)
+    block = Block(site.batch_size, math.prod(shape), rows, project)
+    # Early layers have small kernels and large maps: there the rows are the smaller thing to keep.
+    return block.rows(slice(None)) if block.size <= outputs[0].numel() // 4 else block

@@ -1,8 +1,8 @@
 """Apply the rules while a backward pass runs: the user's own, or a replay's."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -19,8 +19,13 @@ from cockpit.engines.layers.weight_side import Position, survives_backward, to_p
 class Tap:
     """Gathers a block per parameter. It changes no gradient and raises nothing into the pass."""
 
-    def __init__(self, sites: Sequence[SitePlan], batch_size: int) -> None:
-        self._sites, self._batch_size = sites, batch_size
+    def __init__(
+        self,
+        sites: Sequence[SitePlan],
+        batch_size: int,
+        timed: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._sites, self._batch_size, self._timed = sites, batch_size, timed
         self._uses: dict[int, list[Block]] = defaultdict(list)
         self.operations: dict[int, set[str]] = defaultdict(set)
         self.failures: dict[int, Exception] = {}
@@ -46,7 +51,8 @@ class Tap:
             return
         try:
             detached = [None if g is None else g.detach() for g in gradients]
-            block, rule = self._apply_rule(node, site, detached)
+            with self._timed():
+                block, rule = self._apply_rule(node, site, detached)
             weight = operand(node, site.operand)
             self.needs_live_graph |= not survives_backward(weight)
             for parameter, use in to_parameters(weight, block, position):

@@ -1,0 +1,80 @@
+"""Space out the quantities so that tracking takes a given share of the training time.
+
+Each kind of work runs up a debt of the seconds that it took. Training pays off the budget's share
+of its own seconds, equally to all who are in debt, and work is due again once its debt is paid. So
+cheap work comes often and dear work rarely, and the total is right without any forecast.
+"""
+
+from collections.abc import Hashable, Sequence
+from numbers import Real
+
+from cockpit import meter
+from cockpit.quantities.base import Quantity
+from cockpit.quantities.step import as_need
+
+DEFAULT_SHARE = 0.1
+
+
+def checked_share(budget: object) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, Real):
+        raise TypeError(f"budget must be a number such as 0.05, got {budget!r}")
+    if not 0 < float(budget) <= 1:
+        raise ValueError(
+            f"budget is a share of the training time, above 0 and up to 1; got {budget}"
+        )
+    return float(budget)
+
+
+def account_of(quantity: Quantity) -> Hashable:
+    return "quantity", quantity.key
+
+
+def _own_accounts(quantity: Quantity) -> list[Hashable]:
+    return [account_of(quantity), *(as_need(need).account for need in quantity.needs)]
+
+
+def _gates(quantity: Quantity) -> list[Hashable]:
+    """Waiting for these puts quantities on the same steps, where they share that work."""
+    return [meter.STEP, meter.SAMPLES] if quantity.wants.replay else [meter.STEP]
+
+
+class Budget:
+    def __init__(self, share: float, quantities: Sequence[Quantity]) -> None:
+        self._share = share
+        self._accounts = {q.key: (_gates(q), _own_accounts(q)) for q in quantities}
+        self._debts = {a: 0.0 for lists in self._accounts.values() for some in lists for a in some}
+        self._last_costs = dict(self._debts)
+        self._fixed_debt = 0.0
+        self._settled_at: float | None = None
+        self.due = set(self._accounts)
+
+    def settle(self, spent: dict[Hashable, float]) -> None:
+        """Book a step's costs and the training time since the last one, and decide on the next."""
+        if not self._accounts:
+            return
+        started, self._settled_at = self._settled_at, meter.now()
+        training = 0.0 if started is None else self._settled_at - started - sum(spent.values())
+        for account, seconds in spent.items():
+            if account in self._debts:
+                self._debts[account] += seconds
+                self._last_costs[account] = seconds
+        self._fixed_debt += spent.get(meter.FIXED, 0.0)
+        income = self._share * max(training, 0.0)
+        # At most half, or a short run would spend its whole budget on starting up.
+        repaid = min(self._fixed_debt, income / 2)
+        self._fixed_debt -= repaid
+        self._pay(income - repaid)
+        self.due = {key for key, accounts in self._accounts.items() if self._is_paid(*accounts)}
+
+    def _pay(self, income: float) -> None:
+        debtors = sorted(filter(self._debts.get, self._debts), key=self._debts.__getitem__)
+        for rank, account in enumerate(debtors):
+            payment = min(self._debts[account], income / (len(debtors) - rank))
+            self._debts[account] -= payment
+            income -= payment
+        self._fixed_debt = max(self._fixed_debt - income, 0.0)
+
+    def _is_paid(self, gates: list[Hashable], own: list[Hashable]) -> bool:
+        # Only the dearest counts, or two quantities that share it could lock each other out.
+        dearest = max(own, key=self._last_costs.__getitem__)
+        return not any(self._debts[account] for account in (*gates, dearest))
