@@ -1,12 +1,13 @@
 """The lines under a panel's title: its legend, its colour scale and its remarks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.collections import PolyCollection
 
 from cockpit.display.artists import COLORMAP, stroke
-from cockpit.display.lettering import LEGEND, REMARK, Font
+from cockpit.display.lettering import LEGEND, READOUT, REMARK, Font
 from cockpit.display.sheet import Box, Sheet
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Panel
@@ -63,6 +64,14 @@ def legend_lines(panel: Panel, room: float) -> list[list[Entry]]:
         if len(lines) <= _MOST_LINES:
             break
     return lines
+
+
+def page_legend_lines(marks: Sequence[Line | Points], room: float) -> list[list[Entry]]:
+    """The legend of a whole screen, which leaves nothing out."""
+    labels = (READOUT.shorten(mark.label, room - 2 * _SWATCH) for mark in marks)
+    # Trailing spaces set the entries further apart than those of a panel.
+    entries = [Entry(f"{text}   ", READOUT, mark) for text, mark in zip(labels, marks, strict=True)]
+    return _broken(entries, room)
 
 
 def draw_legend(sheet: Sheet, lines: list[list[Entry]], left: float, baseline: float) -> None:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from matplotlib.figure import Figure
 
 from cockpit.display.chart_drawing import BELOW_AXES, draw_chart, left_margin
-from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines
+from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines, page_legend_lines
 from cockpit.display.lettering import CAPTION, HEADING, LEGEND, READOUT, RUN_NAME, TITLE
 from cockpit.display.sheet import Box, Sheet
 from cockpit.display.style import GRID
@@ -16,7 +16,7 @@ from cockpit.instruments.palette import GREY
 _WIDTH = 1100.0
 _MARGIN, _GUTTER = 20.0, 28.0
 _BANNER, _HEADING, _ROW, _ROW_GAP, _FOOTNOTE = 32.0, 28.0, 172.0, 11.0, 13.0
-_TITLE = 15.0
+_TITLE, _LEGEND_LINE = 15.0, 17.0
 # Charts with the usual tick labels line up on this margin.
 _USUAL_MARGIN = 48.0
 
@@ -34,6 +34,9 @@ def draw_page(figure: Figure, screen: Screen) -> None:
     _draw_banner(sheet, screen, page)
     flexible = sheet.box.height - _fixed_height(screen)
     top = page.top + _BANNER
+    for line in _page_legend(screen):
+        draw_legend(sheet, [line], page.left, top + 8)
+        top += _LEGEND_LINE
     for row in screen.rows:
         cells = _cells(row, page)
         if row.headings:
@@ -51,7 +54,12 @@ def draw_page(figure: Figure, screen: Screen) -> None:
 
 def _fixed_height(screen: Screen) -> float:
     rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
-    return _MARGIN + _BANNER + rows + _FOOTNOTE * len(screen.footnotes)
+    legend = _LEGEND_LINE * len(_page_legend(screen))
+    return _MARGIN + _BANNER + legend + rows + _FOOTNOTE * len(screen.footnotes)
+
+
+def _page_legend(screen: Screen) -> list[list[Entry]]:
+    return page_legend_lines(screen.legend, _WIDTH - 2 * _MARGIN)
 
 
 def _cells(row: Row, page: Box) -> list[Box]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.marks import Mark, Points
+from cockpit.instruments.marks import Line, Mark, Points
 
 
 @dataclass(eq=False)
@@ -73,13 +73,14 @@ class Row:
 
 @dataclass(frozen=True, eq=False)
 class Screen:
-    """A page of panels."""
+    """A page of panels. Its `legend` holds for all of them."""
 
     name: str
     title: str
     subtitle: str
     rows: tuple[Row, ...]
     footnotes: tuple[str, ...] = ()
+    legend: tuple[Line | Points, ...] = ()
 
     @property
     def panels(self) -> list[Panel]:

@@ -20,12 +20,12 @@ class GradientHistogram(Instrument):
     hint = "Track GradHist1d."
 
     def prepare(self, run: Readings) -> Chart:
-        if not (latest := _latest_histogram(run, "hist_1d", "edges")):
+        if not (latest := latest_histogram(run, "hist_1d", "edges")):
             raise self.unreadable("finite counts that go with the edges")
         step, counts, (edges,) = latest
         return Chart(
             [Bars(edges, counts, color=GREEN, opacity=0.8)],
-            Axis("per-sample gradient element", "linear", _occupied(edges, counts)),
+            Axis("per-sample gradient element", "linear", occupied(edges, counts)),
             Axis("count", "log", (0.5, 3 * max(counts.max(), 1))),
             readout=f"step {step:,}",
             remarks=_staleness(run, "hist_1d", step),
@@ -47,22 +47,22 @@ class JointHistogram(Instrument):
 
     def prepare(self, run: Readings) -> Chart:
         key, is_whole = self.keys[0], not self.prefix
-        latest = _latest_histogram(run, key, self.prefix + "x_edges", self.prefix + "y_edges")
+        latest = latest_histogram(run, key, self.prefix + "x_edges", self.prefix + "y_edges")
         if not latest:
             raise self.unreadable("finite counts that go with the edges")
         step, counts, (x_edges, y_edges) = latest
         x_label = "per-sample gradient element" if is_whole else "gradient"
         return Chart(
             [Heatmap(x_edges, y_edges, np.where(counts > 0, counts, np.nan), marginals=is_whole)],
-            Axis(x_label, "linear", _occupied(x_edges, counts.sum(axis=1))),
-            Axis("parameter", "linear", _occupied(y_edges, counts.sum(axis=0))),
+            Axis(x_label, "linear", occupied(x_edges, counts.sum(axis=1))),
+            Axis("parameter", "linear", occupied(y_edges, counts.sum(axis=0))),
             color=Axis("count", "log", (1, max(counts.max(), 10))),
             readout=f"step {step:,}" if is_whole else "",
             remarks=_staleness(run, key, step),
         )
 
 
-def _latest_histogram(
+def latest_histogram(
     run: Readings, key: str, *edge_keys: str
 ) -> tuple[int, Array, list[Array]] | None:
     """The step, counts and edges of the last histogram that can be drawn."""
@@ -89,7 +89,7 @@ def _ascends(edges: Array) -> bool:
     return bool((np.diff(edges) >= 0).all() and edges[-1] - edges[0] > 1 / LARGEST)
 
 
-def _occupied(edges: Array, counts: Array) -> tuple[float, float]:
+def occupied(edges: Array, counts: Array) -> tuple[float, float]:
     """The range of the bins that hold something, and two more on either side."""
     filled = np.flatnonzero(counts > 0)
     if filled.size:

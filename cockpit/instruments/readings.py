@@ -122,13 +122,16 @@ class Readings:
         reasons = [note["skipped"] for _, note in self._notes_on(key) if note.get("skipped")]
         return str(reasons[-1]) if reasons else ""
 
+    def methods(self, key: str) -> list[str]:
+        """The methods by which `key` was measured, where that was not exactly."""
+        methods = Counter(method for _, note in self._notes_on(key) for method in _methods(note))
+        measured = len(self.column(key)[0])
+        return [name if n >= measured else f"{name} (some steps)" for name, n in methods.items()]
+
     def remarks(self, key: str) -> list[str]:
         """The methods by which `key` was measured, and how often it was skipped."""
-        notes = [note for _, note in self._notes_on(key)]
-        methods = Counter(method for note in notes for method in _methods(note))
-        measured = len(self.column(key)[0])
-        remarks = [name if n >= measured else f"{name} (some steps)" for name, n in methods.items()]
-        if skips := sum(bool(note.get("skipped")) for note in notes):
+        remarks = self.methods(key)
+        if skips := sum(bool(note.get("skipped")) for _, note in self._notes_on(key)):
             remarks.append(f"skipped at {counted(skips, 'step')}: {self.skip_reason(key)}")
         return remarks
 

@@ -1,6 +1,5 @@
 """Which instruments stand where, on the primary and on the secondary screen."""
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import numpy as np
 from cockpit.instruments import curvature, noise
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Heading, Row, Screen
+from cockpit.instruments.flow import evenly, flow
 from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
 from cockpit.instruments.instrument import Instrument, SeriesInstrument
@@ -131,7 +131,7 @@ def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], 
     updates = tracked([_UPDATE_RATIO]) or [g for g in [_UPDATE_SIZE] if g.is_relevant(run)]
     norms, traces = ([g] if g.is_relevant(run) else [] for g in (_TENSOR_NORM, _TENSOR_TRACE))
     activations = [gauge for gauge in _ACTIVATIONS if gauge.is_relevant(run)]
-    unclaimed = _unclaimed(run, own)
+    unclaimed = unclaimed_instruments(run, own)
     groups: list[tuple[Heading, Sequence[Instrument]]] = [
         (Heading("Your own", INK), [*own, *unclaimed[:_MOST_UNCLAIMED]]),
         (Heading("Gradient noise", GREEN), tracked(_NOISE.values())),
@@ -140,33 +140,11 @@ def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], 
         (Heading("Per tensor", BLUE), [*norms, *updates, *traces]),
         (Heading("Activations", INK), activations or tracked(_ACTIVATIONS[:1])),
     ]
-    plan = _flow(groups)
+    plan = [_Slots(row, (1,) * len(row), tuple(over)) for row, over in flow(groups, _ROW_LENGTH)]
     footnotes = _absences(run, own)
     if left_out := unclaimed[_MOST_UNCLAIMED:]:
         footnotes.append(f"Also in the log: {', '.join(i.title for i in left_out)}.")
     return [*plan, *_tensor_histograms(run)], footnotes
-
-
-def _flow(groups: list[tuple[Heading, Sequence[Instrument]]]) -> list[_Slots]:
-    """Small groups share a row and large ones take several. No place stays empty."""
-    rows: list[tuple[list[Instrument], list[Heading]]] = []
-    for heading, members in groups:
-        taken = len(rows[-1][0]) if rows and rows[-1][1] else _ROW_LENGTH + 1
-        if members and (taken + len(members) <= _ROW_LENGTH or (taken, len(members)) == (1, 3)):
-            rows[-1][0].extend(members)
-            rows[-1][1].append(replace(heading, span=len(members)))
-            continue
-        for index, part in enumerate(_evenly(members, _ROW_LENGTH)):
-            rows.append((part, [] if index else [replace(heading, span=len(part))]))
-    return [_Slots(row, (1,) * len(row), tuple(headings)) for row, headings in rows]
-
-
-def _evenly(instruments: Sequence[Instrument], most: int) -> list[list[Instrument]]:
-    """The fewest rows of at most `most`, with lengths as equal as can be."""
-    if not instruments:
-        return []
-    rows = np.array_split(np.arange(len(instruments)), math.ceil(len(instruments) / most))
-    return [[instruments[index] for index in row] for row in rows]
 
 
 def _tensor_histograms(run: Readings) -> list[_Slots]:
@@ -185,11 +163,11 @@ def _tensor_histograms(run: Readings) -> list[_Slots]:
     ]
     return [
         _Slots(row, (1,) * len(row), () if index else (Heading(text, GREEN, len(row)),))
-        for index, row in enumerate(_evenly(gauges, 2 * _ROW_LENGTH))
+        for index, row in enumerate(evenly(gauges, 2 * _ROW_LENGTH))
     ]
 
 
-def _unclaimed(run: Readings, own: Sequence[Instrument]) -> list[Instrument]:
+def unclaimed_instruments(run: Readings, own: Sequence[Instrument] = ()) -> list[Instrument]:
     """An instrument for each numeric key that no other instrument shows."""
     instruments: list[Instrument] = []
     for key in _without_instrument(run.logged_keys, run, own):

@@ -1,6 +1,6 @@
 """One number per step, and the marks that show it: points and a moving average."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,15 @@ class Series:
     def where(self, chosen: NDArray[np.bool_]) -> "Series":
         steps, values = self.steps[chosen], self.values[chosen]
         return Series(steps, values, self.inexact[chosen], self.stderr[chosen], self.log_steps)
+
+    def averaged(self) -> "Series":
+        """The moving average, where there are enough values for one. NaN and ∞ stay in place."""
+        usable = np.abs(self.values) <= LARGEST
+        if len(self) < _FEWEST_TO_AVERAGE or not usable.any():
+            return self
+        values = self.values.copy()
+        values[usable] = moving_average(values[usable])
+        return replace(self, values=values)
 
     def marks(self, color: str = BLUE, label: str = "", dash: Dash = "solid") -> list[Mark]:
         """Points under a moving average. Too many points become the band of their extremes."""

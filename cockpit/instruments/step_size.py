@@ -11,7 +11,8 @@ from cockpit.instruments.palette import BLUE, INK, ORANGE
 from cockpit.instruments.readings import Readings, total_norm
 
 _REACH = 1.5
-_GRID = np.linspace(-_REACH, _REACH, 151)
+ALPHA_GRID = np.linspace(-_REACH, _REACH, 151)
+ALPHA_AXIS = Axis("α   (−1: no progress,  0: minimum,  1: opposite wall)", limits=(-_REACH, _REACH))
 
 
 class AlphaGauge(Instrument):
@@ -30,12 +31,20 @@ class AlphaGauge(Instrument):
         if not alphas.size:
             raise NothingToShow("No value of alpha is finite.")
         recent = alphas[steps >= steps[-1] - 0.1 * (steps[-1] - steps[0])]
-        marks: list[Mark] = [Line(_GRID, _parabola(_GRID), color=INK, width=1.1)]
+        marks: list[Mark] = [Line(ALPHA_GRID, _parabola(ALPHA_GRID), color=INK, width=1.1)]
         for values, color, label in ((alphas, BLUE, "all steps"), (recent, ORANGE, "last 10%")):
-            density = _density(values)
+            density = alpha_density(values)
             median = np.clip([np.median(values)], -0.97 * _REACH, 0.97 * _REACH)
             marks += [
-                Band(_GRID, 0 * _GRID, density, color=color, opacity=0.3, outline=1.2, label=label),
+                Band(
+                    ALPHA_GRID,
+                    0 * ALPHA_GRID,
+                    density,
+                    color=color,
+                    opacity=0.3,
+                    outline=1.2,
+                    label=label,
+                ),
                 Points(median, _parabola(median), color=color, size=7.5),
             ]
         remarks = []
@@ -45,7 +54,7 @@ class AlphaGauge(Instrument):
             remarks.append(f"{counted(int((~finite).sum()), 'value')} not finite")
         return Chart(
             marks,
-            Axis("α   (−1: no progress,  0: minimum,  1: opposite wall)", limits=(-_REACH, _REACH)),
+            ALPHA_AXIS,
             Axis("density", limits=(0, 2.45), ticks="none"),
             readout=f"median {number(float(np.median(alphas)), 2)}",
             remarks=remarks,
@@ -85,11 +94,11 @@ def _parabola(alpha: Array) -> Array:
     return 1.15 + 0.52 * alpha**2
 
 
-def _density(alphas: Array) -> Array:
+def alpha_density(alphas: Array) -> Array:
     """A kernel density estimate on the grid that peaks at 1. Outliers count at its ends."""
     alphas = np.clip(alphas, -_REACH, _REACH)
     bandwidth = np.clip(0.7 * alphas.std() * len(alphas) ** -0.2, 0.035, 0.2)
-    nearest = np.rint((alphas + _REACH) / (_GRID[1] - _GRID[0])).astype(int)
-    kernel = np.exp(-0.5 * ((_GRID[:, None] - _GRID) / bandwidth) ** 2)
-    density = (kernel * np.bincount(nearest, minlength=len(_GRID))).sum(axis=1)
+    nearest = np.rint((alphas + _REACH) / (ALPHA_GRID[1] - ALPHA_GRID[0])).astype(int)
+    kernel = np.exp(-0.5 * ((ALPHA_GRID[:, None] - ALPHA_GRID) / bandwidth) ** 2)
+    density = (kernel * np.bincount(nearest, minlength=len(ALPHA_GRID))).sum(axis=1)
     return density / density.max()

@@ -1,0 +1,128 @@
+"""From the paths that a user names to runs: logs, result files, run folders and whole trees."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from cockpit.comparison.plain_logs import name_by_path, run_of_log
+from cockpit.comparison.result_file import ResultError, read_result
+from cockpit.comparison.run import Run
+from cockpit.errors import CockpitWarning
+from cockpit.instruments.labels import counted
+from cockpit.log import LogError, log_stem
+from cockpit.log.paths import expand_home, find_log, packed_path
+from cockpit.log.printable import printable
+from cockpit.log.unpacking import read_text
+
+_RESULT_START, _LOG_END, _LOG_FOLDER = "random_seed__", "__log", "cockpit"
+_SUPERSEDED = re.compile(r".*\.old\d+")
+_RESULT_MARK = re.compile(r'\s*\{.*"(testproblem|train_losses)"\s*:', re.DOTALL)
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+    """The runs at or under `paths`, each once.
+
+    A file that is named must be readable. A damaged one in a folder is left out with a warning.
+    """
+    runs: dict[Path, Run] = {}
+    for path in map(expand_home, paths):
+        found = _in_folder(path) if path.is_dir() else [_named(path)]
+        for run in found:
+            if run.is_named or run.source.resolve() not in runs:
+                runs[run.source.resolve()] = run
+    if not runs:
+        raise ValueError("name at least one log or folder to compare")
+    logs = [run for run in runs.values() if not run.by_epoch]
+    return [*(run for run in runs.values() if run.by_epoch), *name_by_path(logs)]
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), CockpitWarning, stacklevel=3)
+
+
+def _named(path: Path) -> Run:
+    file = find_log(path)
+    run = _read(_result_beside(file) or file)
+    return replace(run, is_named=True)
+
+
+def _in_folder(folder: Path) -> list[Run]:
+    runs, troubles, unfinished = [], [], []
+    for file in _json_files(folder):
+        stem = log_stem(file)
+        if stem.startswith(_RESULT_START) and stem.endswith(_LOG_END):
+            if (result := _result_beside(file)) is None:
+                unfinished.append(file)
+            if result is None or result.resolve().is_relative_to(folder.resolve()):
+                continue
+            file = result
+        try:
+            runs.append(replace(_read(file), is_named=file.parent == folder))
+        except (ResultError, LogError) as error:
+            # Other JSON, such as a configuration, has every right to lie beside the logs.
+            if isinstance(error, ResultError) or "not a Cockpit log" not in str(error):
+                troubles.append(str(error))
+    if unfinished:
+        count = counted(len(unfinished), "unfinished run")
+        troubles.append(f"{folder}: holds {count}; name a log to see it, such as {unfinished[0]}")
+    if not runs:
+        raise ValueError(troubles[0] if troubles else f"{folder}: holds no log and no result file")
+    for trouble in troubles:
+        warn(f"left out: {trouble}")
+    return runs
+
+
+def _json_files(folder: Path) -> Iterator[Path]:
+    def unreadable(error: OSError) -> None:
+        warn(f"left out: {error.filename}: {error.strerror}")
+
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            is_json = name.lower().endswith((".json", ".json.gz")) and not name.startswith(".")
+            is_twin = name.endswith(".gz") and name.removesuffix(".gz") in names
+            if is_json and not is_twin and not _SUPERSEDED.fullmatch(log_stem(name)):
+                yield Path(parent, name)
+
+
+def _read(file: Path) -> Run:
+    stem = log_stem(file)
+    if stem.endswith(_LOG_END):
+        return run_of_log(file)
+    if not stem.startswith(_RESULT_START):
+        try:
+            return run_of_log(file)
+        except LogError:
+            if not _looks_like_a_result(file):
+                raise
+    name = f"{stem}{_LOG_END}.json"
+    log = _existing(file.parent / _LOG_FOLDER / name, file.with_name(name))
+    return replace(read_result(file), log_file=log)
+
+
+def _looks_like_a_result(file: Path) -> bool:
+    try:
+        return bool(_RESULT_MARK.match(read_text(file).content))
+    except (OSError, ValueError):
+        return False
+
+
+def _result_beside(log: Path) -> Path | None:
+    """The result file of a runner's log: in the folder above, or where the 2020 Cockpit put it."""
+    if not (stem := log_stem(log)).endswith(_LOG_END):
+        return None
+    name = f"{stem.removesuffix(_LOG_END)}.json"
+    above = log.parent.parent if log.parent.name else log.parent / ".."
+    return _existing(above / name, log.with_name(name))
+
+
+def _existing(*files: Path) -> Path | None:
+    return next((f for file in files for f in (file, packed_path(file)) if f.is_file()), None)

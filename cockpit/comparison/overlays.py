@@ -1,0 +1,219 @@
+"""Instruments with a line for each setting. They take their data from the single run's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cockpit.comparison.bands import Curve, Spread, spread_of
+from cockpit.comparison.contenders import Contender
+from cockpit.comparison.run import ACCURACIES, Run
+from cockpit.comparison.selection import spelled
+from cockpit.instruments import Axis, Band, Chart, Panel, Points, Readings, Rule, SeriesInstrument
+from cockpit.instruments.axis import LARGEST
+from cockpit.instruments.histograms import latest_histogram, occupied
+from cockpit.instruments.marks import Array, Mark
+from cockpit.instruments.step_size import ALPHA_AXIS, ALPHA_GRID, alpha_density
+
+Curves = Mapping[Run, Curve]
+
+_BAND_OPACITY = 0.17
+_FEWEST_WITHOUT_DOTS = 8
+_MOST_BINS = 400
+
+
+def series_panel(
+    instrument: SeriesInstrument, contenders: Sequence[Contender], smooth: bool = True
+) -> Panel | None:
+    """One quantity against the step. None if no run has tried to measure it."""
+    key = instrument.keys[0]
+
+    def curve(_: Run, readings: Readings) -> Curve:
+        series = readings.series(key, instrument.reduce)
+        series = series.averaged() if smooth else series
+        if key == "d2init" and (series.values.any() or len(series) == 1):
+            series = series.where(series.values.cumsum() != 0)  # A log axis has no place for 0.
+        return series.steps, series.values
+
+    curves = _collect(contenders, curve)
+    chart = _against_time(contenders, curves, "step", instrument.axis)
+    if chart is not None and instrument.reference is not None:
+        height, label = instrument.reference
+        chart.marks = (Rule(height, label=label), *chart.marks)
+    return _panel(instrument.title, key, chart, contenders, curves)
+
+
+def metric_panel(key: str, contenders: Sequence[Contender]) -> Panel | None:
+    """A loss or an accuracy, against the epoch if any run knows no steps, and else the step."""
+
+    def by_step(run: Run, readings: Readings) -> Curve:
+        series = readings.series(key)
+        return (series.steps, series.values) if key in run.final else (np.empty(0), np.empty(0))
+
+    def by_epoch(run: Run, readings: Readings) -> Curve:
+        steps, values = by_step(run, readings)
+        epochs = readings.series("epoch_count")
+        if key in run.by_epoch:
+            # What `discard` takes from the log, it takes from the result too.
+            first = epochs.values[0] if epochs and readings.discard else 0
+            x = np.arange(len(run.by_epoch[key]), dtype=float)
+            return x[x >= first], run.by_epoch[key][x >= first]
+        if not epochs or not np.isfinite(epochs.values).all():
+            return np.empty(0), np.empty(0)
+        return np.interp(steps, epochs.steps, epochs.values), values
+
+    stepwise, epochwise = _collect(contenders, by_step), _collect(contenders, by_epoch)
+    has_results = any(run.by_epoch for run in epochwise)
+    in_epochs = has_results and len(epochwise) >= len(stepwise)
+    curves = epochwise if in_epochs else stepwise
+    axis = Axis()
+    if key in ACCURACIES:
+        is_share = not any((values > 1).any() for _, values in curves.values())
+        axis = Axis(scale="linear", ticks="percent" if is_share else "number")
+    chart = _against_time(contenders, curves, "epoch" if in_epochs else "step", axis)
+    return _panel(spelled(key).capitalize(), key, chart, contenders, curves)
+
+
+def alpha_panel(contenders: Sequence[Contender]) -> Panel | None:
+    """The distribution of alpha over each run, with a dot on the median of all seeds."""
+
+    def finite_alphas(_: Run, readings: Readings) -> Curve:
+        series = readings.series("alpha")
+        series = series.where(np.isfinite(series.values))
+        return series.steps, series.values
+
+    alphas = _collect(contenders, finite_alphas)
+    marks: list[Mark] = []
+    for contender in contenders:
+        if seeds := [alphas[run][1] for run in _representative(contender, alphas)]:
+            spread = spread_of([(ALPHA_GRID, alpha_density(values)) for values in seeds])
+            median = np.clip([np.median(np.concatenate(seeds))], *0.97 * ALPHA_GRID[[0, -1]])
+            height = np.interp(median, spread.x, spread.median)
+            marks += _banded(contender, spread)
+            marks.append(Points(median, height, color=contender.color, size=7))
+    x = replace(ALPHA_AXIS, label="α  (−1: no progress, 1: opposite wall)")
+    chart = Chart(marks, x, Axis("density", limits=(0, 1.08), ticks="none"), readout="● median")
+    return _panel("Alpha", "alpha", chart if marks else None, contenders, alphas)
+
+
+def histogram_panel(contenders: Sequence[Contender]) -> Panel | None:
+    """The last histogram of gradient elements, as a density, since runs differ in their bins."""
+
+    def cumulative(_run: Run, readings: Readings) -> Curve:
+        latest = latest_histogram(readings, "hist_1d", "edges")
+        if latest is None or latest[1].sum() <= 0:
+            return np.empty(0), np.empty(0)
+        _, counts, (edges,) = latest
+        return edges, np.append(0, counts.cumsum()) / counts.sum()
+
+    shares = _collect(contenders, cumulative)
+    spreads = {
+        contender: _densities([shares[run] for run in runs])
+        for contender in contenders
+        if (runs := _representative(contender, shares))
+    }
+    chart = None
+    if spreads:
+        heights = np.concatenate([spread.high for spread in spreads.values()])
+        floor = heights[heights > 0].min() / 3
+        marks = [mark for c, spread in reversed(spreads.items()) for mark in _stairs(c, spread)]
+        y = Axis("density", "log", (floor, 3 * heights.max()))
+        chart = Chart(marks, Axis("per-sample gradient element", "linear"), y, readout="last step")
+    return _panel("Gradient elements", "hist_1d", chart, contenders, shares)
+
+
+def _densities(shares: Sequence[Curve]) -> Spread:
+    """Histograms as staircases on the coarsest of their bins, so that no detail is made up."""
+    width = max(np.ptp(edges) / (len(edges) - 1) for edges, _ in shares)
+    ends = np.array([occupied(edges, np.diff(below)) for edges, below in shares])
+    width = max(width, np.ptp(ends) / _MOST_BINS)
+    origin = max(shares, key=lambda curve: np.ptp(curve[0]))[0][0]
+    first, last = np.floor((ends.min() - origin) / width), np.ceil((ends.max() - origin) / width)
+    edges = origin + width * np.arange(first, last + 1)
+    table = np.array([np.diff(np.interp(edges, *curve)) for curve in shares])
+    # Edges that differ only by rounding spill a sliver of a count into an empty bin.
+    one_count = min(steps[steps > 0].min() for steps in (np.diff(below) for _, below in shares))
+    table = np.where(table > one_count / 20, table / width, 0).repeat(2, axis=1)
+    return Spread(edges.repeat(2)[1:-1], table.min(0), np.median(table, 0), table.max(0))
+
+
+def _stairs(contender: Contender, spread: Spread) -> list[Mark]:
+    """A line for each stretch of filled bins. Drops to the floor would bury the tails."""
+    is_filled = spread.median > 0
+    stretches = np.split(np.arange(len(is_filled)), np.flatnonzero(np.diff(is_filled)) + 1)
+    lines = [contender.line(spread.x[s], spread.median[s]) for s in stretches if is_filled[s[0]]]
+    return [*lines, *(mark for mark in _banded(contender, spread) if isinstance(mark, Band))]
+
+
+def _collect(contenders: Sequence[Contender], curve: Callable[[Run, Readings], Curve]) -> Curves:
+    curves = {run: curve(run, r) for c in contenders for run, r in c.readings.items()}
+    return {run: (x, y) for run, (x, y) in curves.items() if len(x)}
+
+
+def _representative(contender: Contender, curves: Curves) -> list[Run]:
+    """The seeds that make up a band. Diverged ones are no part of it."""
+    return [run for run in contender.setting.runs if run in curves and not run.diverged]
+
+
+def _against_time(
+    contenders: Sequence[Contender], curves: Curves, unit: str, y_axis: Axis
+) -> Chart | None:
+    if not curves:
+        return None
+    log_steps = next(iter(contenders[0].readings.values())).log_steps
+    marks: list[Mark] = []
+    healthy: list[Array] = [np.empty(0)]
+    for contender in reversed(contenders):  # The best is drawn last, on top.
+        seeds = [curves[run] for run in _representative(contender, curves)]
+        spread = spread_of(seeds, log_steps)
+        marks += _banded(contender, spread)
+        healthy += [spread.low, spread.high]
+        for run in filter(curves.__contains__, contender.setting.runs):
+            x, y = curves[run]
+            unplaced = ~(np.abs(y) <= LARGEST)
+            if run.diverged:
+                alone = spread_of([(x, y)], log_steps)
+                marks.append(replace(contender.line(alone.x, alone.median), width=0.9))
+                marks.append(
+                    Points(alone.x[-1:], alone.median[-1:], color=contender.color, symbol="cross")
+                )
+            marks.append(Points(x[unplaced], y[unplaced], color=contender.color))
+    # A diverging run leaves the picture, and does not flatten all the others.
+    if (values := np.concatenate(healthy)).size and any(run.diverged for run in curves):
+        y_axis = y_axis.fitted(values, margin=0.12)
+    ends = np.array([end for x, _ in curves.values() for end in (x.min(), x.max())])
+    ends = ends if np.ptp(ends) else ends[0] + np.array([-1.0, 1.0])
+    x_axis = Axis(unit, "symlog" if log_steps else "linear", ticks="integer")
+    return Chart(marks, x_axis.fitted(ends, margin=0.02), y_axis)
+
+
+def _banded(contender: Contender, spread: Spread) -> list[Mark]:
+    marks: list[Mark] = [contender.line(spread.x, spread.median)]
+    if (spread.low != spread.high).any():
+        x, low, _, high = spread
+        marks.append(Band(x, low, high, color=contender.color, opacity=_BAND_OPACITY))
+    if len(spread.x) < _FEWEST_WITHOUT_DOTS:
+        marks.append(Points(spread.x, spread.median, color=contender.color, size=3.4))
+    return marks
+
+
+def _panel(
+    title: str, key: str, chart: Chart | None, contenders: Sequence[Contender], curves: Curves
+) -> Panel | None:
+    """The chart with the notes of every run, or else the reason why the key was skipped."""
+    readings = [readings for c in contenders for readings in c.readings.values()]
+    if chart is None:
+        reason = next(filter(None, (run.skip_reason(key) for run in readings)), "")
+        return Panel(title, message=f"Skipped: {reason}") if reason else None
+    remarks = [method for run in readings for method in run.methods(key)]
+    # Once a run has diverged, everything is skipped in it, which the legend has said already.
+    healthy = [r for c in contenders for run, r in c.readings.items() if not run.diverged]
+    remarks += [f"some skipped: {why}" for run in healthy if (why := run.skip_reason(key))][:1]
+    absent = [
+        contender.setting.label
+        for contender in contenders
+        if not any(run in curves or run.diverged for run in contender.setting.runs)
+    ]
+    if absent:
+        remarks.append(f"no data for {'; '.join(absent)}")
+    return Panel(title, (chart,), readout=chart.readout, remarks=tuple(dict.fromkeys(remarks)))

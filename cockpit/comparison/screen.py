@@ -1,0 +1,128 @@
+"""Which overlays stand where on the page of a comparison."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cockpit.comparison.contenders import Contender, load_contenders
+from cockpit.comparison.overlays import alpha_panel, histogram_panel, metric_panel, series_panel
+from cockpit.comparison.selection import spelled
+from cockpit.comparison.table import overview
+from cockpit.comparison.tuning import tuning_panel
+from cockpit.instruments import Panel, Screen, SeriesInstrument, curvature, noise, total_norm
+from cockpit.instruments.charts import Heading, Row
+from cockpit.instruments.flow import flow
+from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
+from cockpit.instruments.screens import unclaimed_instruments
+from cockpit.instruments.settling import settle
+from cockpit.instruments.step_size import GRADIENT_NORM
+
+if TYPE_CHECKING:
+    from cockpit.comparison.comparisons import Comparison
+
+_ROW_LENGTH = 4
+_MOST_OF_THE_USERS = 8
+
+_MINI_BATCH_LOSS = SeriesInstrument("mini_batch_loss", "Mini-batch loss")
+_LEARNING_RATE = SeriesInstrument("learning_rate", "Learning rate")
+_DISTANCE = SeriesInstrument("d2init", "Distance from start", label="‖θ − θ₀‖", reduce=total_norm)
+_UPDATE_SIZE = SeriesInstrument("update_size", "Update size", label="‖u‖", reduce=total_norm)
+_NOISE = (
+    SeriesInstrument("norm_test", "Norm test", label="noise / ‖g‖"),
+    SeriesInstrument("inner_product_test", "Inner product test", label="noise / ‖g‖"),
+    SeriesInstrument("orthogonality_test", "Orthogonality test", label="noise / ‖g‖"),
+    *(noise.NOISE_SCALE, noise.MEAN_GSNR, noise.CABS, noise.EARLY_STOPPING),
+)
+_CURVATURE = (
+    *(curvature.TOP_EIGENVALUE, curvature.TRACE),
+    SeriesInstrument("tic_diag", "TIC (diagonal)"),
+    SeriesInstrument("tic_trace", "TIC (trace)"),
+    *(curvature.BATCH_SHARPNESS, curvature.STABILITY),
+)
+
+
+def comparison_screen(comparison: "Comparison", log_steps: bool, discard: int | None) -> Screen:
+    """Every instrument for which some run has data."""
+    contenders = load_contenders(comparison.shown, log_steps, discard)
+    with np.errstate(all="ignore"):
+        groups = [
+            (heading, _settled(panels)) for heading, panels in _groups(comparison, contenders)
+        ]
+    rows = [
+        Row(tuple(panels), (1,) * len(panels), tuple(headings))
+        for panels, headings in flow(groups, _ROW_LENGTH)
+    ]
+    return Screen(
+        "comparison",
+        comparison.problem or "Comparison",
+        overview(comparison.settings),
+        tuple(rows or [Row((Panel("No data", message="These logs hold nothing to draw."),), (1,))]),
+        tuple(_footnotes(comparison, contenders)),
+        tuple(contender.legend_key for contender in contenders),
+    )
+
+
+def _groups(
+    comparison: "Comparison", contenders: Sequence[Contender]
+) -> list[tuple[Heading, list[Panel | None]]]:
+    def overlaid(*instruments: SeriesInstrument) -> list[Panel | None]:
+        return [series_panel(instrument, contenders) for instrument in instruments]
+
+    def metric(key: str) -> Panel | None:
+        return metric_panel(key, contenders)
+
+    performance = [
+        metric("train_loss") or series_panel(_MINI_BATCH_LOSS, contenders),
+        metric("valid_loss"),
+        metric("valid_accuracy") or metric("train_accuracy"),
+        metric("test_accuracy") or metric("test_loss"),
+    ]
+    step_size = [alpha_panel(contenders), *overlaid(_DISTANCE, _UPDATE_SIZE)]
+    step_size.append(series_panel(_LEARNING_RATE, contenders, smooth=False))
+    gradients = [*overlaid(GRADIENT_NORM), histogram_panel(contenders), *overlaid(*_NOISE)]
+    tuning = tuning_panel(comparison.settings, comparison.selection.key, contenders)
+    return [
+        (Heading("Performance", INK), performance),
+        (Heading("Step size", BLUE), step_size),
+        (Heading("Gradients", GREEN), gradients),
+        (Heading("Curvature", PURPLE), overlaid(*_CURVATURE)),
+        (Heading("Your own", INK), overlaid(*_users_own(contenders))),
+        (Heading("Tuning", INK), [tuning]),
+    ]
+
+
+def _users_own(contenders: Sequence[Contender]) -> list[SeriesInstrument]:
+    found = {
+        instrument.title: instrument
+        for contender in contenders
+        for readings in contender.readings.values()
+        for instrument in unclaimed_instruments(readings)
+        if isinstance(instrument, SeriesInstrument)
+    }
+    return list(found.values())[:_MOST_OF_THE_USERS]
+
+
+def _settled(panels: Iterable[Panel | None]) -> list[Panel]:
+    return [settle([panel])[0] for panel in panels if panel is not None]
+
+
+def _footnotes(comparison: "Comparison", contenders: Sequence[Contender]) -> list[str]:
+    runs = [run for contender in contenders for run in contender.setting.runs]
+    reading = []
+    if len(runs) > len(contenders):
+        reading.append("A line is the median over seeds, and its band their range.")
+    if any(run.diverged for run in runs):
+        reading.append("A thin line that ends in × or leaves the chart is a seed that diverged.")
+    if any(run.log_file for run in runs):
+        reading.append("Quantities with many steps are moving averages.")
+    else:
+        reading.append("These runs have no Cockpit logs, so there are no instruments.")
+    footnotes = [" ".join(reading)]
+    if len(comparison.shown) < len(comparison.settings):
+        criterion = spelled(comparison.selection.key)
+        footnotes.append(f"Each optimizer's setting was chosen on the final {criterion}.")
+    if left_out := comparison.shown[len(contenders) :]:
+        labels = "; ".join(setting.label for setting in left_out)
+        footnotes.append(f"Not drawn, for lack of colours ({len(left_out)}): {labels}")
+    return [*footnotes, *comparison.selection.caveats]

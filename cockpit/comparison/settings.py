@@ -1,0 +1,161 @@
+"""Runs that differ only in their seed, and the grouping of runs into those."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cockpit.comparison.discovery import warn
+from cockpit.comparison.plain_logs import distinguishing_names
+from cockpit.comparison.run import Run
+from cockpit.instruments.labels import counted
+
+_RATE_NAMES = ("lr", "learning_rate")
+_OF_THE_RUN = ("l2_reg", "batch_size", "num_epochs")
+_LONGEST_LIST = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One optimizer with one choice of hyperparameters, on one or more seeds.
+
+    Attributes:
+        description: The hyperparameters that tell it from the others, such as "lr=0.1".
+    """
+
+    runs: tuple[Run, ...]
+    description: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.runs[0].name
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.description}".rstrip()
+
+    @property
+    def hyperparameters(self) -> Mapping[str, Any]:
+        return self.runs[0].hyperparameters
+
+    @property
+    def learning_rate(self) -> float | None:
+        rates = (self.hyperparameters.get(name) for name in _RATE_NAMES)
+        return next((r for r in rates if isinstance(r, int | float) and 0 < r < 1e100), None)
+
+    @property
+    def diverged(self) -> int:
+        return sum(run.diverged for run in self.runs)
+
+    def finals(self, key: str) -> list[float]:
+        """The final value of `key`, such as "test_loss", for each seed that did not diverge."""
+        return [run.final[key] for run in self.runs if not run.diverged and key in run.final]
+
+    def mean(self, key: str) -> float | None:
+        with np.errstate(all="ignore"):
+            return float(np.mean(finals)) if (finals := self.finals(key)) else None
+
+    def deviation(self, key: str) -> float | None:
+        """The sample standard deviation over the seeds, which takes two."""
+        with np.errstate(all="ignore"):
+            return float(np.std(finals, ddof=1)) if len(finals := self.finals(key)) > 1 else None
+
+
+def group_into_settings(runs: Sequence[Run]) -> list[Setting]:
+    """The settings of one problem, by optimizer and then by their values."""
+    seeds: dict[tuple[str, str], dict[object, Run]] = defaultdict(dict)
+    repeats = []
+    # The names of result files end in their time, so the newest comes last.
+    for run in sorted(_told_apart_by_tree(runs), key=lambda run: run.source.name):
+        seen, seed = seeds[_identity(run)], run.seed if run.by_epoch else run.source
+        if seed in seen:
+            repeats.append(seen[seed])
+        seen[seed] = run
+    if repeats:
+        count = counted(len(repeats), "older run")
+        warn(f"left out: {count} of a seed that was run again, such as {repeats[0].source}")
+    names = list(dict.fromkeys(run.name for run in _told_apart_by_tree(runs)))
+    settings = [Setting(tuple(sorted(s.values(), key=_seed_order))) for s in seeds.values()]
+    settings.sort(key=lambda setting: (names.index(setting.name), _value_order(setting)))
+    return [replace(setting, description=_describe(setting, settings)) for setting in settings]
+
+
+def by_name(settings: Sequence[Setting]) -> dict[str, list[Setting]]:
+    """The settings of each optimizer."""
+    found = defaultdict(list)
+    for setting in settings:
+        found[setting.name].append(setting)
+    return dict(found)
+
+
+def _identity(run: Run) -> tuple[str, str]:
+    return run.name, _canonical(run.hyperparameters)
+
+
+def _canonical(value: Any) -> str:
+    """The same text for 0 and 0.0, and for any order of keys."""
+    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
+
+
+def _told_apart_by_tree(runs: Sequence[Run]) -> list[Run]:
+    """The same run in two trees is a before and an after, so each tree keeps its own."""
+    trees: dict[object, set[Path]] = defaultdict(set)
+    for run in runs:
+        if run.by_epoch:
+            trees[_identity(run), run.seed].add(_tree(run))
+    repeated = {run.name for run in runs if len(trees[_identity(run), run.seed]) > 1}
+    affected = [run for run in runs if run.name in repeated]
+    names = dict(zip(affected, distinguishing_names(list(map(_tree, affected))), strict=True))
+    return [replace(r, name=f"{r.name} ({names[r]})") if r in names else r for r in runs]
+
+
+def _tree(run: Run) -> Path:
+    folder = run.source.resolve().parent
+    return folder.parent if folder.name.startswith("num_epochs__") else folder
+
+
+def _seed_order(run: Run) -> int:
+    return run.seed or 0
+
+
+def _value_order(setting: Setting) -> list[tuple[str, float, str]]:
+    return [
+        (name, value, "") if isinstance(value, int | float) else (name, 0.0, _canonical(value))
+        for name, value in sorted(setting.hyperparameters.items())
+    ]
+
+
+def _describe(setting: Setting, everyone: Sequence[Setting]) -> str:
+    """The learning rate, what the optimizer was tuned in, and where the runs are not alike."""
+    siblings = [other for other in everyone if other.name == setting.name]
+    results = [other for other in everyone if other.hyperparameters]
+    parts = []
+    for name, value in setting.hyperparameters.items():
+        is_shared = name in _OF_THE_RUN or name.startswith("lr_sched")
+        values = [s.hyperparameters.get(name) for s in (results if is_shared else siblings)]
+        if name in _RATE_NAMES or len(set(map(_canonical, values))) > 1:
+            parts.append(f"{name}={_distinct_text(value, values)}")
+    return ", ".join(parts)
+
+
+def _distinct_text(value: Any, others: Sequence[Any]) -> str:
+    """Three digits, or as many as it takes to tell a number from the others.
+
+    A long list, such as a schedule's factors, is known by its ends and a number.
+    """
+    if isinstance(value, list) and len(str(value)) > _LONGEST_LIST:
+        ends = " … ".join(_distinct_text(end, ()) for end in (value[0], value[-1]))
+        lists = dict.fromkeys(_canonical(other) for other in others if isinstance(other, list))
+        number = f"#{list(lists).index(_canonical(value)) + 1}" if len(lists) > 1 else ""
+        return f"[{ends}]{number}"
+    if not isinstance(value, float):
+        return str(value)
+    rivals = {other for other in others if isinstance(other, float) and other != value}
+    digits = next(
+        (n for n in range(3, 17) if all(f"{r:.{n}g}" != f"{value:.{n}g}" for r in rivals)), 17
+    )
+    return f"{value:.{digits}g}"
