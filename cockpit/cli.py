@@ -1,8 +1,9 @@
-"""The `cockpit` command. Each subcommand imports what it needs, so only `demo` loads torch."""
+"""The `cockpit` command. Each subcommand imports what it needs, so that few load torch."""
 
 import argparse
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from cockpit import __version__
 from cockpit.log import log_stem, read_log
 from cockpit.log.paths import expand_home, find_log
 from cockpit.log.printable import printable
+from cockpit.runners.commands_arguments import add_run_arguments, add_sweep_arguments
 
 _Command = Callable[[argparse.Namespace], None]
 
@@ -20,7 +22,7 @@ _Command = Callable[[argparse.Namespace], None]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. Bad input gets one line on stderr."""
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parse(argv)
     except SystemExit as stop:  # argparse has printed the help, the version or the mistake.
         return int(stop.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -41,6 +43,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report("error", _cause(error))
         return 1
     return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, others = parser.parse_known_args(argv)
+    if "optimizer_flags" in arguments:
+        arguments.optimizer_flags = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -90,7 +102,40 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE.csv",
         help="the table to write",
     )
+
+    command("problems", _problems, "list the test problems", takes_log=False)
+    add_run_arguments(command("run", _run, "train a test problem under Cockpit", takes_log=False))
+    purpose = "train test problems over optimizers, grids and seeds"
+    add_sweep_arguments(command("sweep", _sweep, purpose, takes_log=False))
+    purpose = "overlay the instruments of several runs, and tabulate their final results"
+    _add_compare_arguments(command("compare", _compare, purpose, takes_log=False))
     return parser
+
+
+def _add_compare_arguments(compare: argparse.ArgumentParser) -> None:
+    compare.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a log, a result file, or a folder that holds some"
+    )
+    picture = compare.add_mutually_exclusive_group()
+    picture.add_argument(
+        "-o",
+        "--output",
+        default="comparison.png",
+        metavar="FILE",
+        help="a .png, .pdf or .svg (default: %(default)s); several problems get one each",
+    )
+    picture.add_argument("--no-plot", action="store_true", help="print the table only")
+    compare.add_argument(
+        "--csv", type=expand_home, metavar="FILE.csv", help="also write a row for every setting"
+    )
+    compare.add_argument(
+        "--by",
+        choices=("accuracy", "loss"),
+        help="the final validation value that chooses a setting (default: accuracy, if any)",
+    )
+    compare.add_argument("--all", action="store_true", help="also show the settings that lost")
+    compare.add_argument("--log-iter", action="store_true", help="put the steps on a log scale")
+    compare.add_argument("--discard", type=_step, metavar="N", help="leave out the steps before N")
 
 
 def _step(text: str) -> int:
@@ -136,14 +181,69 @@ def _export(arguments: argparse.Namespace) -> None:
 
     source, output = find_log(arguments.log), arguments.output
     _protect(source, output)
-    if output.suffix.lower() != ".csv":
-        raise ValueError(f"{output}: the table is CSV, so its name must end in .csv")
+    _require_csv(output)
     log = read_log(source)
     try:
         export_csv(log, output)
     except OSError as error:
         raise OSError(f"{output}: cannot be written: {error.strerror or error}") from error
     _announce(output)
+
+
+def _problems(_: argparse.Namespace) -> None:
+    from cockpit.runners.commands import problems_command
+
+    problems_command()
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from cockpit.runners.commands import run_command
+
+    run_command(arguments)
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    from cockpit.runners.commands import sweep_command
+
+    sweep_command(arguments)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from cockpit.comparison import compare, write_csv
+    from cockpit.display.files import picture_path
+
+    picture = picture_path(arguments.output)
+    if arguments.csv:
+        _require_csv(arguments.csv)
+    comparisons = compare(arguments.runs, by=arguments.by, every_setting=arguments.all)
+    pictures = _picture_per_problem(picture, [comparison.problem for comparison in comparisons])
+    runs = [run for c in comparisons for setting in c.settings for run in setting.runs]
+    for source in filter(None, (file for run in runs for file in (run.source, run.log_file))):
+        for output in filter(None, (*pictures, arguments.csv)):
+            _protect(source, output)
+    print("\n\n\n".join(map(str, comparisons)), flush=True)
+    if arguments.csv or not arguments.no_plot:
+        print()
+    if arguments.csv:
+        _announce(write_csv(comparisons, arguments.csv))
+    if not arguments.no_plot:
+        for comparison, file in zip(comparisons, pictures, strict=True):
+            _announce(comparison.save(file, arguments.log_iter, arguments.discard))
+
+
+def _picture_per_problem(picture: Path, problems: list[str]) -> list[Path]:
+    if len(problems) == 1:
+        return [picture]
+    # A problem's name comes from a file, and must not lead out of the folder.
+    names = [re.sub(r"[^\w.-]", "_", problem)[:80] or "logs" for problem in problems]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{number}_{name}" for number, name in enumerate(names, 1)]
+    return [picture.with_stem(f"{picture.stem}__{name}") for name in names]
+
+
+def _require_csv(output: Path) -> None:
+    if output.suffix.lower() != ".csv":
+        raise ValueError(f"{output}: the table is CSV, so its name must end in .csv")
 
 
 def _protect(log: Path, output: Path) -> None:

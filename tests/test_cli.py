@@ -9,6 +9,7 @@ import pytest
 
 from cockpit import __version__
 from cockpit.cli import main
+from tests.comparison.trees import norms, result, save
 from tests.log.samples import VERSION_1, log_text
 
 COMMANDS = [["summary"], ["plot"], ["export", "-o", "run.csv"]]
@@ -146,3 +147,49 @@ def test_demo_says_where_its_files_are(monkeypatch, capsys):
         *("Log:", str(Path("cockpit-demo/log.json"))),
         *("Picture:", str(Path("cockpit-demo/panel.png"))),
     ]
+
+
+def test_help_and_compare_load_no_torch(tmp_path):
+    save(tmp_path / "results", result(), log=norms(2, 1))
+    script = """
+import sys
+from cockpit.cli import main
+assert main(["--help"]) == main(["compare", "results", "lr0.1", "--csv", "a.csv"]) == 0
+print("torch" in sys.modules)
+"""
+    out = python("-c", script).stdout
+    assert "toy: 2 runs of 2 settings" in out
+    assert out.endswith("Wrote a.csv\nWrote comparison.png\nFalse\n")
+    assert Path("comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_compare_draws_each_problem_inside_the_folder_of_the_picture(tmp_path):
+    for number, problem in enumerate(("../up", ".._up")):
+        file = save(tmp_path / "results", result(seed=number))
+        file.write_text(file.read_text().replace('"toy"', f'"{problem}"'))
+    assert main(["compare", "results", "-o", "out/c.svg"]) == 0
+    assert sorted(os.listdir("out")) == ["c__1_.._up.svg", "c__2_.._up.svg"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing"], "missing.json: no such log"),
+        (["empty"], "empty: holds no log and no result file"),
+        (["config.json"], "config.json: not a Cockpit log"),
+        (["torn"], "random_seed__1.json: line 1: is cut off"),
+        (["lr0.1", "-o", "a.gif"], "must end in one of .png, .pdf, .svg"),
+        (["lr0.1", "--csv", "a.json"], "must end in .csv"),
+        (["lr0.1", "--csv", "link.csv"], "is the log itself"),
+    ],
+)
+def test_compare_refuses_in_one_line(log, arguments, cause, capsys):
+    for folder in ("empty", "torn"):
+        Path(folder).mkdir()
+    Path("torn/random_seed__1.json").write_text('{"test')
+    Path("config.json").write_text('{"lr": 1}')
+    os.link(log, "link.csv")
+    assert main(["compare", *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err

@@ -1,0 +1,88 @@
+"""Many runs, side by side on this machine or spread over a cluster by joblib."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import joblib
+from joblib.parallel import get_active_backend
+from tqdm import tqdm
+
+from cockpit.runners.sweep_jobs import Job, Optimizers, plan_jobs
+from cockpit.runners.sweep_process import Errand, pack, run_errand
+from cockpit.runners.sweep_report import Outcome, Status, SweepReport
+
+
+def sweep(
+    problems: Any,
+    optimizers: Optimizers,
+    seeds: Iterable[int] = (42,),
+    *,
+    n_jobs: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> SweepReport:
+    """Train every problem with every setting of every optimizer, on every seed.
+
+    A finished run is skipped and an interrupted one resumed. Each run has a process of its own,
+    so one that fails or crashes is reported and costs no other. Inside
+    `joblib.parallel_config(backend=...)` the runs go to that back end.
+
+    Example:
+        report = sweep("digits_mlp", {"SGD": {"lr": [0.1, 0.3]}, MyAdam: {}}, seeds=range(3))
+
+    Args:
+        problems: One problem as the runner takes it, or a list.
+        optimizers: A grid for each name or class; or pairs of the two, to name one twice. In a
+            grid, a list, a range or an array holds alternatives, and anything else is one value.
+        n_jobs: How many runs at a time. By default one, or what the back end offers.
+        progress: False prints nothing.
+        options: For `ScheduleCockpitRunner.run`. `batch_size`, `num_epochs` and `l2_reg` may be
+            lists of alternatives.
+    """
+    options = {"save_final_plot": False, **options, "progress": False}
+    jobs = plan_jobs(problems, optimizers, seeds, options)
+    outcomes = {
+        job: Outcome(job.label, "skipped", found[0]) for job in jobs if (found := job.find_result())
+    }
+    due = [job for job in jobs if job not in outcomes]
+    hidden = None if progress and due else True  # None hides the bar where there is no terminal.
+    with tqdm(total=len(jobs), initial=len(outcomes), unit="run", disable=hidden) as bar:
+        for index, failure in _dispatch(due, n_jobs) if due else ():
+            outcomes[due[index]] = outcome = _outcome(due[index], failure)
+            bar.update()
+            if progress:
+                bar.write(f"[{len(outcomes)}/{len(jobs)}] {outcome}", file=sys.stderr)
+    return SweepReport(tuple(outcomes[job] for job in jobs))
+
+
+def _dispatch(jobs: Sequence[Job], n_jobs: int | None) -> Iterable[tuple[int, str | None]]:
+    """The index of each job and why it failed, as the jobs end."""
+    # Threads will do on this machine, since each only waits for its process.
+    backend, _ = get_active_backend(prefer="threads")
+    slots = joblib.effective_n_jobs(n_jobs)
+    # Otherwise every run would claim all cores. A cluster sets the limit on its workers.
+    is_shared = backend.uses_threads and slots > 1
+    threads = max(joblib.cpu_count() // min(slots, len(jobs)), 1) if is_shared else None
+    tasks = [Errand(index, pack(job), job.output_file, threads) for index, job in enumerate(jobs)]
+    client = getattr(backend, "client", None)
+    if client is not None and backend.effective_n_jobs(-1) == 1:
+        # joblib takes a Dask cluster with one slot for no cluster, and would train right here.
+        return (client.submit(run_errand, task, pure=False).result() for task in tasks)
+    parallel = joblib.Parallel(
+        slots,
+        prefer="threads",
+        batch_size=1,
+        pre_dispatch="all",
+        return_as="generator_unordered" if backend.supports_return_generator else "list",
+    )
+    return parallel(joblib.delayed(run_errand)(task) for task in tasks)
+
+
+def _outcome(job: Job, failure: str | None) -> Outcome:
+    output = job.output_file if job.output_file.exists() else None
+    if failure is None and (found := job.find_result()):
+        status: Status = "diverged" if found[1].get("diverged") else "finished"
+        return Outcome(job.label, status, found[0], output_file=output)
+    reason = failure or f"it ended, but {job.folder} has no result; do the workers share that disk?"
+    return Outcome(job.label, "failed", reason=reason, output_file=output)
