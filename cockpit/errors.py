@@ -26,3 +26,12 @@ def reason_of(error: Exception) -> str:
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:300]}"
+
+
+def without_frames(error: Exception) -> Exception:
+    """For an error that is kept. Its frames hold replays, in cycles that are collected late."""
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__, link.__context__ = None, None
+        link = link.__cause__
+    return error

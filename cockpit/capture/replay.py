@@ -21,7 +21,7 @@ from cockpit.capture.randomness import RandomState
 from cockpit.capture.rows import find_rows
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.errors import Skip, reason_of
+from cockpit.errors import Skip, reason_of, without_frames
 
 _USE_CLOSURE = "pass info={'closure': ...}, a function that reruns the forward pass to the loss"
 
@@ -126,40 +126,46 @@ class Replay:
         self.forward_hooks.clear()
 
 
-def _from_objective(replay: Replay) -> bool:
-    """Rerun the recorded calls. Returns whether the terms of the loss came out as before."""
-    objective = replay.batch.objective
-    if replay.batch.problem is not None:
-        raise replay.batch.problem
-    results: dict[Call, list[Tensor]] = {}
-    glues: dict[Glue, Tensor] = {}
+class _Values:
+    """The tensors of a replay that stand for the objective's sources."""
 
-    def value(source: Source) -> Tensor:
+    def __init__(self, replay: Replay) -> None:
+        self._weights, self._inputs = replay.weights, replay.batch.objective.inputs
+        self.results: dict[Call, list[Tensor]] = {}
+        self._glues: dict[Glue, Tensor] = {}
+
+    def __call__(self, source: Source) -> Tensor:
         if isinstance(source, Weight):
-            return replay.weights[source.position]
+            return self._weights[source.position]
         if isinstance(source, Output):
-            return anchor(results[source.call][source.position])
-        if source not in glues:
-            glues[source] = source.expansion(map(value, source.sources))
-        return glues[source]
+            return anchor(self.results[source.call][source.position])
+        if source not in self._glues:
+            self._glues[source] = source.expansion(map(self, source.sources))
+        return self._glues[source]
 
-    def arguments_of(call: Call) -> Any:
-        links = iter(zip(objective.inputs[call], call.edges, strict=True))
+    def arguments_of(self, call: Call) -> Any:
+        links = iter(zip(self._inputs[call], call.edges, strict=True))
 
         def rebuild(recorded: Tensor) -> Tensor:
             link, edge = next(links)
             if link is None:
                 return recorded.detach().requires_grad_(edge is not None).clone()
             chain, source = link
-            linked = chain(value(source))
+            linked = chain(self(source))
             return recorded + linked if isinstance(source, Glue) else linked.clone()
 
         return map_tensors(call.arguments, rebuild)
 
+
+def _from_objective(replay: Replay) -> bool:
+    """Rerun the recorded calls. Returns whether the terms of the loss came out as before."""
+    objective, value = replay.batch.objective, _Values(replay)
+    if replay.batch.problem is not None:
+        raise replay.batch.problem
     for call in objective.calls:
-        args, kwargs = arguments_of(call)
+        args, kwargs = value.arguments_of(call)
         with replay.running(call.preserve(), call):
-            results[call] = tensors_in(call.function(*args, **kwargs))
+            value.results[call] = tensors_in(call.function(*args, **kwargs))
 
     replay.has_penalty, replay.entangled = objective.has_penalty, objective.entangled
     for source in objective.rows:
@@ -234,7 +240,7 @@ def replay(
             with during_backward(attempt):
                 _check(attempt, step, same_loss, second_order, route is _from_objective)
         except Exception as error:
-            failure = error
+            failure = without_frames(error)
         else:
             return attempt
     if isinstance(failure, Skip):

@@ -17,7 +17,7 @@ from cockpit.engines.notes import Answer
 from cockpit.engines.plan import Service
 from cockpit.engines.planner import Planner, release_large_observations
 from cockpit.engines.samples import Samples
-from cockpit.errors import Skip
+from cockpit.errors import Skip, without_frames
 from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import Vector
 
@@ -96,7 +96,7 @@ class Answers:
                 with self.engines.meter(need.account):
                     self._answers[need] = need.answer(self)
             except Exception as error:
-                self._answers[need] = error
+                self._answers[need] = without_frames(error) if isinstance(error, Skip) else error
         found = self._answers[need]
         if isinstance(found, Exception):
             raise found
@@ -115,7 +115,10 @@ class Answers:
 
     def rest(self) -> None:
         """Keep only what a later projection on the update needs."""
-        _ = self._fault  # settled while the gradient is still here
+        # Reading `_fault` also settles it while the gradient is still here.
+        for kept in (*self._answers.values(), self._samples, self._fault):
+            if isinstance(kept, Skip):
+                without_frames(kept)
         self._answers.clear()
         self._gradient, self._rested = None, True
         vars(self).pop("hessian", None)
@@ -125,9 +128,10 @@ class Answers:
         samples, meter = self.samples, self.engines.meter
         dear = {statistic: statistic.account != SAMPLES for statistic in statistics}
         states = {statistic: statistic.start(self) for statistic in statistics}
+        as_rows = any(statistic.needs_rows for statistic in statistics)
         only_projections = all(isinstance(statistic, Projections) for statistic in statistics)
         for position, rows, block in samples.blocks():
-            pieces = [(slice(0, block.count), block)] if only_projections else block.pieces()
+            pieces = [(slice(0, block.count), block)] if only_projections else block.pieces(as_rows)
             for part, piece in pieces:
                 where = slice(rows.start + part.start, rows.start + part.stop)
                 for statistic, state in states.items():

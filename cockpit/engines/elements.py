@@ -101,6 +101,8 @@ def _joined(draws: list[Draw]) -> Draw:
 class Peaks(Statistic):
     """Per tracked tensor, the largest magnitude of an element of any gₙ."""
 
+    needs_rows = True
+
     def start(self, answers: "Answers") -> list[Tensor]:
         return [wide(weight.new_zeros(())) for weight in answers.step.weights]
 

@@ -105,6 +105,8 @@ class Statistic(Need):
     """A reduction of the per-sample gradients. All that a step needs share one sweep."""
 
     wants = PER_SAMPLE
+    # Whether it calls `squares` or `peak`, which most factors cannot give.
+    needs_rows: ClassVar[bool] = False
 
     @property
     def account(self) -> Hashable:
@@ -194,6 +196,8 @@ class Projections(Statistic):
 @dataclass(frozen=True)
 class SecondMoment(Statistic):
     """m, the mean of gₙ² by element, as a `Vector`."""
+
+    needs_rows = True
 
     @property
     def account(self) -> Hashable:

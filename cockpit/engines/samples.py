@@ -12,7 +12,8 @@ from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
 from cockpit.engines.backpack import batch_grad
-from cockpit.engines.blocks import Block, zero_block
+from cockpit.engines.blocks import Block
+from cockpit.engines.factored import zero_block
 from cockpit.engines.layers.tap import Tap
 from cockpit.engines.notes import Note
 from cockpit.engines.plan import Plan, Service

@@ -84,7 +84,8 @@ class CABS(Quantity):
 class NoiseScale(Quantity):
     """tr Σ / ‖G‖², the batch size at which noise and signal are equal (McCandlish et al., 2018).
 
-    Both parts are unbiased, so the value is negative while the gradient cannot be told from zero.
+    Both parts are unbiased, so while the gradient cannot be told from zero the value is negative,
+    and marked as an estimate.
 
     Args:
         smoothing: The weight of the past in the moving average of each part.
@@ -108,6 +109,8 @@ class NoiseScale(Quantity):
         self._signal = self.smoothing * self._signal + (b * q - r) / (b - 1)
         if self._signal == 0:
             raise Skip("the gradient is zero")
+        if self._signal < 0:
+            step.note("estimate")
         return self._noise / self._signal
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from cockpit.errors import CockpitWarning, Skip, reason_of
+from cockpit.errors import CockpitWarning, Skip, reason_of, without_frames
 from cockpit.log import Log, LogWriter, header, log_path
 
 
@@ -82,7 +82,7 @@ class Journal:
             raise next(iter(failures.values()))
         keys_by_reason = defaultdict(list)
         for key, error in failures.items():
-            keys_by_reason[reason_of(error)].append(key)
+            keys_by_reason[reason_of(without_frames(error))].append(key)
         for reason, keys in keys_by_reason.items():
             # The digits in a reason, such as shapes, may differ at every step.
             topic = "".join(character for character in reason if not character.isdigit())

@@ -12,7 +12,7 @@ from cockpit.engines.layers import register_rule, registry
 from tests import harness, reference
 from tests.harness import Case, assert_close, check_case, classes, engines_of, train
 from tests.measuring.cases import CASES
-from tests.measuring.cases.parts import Net, mlp
+from tests.measuring.cases.parts import Net, mlp, tokens
 
 BACKPACK_IS_RIGHT = [
     *("sequential_with_sgd", "sequential_with_adam", "cnn_with_dropout", "functional_operations"),
@@ -74,6 +74,35 @@ def test_backpack_in_small_chunks(name, monkeypatch):
     monkeypatch.setattr("cockpit.engines.backpack.batch_grad._CHUNK", 200)
     monkeypatch.setattr("cockpit.engines.backpack.diagonal._CHUNK", 1)
     check_case(CASES[name], engine="backpack")
+
+
+def language_model():
+    def forward(m, x):
+        return m.out(m.mix(m.table(x)).tanh()).mean(1)
+
+    model = Net(
+        forward, table=nn.Embedding(30, 12, 0), mix=nn.Linear(12, 12), out=nn.Linear(12, 30)
+    )
+    model.out.weight = model.table.weight
+    return Case(model, tokens(5, 3, 30))
+
+
+def test_large_matrices_are_measured_from_their_factors(monkeypatch):
+    monkeypatch.setattr("cockpit.engines.factored._LARGE", 1)
+    monkeypatch.setattr("cockpit.engines.elements.EXACT_VALUES", 1)
+    monkeypatch.setattr("cockpit.quantities.histograms._FEWEST_DRAWS", 1)
+    monkeypatch.setattr("cockpit.quantities.histograms._DRAWS_PER_BIN", 100)
+    case, cockpit, moments, _ = train(language_model, quantities="economy", strict=True)
+    loss, _, gn, _ = harness.brute_force(case, moments[1], cockpit)
+    logged = cockpit.output[1]
+    expected = reference.first_order(gn, loss, [p.numel() for p in case.model.parameters()])
+    for key in ("norm_test", "inner_product_test", "orthogonality_test"):
+        assert_close(logged[key], expected[key], 1e-9, key)
+    assert cockpit.notes[1]["hist_1d"] == {"method": ["estimate"]}
+    # A hundred draws per bin promise 4% on average.
+    assert (
+        np.abs(logged["hist_1d"] - reference.histogram(gn, logged["edges"])).sum() < 0.16 * gn.size
+    )
 
 
 @pytest.mark.parametrize(

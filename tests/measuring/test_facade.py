@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import json
 import math
 import pickle
@@ -18,6 +19,7 @@ from torch import nn
 from cockpit import Cockpit, CockpitWarning, LogError, read_log, schedules
 from cockpit import quantities as q
 from tests.harness import assert_identical, training_state
+from tests.measuring.cases import CASES
 from tests.measuring.cases.parts import Net
 from tests.measuring.loops import Run, network, observed, plain_step
 
@@ -239,6 +241,30 @@ def test_a_kept_loss_keeps_no_batch_alive():
     storage = weakref.ref(x.untyped_storage())
     del x
     assert storage() is None
+
+
+@pytest.mark.parametrize("name", ["cnn_with_dropout", "hand_written", "batch_norm_in_training"])
+def test_no_tensor_waits_for_the_garbage_collector(name):
+    def tensors_in_cycles():
+        case = CASES[name]()
+        cockpit = Cockpit(case.model, None, 1)
+        optimizer = case.optimizer(case.model.parameters())
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            for step, last in itertools.product(range(2), (False, True)):
+                with cockpit(step, last=last):
+                    case.user_loss(case.model, *case.batch()).backward()
+                if last:
+                    optimizer.step()
+            gc.collect()
+            return sum(type(item) in (torch.Tensor, nn.Parameter) for item in gc.garbage)
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+
+    tensors_in_cycles()  # imports leave cycles of their own
+    assert tensors_in_cycles() == 0
 
 
 def test_shuffling_dropout_and_other_generators_are_left_alone():

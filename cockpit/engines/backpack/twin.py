@@ -7,6 +7,7 @@ in-place operations, subclasses and control flow make no difference to the trace
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ class Twin:
         self.layers: dict[Edge, Layer] = {}
         self._all_weights, self._size, self._top = weights, size, top
         self._dtype = torch.promote_types(weights[0].dtype, torch.float32)
-        self._rows = slice(None)
+        self._running = SimpleNamespace(rows=slice(None))
         needed, built = {top.edge}, []
         for edge, operation in reversed(operations.items()):
             if edge in needed:
@@ -74,7 +75,7 @@ class Twin:
         return not any(isinstance(layer.module, lacking) for layer in self.layers.values())
 
     def __call__(self, rows: slice) -> Tensor:
-        self._rows = rows
+        self._running.rows = rows
         values: dict[Edge, Tensor] = {}
         for edge, layer in self.layers.items():
             inputs = [values[x.edge] if isinstance(x, Result) else x[rows] for x in layer.inputs]
@@ -234,7 +235,8 @@ class Twin:
             return reshaping(output.shape[1:])
         # A slice of the batch would draw other masks, so it is given the replay's.
         mask, layer = (output != 0).to(self._dtype) / (1 - p), nn.Dropout(p)
-        vars(layer)["forward"] = lambda x: x * mask[self._rows]
+        running = self._running  # not `self`, whose cycle would keep the masks alive
+        vars(layer)["forward"] = lambda x: x * mask[running.rows]
         return layer
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cockpit.engines.blocks import Block
+from cockpit.engines.blocks import Block, Computed
 from cockpit.engines.layers.registry import Site, register_rule
 from cockpit.vectors import wide
 
@@ -39,6 +39,6 @@ def convolution(site: Site) -> Tensor | Block:
         moved = torch.ops.aten.convolution(a, weight, None, *geometry, groups)
         return (moved.view(outputs.shape) * outputs).flatten(1).sum(1)
 
-    block = Block(site.batch_size, math.prod(shape), rows, project)
+    block = Computed(site.batch_size, math.prod(shape), rows, project)
     # Early layers have small kernels and large maps: there the rows are the smaller thing to keep.
     return block.rows(slice(None)) if block.size <= outputs[0].numel() // 4 else block

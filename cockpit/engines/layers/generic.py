@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Node, call_node, operand
-from cockpit.engines.blocks import Block
+from cockpit.engines.blocks import Block, Computed
 from cockpit.engines.layout import Layout
 
 
@@ -35,4 +35,4 @@ def by_masking(
     def rows(which: slice) -> Tensor:
         return torch.stack([of_sample(sample) for sample in range(batch_size)[which]])
 
-    return Block(batch_size, math.prod(edge.shape), rows)
+    return Computed(batch_size, math.prod(edge.shape), rows)

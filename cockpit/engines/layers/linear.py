@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from cockpit.engines.blocks import Block, Outer
+from cockpit.engines.blocks import Block
+from cockpit.engines.factored import outer
 from cockpit.engines.layers.elementwise import sum_to_weight
 from cockpit.engines.layers.registry import Site, register_rule
 
@@ -12,7 +13,7 @@ def _product(site: Site, weight_on_right: bool, other: Tensor) -> Block:
     if site.layout.axis != (0 if weight_on_right else 1):
         raise NotImplementedError
     inputs, outputs = site.split(other), site.split(site.gradient)
-    return Outer(inputs, outputs) if weight_on_right else Outer(outputs.mT, inputs.mT)
+    return outer(inputs, outputs) if weight_on_right else outer(outputs.mT, inputs.mT)
 
 
 @register_rule("MmBackward0")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, pull, walk
-from cockpit.engines.blocks import Block
+from cockpit.engines.blocks import Block, Computed
 from cockpit.engines.layers.embedding import lookup
 
 TRANSPOSE, EMBEDDING = "TBackward0", "EmbeddingBackward0"
@@ -67,4 +67,4 @@ def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
         # A small factor of a large weight: form that weight's gradient for one sample at a time.
         return torch.stack([of_sample(block.rows(slice(n, n + 1))[0]) for n in samples])
 
-    return Block(block.count, math.prod(leaf.shape), rows)
+    return Computed(block.count, math.prod(leaf.shape), rows)
