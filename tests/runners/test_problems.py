@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
+from cockpit.quantities import GradNorm, Loss, NormTest
 from cockpit.runners.problems import describe_problems, get_problem
 from cockpit.runners.problems.catalogue import BUILT_IN
 from cockpit.runners.problems.networks import analytic, language
@@ -73,34 +74,46 @@ class FirstBatches:
         return (next(batches) for _ in range(self.steps(batch_size)))
 
 
-def shortened(problem):
-    """Two training steps, and one batch for each evaluation."""
+def shortened(problem, steps):
+    """That many training steps, and one batch for each evaluation."""
 
     def data(data_dir):
         whole = problem.data(data_dir)
-        counts = {"train": 2, "valid": 1, "test": 1, "train_eval": 1}
+        counts = {"train": steps, "valid": 1, "test": 1, "train_eval": 1}
         splits = {phase: FirstBatches(whole.source(phase), n) for phase, n in counts.items()}
         return replace(whole, **splits)
 
     return replace(problem, data=data)
 
 
-@pytest.mark.filterwarnings("error::cockpit.CockpitWarning")
-@pytest.mark.parametrize(
-    "problem",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * ("vgg" in p.name)) for p in BUILT_IN],
-)
-def test_takes_tracked_steps(problem, data_dir):
-    runner = sgd_runner("economy")
+def take_tracked_step(problem, data_dir, quantities, steps):
+    runner = sgd_runner(quantities)
     options = {"batch_size": 2, "num_epochs": 1, "track_interval": 2, "data_dir": data_dir}
-    result = run(runner, shortened(problem), lr=1e-6, **options)
+    result = run(runner, shortened(problem, steps), lr=1e-6, **options)
     assert not result["diverged"]
     values = runner.cockpit.output[0]
     assert values["mini_batch_loss"] == pytest.approx(result["minibatch_train_losses"][0])
-    for key in "norm_test", "inner_product_test", "orthogonality_test", "alpha":
+    assert 0 < values["norm_test"] < math.inf
+    return values, runner.cockpit.history.meta["parameters"]
+
+
+@pytest.mark.filterwarnings("error::cockpit.CockpitWarning")
+@pytest.mark.parametrize("name", [p.name for p in BUILT_IN if "vgg" not in p.name])
+def test_takes_tracked_steps(name, data_dir):
+    values, tensors = take_tracked_step(get_problem(name), data_dir, "economy", steps=2)
+    for key in "inner_product_test", "orthogonality_test", "alpha":
         assert math.isfinite(values[key]), key
-    counts = (math.prod(tensor["shape"]) for tensor in runner.cockpit.history.meta["parameters"])
-    assert sum(values["hist_1d"]) == 2 * sum(counts)
+    assert sum(values["hist_1d"]) == 2 * sum(math.prod(tensor["shape"]) for tensor in tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::cockpit.CockpitWarning")
+@pytest.mark.parametrize("name", [p.name for p in BUILT_IN if "vgg" in p.name])
+def test_a_vgg_takes_a_tracked_step(name, data_dir):
+    # All of "economy" takes over a minute on 134 million parameters.
+    quantities = [Loss, GradNorm, NormTest]
+    values, tensors = take_tracked_step(get_problem(name), data_dir, quantities, steps=1)
+    assert len(values["grad_norm"]) == len(tensors) == 2 * int(name[-2:])
 
 
 def test_the_quadratics_matrix():
