@@ -62,7 +62,7 @@ def _dispatch(jobs: Sequence[Job], n_jobs: int | None) -> Iterable[tuple[int, st
     backend, _ = get_active_backend(prefer="threads")
     slots = joblib.effective_n_jobs(n_jobs)
     # Otherwise every run would claim all cores. A cluster sets the limit on its workers.
-    is_shared = backend.uses_threads and slots > 1
+    is_shared = getattr(backend, "uses_threads", False) and slots > 1
     threads = max(joblib.cpu_count() // min(slots, len(jobs)), 1) if is_shared else None
     tasks = [Errand(index, pack(job), job.output_file, threads) for index, job in enumerate(jobs)]
     client = getattr(backend, "client", None)
