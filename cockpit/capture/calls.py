@@ -85,7 +85,7 @@ class Call:
         """Make the call independent of what the user does next."""
         if self.state is None:
             self.arguments = map_tensors(self.arguments, Tensor.clone)
-            self.state = ModuleState(self.module)
+            self.state = ModuleState(self.module, [*self.arguments[0], *self.arguments[1].values()])
         return self.state
 
     @property

@@ -5,12 +5,12 @@ from contextlib import ExitStack, suppress
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.module_state import StandIns, replaced
 from cockpit.capture.trees import map_tensors
-from cockpit.capture.watcher import BACKWARD_FUNCTIONS
 from cockpit.errors import Skip
 
 Closure = Callable[[], Tensor]
@@ -40,7 +40,7 @@ class _Substitute(TorchFunctionMode):
         self._stand_ins = stand_ins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in BACKWARD_FUNCTIONS:
+        if func is Tensor.backward or func is torch.autograd.backward:
             return None
         swapped = map_tensors((args, kwargs or {}), lambda t: self._stand_ins.get(id(t), t))
         return func(*swapped[0], **swapped[1])

@@ -5,6 +5,7 @@ pass finds the graph as they built it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,10 @@ class Edge(NamedTuple):
         return torch.full(self.shape, value, dtype=self.dtype, device=device)
 
 
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def edge_of(tensor: Tensor) -> Edge:
     found = torch.autograd.graph.get_gradient_edge(tensor)
     return Edge(found.node, found.output_nr)
@@ -83,6 +88,21 @@ def operand(node: Node, position: int) -> Edge:
 
 def leaf_of(node: Node) -> Tensor | None:
     return node.variable if node.name() == LEAF else None
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def unpacks_lazily(node: Node) -> bool:
+    """Whether checkpointing or offloading stands between the node and what it saved."""
+    for name in _saved_names(node.__class__):
+        saved = getattr(node, name)
+        for tensor in saved if isinstance(saved, tuple) else [saved]:
+            if tensor is not None and tensor.unpack_hook is not None:
+                return True
+    return False
 
 
 def signed(value: int) -> int:

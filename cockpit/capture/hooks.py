@@ -1,32 +1,50 @@
 """Module hooks that do not follow the module into copies and files."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 
 class Hook:
-    """Calls a method for one module, and keeps neither of them alive.
-
-    It copies and pickles as a no-op from the standard library, so an EMA copy stays silent and a
-    saved model loads where Cockpit is not installed.
-    """
+    """Calls a method for one module, and keeps neither of them alive."""
 
     def __init__(self, module: nn.Module, method: Callable[..., None]) -> None:
         self._module = weakref.ref(module)
         self._method = weakref.WeakMethod(method)
 
     def __call__(self, module: nn.Module, *args: Any) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return
         method = self._method()
         # Shallow copies, such as DataParallel's replicas, share their hooks with the original.
         if method is not None and module is self._module():
             method(module, *args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (nullcontext(), "__exit__")
+
+def _without_our_hooks(hooks: "weakref.ref[Any]", _protocol: int) -> tuple[Any, ...]:
+    kept = ((key, hook) for key, hook in (hooks() or {}).items() if not isinstance(hook, Hook))
+    return OrderedDict, (), None, None, kept
+
+
+class Unseen:
+    """A registered `Hook` that `deepcopy` and `pickle` leave out.
+
+    So an EMA copy stays silent, and a saved model loads where Cockpit is not installed.
+    """
+
+    def __init__(self, handle: RemovableHandle) -> None:
+        self._handle = handle
+        hooks = handle.hooks_dict_ref
+        vars(hooks())["__reduce_ex__"] = partial(_without_our_hooks, hooks)
+
+    def remove(self) -> None:
+        self._handle.remove()
+        hooks = self._handle.hooks_dict_ref()
+        if hooks is not None and not any(isinstance(hook, Hook) for hook in hooks.values()):
+            vars(hooks).pop("__reduce_ex__", None)

@@ -1,15 +1,17 @@
 """One batch of samples, and all that was seen of its forward and backward pass."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from cockpit.capture.calls import Call, Output
 from cockpit.capture.closure import Closure
 from cockpit.capture.info import Info
 from cockpit.capture.module_state import ModuleState
-from cockpit.capture.objective import Objective
+from cockpit.capture.objective import Glue, Objective
 from cockpit.capture.sample_losses import LossParts
+from cockpit.capture.structure import have_equal_inputs
 
 
 @dataclass(eq=False)
@@ -27,6 +29,13 @@ class MicroBatch:
     # Equal for batches whose graphs are built alike.
     signature: tuple[Any, ...] = ()
     compiled: bool = False
+    # Indices decide where its samples go, so no other batch's check holds for it.
+    routed: bool = False
+    # The outputs of its calls are combined row by row.
+    by_row: bool = False
+    loss_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    # If it stands for the samples of one call only, that call.
+    focus: Call | None = None
     # What an engine gathered during the user's backward pass.
     observed: Any = None
     observed_size: int = 0
@@ -42,5 +51,33 @@ class MicroBatch:
 
     @property
     def input_shapes(self) -> list[tuple[int, ...]]:
-        calls = self.objective.calls
+        calls = [self.focus] if self.focus else self.objective.calls
         return calls[0].input_shapes if calls else []
+
+    @property
+    def rows(self) -> list[Output | Glue]:
+        rows = self.objective.rows
+        return (
+            [r for r in rows if isinstance(r, Output) and r.call is self.focus]
+            if self.focus
+            else rows
+        )
+
+    def parts(self) -> list["MicroBatch"]:
+        """Itself or, where one loss sums over several calls on different samples, one for each."""
+        calls, objective = self.objective.calls, self.objective
+        if len(calls) < 2 or any(link for links in objective.inputs.values() for link in links):
+            return [self]
+        sizes = [call.input_shapes[0][0] if call.input_shapes else 0 for call in calls]
+        if self.stated_size is not None:
+            apart = self.stated_size == sum(sizes)
+        else:
+            apart = len({call.module for call in calls}) == 1 and not self.by_row
+            apart = apart and not have_equal_inputs(calls)
+        if not apart or objective.has_glue_below_rows:
+            return [self]
+        alone = {"info": Info(), "loss_parts": None, "observed": None}
+        return [
+            replace(self, focus=call, signature=(*self.signature, i), **alone)  # type: ignore[arg-type]
+            for i, call in enumerate(calls)
+        ]

@@ -5,14 +5,13 @@ closures reach too, which a deep copy would not, and nothing that a replay chang
 """
 
 import copy
-import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -20,40 +19,63 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.utils import checkpoint
 
 from cockpit.capture.hooks import Hook
+from cockpit.capture.randomness import OwnGenerators
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
-_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
+_REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
+_LONGEST_COPIED = 64
+# Frozen weights are copied up to this many, since a momentum encoder changes them in `forward`.
+_FROZEN_COPIED = 2**26
 _IMMUTABLE = frozenset({bool, int, float, str, tuple, type(None)})
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_PLAIN = _IMMUTABLE | set(_CONTAINERS)
 
 # The id of a user's parameter, and the tensor that takes its place.
 StandIns = Mapping[int, Tensor]
 
 
-def _copied(value: Any, stand_ins: StandIns) -> Any:
+def _copied(value: Any, stand_ins: StandIns, depth: int = 2) -> Any:
     """A copy that a forward pass may change. Objects of the user's own classes are shared."""
-    kind = type(value)
-    if kind in _CONTAINERS:
-        if not value or kind in (set, deque):
-            return value.copy()
-        if kind is list:
-            return [stand_ins.get(id(item), item) for item in value]
-        return kind((key, stand_ins.get(id(item), item)) for key, item in value.items())
+    if isinstance(value, _CONTAINERS):
+        if not value and type(value) in _CONTAINERS:
+            return type(value)() if type(value) is not deque else value.copy()
+        twin = copy.copy(value)
+        # A long container is a history or a table: a forward pass adds to it, at most.
+        looks_inside = depth > 0 and len(value) <= _LONGEST_COPIED
+        if isinstance(twin, (dict, list)):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if looks_inside or id(item) in stand_ins:
+                    found = _copied(item, stand_ins, depth - 1)
+                    if found is not item:
+                        twin[key] = found
+        return twin
     if isinstance(value, Tensor):
         if id(value) in stand_ins or isinstance(value, nn.Parameter):
             return stand_ins.get(id(value), value)
         return value if nn.parameter.is_lazy(value) else value.detach().clone()
-    return copy.deepcopy(value) if isinstance(value, _GENERATORS) else value
+    return value
 
 
 def _copy_state(state: dict[str, Any], stand_ins: StandIns) -> dict[str, Any]:
     twin = {
         name: value if type(value) in _IMMUTABLE else _copied(value, stand_ins)
         for name, value in state.items()
+        if name not in _REGISTRIES
     }
-    twin["_buffers"] = {name: _copied(b, stand_ins) for name, b in state["_buffers"].items()}
+    twin["_modules"] = dict(state["_modules"])
+    for name in ("_parameters", "_buffers"):
+        twin[name] = {key: _copied(tensor, stand_ins) for key, tensor in state[name].items()}
     return twin
+
+
+def _within_reach(modules: list[nn.Module]) -> Iterator[Any]:
+    """The modules' attributes, and the globals that their `forward` methods name."""
+    for module in modules:
+        yield from (value for value in vars(module).values() if type(value) not in _PLAIN)
+    for kind in {type(module) for module in modules}:
+        if isinstance(forward := vars(kind).get("forward"), FunctionType):
+            yield from map(forward.__globals__.get, forward.__code__.co_names)
 
 
 def _is_part_of_the_layer(hook: Any) -> bool:
@@ -64,8 +86,12 @@ def _is_part_of_the_layer(hook: Any) -> bool:
 class ModuleState:
     """The modes, buffers and attributes of a module and its children at one moment."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, arguments: Iterable[Any] = ()) -> None:
         self._states = {module: _copy_state(vars(module), {}) for module in root.modules()}
+        frozen = [p for p in root.parameters() if not (p.requires_grad or nn.parameter.is_lazy(p))]
+        small = sum(p.numel() for p in frozen) <= _FROZEN_COPIED
+        self._frozen = {id(p): p.detach().clone() for p in frozen if small}
+        self._generators = OwnGenerators([*arguments, *_within_reach(list(self._states))])
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -74,13 +100,16 @@ class ModuleState:
     @contextmanager
     def applied(self, stand_ins: StandIns, *, user_hooks: bool = False) -> Iterator[None]:
         """Inside, the modules have this state, the stand-in weights and no hooks of the user's."""
+        frozen = {key: nn.Parameter(p.clone(), False) for key, p in self._frozen.items()}
+        stand_ins = {**stand_ins, **frozen}
         originals = {module: vars(module) for module in self._states}
         try:
             for module, saved in self._states.items():
                 state = _copy_state(saved, stand_ins)
                 _disarm(module, state, user_hooks)
                 object.__setattr__(module, "__dict__", state)
-            yield
+            with self._generators.rewound():
+                yield
         finally:
             for module, state in originals.items():
                 object.__setattr__(module, "__dict__", state)

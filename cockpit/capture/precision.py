@@ -36,7 +36,7 @@ def sketch(gradient: Tensor) -> Tensor:
 
 def fingerprint(weights: Iterable[Tensor]) -> list[float]:
     """Numbers that change when the weights do."""
-    return [x for weight in weights for x in weight.flatten()[:: weight.numel() // 64 + 1].tolist()]
+    return floats(wide(weight).sum().real for weight in weights)
 
 
 def disagreeing(

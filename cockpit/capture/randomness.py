@@ -1,8 +1,10 @@
 """Save and restore every global source of randomness."""
 
 import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,3 +55,32 @@ def seed_globally(devices: Iterable[torch.device], seed: int) -> None:
         if device.type != "cpu":
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+_OWN_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
+class OwnGenerators:
+    """The states of the generator objects among some values."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        found = {id(v): v for v in values if issubclass(type(v), _OWN_GENERATORS)}.values()
+        self._accessors = [_accessors(g) for g in found if not isinstance(g, random.SystemRandom)]
+        self._states = [get() for get, _ in self._accessors]
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for (get, put), state in zip(self._accessors, self._states, strict=True):
+                stack.callback(put, get())
+                put(state)
+            yield

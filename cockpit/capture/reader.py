@@ -3,17 +3,43 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from cockpit.capture.graph import Edge, leaf_of
+from cockpit.capture.calls import Output
+from cockpit.capture.graph import Edge, inputs_of, leaf_of
 from cockpit.capture.recorder import Recorder
+from cockpit.capture.rows import reads_data
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term
+
+_SHORT = 8
+
+
+def _is_a_weight(edge: Edge, output: Output) -> bool:
+    """Whether a model returned something made of parameters alone, such as a policy's spread."""
+    if edge.is_scalar or any(output.call.edges):
+        return False
+    seen, pending = 0, [edge.node]
+    while pending:
+        node, seen = pending.pop(), seen + 1
+        opaque = isinstance(node, BackwardCFunction) or node.name().startswith(("Expand", "Repeat"))
+        if seen > _SHORT or opaque or (inputs_of(node) and reads_data(node)):
+            return False
+        pending += [below.node for below in inputs_of(node)]
+    return edge.shape not in output.call.input_shapes
 
 
 class GraphReader:
     def __init__(self, recorder: Recorder, tracked: Sequence[Tensor]) -> None:
-        self.output_at = recorder.output_at
+        self._recorder = recorder
+        self._outputs: dict[Edge, Output | None] = {}
         self._loss_at = recorder.loss_at
         self._positions = {id(parameter): i for i, parameter in enumerate(tracked)}
+
+    def output_at(self, edge: Edge) -> Output | None:
+        if edge not in self._outputs:
+            output = self._recorder.output_at(edge)
+            self._outputs[edge] = None if output is None or _is_a_weight(edge, output) else output
+        return self._outputs[edge]
 
     def position(self, edge: Edge) -> int | None:
         """Which of the tracked parameters this is."""

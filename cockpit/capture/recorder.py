@@ -5,25 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from cockpit.capture.calls import Call, Label, LossCall, Output, autocast_dtypes, output_edge
 from cockpit.capture.compiled import WatchedCompiledCall, eager_module, wrappers_of
-from cockpit.capture.graph import CHECKPOINT, Edge, Node, anchor
-from cockpit.capture.hooks import Hook
+from cockpit.capture.graph import CHECKPOINT, Edge, Node, anchor, in_backward_pass
+from cockpit.capture.hooks import Hook, Unseen
 from cockpit.capture.trees import tensors_in
 from cockpit.meter import FIXED, SAMPLES, Meter
 
-Handle = RemovableHandle | WatchedCompiledCall
+Handle = Unseen | WatchedCompiledCall
 
 
 def _remove(handles: list[Handle]) -> None:
     while handles:
         handles.pop().remove()
-
-
-def _in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class Recorder:
@@ -55,7 +50,7 @@ class Recorder:
                 self._watch_parts()
         if isinstance(lossfunc, nn.Module) and not isinstance(lossfunc, torch.jit.ScriptModule):
             hook = Hook(lossfunc, self._after_loss)
-            self._handles.append(lossfunc.register_forward_hook(hook, with_kwargs=True))
+            self._handles.append(Unseen(lossfunc.register_forward_hook(hook, with_kwargs=True)))
 
     def find_devices(self) -> list[torch.device]:
         return list({parameter.device for parameter in self.model.parameters()})
@@ -103,9 +98,10 @@ class Recorder:
 
     def _watch(self, module: nn.Module) -> list[Handle]:
         # Innermost on both sides: what the user's own hooks do is not part of the call.
+        before, after = Hook(module, self._before), Hook(module, self._after)
         return [
-            module.register_forward_pre_hook(Hook(module, self._before), with_kwargs=True),
-            module.register_forward_hook(Hook(module, self._after), prepend=True, always_call=True),
+            Unseen(module.register_forward_pre_hook(before, with_kwargs=True)),
+            Unseen(module.register_forward_hook(after, prepend=True, always_call=True)),
         ]
 
     def _watch_parts(self) -> None:
@@ -132,7 +128,7 @@ class Recorder:
 
     def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         call = None
-        if torch.is_grad_enabled() and not _in_backward_pass():
+        if torch.is_grad_enabled() and not in_backward_pass():
             with self.meter(SAMPLES if self.armed else FIXED):
                 call = self._start_call(module, (args, kwargs))
         self._open = module, call
@@ -167,7 +163,7 @@ class Recorder:
                 self._label(edge.node).outputs.setdefault(edge.slot, output)
 
     def _after_loss(self, module: nn.Module, args: Any, kwargs: Any, value: Any) -> None:
-        if isinstance(value, Tensor) and value.grad_fn is not None and not _in_backward_pass():
+        if isinstance(value, Tensor) and value.grad_fn is not None and not in_backward_pass():
             dtypes = autocast_dtypes(self.devices)
             loss = LossCall(module, (args, kwargs), value.detach().clone(), dtypes)
             self._label(value.grad_fn).loss = loss

@@ -48,6 +48,7 @@ class Replay:
         self.loss = step.weights[0].new_zeros(())
         self.rows: list[Row] = []
         self.tops: list[Edge] = []
+        self.other_rows: list[Row] = []  # of the calls that the batch's focus leaves out
         self.has_penalty = self.entangled = self.resampled = self.drew_randomness = False
         self.gradient: dict[int, Tensor] = {}
         self.row_gradients: list[Tensor] = []
@@ -168,7 +169,11 @@ def _from_objective(replay: Replay) -> bool:
             value.results[call] = tensors_in(call.function(*args, **kwargs))
 
     replay.has_penalty, replay.entangled = objective.has_penalty, objective.entangled
-    for source in objective.rows:
+    own = replay.batch.rows
+    # Those of other calls come first, and are then set aside.
+    for source in sorted(objective.rows, key=own.__contains__):
+        if own and source is own[0]:
+            replay.other_rows, replay.rows, replay.tops = replay.rows, [], []
         edge = edge_of(value(source))
         replay.tops.append(edge)
         if edge.is_scalar:
@@ -176,6 +181,8 @@ def _from_objective(replay: Replay) -> bool:
         else:
             replay.add_row(Row(edge, source.shape if isinstance(source, Output) else edge.shape))
 
+    if replay.batch.focus not in (None, objective.calls[0] if objective.calls else None):
+        replay.has_penalty = False  # it is counted with the first call
     terms = [
         (known, known.term.value(known.chain(value(known.output)))) for known in objective.terms
     ]

@@ -1,7 +1,7 @@
 """Gather a tracked step: its weights, its gradient and its micro-batches."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,16 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, autocast
 from cockpit.capture.closure import frozen
-from cockpit.capture.graph import COMPILED, Edge, Node, edge_of, inputs_of, leading_to, walk
+from cockpit.capture.graph import (
+    COMPILED,
+    Edge,
+    Node,
+    edge_of,
+    inputs_of,
+    leading_to,
+    unpacks_lazily,
+    walk,
+)
 from cockpit.capture.info import Info
 from cockpit.capture.loss_scale import LossScale
 from cockpit.capture.micro_batch import MicroBatch
@@ -22,6 +31,8 @@ from cockpit.capture.randomness import randomness_kept
 from cockpit.capture.reader import GraphReader
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sample_losses import read_loss_parts
+from cockpit.capture.structure import joins_calls_by_row, routes_by_data
+from cockpit.capture.terms import summands
 from cockpit.capture.watcher import differentiated
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.meter import SAMPLES, STEP
@@ -107,14 +118,12 @@ class CapturedStep:
                 self._keep_untracked_weights()
 
     def _keep_untracked_weights(self) -> None:
-        """A replay after the update needs them too. Frozen ones need no copy."""
+        """A replay after the update needs them too."""
         tracked = set(map(id, self.parameters))
         self.untracked_weights = {
-            id(p): nn.Parameter(
-                p.detach().clone() if p.requires_grad else p.detach(), p.requires_grad
-            )
+            id(p): nn.Parameter(p.detach().clone())
             for p in self.model.parameters()
-            if id(p) not in tracked and not nn.parameter.is_lazy(p)
+            if p.requires_grad and id(p) not in tracked and not nn.parameter.is_lazy(p)
         }
 
     def forget(self) -> None:
@@ -137,12 +146,12 @@ class CapturedStep:
         )
 
     @contextmanager
-    def backward(self, info: Info, last: bool, args: Any, kwargs: Any) -> Iterator[None]:
+    def backward(self, info: Info, last: bool, tensors: Any, seeds: Any) -> Iterator[None]:
         """Surrounds one backward pass of the user's, and never raises into it."""
         with ExitStack() as stack:
             try:
                 with self.working(SAMPLES if self.wanted.replay else STEP):
-                    self._prepare(differentiated(args, kwargs), info, last, stack)
+                    self._prepare(differentiated(tensors, seeds), info, last, stack)
             except CockpitWarning:
                 raise  # the user has turned warnings into errors
             except Exception as error:
@@ -154,12 +163,14 @@ class CapturedStep:
         self.scale = self._loss_scale.of(loss)
         batch, model_nodes = MicroBatch(info), None
         if self.wanted.replay:
-            state = ModuleState(self.model)
+            root = edge_of(loss)
+            nodes = walk([root])
             # Reading a checkpointed graph runs parts of the model again.
-            with sandbox(state, {}):
-                batch, model_nodes = self._read_graph(edge_of(loss), info)
+            recomputes = any(map(unpacks_lazily, nodes))
+            with sandbox(ModuleState(self.model), {}) if recomputes else nullcontext():
+                batch, model_nodes = self._read_graph(root, nodes, info)
             if info.closure is not None:
-                batch.closure = frozen(info.closure), state
+                batch.closure = frozen(info.closure), ModuleState(self.model)
         if batch not in self.batches:
             self.batches.append(batch)
         batch.loss += float(loss.detach()) / self.scale
@@ -170,16 +181,23 @@ class CapturedStep:
             if parameter.requires_grad:
                 stack.enter_context(_hook_first(parameter, partial(self._add, batch, position)))
 
-    def _read_graph(self, root: Edge, info: Info) -> tuple[MicroBatch, list[Node] | None]:
+    def _read_graph(
+        self, root: Edge, nodes: list[Node], info: Info
+    ) -> tuple[MicroBatch, list[Node] | None]:
         """The batch that this loss belongs to and, if engines can watch it, the model's graph."""
         reader = GraphReader(self._recorder, self.parameters)
-        nodes = walk([root])
         names = tuple(node.name() for node in nodes)
-        edges = [root, *(e for node in walk([root], reader.is_output) for e in inputs_of(node))]
+        head = walk([root], reader.is_output)
+        edges = [root, *(edge for node in head for edge in inputs_of(node))]
         calls = {output.call for output in map(reader.output_at, edges) if output is not None}
         batch = self._batch_of(calls) or MicroBatch(info)
         first_pass = not batch.signature
+        batch.routed |= routes_by_data(set(nodes).difference(head))
+        batch.by_row |= len(calls) > 1 and joins_calls_by_row(root, reader.output_at)
+        batch.loss_shapes |= {edge.shape for edge in edges}
         batch.signature += (
+            batch.routed,
+            tuple(factor == 0 for _, factor in summands(root, 1.0, reader.is_output)),
             names,
             tuple(reader.position(Edge(node, 0)) for node in nodes if not inputs_of(node)),
             tuple(module.training for module in self.model.modules()),
@@ -202,7 +220,8 @@ class CapturedStep:
                 parts = None  # they only weight alpha's fit, which then says that it had none
             batch.loss_parts = None if parts is None else batch.loss_parts + parts
 
-        if not first_pass or batch.problem or batch.objective.has_glue_below_rows:
+        watchable = first_pass and len(batch.parts()) == 1 and not batch.problem
+        if not watchable or batch.objective.has_glue_below_rows:
             return batch, None
         tops = [builder.output_edges[row] for row in batch.objective.rows]  # type: ignore[index]
         return batch, leading_to(walk(tops), reader.is_parameter)

@@ -1,57 +1,46 @@
-"""See the tensors on which the user calls `backward`."""
+"""See the tensors on which the user calls `backward`.
+
+Every such call ends in one function of `torch.autograd`, which is wrapped while the block runs. A
+`TorchFunctionMode` would see them too, but it turns off the fused attention path of a forward pass
+inside the block, which changes its bits, and makes compiled code compile again.
+"""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-BACKWARD_FUNCTIONS = (Tensor.backward, torch.autograd.backward)
-Around = Callable[[Any, Any], AbstractContextManager[None]]
+from cockpit.capture.graph import in_backward_pass
+from cockpit.capture.module_state import replaced
 
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Sequence) else [value]
+Around = Callable[[Sequence[Tensor], Sequence[Tensor]], AbstractContextManager[None]]
 
 
-def differentiated(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """The scalar whose gradient a call of `backward` computes."""
-    tensors = _as_list(args[0])
-    seeds = kwargs.get("gradient", kwargs.get("grad_tensors"))
-    seeds = [None] * len(tensors) if seeds is None else _as_list(seeds)
+def differentiated(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> Tensor:
+    """The scalar whose gradient a backward pass from these seeds computes."""
     with torch.enable_grad():
-        scalars = [t if s is None else (t * s).sum() for t, s in zip(tensors, seeds, strict=True)]
+        scalars = [
+            tensor if tensor.numel() == 1 and seed.item() == 1 else (tensor * seed).sum()
+            for tensor, seed in zip(tensors, seeds, strict=True)
+        ]
         return sum(scalars[1:], scalars[0])
 
 
-def _backward(around: Around, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with around(args, kwargs):
-        return function(*args, **kwargs)
+def watching_backward(around: Around) -> AbstractContextManager[None]:
+    """Runs each backward pass of this thread, untouched, inside the context that `around` gives."""
+    run, thread = torch.autograd._engine_run_backward, threading.get_ident()
 
+    def watched(tensors: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        # Not `autograd.grad`, nor the inner pass of a reentrant checkpoint.
+        is_ours = kwargs.get("accumulate_grad") and threading.get_ident() == thread
+        if not is_ours or in_backward_pass():
+            return run(tensors, seeds, *args, **kwargs)
+        with around(tensors, seeds):
+            return run(tensors, seeds, *args, **kwargs)
 
-@cache
-def _never_compiled() -> Callable[..., Any]:
-    return torch.compiler.disable(_backward)
-
-
-class BackwardWatcher(TorchFunctionMode):
-    """Runs each backward pass, untouched, inside the context that `around` returns.
-
-    It is active on steps that are not tracked too, since compiled code is specialised on it.
-    """
-
-    def __init__(self, around: Around | None) -> None:
-        super().__init__()
-        self._around = around
-        self._backward = _never_compiled() if "torch._dynamo" in sys.modules else _backward
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is Tensor.backward or func is torch.autograd.backward
-        ) and self._around is not None:
-            return self._backward(self._around, func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+    wrapper = torch.compiler.disable(watched) if "torch._dynamo" in sys.modules else watched
+    return replaced(torch.autograd, "_engine_run_backward", wrapper)

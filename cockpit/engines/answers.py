@@ -148,7 +148,9 @@ class Answers:
         if self.step.problem is not None:
             raise self.step.problem
         if not self.step.batches:
-            raise Skip("no backward pass ran inside `with cockpit(step):`")
+            raise Skip(
+                "no backward pass ran inside `with cockpit(step):`; it sees `backward`, not `grad`"
+            )
 
     def _require_finite_step(self) -> None:
         if self._fault is not None:

@@ -1,6 +1,5 @@
 """Work out how many samples a batch has, and where they are in the model's output."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from cockpit.engines.probe import Findings, Probe
 from cockpit.errors import Skip
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
+_NO_SOURCE = -1
 
 
 class Guess(NamedTuple):
@@ -24,29 +24,51 @@ class Guess(NamedTuple):
     findings: Findings | None = None
     survey: Survey | None = None
     samples_interact: bool = False
+    from_outputs: bool = False  # no input has this size
 
 
-def _guesses(replay: Replay) -> Iterator[Guess]:
+def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | None:
+    """Lower is likelier. Any divisor of the batch size keeps groups of samples apart, so the probe
+    cannot rule one out, and it must come after the sizes that the outputs really have."""
+    placed = [(row.shape, at.axis) for row, at in zip(replay.rows, guess.layouts, strict=True)]
+    lengths = {shape[axis] for shape, axis in placed}
+    on_features = any(0 < axis == len(shape) - 1 for shape, axis in placed)
+    if guess.source == _STATED:
+        return 5 if on_features else 0
+    if guess.source in (_FIRST_AXIS, _SECOND_AXIS):
+        fits = lengths <= {guess.size, sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]}
+        if fits and not on_features:
+            return 1 if guess.time_first == (guess.source == _SECOND_AXIS) else 2
+        if guess.source == _FIRST_AXIS and guess.size > 1 and not on_features:
+            return 3
+    if lengths != {guess.size}:
+        return None
+    return 5 if on_features else 1 if guess.source < inputs else 4
+
+
+def _guesses(replay: Replay) -> list[Guess]:
     sizes = [*size_candidates(replay.batch), *(row.shape[0] for row in replay.rows[:1])]
-    tokens = sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]
-    seen = []
+    inputs = _SECOND_AXIS + max(len(replay.batch.input_shapes), 1)
+    ranked = []
     for source, size in enumerate(sizes):
         for time_first in (source == _SECOND_AXIS, source != _SECOND_AXIS) if size else ():
             fits = [possible_layouts(row.shape, size, time_first) for row in replay.rows]
             layouts = [layout for fit in fits if (layout := next(fit, None)) is not None]
-            lengths = {row.shape[at.axis] for row, at in zip(replay.rows, layouts, strict=False)}
-            # Any divisor of the batch size keeps groups of samples apart, so few may be one.
-            plausible = source <= _FIRST_AXIS or lengths <= {size, tokens}
-            if len(layouts) == len(fits) and plausible and (size, layouts) not in seen:
-                seen.append((size, layouts))
-                yield Guess(source, size, time_first, layouts)
+            guess = Guess(source, size, time_first, layouts, from_outputs=source >= inputs)
+            rank = _rank(guess, replay, sizes, inputs) if len(layouts) == len(fits) else None
+            if rank is not None:
+                ranked.append((rank, len(ranked), guess))
+    distinct: dict[object, Guess] = {}
+    for *_, guess in sorted(ranked):
+        distinct.setdefault((guess.size, *guess.layouts), guess)
+    return list(distinct.values())
 
 
 def _require_one_batch(replay: Replay) -> None:
-    objective = replay.batch.objective
-    fed_data = [call for call, links in objective.inputs.items() if not any(links)]
-    shapes = [call.input_shapes[0] for call in fed_data if call.input_shapes]
-    if len({shape[0] for shape in shapes}) > 1 and replay.batch.stated_size is None:
+    batch = replay.batch
+    fed_data = [call for call, links in batch.objective.inputs.items() if not any(links)]
+    sizes = {call.input_shapes[0][0] for call in fed_data if call.input_shapes}
+    if len(sizes) > 1 and batch.focus is None and batch.stated_size is None:
         raise Skip(
             "the loss joins forward passes on batches of different sizes; call backward once for "
             "each, or say how many samples there are with info={'batch_size': ...}"
@@ -56,14 +78,16 @@ def _require_one_batch(replay: Replay) -> None:
 def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -> Guess:
     """The first guess under which the model keeps the samples apart, or the one that does best."""
     _require_one_batch(replay)
-    guesses = list(_guesses(replay))
+    guesses, stated = _guesses(replay), replay.batch.stated_size
+    if stated is not None:
+        # A size that fits nothing, as on a short last batch, gives way to that of the input.
+        as_stated = [guess for guess in guesses if guess.size == stated]
+        guesses = as_stated or [guess for guess in guesses if guess.source == _FIRST_AXIS]
     if not guesses:
         raise Skip(
             f"no batch axis is common to the model's outputs {[r.shape for r in replay.rows]}; "
-            "say how many samples there are with info={'batch_size': ...}"
+            "give each an axis for the samples, whose length info={'batch_size': ...} may state"
         )
-    if guesses[0].source == _STATED:
-        guesses = [guess for guess in guesses if guess.source == _STATED]
     if guesses[0].size == 1:
         return guesses[0]
 
@@ -78,6 +102,8 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         if not (found.unserved or found.scrambled):
             return tried[-1]
     best = min(tried, key=lambda guess: guess.samples_interact)
+    if best.from_outputs and best.samples_interact and all(len(r.shape) == 1 for r in replay.rows):
+        return Guess(_NO_SOURCE, 1, False, best.layouts)  # one sample, without a batch axis
     # One sequence in a time-first model. Elsewhere a second axis of length 1 is a channel.
     single = [guess for guess in guesses if guess.size == 1 and guess.source == _SECOND_AXIS]
     time_first = any(getattr(m, "batch_first", True) is False for m in step.model.modules())

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from cockpit.capture.graph import edge_of, walk
+from cockpit.capture.graph import Node, edge_of, walk
 from cockpit.capture.precision import HALF_PRECISION
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
@@ -14,6 +15,7 @@ from cockpit.vectors import Vector
 
 # Micro-batches beyond this many activations are replayed for each product, one at a time.
 _KEPT_VALUES = 2**26
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 _NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
 
 
@@ -74,12 +76,12 @@ def _no_second_derivative(detail: str) -> Skip:
 
 
 def _require_second_derivative(again: Replay) -> None:
-    """A once-differentiable Function cuts the graph, and the products would be silently wrong."""
-    for node in walk([edge_of(again.loss)]):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            code = getattr(node._forward_cls.backward, "__code__", None)  # type: ignore[attr-defined]
-            if code is not None and code is _ONCE_DIFFERENTIABLE:
-                raise _no_second_derivative(f"{node.name()} is marked once_differentiable")  # type: ignore[attr-defined]
-
-
-_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
+    """A custom Function may cut the graph of its gradient, and the products would be wrong."""
+    nodes: list[Node] = walk([edge_of(again.loss)])
+    for node in (node for node in nodes if hasattr(node, "_forward_cls")):
+        if getattr(node._forward_cls.backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
+            raise _no_second_derivative(f"{node.name()} is marked once_differentiable")
+        kept = [t for t in (*node.saved_tensors, *vars(node).values()) if isinstance(t, Tensor)]
+        detached = sum(t.is_floating_point() and not t.requires_grad for t in kept)
+        if detached > sum(source is None for source, _ in node.next_functions):
+            raise _no_second_derivative(f"{node.name()} uses a result that is not in the graph")

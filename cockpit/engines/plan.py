@@ -49,7 +49,7 @@ class Plan:
 def size_candidates(batch: MicroBatch) -> list[int]:
     """Lengths that may be the batch size, the most likely first. Zero marks one that is absent."""
     first, *others = batch.input_shapes or [()]
-    outputs = [row.shape for row in batch.objective.rows if isinstance(row, Output)]
+    outputs = [row.shape for row in batch.rows if isinstance(row, Output)]
     return [
         batch.stated_size or 0,
         *(*first, 0, 0)[:2],
@@ -61,4 +61,6 @@ def plan_key(batch: MicroBatch) -> tuple[object, ...]:
     """Batches share a plan if their graphs are alike, and the same lengths happen to be equal."""
     sizes = size_candidates(batch)
     coincidences = tuple((sizes.index(size), min(size, 2)) for size in sizes)
-    return batch.signature, coincidences
+    lengths = [n for row in batch.rows if isinstance(row, Output) for n in row.shape[:2]]
+    fits = tuple(n == size or n == sizes[1] * sizes[2] for n in lengths for size in sizes[:3])
+    return batch.signature, coincidences, fits

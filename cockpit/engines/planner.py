@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cockpit.capture.graph import Edge, Node, leaf_of
+from cockpit.capture.graph import Edge, Node, leaf_of, unpacks_lazily
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.step import CapturedStep
-from cockpit.engines.layers.tap import Tap, can_read_saved_tensors
+from cockpit.engines.layers.tap import Tap
 from cockpit.engines.plan import Plan, plan_key
 from cockpit.engines.self_check import check
 from cockpit.meter import FIXED, SAMPLES, Meter
@@ -31,7 +31,13 @@ class Planner:
     def plan_for(self, step: CapturedStep, batch: MicroBatch) -> Plan:
         key = plan_key(batch)
         plan = self._plans.get(key)
-        if plan is None or plan.provisional or plan.services.keys() != batch.sketches.keys():
+        failed = batch.observed is not None and batch.observed.failures
+        if (
+            plan is None
+            or plan.provisional
+            or failed
+            or plan.services.keys() != batch.sketches.keys()
+        ):
             batch.observed = None
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.pop(next(iter(self._plans)))
@@ -62,7 +68,8 @@ def _fits(plan: Plan, nodes: list[Node]) -> bool:
     return (
         plan.observable
         and tuple(node.name() for node in nodes) == plan.operations
-        and can_read_saved_tensors(nodes, plan.sites)
+        # Such a tensor is handed out once, and that is for the user's pass.
+        and not any(unpacks_lazily(nodes[site.node]) for site in plan.sites)
     )
 
 

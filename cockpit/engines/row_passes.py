@@ -78,7 +78,7 @@ def penalty_gradient(replay: Replay, scale: float) -> Mapping[int, Tensor]:
     if not replay.has_penalty:
         return {}
     with ExitStack() as stack:
-        for edge, _ in replay.rows:
+        for edge, _ in (*replay.rows, *replay.other_rows):
             hook = partial(_force, edge.slot, edge.filled(0))
             stack.enter_context(edge.node.register_prehook(hook))
         return replay.differentiate([replay.loss], [replay.loss.new_full((), scale)])[0]

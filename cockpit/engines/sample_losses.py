@@ -38,8 +38,7 @@ def _shares(batch: MicroBatch, plan: Plan, size: int) -> Tensor | None:
     if shares.sum() == 0:
         return from_graph
     # Given losses may or may not hold the penalty, which is no part of the factor between them.
-    without_penalty = from_graph is not None and plan.has_penalty
-    if without_penalty and not math.isclose(shares.mean(), batch.loss, rel_tol=1e-5):
+    if plan.has_penalty and not math.isclose(shares.mean(), batch.loss, rel_tol=1e-5):
         return from_graph
     return shares * (batch.loss / shares.sum())
 

@@ -30,7 +30,7 @@ class Samples:
 
     def __init__(self, step: CapturedStep, planner: Planner) -> None:
         self._step = step
-        batches = [batch for batch in step.batches if batch.sketches]
+        batches = [part for batch in step.batches if batch.sketches for part in batch.parts()]
         self.plans = {batch: planner.plan_for(step, batch) for batch in batches}
         self.sizes = {batch: plan.batch_size(batch) for batch, plan in self.plans.items()}
         self.count = sum(self.sizes.values())
@@ -59,7 +59,7 @@ class Samples:
         if not any(batch.may_be_resampled for batch in self.plans):
             return None
         total = self._step.weights.zeros()
-        for batch in self.plans:
+        for batch in (batch for batch in self._step.batches if batch.sketches):
             for position, gradient in self._replay(batch).gradient.items():
                 total[position].add_(gradient, alpha=1 / self._step.scale)
         return total if self._resampled else None

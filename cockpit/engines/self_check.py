@@ -44,8 +44,9 @@ def check(
         guess.layouts,
         has_penalty=again.has_penalty,
     )
-    if guess.source >= len(size_candidates(batch)):
+    if not 0 <= guess.source < len(size_candidates(batch)):
         plan.replayed_size, plan.provisional = guess.size, True
+    plan.provisional |= batch.routed
     if guess.findings is None or guess.survey is None:
         plan.services = dict.fromkeys(again.active, Service("autograd", "the batch has one sample"))
         return plan
@@ -69,6 +70,10 @@ def check(
 
 
 def _loss_couples(again: Replay, guess: Guess, weights: Tensor) -> bool:
+    # A table of pairs gives a hinge away, whose Hessian is zero.
+    in_rows = max(row.shape.count(guess.size) for row in again.rows)
+    if any(shape[:2] == (guess.size,) * 2 for shape in again.batch.loss_shapes) and in_rows < 2:
+        return True
     try:
         return loss_couples_samples(again, guess.layouts, weights)
     except RuntimeError as error:

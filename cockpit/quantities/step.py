@@ -72,8 +72,11 @@ class Step:
 
     @property
     def covers_model(self) -> bool:
-        """Whether every trainable parameter is tracked."""
-        return self._answers.step.covers_model
+        """Whether every trainable parameter, of the model and in the optimizer, is tracked."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        optimized = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        step = self._answers.step
+        return step.covers_model and optimized <= set(map(id, step.parameters))
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers on the CPU that depend on the step and the purpose alone."""

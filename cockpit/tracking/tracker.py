@@ -1,7 +1,7 @@
 """The life of a step: what is due, its micro-batches, and the update that follows it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import fingerprint
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.step import CapturedStep, Wanted
-from cockpit.capture.watcher import BackwardWatcher
+from cockpit.capture.watcher import watching_backward
 from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import Skip
 from cockpit.meter import FIXED
@@ -77,13 +77,16 @@ class Tracker:
         if self._finished is not None and number <= self._finished.number:
             self._enter_again(number, self._finished)
             yield
+            self._recorder.end_step()
             return
         with self._meter(FIXED):
             step = self._open or self._begin(number)
+        if step.interrupted and self._gradients_are_cleared():
+            step.interrupted, step.blocks = False, 0  # the whole step is tried again
         around = partial(step.captured.backward, info, last) if step.captured else None
         self._in_block = True
         try:
-            with BackwardWatcher(around):
+            with watching_backward(around) if around else nullcontext():
                 yield
         except BaseException:
             self._abandon(step)
@@ -116,9 +119,12 @@ class Tracker:
     def _begin(self, number: int) -> _OpenStep:
         step = _OpenStep(number, self._timetable.due(number))
         self._journal.begin(number)
+        before = self._parameters.by_name
         if self._parameters.refresh():
             self._journal.set_parameters(number, self._parameters.describe())
-        results = self._settle_update(step)
+        now = self._parameters.by_name
+        replaced = now is not before and any(before.get(n, p) is not p for n, p in now.items())
+        results = self._settle_update(step, replaced)
         wanted = Wanted()
         for quantity in (*step.due, *self._crossing_quantities(step)):
             wanted |= quantity.wants
@@ -136,7 +142,7 @@ class Tracker:
         self._journal.report(*results)
         return step
 
-    def _settle_update(self, step: _OpenStep) -> list[Results]:
+    def _settle_update(self, step: _OpenStep, replaced: bool) -> list[Results]:
         awaited, self.awaited = self.awaited, None
         if awaited is None or awaited.step >= step.number:
             return []
@@ -147,7 +153,7 @@ class Tracker:
             reason += "0, 1, 2, ... and enter `with cockpit(step):` for each"
             return [skipped(awaited.step, awaited.keys, Skip(reason))]
         results, crossing = awaited.settle()
-        if crossing is not None and crossing.names != list(self._parameters.by_name):
+        if crossing is not None and (replaced or crossing.names != list(self._parameters.by_name)):
             for key in crossing.starts:
                 results.skip(key, Skip("the tracked parameters changed", expected=True))
         else:
@@ -182,6 +188,10 @@ class Tracker:
         captured.keep_weights()
         if step.interrupted:
             captured.problem = Skip("an exception interrupted one of the step's micro-batches")
+        if any(weight.is_complex() for weight in captured.weights):
+            captured.problem = Skip(
+                "complex parameters are not supported; leave them out with `parameters=`"
+            )
         if not captured.parameters:
             captured.problem = Skip("none of the tracked parameters is trainable")
         answers, ends = Answers(captured, self._engines), self._crossing_quantities(step)
@@ -215,6 +225,10 @@ class Tracker:
         if step.captured is not None:
             step.captured.forget()
         step.interrupted = step.blocks > 0
+
+    def _gradients_are_cleared(self) -> bool:
+        gradients = (parameter.grad for parameter in self._parameters.by_name.values())
+        return not any(g is not None and g.to_dense().any() for g in gradients)
 
     def _enter_again(self, number: int, finished: _FinishedStep) -> None:
         if number < finished.number:

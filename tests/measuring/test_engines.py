@@ -238,12 +238,21 @@ def test_a_rule_is_not_for_a_module():
         register_rule(nn.Linear)
 
 
-def test_no_second_derivative_is_skipped_and_not_half_computed():
-    class Once(Gain):
-        backward = staticmethod(torch.autograd.function.once_differentiable(Gain.backward))
+class Once(Gain):
+    backward = staticmethod(torch.autograd.function.once_differentiable(Gain.backward))
 
+
+class SavesAnIntermediate(Gain):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x + 0, gain)
+        return x * gain
+
+
+@pytest.mark.parametrize("function", [Once, SavesAnIntermediate])
+def test_no_second_derivative_is_skipped_and_not_half_computed(function):
     with pytest.warns(CockpitWarning, match="no second derivative"):
-        cockpit = train(lambda: with_gain(Once), quantities="full")[1]
+        cockpit = train(lambda: with_gain(function), quantities="full")[1]
     assert "norm_test" in cockpit.output[0]
     assert not {"max_ev", "trace", "tic_diag", "tic_trace"} & cockpit.output[0].keys()
 

@@ -9,6 +9,8 @@ import math
 import pickle
 import random
 import weakref
+from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -205,6 +207,50 @@ def test_the_model_copies_and_pickles_mid_step_and_its_copies_are_silent():
     observed(take_step).check()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_model_is_traced_and_its_copy_scripted_while_it_is_watched():
+    model, x = network(), batch()[0]
+    cockpit = Cockpit(model)
+    assert not hooks_on(copy.deepcopy(model))
+    for exported in (torch.jit.trace(model, x), torch.jit.script(copy.deepcopy(model))):
+        assert torch.equal(exported(x), model(x))
+    cockpit.close()
+
+
+def test_a_whole_window_is_tried_again_after_an_exception():
+    def take_step(model, optimizer, block, x, y):
+        with block(last=False):
+            F.cross_entropy(model(x), y).backward()
+        with pytest.raises(MemoryError), block():
+            raise MemoryError
+        plain_step(model, optimizer, block, x, y)
+
+    observed(take_step).check()
+
+
+def test_alpha_does_not_span_a_replaced_layer():
+    def take_step(model, optimizer, block, x, y):
+        plain_step(model, optimizer, block, x, y)
+        model[2] = nn.Linear(6, 3)
+
+    run = observed(take_step, quantities=[q.Alpha, q.NormTest])
+    assert run.cockpit.notes[1]["alpha"] == {"skipped": "the tracked parameters changed"}
+    run.check(keys=["norm_test"])
+
+
+def test_a_forward_pass_inside_the_block_keeps_its_fused_path():
+    def build():
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().requires_grad_(False)
+        return Net(lambda m, x: m.net(m.layer(x[:, None])[:, 0]), layer=layer, net=network())
+
+    def take_step(model, optimizer, block, x, y):
+        with block():
+            F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    assert "norm_test" in observed(take_step, build=build, quantities="economy").cockpit.output[2]
+
+
 def hooks_on(*modules):
     parts = [part for module in modules for part in module.modules()]
     found = [hook for m in parts for hook in (*m._forward_hooks, *m._forward_pre_hooks)]
@@ -268,21 +314,31 @@ def test_no_tensor_waits_for_the_garbage_collector(name):
 
 
 def test_shuffling_dropout_and_other_generators_are_left_alone():
-    def forward(m, x):
+    def forward(m, x, generator):
         m.calls += 1
+        m.tallies["seen"][0] += len(x)
         noise = random.random() + np.random.rand() + torch.rand((), generator=m.generator)
+        noise += torch.rand((), generator=generator)
         return m.net(F.dropout(x * noise, 0.2))
 
     def run(watch):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         model = Net(forward, net=network(), calls=0, generator=torch.Generator().manual_seed(1))
+        model.tallies, passed = defaultdict(list, seen=torch.zeros(1)), torch.Generator()
         data = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.randint(3, (40,)))
         loader = torch.utils.data.DataLoader(data, 8, shuffle=True)
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         cockpit = Cockpit(model, None, 2, strict=True) if watch else lambda _: torch.enable_grad()
         for step, (x, y) in enumerate(pair for _ in range(2) for pair in loader):
-            plain_step(model, optimizer, lambda step=step: cockpit(step), x, y)
-        others = [model.calls, random.random(), np.random.rand()]
+            call = partial(model, generator=passed)
+            plain_step(call, optimizer, lambda step=step: cockpit(step), x, y)
+        others = [
+            model.calls,
+            *model.tallies["seen"],
+            torch.rand((), generator=passed),
+            random.random(),
+            np.random.rand(),
+        ]
         return [*training_state(model), model.generator.get_state(), torch.tensor(others)]
 
     assert_identical(run(True), run(False))

@@ -50,7 +50,10 @@ def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
                 unserved |= dict.fromkeys(below, why)
             else:
                 sites.append(SitePlan(place, index, findings.apart[node], below))
-    shapes, mixed = replay.batch.input_shapes, weight_side & findings.mixed
+    mixed = weight_side & findings.mixed
+    # If some lookup keeps the samples apart, the others are of positions, whatever their shape.
+    looks_up_samples = any(node.name() == EMBEDDING for node in findings.apart)
+    shapes = [] if looks_up_samples else replay.batch.input_shapes
     return Survey(
         sites,
         unserved,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -80,19 +80,3 @@ class Tap:
         self.needs_live_graph = True
         block = by_masking(node, site.operand, gradients, site.layouts, self._batch_size)
         return block, f"the generic rule on {operation}"
-
-
-def can_read_saved_tensors(nodes: Sequence[Node], sites: Sequence[SitePlan]) -> bool:
-    """Checkpointing and offloading hand out a saved tensor once, to the user's pass."""
-    for node in (nodes[site.node] for site in sites):
-        for name in _saved_names(node.__class__):
-            saved = getattr(node, name)
-            for tensor in saved if isinstance(saved, tuple) else [saved]:
-                if tensor is not None and tensor.unpack_hook is not None:
-                    return False
-    return True
-
-
-@cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

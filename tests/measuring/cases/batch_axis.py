@@ -123,3 +123,79 @@ def changing_sequence_length():
 def as_many_samples_as_features_and_classes():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     return Case(model, classes(4, 4, count=4), diagonal=True)
+
+
+def _recurrent(forward):
+    return Net(forward, rnn=nn.GRU(4, 2), out=nn.Linear(2, 3))
+
+
+def time_first_with_a_length_that_divides_the_batch():
+    lengths = iter([3, 2, 4])
+    model = _recurrent(lambda m, x: m.out(m.rnn(x)[0][-1]))
+    return Case(model, lambda: (torch.randn(next(lengths), 8, 4), torch.randint(3, (8,))))
+
+
+def time_first_with_a_flat_output():
+    def losses(m, x, y):
+        return F.cross_entropy(m(x), y.flatten(), reduction="none").view(y.shape).mean(0)
+
+    model = _recurrent(lambda m, x: m.out(m.rnn(x)[0].flatten(0, 1)))
+    return Case(model, lambda: (torch.randn(2, 6, 4), torch.randint(3, (2, 6))), losses)
+
+
+def first_input_without_the_samples():
+    def losses(m, x, y):
+        return F.cross_entropy(m(torch.ones(1, 4), x), y, reduction="none")
+
+    return Case(Net(lambda m, t, x: m.net(x + t), net=mlp()), classes(6, 4), losses)
+
+
+def first_input_whose_length_divides_the_batch():
+    def losses(m, x, y):
+        return F.cross_entropy(m(torch.eye(2) + 0.5, x), y, reduction="none")
+
+    model = Net(lambda m, links, x: m.net(links @ x).mean(1), net=mlp())
+    return Case(model, classes(6, 2, 4), losses)
+
+
+def output_made_of_parameters_alone():
+    def losses(m, x, _):
+        mean, spread = m(x)
+        return ((mean - x[:, :3]) / spread).square().sum(1) + spread.log().sum()
+
+    model = Net(lambda m, x: (m.net(x), m.log_spread.exp()), net=mlp(), log_spread=weight(3))
+    return Case(model, classes(6, 4), losses, reveals_losses=False, slow=True)
+
+
+def one_loss_summed_over_calls():
+    def loss(m, x, y):
+        pairs = zip(x.split([5, 3]), y.split([5, 3]), strict=True)
+        return sum(F.cross_entropy(m(a), b, reduction="sum") for a, b in pairs) / 8
+
+    return Case(mlp(), classes(8, 4), loss=loss, reveals_losses=False)
+
+
+def calls_on_chunks_with_a_penalty():
+    def losses(m, x, y):
+        return F.cross_entropy(m(x), y, reduction="none") + m[0].weight.square().sum() / 9
+
+    def loss(m, x, y):
+        logits = torch.cat([m(chunk) for chunk in x.split(4)])
+        return F.cross_entropy(logits, y) + m[0].weight.square().sum() / 9
+
+    return Case(mlp(), classes(8, 4), losses, loss, reveals_losses=False)
+
+
+def padding_that_first_appears_in_a_later_batch():
+    def forward(m, x):
+        mask, h = x[..., 0] != 0, x.new_zeros(*x.shape[:2], 3)
+        h[mask] = m.net(x[mask])
+        return h.sum(1)
+
+    def batch():
+        x, y = classes(4, 3, 4)()
+        x[0, 3 - next(padding) :] = x[1, 3 - next(padding) :] = 0
+        return x, y
+
+    padding = iter([0, 0, 2, 2, 1, 0])
+    return Case(Net(forward, net=mlp()), batch, slow=True)

@@ -234,3 +234,12 @@ def state_carried_between_steps():
     model = _two_layers(forward)
     model.register_buffer("memory", torch.zeros(4))
     return Case(model, classes(5, 4))
+
+
+def momentum_encoder_updated_in_forward():
+    def forward(m, x):
+        with torch.no_grad():
+            m.slow.weight.lerp_(m.a.weight, 0.1)
+        return m.b((m.a(x) + m.slow(x)).tanh())
+
+    return Case(_two_layers(forward, slow=nn.Linear(4, 4).requires_grad_(False)), classes(5, 4))

@@ -277,3 +277,21 @@ def samples_mixed_by_hand():
 
     model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 3))
     return Case(model, classes(5, 4), shares=shares, slow=True)
+
+
+def pairwise_hinge():
+    def losses(m, x, y):
+        return _hinges(m(x), y)
+
+    def shares(m, parameters, x, y):
+        out = m(x)
+        (flow,) = torch.autograd.grad(_hinges(out, y).mean(), out, retain_graph=True)
+        return reference.sample_gradients(len(x) * (out * flow).sum(1), parameters)
+
+    model = mlp(outputs=1)
+    model[2].bias.requires_grad_(False)  # it cancels in every pair
+    return Case(model, _regression(), losses, shares=shares, reveals_losses=False)
+
+
+def _hinges(out, y):
+    return (1 - (out - out.T) * (y[:, None] - y).sign()).relu().mean(1)
