@@ -70,6 +70,8 @@ def main() -> None:
         # The peer's alpha is much slower with Adam, so it gets its better case.
         for sgd in (False, True):
             names = [name for name in options.rows if (ROWS[name].tool == "peer") == sgd]
+            if workload == "gpt2" and "business-mc" in names:
+                names.remove("business-mc")  # BackPACK knows no attention
             job = Job(workload, device=options.device, sgd=sgd)
             if names:
                 with Worker(job) as plain:

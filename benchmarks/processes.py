@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _WARM_UP_STEPS = 3
+# By default glibc hands freed tensors back to the system, and a plain step then spends up to a
+# quarter of its time on page faults. Any tool that fragments the heap would seem to be a gain.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**33), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            env=os.environ | path,
+            env=os.environ | _STEADY_HEAP | path,
         )
 
     def __enter__(self) -> "Worker":

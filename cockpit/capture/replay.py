@@ -1,7 +1,7 @@
 """Run a micro-batch again, on weights and a graph of Cockpit's own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -73,13 +73,23 @@ class Replay:
         return tolerance(walk([edge_of(self.loss)]))
 
     def differentiate(
-        self, outputs: Sequence[Any], seeds: Sequence[Tensor], *, create_graph: bool = False
+        self,
+        outputs: Sequence[Any],
+        seeds: Sequence[Tensor],
+        *,
+        create_graph: bool = False,
+        last: bool = False,
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The gradients of the parameters that get one, and those of the rows."""
         inputs: list[Any] = [self.weights[i] for i in self.active]
         inputs += [GradientEdge(*row.edge) for row in self.rows]
         found = torch.autograd.grad(
-            outputs, inputs, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+            outputs,
+            inputs,
+            seeds,
+            retain_graph=not last,
+            create_graph=create_graph,
+            allow_unused=True,
         )
         by_weight = zip(self.active, found, strict=False)
         by_row = zip(self.rows, found[len(self.active) :], strict=True)
@@ -219,6 +229,7 @@ def replay(
     *,
     second_order: bool = False,
     forward_only: bool = False,
+    one_pass: bool = False,
     during_backward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
     during_forward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
 ) -> Replay:
@@ -227,6 +238,7 @@ def replay(
     With `second_order` the gradient has a graph. Otherwise it has the loss scale, which keeps
     half-precision gradients from vanishing. With `forward_only`, a caller that checks the gradient
     itself saves the backward pass, unless it takes one to choose a route or to find other masks.
+    With `one_pass`, that backward pass is all that is wanted: graph and gradient are not kept.
     """
     routes: list[Callable[[Replay], bool]] = [_from_objective]
     if batch.closure is not None:
@@ -245,7 +257,7 @@ def replay(
             if forward_only and same_loss and len(routes) == 1 and not batch.may_be_resampled:
                 return attempt
             with during_backward(attempt):
-                _check(attempt, step, same_loss, second_order, route is _from_objective)
+                _check(attempt, step, same_loss, second_order, route is _from_objective, one_pass)
         except Exception as error:
             failure = without_frames(error)
         else:
@@ -257,17 +269,35 @@ def replay(
 
 
 def _check(
-    attempt: Replay, step: CapturedStep, same_loss: bool, second_order: bool, from_objective: bool
+    attempt: Replay,
+    step: CapturedStep,
+    same_loss: bool,
+    second_order: bool,
+    from_objective: bool,
+    one_pass: bool,
 ) -> None:
     batch = attempt.batch
+    found = {i: torch.zeros_like(expected) for i, expected in batch.sketches.items()}
+
+    def note(position: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        found[position] = sketch(gradient.detach().to_dense()) * (step.scale if second_order else 1)
+        drop = one_pass and not gradient.is_sparse
+        return gradient.new_zeros(()).expand_as(gradient) if drop else None
+
     if attempt.loss.requires_grad:
         seed = torch.full_like(attempt.loss, 1 if second_order else step.scale)
-        attempt.gradient, attempt.row_gradients = attempt.differentiate(
-            [attempt.loss], [seed], create_graph=second_order
-        )
-    factor = step.scale if second_order else 1
-    found = {i: torch.zeros_like(expected) for i, expected in batch.sketches.items()}
-    found |= {i: factor * sketch(gradient.detach()) for i, gradient in attempt.gradient.items()}
+        with ExitStack() as stack:
+            for position in attempt.active:
+                stack.enter_context(
+                    attempt.weights[position].register_hook(partial(note, position))
+                )
+            gradients = attempt.differentiate(
+                [attempt.loss], [seed], create_graph=second_order, last=one_pass
+            )
+        if not one_pass:
+            attempt.gradient, attempt.row_gradients = gradients
     precision = attempt.tolerance if attempt.loss.requires_grad else 0
     differing = differing_sketches(found, batch.sketches, precision)
     if same_loss and not differing:

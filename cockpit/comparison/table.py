@@ -11,7 +11,7 @@ from cockpit.comparison.run import ACCURACIES, LOSSES
 from cockpit.comparison.selection import spelled
 from cockpit.comparison.settings import Setting
 from cockpit.instruments.labels import counted
-from cockpit.log.export import _inert
+from cockpit.log.export import inert
 from cockpit.log.printable import printable
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def write_csv(comparisons: Iterable["Comparison"], file: str | Path) -> Path:
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
-    return _inert(value) if isinstance(value, str) else value
+    return inert(value) if isinstance(value, str) else value
 
 
 def _seeds(setting: Setting) -> str:

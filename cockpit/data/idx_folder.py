@@ -32,8 +32,8 @@ def load_idx_folder(folder: str | os.PathLike[str]) -> Splits:
         DataError: A file is missing, cut off or foreign, or does not fit the others.
     """
     folder = Path(folder).expanduser()
-    files = _find_files(folder)
-    train, test = (_read_pair(files[s, "images"], files[s, "labels"]) for s in ("train", "test"))
+    files = find_files(folder)
+    train, test = (read_pair(files[s, "images"], files[s, "labels"]) for s in ("train", "test"))
     if (size := train[0].shape[1:]) != (test_size := test[0].shape[1:]):
         raise DataError(f"{folder}: its training images are {size}, its test images {test_size}")
     if len(train[1]) < HELD_OUT_EVERY:
@@ -41,7 +41,7 @@ def load_idx_folder(folder: str | os.PathLike[str]) -> Splits:
     return make_splits(train, test)
 
 
-def _read_pair(image_file: Path, label_file: Path) -> tuple[Bytes, Bytes]:
+def read_pair(image_file: Path, label_file: Path) -> tuple[Bytes, Bytes]:
     images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
     if len(images) != len(labels):
         raise DataError(
@@ -51,7 +51,7 @@ def _read_pair(image_file: Path, label_file: Path) -> tuple[Bytes, Bytes]:
     return images, labels
 
 
-def _find_files(folder: Path) -> dict[tuple[str, str], Path]:
+def find_files(folder: Path) -> dict[tuple[str, str], Path]:
     if not folder.is_dir():
         cause = "is a file; name the folder that holds it" if folder.exists() else "no such folder"
         raise DataError(f"{folder}: {cause}")

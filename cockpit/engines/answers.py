@@ -137,6 +137,7 @@ class Answers:
                 for statistic, state in states.items():
                     with meter(statistic.account) if dear[statistic] else nullcontext():
                         statistic.add(state, position, where, piece)  # type: ignore[arg-type]
+            block = pieces = piece = None  # type: ignore[assignment]  # gone before the next replay
         for statistic, state in states.items():
             try:
                 value, note = statistic.finish(state, self)

@@ -26,7 +26,7 @@ def weighted_passes(replay: Replay, plan: Plan) -> WeightedPass:
 def sample_shares(
     replay: Replay, plan: Plan, batch_size: int, parameters: Collection[int]
 ) -> Iterator[tuple[int, slice, Block | None]]:
-    whole_is_the_share = batch_size == 1 and not replay.has_penalty
+    whole_is_the_share = batch_size == 1 and not (replay.has_penalty or replay.other_rows)
     passes = (lambda _: replay.gradient) if whole_is_the_share else weighted_passes(replay, plan)
     for sample in range(batch_size):
         with replaced(replay, "active", sorted(parameters)):

@@ -14,6 +14,7 @@ from cockpit.errors import Skip
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
 _NO_SOURCE = -1
+_ON_FEATURES = 5  # the last rank
 
 
 class Guess(NamedTuple):
@@ -24,6 +25,7 @@ class Guess(NamedTuple):
     findings: Findings | None = None
     survey: Survey | None = None
     samples_interact: bool = False
+    on_features: bool = False  # it puts the samples on an output's last axis
     from_outputs: bool = False  # no input has this size
 
 
@@ -34,7 +36,7 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
     lengths = {shape[axis] for shape, axis in placed}
     on_features = any(0 < axis == len(shape) - 1 for shape, axis in placed)
     if guess.source == _STATED:
-        return 5 if on_features else 0
+        return _ON_FEATURES if on_features else 0
     if guess.source in (_FIRST_AXIS, _SECOND_AXIS):
         fits = lengths <= {guess.size, sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]}
         if fits and not on_features:
@@ -43,7 +45,7 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
             return 3
     if lengths != {guess.size}:
         return None
-    return 5 if on_features else 1 if guess.source < inputs else 4
+    return _ON_FEATURES if on_features else 1 if guess.source < inputs else 4
 
 
 def _guesses(replay: Replay) -> list[Guess]:
@@ -57,7 +59,7 @@ def _guesses(replay: Replay) -> list[Guess]:
             guess = Guess(source, size, time_first, layouts, from_outputs=source >= inputs)
             rank = _rank(guess, replay, sizes, inputs) if len(layouts) == len(fits) else None
             if rank is not None:
-                ranked.append((rank, len(ranked), guess))
+                ranked.append((rank, len(ranked), guess._replace(on_features=rank == _ON_FEATURES)))
     distinct: dict[object, Guess] = {}
     for *_, guess in sorted(ranked):
         distinct.setdefault((guess.size, *guess.layouts), guess)
@@ -90,10 +92,21 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         )
     if guesses[0].size == 1:
         return guesses[0]
+    shapes = [*replay.batch.input_shapes, *(row.shape for row in replay.rows)]
+    if guesses[0].from_outputs and replay.batch.input_shapes and max(map(len, shapes)) == 1:
+        return Guess(_NO_SOURCE, 1, False, guesses[0].layouts)  # one sample, without a batch axis
 
-    probe, tried = Probe(replay, generator), []
+    probe, mixed_at_first = Probe(replay, generator), 0
+    tried: list[Guess] = []
     for guess in (guess for guess in guesses if guess.size > 1):
+        # The classes of a last layer are always kept apart, so they need a reason to be tried.
+        if guess.on_features and not all(earlier.samples_interact for earlier in tried):
+            continue
         findings = probe.run(guess.size, guess.layouts, guess.time_first)
+        # A less likely guess has to explain more of the graph than the likeliest.
+        if tried and len(findings.mixed) >= mixed_at_first:
+            continue
+        mixed_at_first = mixed_at_first if tried else len(findings.mixed)
         found = survey(replay, findings, guess.size)
         meet = bool(found.scrambled) and probe.samples_meet_in(
             found.scrambled, guess.size, guess.layouts
@@ -102,8 +115,6 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         if not (found.unserved or found.scrambled):
             return tried[-1]
     best = min(tried, key=lambda guess: guess.samples_interact)
-    if best.from_outputs and best.samples_interact and all(len(r.shape) == 1 for r in replay.rows):
-        return Guess(_NO_SOURCE, 1, False, best.layouts)  # one sample, without a batch axis
     # One sequence in a time-first model. Elsewhere a second axis of length 1 is a channel.
     single = [guess for guess in guesses if guess.size == 1 and guess.source == _SECOND_AXIS]
     time_first = any(getattr(m, "batch_first", True) is False for m in step.model.modules())

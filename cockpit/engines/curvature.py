@@ -105,7 +105,7 @@ class HessianTrace(Need):
 
     @property
     def account(self) -> Hashable:
-        return HessianDiagonal
+        return HessianDiagonal().account
 
     def answer(self, answers: "Answers") -> Answer:
         engines = answers.engines

@@ -31,7 +31,7 @@ class Need:
     @property
     def account(self) -> Hashable:
         """Under which name a budget books the time that the answer takes."""
-        return type(self)
+        return type(self).__name__
 
     def answer(self, answers: "Answers") -> Answer:
         raise NotImplementedError
@@ -201,7 +201,7 @@ class SecondMoment(Statistic):
 
     @property
     def account(self) -> Hashable:
-        return SecondMoment
+        return "SecondMoment"
 
     def start(self, answers: "Answers") -> Vector:
         return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)

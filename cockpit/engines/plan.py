@@ -28,14 +28,19 @@ class Plan:
     services: dict[int, Service] = field(default_factory=dict)
     coupled: bool = False
     has_penalty: bool = False
-    # The user's own backward pass gives all that is needed.
-    observable: bool = False
+    # Some rule or engine calls on the graph after the backward pass.
+    needs_live_graph: bool = True
     # It holds for the batch that was checked, and the next one needs a check of its own.
     provisional: bool = False
     # The size of that batch, if only a replay could tell it.
     replayed_size: int | None = None
     # Why BackPACK cannot give the diagonal for graphs like this.
     no_diagonal: str | None = None
+
+    @property
+    def observable(self) -> bool:
+        """Whether the user's own backward pass gives all that is needed."""
+        return not (self.needs_live_graph or self.has_penalty or self.provisional)
 
     def batch_size(self, batch: MicroBatch) -> int:
         if self.replayed_size is not None:

@@ -55,7 +55,9 @@ class Planner:
             return
         places = {site.node for site in plan.sites}
         batch.observed_size = sum(math.prod(Edge(nodes[place], 0).shape) for place in places)
-        if not last and batch.observed_size * len(step.batches) > _KEPT_VALUES:
+        # Under accumulation they would take memory that the other micro-batches need.
+        alone = last and len(step.batches) == 1
+        if not alone and batch.observed_size * len(step.batches) > _KEPT_VALUES:
             yield
             return
         positions = {id(parameter): i for i, parameter in enumerate(step.parameters)}

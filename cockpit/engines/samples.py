@@ -101,8 +101,6 @@ class Samples:
         if slow := plan.served_by("autograd"):
             assert again is not None
             yield from autograd.sample_shares(again, plan, size, slow)
-        if again is not None and not tap.needs_live_graph:
-            again = None  # its graph and gradient are large, and the blocks hold what they need
         for position in plan.served_by("layers"):
             yield position, everyone, tap.block(position)
 
@@ -116,7 +114,7 @@ class Samples:
             taps.append(Tap(plan.sites, size))
             return taps[-1].attached(again.nodes, again.position)
 
-        again = self._replay(batch, during_backward=tapping)
+        again = self._replay(batch, during_backward=tapping, one_pass=not plan.needs_live_graph)
         return taps[-1], again
 
     def _replay(self, batch: MicroBatch, **options: Any) -> Replay:

@@ -106,7 +106,7 @@ def _check_layers(
             Service("autograd", refused[position]) if position in refused else served
         )
     plan.sites = [site for site in plan.sites if not site.parameters <= refused.keys()]
-    plan.observable = not (refused or tap.needs_live_graph or plan.has_penalty or plan.provisional)
+    plan.needs_live_graph = bool(refused) or tap.needs_live_graph
 
 
 def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tensor) -> None:

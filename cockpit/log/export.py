@@ -24,7 +24,7 @@ def export_csv(log: Log, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["step", *map(_inert, columns)])
+        table.writerow(["step", *map(inert, columns)])
         for step in sorted({*log.steps, *log.metrics, *log.notes}):
             table.writerow([step, *(_cell(column.get(step)) for column in columns.values())])
 
@@ -44,9 +44,9 @@ def _cell(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return "NaN"
     if isinstance(value, list | dict):
-        return _inert(json.dumps(value, ensure_ascii=False))
-    return _inert(value) if isinstance(value, str) else value
+        return inert(json.dumps(value, ensure_ascii=False))
+    return inert(value) if isinstance(value, str) else value
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     return _FORMULA_START.sub(r"\1'", printable(text))

@@ -14,6 +14,9 @@ from cockpit.vectors import Vector
 class Entries(dict[str, Any]):
     """Returned by a quantity that logs several keys."""
 
+    # Keys that are no estimate, although others are.
+    exact: frozenset[str] = frozenset()
+
 
 class Quantity:
     """A formula on one step. Set `key` and `needs`, and write `compute`.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cockpit.arguments import whole_number
-from cockpit.engines.elements import Counts, Draw, Elements, Peaks
+from cockpit.engines.elements import EXACT_VALUES, Counts, Draw, Elements, Peaks
 from cockpit.engines.needs import Need
 from cockpit.quantities.base import Entries, Quantity
 from cockpit.quantities.bins import (
@@ -170,4 +170,6 @@ class GradHist2d(_Histogram):
         for prefix, (listed, (x_edges, y_edges)) in found.items():
             entries[f"{prefix}hist_2d"] = listed
             entries[f"{prefix}x_edges"], entries[f"{prefix}y_edges"] = x_edges, y_edges
+        small = (w.numel() * step.batch_size <= EXACT_VALUES for w in step.weights)
+        entries.exact = frozenset(f"param_{i}_hist_2d" for i, fits in enumerate(small) if fits)
         return entries

@@ -56,9 +56,13 @@ def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -
         results.skip(key, error)
         return False
     results.values |= entries
-    if note := view.accumulated_note.as_record():
-        # Bin edges are exact whatever their counts are.
-        results.notes |= {name: note for name in entries if not name.endswith("edges")}
+    # Bin edges are exact whatever their counts are.
+    for name in (name for name in entries if not name.endswith("edges")):
+        note = view.accumulated_note
+        if isinstance(value, Entries) and name in value.exact:
+            note = Note(note.methods - {"estimate"})
+        if record := note.as_record():
+            results.notes[name] = record
     return True
 
 

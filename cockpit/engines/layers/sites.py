@@ -12,6 +12,8 @@ from cockpit.engines.probe import Findings
 
 # More operations than this between a site and its parameters are a network, not a weight.
 _LARGEST_WEIGHT_GRAPH = 48
+# Behind a factor that is still zero, these may yet turn out to mix the samples.
+_MIXERS = ("Flip", "Roll", "Mean")
 
 
 class SitePlan(NamedTuple):
@@ -58,7 +60,7 @@ def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
         sites,
         unserved,
         [n for n in nodes if n in mixed and _holds_samples(n, batch_size, shapes)],
-        any(_uses_a_parameter(node, replay) for node in findings.silent),
+        any(n.name().startswith(_MIXERS) or _uses_a_parameter(n, replay) for n in findings.silent),
     )
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, pull, walk
-from cockpit.engines.blocks import Block, Computed
+from cockpit.engines.blocks import CHUNK, Block, Computed
 from cockpit.engines.layers.embedding import lookup
+from cockpit.vectors import wide
 
 TRANSPOSE, EMBEDDING = "TBackward0", "EmbeddingBackward0"
 # Their backward formulas need sizes only, so they still work after the user's backward pass.
@@ -59,6 +61,14 @@ def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
     def of_sample(gradient: Tensor) -> Tensor:
         found = pull([(edge, gradient.view(edge.shape).to(edge.dtype))], {leaf})
         return found[leaf] if found else leaf.filled(0)
+
+    if block.size < block.count and block.size * math.prod(leaf.shape) <= CHUNK:
+        # Fewer passes than samples give the whole Jacobian.
+        units = torch.eye(block.size, device=edge.filled(0).device)
+        jacobian = cache(lambda: wide(torch.stack([of_sample(unit).flatten() for unit in units])))
+        return Computed(
+            block.count, math.prod(leaf.shape), lambda w: block.rows(w).to(jacobian()) @ jacobian()
+        )
 
     def rows(which: slice) -> Tensor:
         samples = range(block.count)[which]

@@ -199,3 +199,17 @@ def padding_that_first_appears_in_a_later_batch():
 
     padding = iter([0, 0, 2, 2, 1, 0])
     return Case(Net(forward, net=mlp()), batch, slow=True)
+
+
+def one_call_for_each_sample():
+    def loss(m, x, y):
+        return F.cross_entropy(torch.cat([m(row) for row in x.split(1)]), y)
+
+    return Case(mlp(), classes(4, 4), loss=loss, reveals_losses=False, slow=True)
+
+
+def samples_without_a_batch_axis():
+    def loss(m, x, y):
+        return F.cross_entropy(torch.stack([m(row) for row in x]), y)
+
+    return Case(mlp(), classes(5, 4), loss=loss, reveals_losses=False, slow=True)
