@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.compiled import eager_module
-from cockpit.capture.replay import Replay, replay
+from cockpit.capture.replay import replay
+from cockpit.capture.replayed import Replay
 from cockpit.capture.step import Wanted
 from cockpit.capture.trees import tensors_in
 from cockpit.engines.needs import Need

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from cockpit.capture.replay import Replay
+from cockpit.capture.replayed import Replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.layers.sites import Survey, survey
 from cockpit.engines.layout import Layout, possible_layouts
@@ -39,7 +39,11 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
         return _ON_FEATURES if on_features else 0
     if guess.source in (_FIRST_AXIS, _SECOND_AXIS):
         fits = lengths <= {guess.size, sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]}
-        if fits and not on_features:
+        # A first input of shape (1, T), such as positions, beside another that has T samples.
+        shared = (
+            guess.size == 1 and lengths != {1} and lengths <= set(sizes[_SECOND_AXIS + 1 : inputs])
+        )
+        if fits and not (on_features or (shared and max(len(shape) for shape, _ in placed) > 2)):
             return 1 if guess.time_first == (guess.source == _SECOND_AXIS) else 2
         if guess.source == _FIRST_AXIS and guess.size > 1 and not on_features:
             return 3
@@ -51,7 +55,7 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
 def _guesses(replay: Replay) -> list[Guess]:
     sizes = [*size_candidates(replay.batch), *(row.shape[0] for row in replay.rows[:1])]
     inputs = _SECOND_AXIS + max(len(replay.batch.input_shapes), 1)
-    ranked = []
+    ranked: list[tuple[int, int, Guess]] = []
     for source, size in enumerate(sizes):
         for time_first in (source == _SECOND_AXIS, source != _SECOND_AXIS) if size else ():
             fits = [possible_layouts(row.shape, size, time_first) for row in replay.rows]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Edge, Node
-from cockpit.capture.replay import Replay
+from cockpit.capture.replayed import Replay
 from cockpit.engines.layout import Layout, possible_layouts, sample_weights
 from cockpit.engines.row_passes import RowPasses, uses_batch_statistics
 from cockpit.errors import Skip

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.replay import Replay, replay
+from cockpit.capture.replay import replay
+from cockpit.capture.replayed import Replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
 from cockpit.engines.backpack import batch_grad

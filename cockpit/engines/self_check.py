@@ -9,7 +9,8 @@ from torch import Tensor
 
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
-from cockpit.capture.replay import Replay, replay
+from cockpit.capture.replay import replay
+from cockpit.capture.replayed import Replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.autograd import weighted_passes
 from cockpit.engines.backpack import batch_grad

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cockpit.capture.graph import Edge, Node, inputs_of, operand, walk
-from cockpit.capture.replay import Replay
+from cockpit.capture.replayed import Replay
 from cockpit.capture.rows import reads_data
 from cockpit.engines.layers.weight_side import EMBEDDING, only_rearranges, parameters_below
 from cockpit.engines.layout import Layout

@@ -2,14 +2,14 @@
 
 import shutil
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cockpit.data import DataError
+from cockpit.data.watchdog import fetch_while_data_comes
 
 # Seconds without new data after which to give up. A slow download goes on.
 PATIENCE = 8.0
@@ -31,7 +31,8 @@ def download(dataset: str, variants: Sequence[Mapping[str, Any]], data_dir: Path
         raise DataError(f"the folder cannot be written: {error.strerror}") from error
     try:
         for options in variants:
-            _fetch(getattr(datasets, dataset), options, staging)
+            fetch = partial(getattr(datasets, dataset), staging, download=True, **options)
+            fetch_while_data_comes(fetch, staging, PATIENCE)
         for path in sorted(staging.iterdir()):
             _move(path, data_dir / path.name)
     finally:
@@ -39,30 +40,6 @@ def download(dataset: str, variants: Sequence[Mapping[str, Any]], data_dir: Path
         if is_new:
             with suppress(OSError):
                 data_dir.rmdir()
-
-
-def _fetch(dataset: type, options: Mapping[str, Any], staging: Path) -> None:
-    outcome: Future[object] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(dataset(staging, download=True, **options))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # torchvision sets no timeout, and none would cover a name look-up. A daemon can be left behind.
-    threading.Thread(target=work, daemon=True).start()
-    received = _size(staging)
-    while not wait([outcome], PATIENCE).done:
-        if received == (received := _size(staging)):
-            raise DataError(f"no data came for {PATIENCE:g} s")
-    if error := outcome.exception():
-        # torchvision lists each mirror's failure, and the last stands for them all.
-        raise DataError(str(error).strip().rpartition("\n")[2] or type(error).__name__) from error
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _move(source: Path, target: Path) -> None:
