@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cockpit.capture import routes
+from cockpit.capture.heap import release_free_memory
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import differing_sketches, sketch
 from cockpit.capture.replayed import Replay
@@ -45,6 +46,7 @@ def replay(
             del candidates[0]
     failure: Exception = Skip("nothing to replay")
     for route in candidates:
+        release_free_memory(step.weights)
         attempt = Replay(step, batch)
         try:
             # The fused attention kernels have no second derivative.

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from cockpit.arguments import one_of
+from cockpit.capture.heap import release_free_memory
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.curvature import CHOICES
 from cockpit.engines.hessian import Hessian
@@ -123,6 +124,7 @@ class Answers:
         self._gradient, self._rested = None, True
         vars(self).pop("hessian", None)
         release_large_observations(self.step)
+        release_free_memory(self.step.weights)
 
     def _sweep(self, statistics: list[Statistic]) -> None:
         samples, meter = self.samples, self.engines.meter
