@@ -1,0 +1,77 @@
+"""What `sinks=` may hold."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cockpit.arguments import one_of
+from cockpit.sinks.logger import LoggerSink
+from cockpit.sinks.mlflow import MlflowSink, is_mlflow_run
+from cockpit.sinks.sink import Report, Sink
+from cockpit.sinks.tensorboard import TensorBoardSink, is_summary_writer
+from cockpit.sinks.wandb import WandbSink, is_wandb_run
+
+NAMED: dict[str, Callable[[], Sink]] = {
+    "tensorboard": TensorBoardSink,
+    "wandb": WandbSink,
+    "mlflow": MlflowSink,
+}
+
+
+def listed(choice: Any) -> list[Any]:
+    """The items of `sinks=`, which may be a single one."""
+    if choice is None:
+        return []
+    return list(choice) if isinstance(choice, list | tuple | set | Iterator) else [choice]
+
+
+def as_sink(given: Any) -> Sink:
+    if isinstance(given, Sink):
+        one_of(given.runs_in, "runs_in", ("training", "thread", "process"))
+        return given
+    if isinstance(given, str):
+        return NAMED[one_of(given, "sink", NAMED)]()
+    if isinstance(given, type) and issubclass(given, Sink):
+        return as_sink(given())
+    if getattr(given, "__name__", None) in NAMED and isinstance(given, type(os)):
+        return NAMED[given.__name__]()
+    if not isinstance(given, type | io.IOBase | os.PathLike | Mapping):
+        if is_summary_writer(given):
+            return TensorBoardSink(given)
+        if is_wandb_run(given):
+            return WandbSink(given)
+        if is_mlflow_run(given):
+            return MlflowSink(given)
+        if hasattr(given, "log_metrics"):
+            return LoggerSink(given)
+        if callable(getattr(given, "write", given)):
+            return _UsersOwn(given)
+    raise TypeError(
+        f"sinks= takes {', '.join(map(repr, NAMED))}, a Sink, a SummaryWriter, a W&B or MLflow "
+        f"run, a logger with log_metrics, or a function of a Report; got {given!r}"
+    )
+
+
+class _UsersOwn(Sink):
+    """A function of a report, or an object with `write`. It is flushed, and never closed."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def open(self, logpath: Path | None, resumed: bool) -> None:
+        self._write = getattr(self.target, "write", self.target)
+
+    def write(self, report: Report) -> None:
+        self._write(report)
+
+    def flush(self) -> None:
+        if hasattr(self.target, "flush"):
+            self.target.flush()
+
+
+def name_of(sink: Sink) -> str:
+    """For warnings."""
+    named = sink.target if isinstance(sink, _UsersOwn) else sink
+    return getattr(named, "__name__", type(named).__name__)

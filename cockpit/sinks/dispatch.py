@@ -1,0 +1,167 @@
+"""The sinks of one run, as the journal sees them."""
+
+import atexit
+import os
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from cockpit.errors import CockpitWarning, reason_of
+from cockpit.log import Log, plain
+from cockpit.log.records import Record
+from cockpit.sinks import couriers
+from cockpit.sinks.choice import as_sink, listed, name_of
+from cockpit.sinks.couriers import Courier, InlineCourier, ThreadCourier
+from cockpit.sinks.process import SinkProcess
+from cockpit.sinks.randomness import generators_kept
+from cockpit.sinks.reports import Reporter
+from cockpit.sinks.sink import Report, Sink
+
+PANEL_SECONDS = 300.0
+"""The least time between two pictures of the panel."""
+
+# Drawing holds up training, which then runs this many times as long before the next picture.
+_PANEL_REST = 100
+_PANEL_DPI = 100
+
+
+@dataclass
+class _Route:
+    sink: Sink
+    reporter: Reporter
+    courier: Courier | None = None
+    trouble: str = ""
+    has_warned: bool = False
+
+
+class Sinks:
+    """Checks `sinks=` at once. Nothing is imported, made or contacted before the first report.
+
+    A sink that fails gives one `CockpitWarning`, and no method raises because of it.
+
+    Args:
+        choice: One or a list of: "tensorboard", "wandb", "mlflow", a `Sink`, a `SummaryWriter`,
+            a run of W&B or MLflow, a logger with `log_metrics`, or a function of a `Report`.
+    """
+
+    def __init__(self, choice: Any = ()) -> None:
+        self.sinks = [as_sink(item) for item in listed(choice)]
+        self._routes: list[_Route] = []
+        self._log, self._resumed = Log(), False
+        self._process = os.getpid()
+        self._next_panel = 0.0
+        # The newest step with values that no picture has shown yet.
+        self._undrawn: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.sinks)
+
+    def open(self, log: Log) -> None:
+        """Follow `log`, which is being continued if it holds steps already."""
+        self._log, self._resumed = log, bool(log.steps or log.metrics)
+        self._routes = [_Route(sink, Reporter(log, sink.per_tensor)) for sink in self.sinks]
+        self._process, self._next_panel = os.getpid(), time.monotonic() + PANEL_SECONDS
+        if self._routes:
+            atexit.register(self._close_at_exit)
+
+    def write(self, record: Record) -> None:
+        """Pass on a record that the log has merged."""
+        if not self._is_open or "step" not in record:
+            return
+        if record.get("values") or record.get("metrics") or "finding" in record:
+            self._undrawn = max(record["step"], self._undrawn or 0)
+        elif record.get("resume"):
+            self._undrawn = None
+        for route in self._routes:
+            try:
+                if not route.trouble and (report := route.reporter.report(plain(record))):
+                    (route.courier or self._start(route)).send(report)
+            except Exception as error:
+                route.trouble = f"failed with {reason_of(error)}"
+        if time.monotonic() >= self._next_panel:
+            self._send_panel()
+        self._warn(self._routes)
+
+    def flush(self) -> None:
+        """Have the sinks pass on what they hold, without waiting for a slow one."""
+        if self._is_open:
+            for courier in self._couriers():
+                courier.flush()
+            self._warn(self._routes)
+
+    def close(self) -> None:
+        """Send the final panel and wait, for a minute at most. Closing again does nothing."""
+        if self._is_open:
+            self._send_panel()
+            self._close_couriers()
+
+    @property
+    def _is_open(self) -> bool:
+        return bool(self._routes) and os.getpid() == self._process
+
+    def _couriers(self) -> list[Courier]:
+        return [route.courier for route in self._routes if route.courier is not None]
+
+    def _start(self, route: _Route) -> Courier:
+        with generators_kept():
+            sink = route.sink.resolved()
+            if sink.runs_in == "process":
+                sink = SinkProcess(sink)
+        kind = InlineCourier if sink.runs_in == "training" else ThreadCourier
+        route.courier = kind(sink, self._log.path, self._resumed)
+        return route.courier
+
+    def _send_panel(self) -> None:
+        takers = [c for c in self._couriers() if c.sink.takes_panel and c.is_working]
+        if not takers or self._undrawn is None:
+            return
+        step, self._undrawn, started = self._undrawn, None, time.monotonic()
+        try:
+            with generators_kept():
+                picture = _draw_panel(self._log)
+        except Exception as error:
+            for courier in takers:
+                courier.trouble = courier.trouble or f"gets no panel: {reason_of(error)}"
+        else:
+            for courier in takers:
+                courier.send(Report(step, panel=picture))
+        now = time.monotonic()
+        self._next_panel = now + max(PANEL_SECONDS, _PANEL_REST * (now - started))
+
+    def _close_couriers(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        closing, routes, self._routes = self._couriers(), self._routes, []
+        deadline = time.monotonic() + couriers.PATIENCE
+        try:
+            # Those in the training thread first, while the others work on.
+            for courier in sorted(closing, key=lambda c: isinstance(c, ThreadCourier)):
+                courier.close(deadline)
+        finally:
+            for courier in closing:
+                if isinstance(courier.sink, SinkProcess):
+                    courier.sink.end()
+        self._warn(routes)
+
+    def _close_at_exit(self) -> None:
+        if self._is_open:
+            self._close_couriers()
+
+    def _warn(self, routes: list[_Route]) -> None:
+        for route in routes:
+            trouble = route.trouble or (route.courier.trouble if route.courier else "")
+            if trouble and not route.has_warned:
+                route.has_warned = True
+                warnings.warn(
+                    f"The sink {name_of(route.sink)} {trouble.rstrip('.')}. "
+                    "Training goes on, and Cockpit's own log is complete.",
+                    CockpitWarning,
+                    stacklevel=3,
+                )
+
+
+def _draw_panel(log: Log) -> bytes:
+    from cockpit.display.figure import draw_screen
+    from cockpit.instruments import Readings, prepare_screen
+
+    return draw_screen(prepare_screen("primary", Readings(log))).encode("png", _PANEL_DPI)

@@ -1,0 +1,107 @@
+"""From the records of a log to named numbers, histograms and texts."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cockpit.log import Log
+from cockpit.log.keys import BY_TENSOR, NORMS_BY_TENSOR, NOT_BY_TENSOR
+from cockpit.log.printable import printable
+from cockpit.log.records import Record
+from cockpit.log.values import is_numbers
+from cockpit.sinks.sink import Histogram, Report
+
+Numbers = Iterator[tuple[str, float]]
+
+_NO_CURVE = re.compile(r"time|params|spectrum|(param_\d+_)?hist_2d")
+_LONGEST_LIST = 32
+# Those that come with every batch would bury the others.
+_TOLD_EVENTS = re.compile(r"(?!(metrics|training_loss|evaluation|evaluation_batch)$)")
+
+
+class Reporter:
+    """Makes the reports of one sink."""
+
+    def __init__(self, log: Log, per_tensor: bool) -> None:
+        self._log, self._per_tensor = log, per_tensor
+        self._told: set[tuple[str, str]] = set()
+
+    def report(self, record: Record) -> Report:
+        """It is empty for a record that holds nothing to show."""
+        report = Report(record["step"], resumed=bool(record.get("resume")))
+        values = record.get("values", {})
+        for key, value in values.items():
+            report.scalars.update(self._quantity(report.step, key, value))
+        for key, value in record.get("metrics", {}).items():
+            report.scalars.update(_flattened(f"cockpit.metrics/{_name(key)}", value))
+        if "hist_1d" in values and len(values.get("edges", ())) == len(values["hist_1d"]) + 1:
+            histogram = Histogram(list(values["hist_1d"]), list(values["edges"]))
+            report.histograms["cockpit/gradient_elements"] = histogram
+        self._add_notes(report, record.get("notes", {}))
+        if "finding" in record:
+            report.texts["cockpit/findings"] = _finding(record["finding"], record)
+        if "event" in record and _TOLD_EVENTS.match(record["event"]):
+            data = json.dumps(record.get("data", {}), ensure_ascii=False, default=str)
+            report.texts["cockpit/events"] = printable(f"{record['event']} {data}")
+        return report
+
+    def _quantity(self, step: int, key: str, value: Any) -> Numbers:
+        name = _name(key)
+        if key == "top_samples" and isinstance(value, Mapping):
+            yield from _flattened("cockpit/median_sample_norm", value.get("median_norm"))
+        elif _NO_CURVE.fullmatch(key) or NOT_BY_TENSOR.fullmatch(key):
+            return
+        elif not isinstance(value, list | Mapping):
+            yield from _flattened(f"cockpit/{name}", value)
+        else:
+            if key in NORMS_BY_TENSOR and is_numbers(value):
+                yield f"cockpit/{name}", math.hypot(*value)
+            elif key == "trace" and is_numbers(value):
+                yield f"cockpit/{name}", float(sum(value))
+            if self._per_tensor:
+                yield from _flattened(f"cockpit.{name}", self._by_tensor(step, key, value))
+
+    def _by_tensor(self, step: int, key: str, value: Any) -> Any:
+        names = [parameter["name"] for parameter in self._log.parameters_at(step)]
+        if is_numbers(value) and len(value) == len(names):
+            return dict(zip(names, value, strict=True))
+        return dict(enumerate(value)) if key in BY_TENSOR else value
+
+    def _add_notes(self, report: Report, notes: Mapping[str, Mapping[str, Any]]) -> None:
+        """A curve does not show that it is an estimate, or why it ends, so a text says it once."""
+        lines = []
+        for key, note in notes.items():
+            report.scalars.update(_flattened(f"cockpit/{_name(key)}_stderr", note.get("stderr")))
+            skipped = note.get("skipped")
+            remark = f"skipped: {skipped}" if skipped else ", ".join(note.get("method", ()))
+            topic = key, re.sub(r"\d", "", remark)
+            if remark and topic not in self._told:
+                self._told.add(topic)
+                lines.append(printable(f"{key}: {remark}"))
+        if lines:
+            report.texts["cockpit/notes"] = "\n".join(lines)
+
+
+def _name(key: object) -> str:
+    return printable(str(key)) or "_"
+
+
+def _flattened(name: str, value: Any) -> Numbers:
+    if isinstance(value, int | float):
+        yield name, float(value)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flattened(f"{name}/{_name(key)}", item)
+    elif isinstance(value, list) and len(value) <= _LONGEST_LIST:
+        yield from _flattened(name, dict(enumerate(value)))
+
+
+def _finding(finding: Mapping[str, Any], record: Record) -> str:
+    place = f" in {finding['where']}" if finding.get("where") else ""
+    if finding.get("withdrawn") or record.get("withdrawn"):
+        return printable(f"withdrawn: {finding.get('code')}{place}")
+    fix = f" Fix: {finding['fix']}" if finding.get("fix") else ""
+    heading = f"{finding.get('severity')}: {finding.get('code')}{place}"
+    return printable(f"{heading}. {finding.get('message')}{fix}")

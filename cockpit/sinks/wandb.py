@@ -1,0 +1,109 @@
+"""Rows of a Weights & Biases run."""
+
+import sys
+from html import escape
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from cockpit.sinks.sink import Report, Sink, require, run_name
+
+STEP = "cockpit/step"
+
+_MOST_BINS = 512
+
+
+def is_wandb_run(given: Any) -> bool:
+    return hasattr(given, "define_metric") and hasattr(given, "log")
+
+
+class WandbSink(Sink):
+    """Logs scalars, the gradient histogram, findings and the panel against `cockpit/step`.
+
+    Args:
+        run: Your run, which is never finished. By default the active one. If there is none, or
+            with `init` arguments, the sink starts a run of its own and finishes it.
+        per_tensor: Whether to add a curve for each tensor and layer to the totals.
+        panel: Whether to add pictures of the panel.
+        init: For `wandb.init`, such as `project`.
+    """
+
+    def __init__(
+        self, run: Any = None, *, per_tensor: bool = True, panel: bool = True, **init: Any
+    ) -> None:
+        if run is not None and not is_wandb_run(run):
+            raise TypeError(f"WandbSink takes what wandb.init() returns, got {run!r}")
+        if run is not None and init:
+            raise ValueError(f"WandbSink takes a run or {', '.join(init)} for a new one, not both")
+        require("wandb", "WandbSink")
+        self._given, self._init = run, init
+        self.per_tensor, self.takes_panel = per_tensor, panel
+        self.runs_in = "process" if run is None else "training"
+
+    def resolved(self) -> Sink:
+        active = getattr(sys.modules.get("wandb"), "run", None)
+        if self._given is None and not self._init and active is not None:
+            return WandbSink(active, per_tensor=self.per_tensor, panel=self.takes_panel)
+        return self
+
+    def open(self, logpath: Path | None, resumed: bool) -> None:
+        import wandb
+
+        self._run = self._given or wandb.init(**{"name": run_name(logpath), **self._init})
+        self._run.define_metric(STEP)
+        self._run.define_metric("cockpit*", step_metric=STEP)
+        # A step waits here for its late values, so that it takes a single row.
+        self._held: dict[int, dict[str, Any]] = {}
+        self._texts: dict[tuple[int, str], str] = {}
+        self._newest = 0
+        # W&B's own number of the row that has our last values, and may still be open.
+        self._row: int | None = None
+
+    def write(self, report: Report) -> None:
+        if report.resumed:
+            self._held = {step: row for step, row in self._held.items() if step < report.step}
+            self._texts, self._newest = {}, report.step
+        if content := self._content(report):
+            self._held.setdefault(report.step, {}).update(content)
+        self._newest = max(self._newest, report.step)
+        while self._held and min(self._held) < self._newest - 1 and self._may_log():
+            self._log_oldest()
+
+    def close(self) -> None:
+        while self._held:
+            self._log_oldest()
+        if self._row is not None and self._row == self._run.step:
+            self._run.log({}, commit=True)
+        if self._given is None:
+            self._run.finish()
+
+    def _may_log(self) -> bool:
+        """W&B drops what the user logs with a `step=` below its row, so never push it past them."""
+        return self._row is None or abs(self._row - self._newest) > 1 or self._row != self._run.step
+
+    def _log_oldest(self) -> None:
+        """Join the row that is open, unless it holds another step of ours."""
+        step = min(self._held)
+        row = self._held.pop(step)
+        self._texts = {key: text for key, text in self._texts.items() if key[0] > step}
+        if self._row is not None and self._row == self._run.step:
+            self._run.log({}, commit=True)
+        self._run.log({**row, STEP: step}, commit=False)
+        self._row = self._run.step
+
+    def _content(self, report: Report) -> dict[str, Any]:
+        import wandb
+        from PIL import Image
+
+        content: dict[str, Any] = {n: v for n, v in report.scalars.items() if n != STEP}
+        for name, (counts, edges) in report.histograms.items():
+            merged = -(-len(counts) // _MOST_BINS)
+            sums = [sum(counts[i : i + merged]) for i in range(0, len(counts), merged)]
+            content[name] = wandb.Histogram(np_histogram=(sums, [*edges[:-1:merged], edges[-1]]))
+        for name, text in report.texts.items():
+            key = report.step, name
+            self._texts[key] = f"{self._texts.get(key, '')}<p>{escape(text)}</p>"
+            content[name] = wandb.Html(self._texts[key].replace("\n", "<br>"))
+        if report.panel is not None:
+            content["cockpit/panel"] = wandb.Image(Image.open(BytesIO(report.panel)))
+        return content
