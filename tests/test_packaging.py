@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
-# Imported only by a method that names its extra, and only inside a notebook.
-OPTIONAL_IMPORTS = {"pandas", "IPython"}
+# Imported only by code that says what to install, and only inside a notebook.
+OPTIONAL_IMPORTS = {"pandas", "distributed", "IPython"}
 
 
 def requirements(text):

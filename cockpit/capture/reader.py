@@ -12,6 +12,8 @@ from cockpit.capture.rows import reads_data
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term
 
 _SHORT = 8
+# Their result can have samples in it and still have the shape of an operand.
+_MAY_HOLD_SAMPLES = ("Expand", "Repeat", "Mm", "Addmm", "Mv", "Bmm", "Convolution", "Native")
 
 
 def _is_a_weight(edge: Edge, output: Output) -> bool:
@@ -21,7 +23,7 @@ def _is_a_weight(edge: Edge, output: Output) -> bool:
     seen, pending = 0, [edge.node]
     while pending:
         node, seen = pending.pop(), seen + 1
-        opaque = isinstance(node, BackwardCFunction) or node.name().startswith(("Expand", "Repeat"))
+        opaque = isinstance(node, BackwardCFunction) or node.name().startswith(_MAY_HOLD_SAMPLES)
         if seen > _SHORT or opaque or (inputs_of(node) and reads_data(node)):
             return False
         pending += [below.node for below in inputs_of(node)]

@@ -71,7 +71,7 @@ def test_a_slow_download_goes_on_while_data_comes(tmp_path, monkeypatch):
         (tmp_path / "MNIST/raw/part").write_bytes(bytes(count))
         return Mock(done=set())
 
-    monkeypatch.setattr(mnist, "wait", wait_on_a_trickle)
+    monkeypatch.setattr("cockpit.data.watchdog.wait", wait_on_a_trickle)
     assert len(load_mnist(tmp_path).train) == 20
 
 

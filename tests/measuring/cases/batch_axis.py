@@ -213,3 +213,10 @@ def samples_without_a_batch_axis():
         return F.cross_entropy(torch.stack([m(row) for row in x]), y)
 
     return Case(mlp(), classes(5, 4), loss=loss, reveals_losses=False, slow=True)
+
+
+def one_layer_whose_output_is_shaped_like_its_weight():
+    def losses(m, x, y):
+        return F.mse_loss(m(x), y, reduction="none")[:, 0]
+
+    return Case(nn.Linear(4, 1, False), lambda: (torch.randn(4, 4), torch.randn(4, 1)), losses)
