@@ -1,0 +1,131 @@
+"""Run an ASGI app behind the guard, in a thread of its own."""
+
+import errno
+import html
+import os
+import socket
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from cockpit.dashboard.access import Access
+from cockpit.dashboard.guard import Guard
+
+# Up to here a message that is too long gets an answer. Beyond, its connection is closed.
+_LONGEST_FRAME = 16 * 2**20
+_FRAME_HEIGHT = 820
+
+
+class Server:
+    """A running server. It ends with `stop()`, with its `with` block, or with the program.
+
+    Attributes:
+        url: The address to open, with the token if there is one.
+        port: The port that it listens on.
+        token: What a request must carry, or None.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        token: str | None = None,
+        allow_hosts: Iterable[str] = (),
+        embeddable: bool = False,
+    ) -> None:
+        """Return once it answers. Port 0 takes a free one. Beyond loopback, a token is made up.
+
+        Raises:
+            OSError: The address is unknown or in use.
+            ValueError: An argument is malformed.
+        """
+        listener = _listen(host, port)
+        try:
+            address, self.port = listener.getsockname()[:2]
+            access = Access.at(address, host, token, allow_hosts, embeddable)
+            self.token = access.token
+            query = f"?token={self.token}" if self.token else ""
+            self.url = f"http://{_name_to_open(host, address)}:{self.port}/{query}"
+            self._start(Guard(app, access), listener)
+        except BaseException:
+            listener.close()
+            raise
+
+    def stop(self) -> None:
+        """Close the connections and free the port. Stopping again does nothing."""
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+    def wait(self) -> None:
+        """Block until the server stops, or until Ctrl-C, which stops it and is raised again."""
+        try:
+            while self._thread.is_alive():
+                self._thread.join(0.5)  # Windows cannot interrupt a join without a timeout.
+        finally:
+            self.stop()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_exception: Any) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<Cockpit server {'at' if self._thread.is_alive() else 'stopped, was'} {self.url}>"
+
+    def _repr_html_(self) -> str | None:
+        if not self._thread.is_alive():
+            return None
+        url = html.escape(self.url)
+        return (
+            f'<a href="{url}" target="_blank" rel="noreferrer">Open in a tab of its own</a>'
+            f'<iframe src="{url}" title="Cockpit" width="100%" height="{_FRAME_HEIGHT}" '
+            'style="border: 0"></iframe>'
+        )
+
+    def _start(self, app: ASGIApp, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,  # The logging of the program around it stays as it is.
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            ws_max_size=_LONGEST_FRAME,
+            timeout_graceful_shutdown=2,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._uvicorn.run, args=([listener],), name="cockpit-server", daemon=True
+        )
+        self._thread.start()
+        while not self._uvicorn.started:
+            self._thread.join(0.01)
+            if not self._thread.is_alive():
+                raise OSError("the server failed to start")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
+        raise ValueError(f"a port is a whole number from 0 to 65535, not {port!r}")
+    if not isinstance(host, str) or not host:
+        raise ValueError(f"a host is a name or an address, such as 127.0.0.1, not {host!r}")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # TypeError: the name cannot be encoded.
+        number = getattr(error, "errno", None) or 0
+        if number == errno.EADDRINUSE:
+            raise OSError(f"port {port} is in use; choose another, or 0 for a free one") from None
+        cause = os.strerror(number) if number > 0 else "no such host"
+        raise OSError(f"cannot listen on {host}, port {port}: {cause}") from None
+
+
+def _name_to_open(host: str, address: str) -> str:
+    if address in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
