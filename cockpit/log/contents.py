@@ -1,5 +1,6 @@
 """What a log says, once its records are merged."""
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Log:
         notes: `{step: {key: note}}`. A value without a note is exact.
         metrics: `{step: {key: value}}`, what the user logged.
         events: Dicts with "step", "event" and "data", in the order of logging.
+        observations: `{step: {key: value}}`, the structure of the run that diagnosis reads.
+        findings: Those announced during training, as dicts. `diagnose` has the last word.
         meta: The header. Its "parameters" are the tensors tracked last.
         path: The file, or None for a log in memory.
     """
@@ -34,8 +37,11 @@ class Log:
         self.notes: Table = {}
         self.metrics: Table = {}
         self.events: list[dict[str, Any]] = []
+        self.observations: Table = {}
+        self.findings: list[dict[str, Any]] = []
         self.meta: dict[str, Any] = header([])
         self.path = path
+        self._finding_records: list[tuple[int, dict[str, Any]]] = []
         self._first_parameters: list[dict[str, Any]] = []
         self._parameter_changes: dict[int, list[dict[str, Any]]] = {}
 
@@ -68,6 +74,11 @@ class Log:
         if "event" in record:
             data = record.get("data", {})
             self.events.append({"step": step, "event": record["event"], "data": data})
+        if record.get("observations"):
+            self.observations.setdefault(step, {}).update(record["observations"])
+        if "finding" in record:
+            self._finding_records.append((step, record["finding"]))
+            self._add_finding(step, record["finding"])
 
     def parameters_at(self, step: int) -> list[dict[str, Any]]:
         """The tensors that a list at `step` describes. Empty where the log does not name them."""
@@ -80,6 +91,21 @@ class Log:
             if steps := sorted(step for step, row in table.items() if key in row):
                 return Series(steps, [table[step][key] for step in steps])
         return Series([], [])
+
+    def batches_seen(self, loader: int | str | None = None) -> dict[str, int]:
+        """How many batches each phase saw, from all loaders or from one.
+
+        "train" counts evaluation passes over the training data, and "training" the batches that
+        were passed to `events.training_loss`.
+        """
+        seen: Counter[str] = Counter()
+        for event in self.events:
+            data = event["data"]
+            phase = {"evaluation": data.get("phase"), "training_loss": "training"}.get(event["event"])
+            counted = isinstance(phase, str) and type(data.get("batches")) is int
+            if counted and loader in (None, data.get("loader")):
+                seen[str(phase)] += data["batches"]
+        return dict(seen)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Quantities and metrics, a row per step. Lists by tensor become `key/tensor` columns."""
@@ -105,6 +131,13 @@ class Log:
         if methods:
             merged["method"] = list(dict.fromkeys(methods))
 
+    def _add_finding(self, step: int, finding: dict[str, Any]) -> None:
+        identity = finding["code"], finding.get("where")
+        places = (i for i, f in enumerate(self.findings) if (f["code"], f["where"]) == identity)
+        place = next(places, len(self.findings))
+        blank = {"step": step, "where": None, "message": "", "evidence": {}, "fix": ""}
+        self.findings[place : place + 1] = [] if finding.get("withdrawn") else [blank | finding]
+
     def _withdraw_skips(self, step: int, values: dict[str, Any]) -> None:
         notes = self.notes.get(step)
         if notes is None:
@@ -118,10 +151,15 @@ class Log:
 
     def _void_from(self, first: int) -> None:
         # In place, because a live Cockpit hands these containers to its user.
-        for table in (self.steps, self.notes, self.metrics, self._parameter_changes):
+        tables = (self.steps, self.notes, self.metrics, self.observations, self._parameter_changes)
+        for table in tables:
             for step in [step for step in table if step >= first]:
                 del table[step]
         self.events[:] = [event for event in self.events if event["step"] < first]
+        self._finding_records = [entry for entry in self._finding_records if entry[0] < first]
+        self.findings.clear()
+        for step, finding in self._finding_records:
+            self._add_finding(step, finding)
         self._update_meta()
 
     def _update_meta(self) -> None:

@@ -11,7 +11,9 @@ VERSION = 1
 
 Record = dict[str, Any]
 
-_STEP_FIELDS = frozenset({"values", "notes", "metrics", "event", "parameters", "resume"})
+_STEP_FIELDS = frozenset(
+    {"values", "notes", "metrics", "event", "parameters", "resume", "observations", "finding"}
+)
 _KINDS = {
     dict: "an object",
     list: "a list",
@@ -109,9 +111,11 @@ def _integer(number: Any, what: str) -> int:
 
 
 def _check_fields(record: Record, raw: Record) -> None:
-    for field, kind in (("values", dict), ("notes", dict), ("metrics", dict), ("resume", bool)):
+    for field in ("values", "notes", "metrics", "observations", "finding", "resume"):
         if field in raw:
-            _expect(raw[field], kind, f'"{field}"')
+            _expect(raw[field], bool if field == "resume" else dict, f'"{field}"')
+    if "finding" in raw:
+        record["finding"] = _finding(record["finding"], raw["finding"])
     if "event" in raw:
         _expect(raw["event"], str, '"event"')
         _expect(raw.get("data", {}), dict, '"data"')
@@ -121,6 +125,18 @@ def _check_fields(record: Record, raw: Record) -> None:
             _check_numeric(key, value)
     for key, note in raw.get("notes", {}).items():
         record["notes"][key] = _note(key, record["notes"][key], note)
+
+
+def _finding(finding: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:
+    required = ("code",) if raw.get("withdrawn") else ("code", "severity")
+    for field in ("code", "severity", "where", "message", "fix"):
+        if field in required or (field in raw and (field, raw[field]) != ("where", None)):
+            _expect(raw.get(field), str, f'the "{field}" of a finding')
+            finding[field] = raw[field]  # Raw: a text may be "NaN".
+    _expect(raw.get("evidence", {}), dict, 'the "evidence" of a finding')
+    if raw.get("step") is not None:
+        finding["step"] = _integer(raw["step"], 'the "step" of a finding')
+    return finding
 
 
 def _check_numeric(key: str, value: Any) -> None:
