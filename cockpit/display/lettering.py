@@ -42,7 +42,7 @@ class Font:
 
     def wrap(self, text: str, room: float, most_lines: int) -> list[str]:
         lines: list[str] = []
-        for word in plain(text).split():
+        for word in plain(text, longest=700).split():
             if lines and (len(lines) == most_lines or self.width(f"{lines[-1]} {word}") <= room):
                 lines[-1] += " " + word
             else:

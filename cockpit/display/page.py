@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from cockpit.display.chart_drawing import BELOW_AXES, draw_chart, left_margin
 from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines, page_legend_lines
 from cockpit.display.lettering import CAPTION, HEADING, LEGEND, READOUT, RUN_NAME, TITLE
+from cockpit.display.notices import draw_notices, notices_height
 from cockpit.display.sheet import Box, Sheet
 from cockpit.display.style import GRID
 from cockpit.instruments.charts import Panel, Row, Screen
@@ -19,6 +20,7 @@ _BANNER, _HEADING, _ROW, _ROW_GAP, _FOOTNOTE = 32.0, 28.0, 172.0, 11.0, 13.0
 _TITLE, _LEGEND_LINE = 15.0, 17.0
 # Charts with the usual tick labels line up on this margin.
 _USUAL_MARGIN = 48.0
+_TEXT_WIDTH = _WIDTH - 2 * _MARGIN
 
 
 def page_size(screen: Screen) -> tuple[float, float]:
@@ -34,6 +36,8 @@ def draw_page(figure: Figure, screen: Screen) -> None:
     _draw_banner(sheet, screen, page)
     flexible = sheet.box.height - _fixed_height(screen)
     top = page.top + _BANNER
+    draw_notices(sheet, screen.notices, replace(page, top=top), _TEXT_WIDTH)
+    top += notices_height(screen.notices, _TEXT_WIDTH)
     for line in _page_legend(screen):
         draw_legend(sheet, [line], page.left, top + 8)
         top += _LEGEND_LINE
@@ -55,11 +59,12 @@ def draw_page(figure: Figure, screen: Screen) -> None:
 def _fixed_height(screen: Screen) -> float:
     rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
     legend = _LEGEND_LINE * len(_page_legend(screen))
-    return _MARGIN + _BANNER + legend + rows + _FOOTNOTE * len(screen.footnotes)
+    notices = notices_height(screen.notices, _TEXT_WIDTH)
+    return _MARGIN + _BANNER + notices + legend + rows + _FOOTNOTE * len(screen.footnotes)
 
 
 def _page_legend(screen: Screen) -> list[list[Entry]]:
-    return page_legend_lines(screen.legend, _WIDTH - 2 * _MARGIN)
+    return page_legend_lines(screen.legend, _TEXT_WIDTH)
 
 
 def _cells(row: Row, page: Box) -> list[Box]:

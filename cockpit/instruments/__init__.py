@@ -1,7 +1,7 @@
 """From a log to panels of plain data, which any back end can draw."""
 
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.charts import Chart, Panel, Screen
+from cockpit.instruments.charts import Chart, Milestones, Notice, Panel, Screen
 from cockpit.instruments.instrument import Instrument, NothingToShow, SeriesInstrument
 from cockpit.instruments.layers import PerTensorGauge
 from cockpit.instruments.marks import Band, Bars, Heatmap, Line, Points, Rule
@@ -17,7 +17,9 @@ __all__ = [
     "Heatmap",
     "Instrument",
     "Line",
+    "Milestones",
     "NothingToShow",
+    "Notice",
     "Panel",
     "PerTensorGauge",
     "Points",

@@ -4,7 +4,22 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.marks import Line, Mark, Points
+from cockpit.instruments.marks import Array, Line, Mark, Points, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Milestones:
+    """Steps at which something happened, whatever the height of the curves there.
+
+    `settle` turns them into flags on the bottom edge or, with `across`, into upright lines under
+    flags on the top edge. So back ends never see one.
+    """
+
+    steps: Array
+    label: str
+    color: str
+    symbol: Symbol
+    across: bool = False
 
 
 @dataclass(eq=False)
@@ -17,6 +32,7 @@ class Chart:
         remarks: What the reader should know before trusting the picture.
         square: Whether to draw the chart as high as it is wide.
         flags: Symbols on the frame for the values that the axes cannot hold. `settle` sets them.
+        milestones: Checkpoints and findings, for a chart against the step.
     """
 
     marks: Sequence[Mark]
@@ -28,6 +44,7 @@ class Chart:
     remarks: Sequence[str] = ()
     square: bool = False
     flags: Sequence[Points] = ()
+    milestones: Sequence[Milestones] = ()
 
     def __post_init__(self) -> None:
         self.marks = tuple(self.marks)
@@ -71,9 +88,24 @@ class Row:
     height: float = 1.0
 
 
+@dataclass(frozen=True)
+class Notice:
+    """A finding as plain text. One that a frame has yet to reach takes room, and is not shown."""
+
+    code: str
+    severity: str
+    step: int | None
+    where: str
+    message: str
+    fix: str
+    color: str
+    symbol: Symbol
+    is_shown: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Screen:
-    """A page of panels. Its `legend` holds for all of them."""
+    """A page of panels. Its `legend` holds for all of them, and its `notices` stand above them."""
 
     name: str
     title: str
@@ -81,6 +113,7 @@ class Screen:
     rows: tuple[Row, ...]
     footnotes: tuple[str, ...] = ()
     legend: tuple[Line | Points, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
     @property
     def panels(self) -> list[Panel]:

@@ -30,9 +30,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def plain(text: object) -> str:
+def plain(text: object, longest: int = _LONGEST_TEXT) -> str:
     """One line of printable characters, whatever a log holds."""
     line = str(text)
-    if len(line) > _LONGEST_TEXT:
-        line = line[: _LONGEST_TEXT // 2] + "…" + line[-_LONGEST_TEXT // 2 :]
+    if len(line) > longest:
+        line = line[: longest // 2] + "…" + line[-longest // 2 :]
     return "".join(character if character.isprintable() else " " for character in line)

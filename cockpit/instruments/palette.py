@@ -10,6 +10,8 @@ GREY = "#66707a"
 SILVER = "#b4bcc4"
 # Kept for what is not finite, off the axis, or inexact.
 ALARM = "#c44e00"
+# Kept for findings that are errors.
+RED = "#b2182b"
 
 CYCLE = (BLUE, ORANGE, GREEN, PURPLE, SKY, INK)
 # From light to dark, so that heat maps also read in greyscale.

@@ -8,6 +8,7 @@ import numpy as np
 
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
+from cockpit.instruments.findings import milestones
 from cockpit.instruments.instrument import Instrument
 from cockpit.instruments.labels import number
 from cockpit.instruments.layer_chart import layer_chart
@@ -55,7 +56,7 @@ class LearningRateGauge(Instrument):
 
 
 class LossGauge(Instrument):
-    """The mini-batch loss, under the loss on each split."""
+    """The mini-batch loss, under the loss on each split, with checkpoints and findings."""
 
     title = "Loss"
     keys = ("mini_batch_loss", *(f"{split}_loss" for split in _SPLITS))
@@ -72,7 +73,8 @@ class LossGauge(Instrument):
             readout = f"mini-batch {batches.readout}"
         else:
             readout = next(f"{_SPLITS[split][1]} {s.readout}" for split, s in splits.items())
-        return Chart([*marks, *_split_lines(splits)], run.step_axis, readout=readout)
+        marks = [*marks, *_split_lines(splits)]
+        return Chart(marks, run.step_axis, readout=readout, milestones=milestones(run))
 
 
 class AccuracyGauge(Instrument):

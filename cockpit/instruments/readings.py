@@ -44,6 +44,10 @@ class Readings:
     Args:
         discard: Leave out the steps below this one.
         log_steps: Whether steps go on a logarithmic axis.
+
+    Attributes:
+        findings: All that the log holds, whichever steps are on display.
+        checkpoints: The steps of all checkpoints.
     """
 
     def __init__(self, log: Log, discard: int | None = None, log_steps: bool = False) -> None:
@@ -54,6 +58,20 @@ class Readings:
         self._notes = _by_key(log.notes, discard)
         self._steps = sorted(set().union(*(steps for steps, _ in self._columns.values())))
         self._last = float("inf")
+        self.findings = list(log.findings)
+        self.checkpoints = [e["step"] for e in list(log.events) if e["event"] == "checkpoint"]
+        marked = [*self.checkpoints, *(finding["step"] for finding in self.findings)]
+        self._ends = [*self._steps[:1], *self._steps[-1:], *filter(self.shows, marked)]
+
+    def has_reached(self, step: int | None) -> bool:
+        """Whether `step` is past. The last frame has what comes later still, or at no step."""
+        is_last_frame = not self._steps or self._last >= self._steps[-1]
+        return is_last_frame or (step is not None and step <= self._last)
+
+    def shows(self, step: int | None) -> bool:
+        if step is None:
+            return False
+        return self.has_reached(step) and (self.discard is None or step >= self.discard)
 
     def until(self, step: int) -> "Readings":
         """The same run as it stood after `step`."""
@@ -82,7 +100,7 @@ class Readings:
     def step_axis(self) -> Axis:
         """The axis that all series share. It spans the whole run, also in an earlier frame."""
         axis = Axis("step", "symlog" if self.log_steps else "linear", ticks="integer")
-        ends = [self._steps[0], self._steps[-1]] if self._steps else [0, 0]
+        ends = [min(self._ends, default=0), max(self._ends, default=0)]
         if ends[0] == ends[1]:
             ends = [ends[0] - 1, ends[0] + 1]
         return axis.fitted(np.array(ends, dtype=float), margin=0.02)

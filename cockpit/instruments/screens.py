@@ -10,6 +10,7 @@ import numpy as np
 from cockpit.instruments import curvature, noise
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Heading, Row, Screen
+from cockpit.instruments.findings import notices
 from cockpit.instruments.flow import evenly, flow
 from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
@@ -71,7 +72,7 @@ _MOST_UNCLAIMED = 12
 
 
 @dataclass(frozen=True)
-class _Slots:
+class Slots:
     """A row before it has data."""
 
     instruments: Sequence[Instrument]
@@ -88,9 +89,7 @@ def prepare_frames(
     name: str, run: Readings, moments: Sequence[Readings], own: Sequence[Instrument] = ()
 ) -> list[Screen]:
     """The screen at several moments of `run`, with the same layout and axes in each."""
-    if name not in SCREENS:
-        raise ValueError(f"There is no screen {name!r}. Choose from: {', '.join(SCREENS)}.")
-    plan, footnotes = (_primary(run), []) if name == "primary" else _secondary(run, own)
+    plan, footnotes = plan_screen(name, run, own)
     frames: list[list[Row]] = [[] for _ in moments]
     for slots in plan:
         settled = [settle([i.panel(moment) for moment in moments]) for i in slots.instruments]
@@ -99,9 +98,25 @@ def prepare_frames(
         for frame, row in zip(frames, rows, strict=True):
             frame.append(replace(row, height=height))
     return [
-        Screen(name, run_name(run.log.path), _subtitle(moment), tuple(rows), tuple(footnotes))
+        Screen(
+            name,
+            run_name(run.log.path),
+            _subtitle(moment),
+            tuple(rows),
+            tuple(footnotes),
+            notices=notices(moment) if name == "primary" else (),
+        )
         for moment, rows in zip(moments, frames, strict=True)
     ]
+
+
+def plan_screen(
+    name: str, run: Readings, own: Sequence[Instrument] = ()
+) -> tuple[list[Slots], list[str]]:
+    """The rows of a screen and its footnotes, with no instrument prepared yet."""
+    if name not in SCREENS:
+        raise ValueError(f"There is no screen {name!r}. Choose from: {', '.join(SCREENS)}.")
+    return (_primary(run), []) if name == "primary" else _secondary(run, own)
 
 
 def run_name(path: Path | None) -> str:
@@ -109,20 +124,20 @@ def run_name(path: Path | None) -> str:
     return "cockpit" if path is None else log_stem(path)
 
 
-def _primary(run: Readings) -> list[_Slots]:
+def _primary(run: Readings) -> list[Slots]:
     columns = (
         Heading("Step size", BLUE),
         Heading("Gradients", GREEN),
         Heading("Curvature", PURPLE),
     )
-    plan = [_Slots(row, (1, 1, 1), () if i else columns) for i, row in enumerate(_PRIMARY)]
+    plan = [Slots(row, (1, 1, 1), () if i else columns) for i, row in enumerate(_PRIMARY)]
     performance = (_LOSS, _ACCURACY) if _ACCURACY.is_relevant(run) else (_LOSS,)
     headings = (Heading("Hyperparameters", INK), Heading("Performance", INK, len(performance)))
     widths = (1, 1, 1) if len(performance) == 2 else (1, 2)
-    return [*plan, _Slots((_LEARNING_RATE, *performance), widths, headings)]
+    return [*plan, Slots((_LEARNING_RATE, *performance), widths, headings)]
 
 
-def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], list[str]]:
+def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[Slots], list[str]]:
     """Rows for the instruments that have data, and footnotes on the others."""
 
     def tracked(instruments: Iterable[Instrument]) -> list[Instrument]:
@@ -140,14 +155,14 @@ def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[_Slots], 
         (Heading("Per tensor", BLUE), [*norms, *updates, *traces]),
         (Heading("Activations", INK), activations or tracked(_ACTIVATIONS[:1])),
     ]
-    plan = [_Slots(row, (1,) * len(row), tuple(over)) for row, over in flow(groups, _ROW_LENGTH)]
+    plan = [Slots(row, (1,) * len(row), tuple(over)) for row, over in flow(groups, _ROW_LENGTH)]
     footnotes = _absences(run, own)
     if left_out := unclaimed[_MOST_UNCLAIMED:]:
         footnotes.append(f"Also in the log: {', '.join(i.title for i in left_out)}.")
     return [*plan, *_tensor_histograms(run)], footnotes
 
 
-def _tensor_histograms(run: Readings) -> list[_Slots]:
+def _tensor_histograms(run: Readings) -> list[Slots]:
     matches = filter(None, map(_TENSOR_HISTOGRAM.fullmatch, run.logged_keys))
     tensors = sorted({int(match[1]) for match in matches})
     if not tensors:
@@ -162,7 +177,7 @@ def _tensor_histograms(run: Readings) -> list[_Slots]:
         JointHistogram(t, str(names[t]) if t < len(names) else f"tensor {t}") for t in tensors
     ]
     return [
-        _Slots(row, (1,) * len(row), () if index else (Heading(text, GREEN, len(row)),))
+        Slots(row, (1,) * len(row), () if index else (Heading(text, GREEN, len(row)),))
         for index, row in enumerate(evenly(gauges, 2 * _ROW_LENGTH))
     ]
 

@@ -11,6 +11,7 @@ from cockpit.instruments.marks import Array, Band, Bars, Heatmap, Line, Mark, Po
 from cockpit.instruments.palette import ALARM, SILVER
 
 _MOST_FLAGS = 80
+_MOST_UPRIGHTS = 8
 
 
 def settle(frames: Sequence[Panel]) -> list[Panel]:
@@ -84,10 +85,12 @@ def _placed(chart: Chart, axes: Chart) -> Chart:
     x = np.concatenate([np.empty(0), *(mark.x for mark in samples)])
     y = np.concatenate([np.empty(0), *(mark.y for mark in samples)])
     on_x_axis = axes.x.can_place(x)
+    uprights, symbols = _milestones(chart, axes)
     return replace(
         chart,
-        marks=[_within(mark, axes.x, axes.y) for mark in chart.marks],
-        flags=tuple(_flags(x[on_x_axis], y[on_x_axis], axes)),
+        marks=[*uprights, *(_within(mark, axes.x, axes.y) for mark in chart.marks)],
+        flags=(*_flags(x[on_x_axis], y[on_x_axis], axes), *symbols),
+        milestones=(),
         x=axes.x,
         y=replace(axes.y, names=chart.y.names),
         color=axes.color,
@@ -129,6 +132,24 @@ def _flags(x: Array, y: Array, axes: Chart) -> Iterator[Points]:
             where = _spread_out(np.unique(where), axes.x)
             heights = np.full(where.size, height)
             yield Points(where, heights, symbol=symbol, color=ALARM, size=4.5, label=label)
+
+
+def _milestones(chart: Chart, axes: Chart) -> tuple[list[Line], list[Points]]:
+    assert axes.y.limits is not None
+    bottom, top = axes.y.limits
+    uprights, symbols = [], []
+    for kind in chart.milestones:
+        if not (x := _spread_out(np.unique(kind.steps), axes.x)).size:
+            continue
+        y, size = np.full(x.size, top if kind.across else bottom), 6 if kind.across else 4.5
+        symbols.append(
+            Points(x, y, symbol=kind.symbol, size=size, color=kind.color, label=kind.label)
+        )
+        # More lines would hide the curves.
+        if kind.across and x.size <= _MOST_UPRIGHTS:
+            ends = np.tile([bottom, top, np.nan], x.size)
+            uprights.append(Line(np.repeat(x, 3), ends, color=kind.color, dash="dotted", width=1))
+    return uprights, symbols
 
 
 def _spread_out(x: Array, axis: Axis) -> Array:

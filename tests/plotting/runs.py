@@ -136,3 +136,39 @@ def awkward_names_run():
     metrics = {step: dict.fromkeys(names, float(step)) for step in range(3)}
     notes = {0: {key: {"skipped": " ".join(names) * 9} for key in ("max_ev", "grad_norm", "cabs")}}
     return log_of(values, metrics, notes, names)
+
+
+def with_history(log, findings=(), checkpoints=()):
+    """Each finding is (step, code, severity), and perhaps a dict of further fields."""
+    for step in checkpoints:
+        log.add({"step": step, "event": "checkpoint", "data": {"path": f"{step}.pt"}})
+    for step, code, severity, *more in findings:
+        finding = {"code": code, "severity": severity, "step": step, "where": None}
+        finding |= {"message": f"What {code} looks like.", "fix": "Change it.", **dict(*more)}
+        log.add({"step": step or 0, "finding": finding})
+    return log
+
+
+def troubled_run():
+    dead = {
+        "where": "encoder.blocks.0.mlp",
+        "message": "93% of the units of encoder.blocks.0.mlp have not fired for 120 steps.",
+        "fix": "Lower the learning rate, or use an activation with a slope below zero.",
+    }
+    findings = [
+        (40, "input_scale", "info"),
+        (210, "dead_units", "warning", dead),
+        (330, "zero_grad_missing", "error"),
+        (480, "overfitting", "warning"),
+    ]
+    return with_history(full_run(), findings, checkpoints=range(100, 601, 100))
+
+
+def awkward_findings_run():
+    texts = ["$\\frac{1}{$", "слой 层 " * 200, "a\nb\x00\ud800", "very_long_" * 400, ""]
+    findings = [
+        (step, text, "error", dict.fromkeys(("where", "message", "fix"), text))
+        for step, text in zip((10**12, None, 0, 5, 7), texts, strict=True)
+    ]
+    findings += [(step, f"code_{step}", "unheard of") for step in range(300)]
+    return with_history(full_run(3), findings, checkpoints=range(5000))

@@ -27,8 +27,11 @@ RUNS = {
     "all zero": lambda: everywhere(lambda _: 0.0),
     "misshapen": runs.misshapen_run,
     "awkward names": runs.awkward_names_run,
+    "awkward findings": runs.awkward_findings_run,
 }
 SLOW_RUNS = {
+    "troubled": runs.troubled_run,
+    "findings only": lambda: runs.with_history(Log(), [(3, "non_finite", "error")], [5]),
     "negative": lambda: everywhere(lambda index: -(3.0**index)),
     "huge": lambda: everywhere(lambda index: 1e100 - 1e97 * index),
     "tiny": lambda: everywhere(lambda index: 1e-320 * index),
