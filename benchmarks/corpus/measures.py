@@ -1,0 +1,206 @@
+"""Numbers about a finished run, taken with plain PyTorch."""
+
+import copy
+import math
+from statistics import fmean
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector
+
+from benchmarks.corpus.datasets import Rows
+from benchmarks.corpus.run import Run
+
+_WINDOW = 25
+
+
+def baseline(run: Run) -> float:
+    """The loss of a constant prediction: the labels' entropy, or the target's variance."""
+    y = run.data.train[1]
+    if not y.is_floating_point():
+        shares = y.flatten().bincount() / y.numel()
+        return -torch.xlogy(shares, shares).sum().item()
+    if set(y.unique().tolist()) == {0, 1}:
+        return F.binary_cross_entropy(y.mean().expand_as(y), y).item()
+    return run.program.lossfunc(y.mean(0).expand_as(y), y).item()
+
+
+def mean_loss(run: Run, since: int = 0) -> float:
+    """In units of the baseline, as are the other losses. Infinite after a divergence."""
+    loss = fmean(run.losses[since:])
+    return loss / baseline(run) if math.isfinite(loss) else math.inf
+
+
+def late_loss(run: Run) -> float:
+    return mean_loss(run, -_WINDOW)
+
+
+def held_out_loss(run: Run) -> float:
+    x, y = run.data.held_out
+    with torch.no_grad():
+        loss = run.program.lossfunc(_in_eval_mode(run)(x), y).item()
+    return loss / baseline(run) if math.isfinite(loss) else math.inf
+
+
+def peak_over_start(run: Run) -> float:
+    return max(loss for loss in run.losses if not math.isnan(loss)) / run.losses[0]
+
+
+def steps_at_the_baseline(run: Run) -> int:
+    bar = 0.97 * baseline(run)
+    windows = range(len(run.losses) - _WINDOW)
+    return next((i for i in windows if fmean(run.losses[i : i + _WINDOW]) < bar), len(run.losses))
+
+
+def weights(run: Run) -> Tensor:
+    return parameters_to_vector(run.model.parameters()).detach()
+
+
+def distance(run: Run, other: Run) -> float:
+    return ((weights(run) - weights(other)).norm() / weights(other).norm()).item()
+
+
+def first_over_last_gradient(run: Run) -> float:
+    first, *_, last = (p.grad.norm().item() for p in run.model.parameters() if p.ndim > 1)
+    return first / last
+
+
+def _in_eval_mode(run: Run) -> nn.Module:
+    return copy.deepcopy(getattr(run.model, "module", run.model)).eval()
+
+
+def activations(run: Run, *kinds: type[nn.Module]) -> list[Tensor]:
+    """Those of each layer of these kinds, as (units, values)."""
+    found: list[Tensor] = []
+    model = _in_eval_mode(run)
+    for layer in model.modules():
+        if isinstance(layer, kinds):
+            layer.register_forward_hook(
+                lambda _m, _x, y: found.append(y.transpose(0, 1).flatten(1))
+            )
+    with torch.no_grad():
+        model(run.data.held_out[0])
+    return found
+
+
+def dead_share(run: Run) -> float:
+    return max((layer == 0).all(1).float().mean().item() for layer in activations(run, nn.ReLU))
+
+
+def saturated_share(run: Run) -> float:
+    centred = activations(run, nn.Tanh) + [2 * y - 1 for y in activations(run, nn.Sigmoid)]
+    return max((layer.abs() > 0.97).float().mean().item() for layer in centred)
+
+
+def twin_share(run: Run) -> float:
+    """Of the units of the worst layer, those that are alike up to rounding."""
+    shares = []
+    for weight in (p.detach().flatten(1) for p in run.model.parameters() if p.ndim > 1):
+        apart = (weight[:, None] - weight).norm(dim=2)
+        alike = (apart <= 1e-3 * weight.norm(dim=1)).sum(1) > 1
+        shares.append(alike.float().mean().item())
+    return max(shares)
+
+
+def shared_rows(run: Run) -> float:
+    """The share of the held-out rows that are training rows too."""
+    seen = {row.tobytes() for row in run.data.train[0].float().numpy()}
+    return fmean(row.tobytes() in seen for row in run.data.held_out[0].float().numpy())
+
+
+def best_single_feature(run: Run) -> float:
+    return torch.corrcoef(torch.cat(run.data.train, 1).T)[-1, :-1].square().max().item()
+
+
+def decades_from_unit_scale(values: Tensor) -> float:
+    return abs(values.square().mean().sqrt().log10().item())
+
+
+def single_class_batches(run: Run) -> float:
+    return fmean(len(y.unique()) == 1 for _, y in run.train_loader)
+
+
+def _change(model: nn.Module, x: Tensor, other_model: nn.Module, other_x: Tensor) -> float:
+    """Of the output's first rows."""
+    with torch.no_grad():
+        one, other = model(x)[:16], other_model(other_x)[:16]
+    return ((one - other).norm() / one.norm()).item()
+
+
+def change_in_train_mode(run: Run) -> float:
+    x = run.data.held_out[0][:32]
+    return _change(copy.deepcopy(run.model), x, copy.deepcopy(run.model).train(), x)
+
+
+def change_by_other_rows(run: Run, model: nn.Module) -> float:
+    x = run.data.held_out[0]
+    return _change(model, x[:32], model, torch.cat([x[:16], x[32:48]]))
+
+
+def change_in_evaluation(run: Run) -> float:
+    """Other rows, or another draw, change nothing in a sound evaluation."""
+    model = copy.deepcopy(run.model)
+    run.program.before_evaluation(model)
+    return change_by_other_rows(run, model)
+
+
+def tensors_outside_the_optimizer(run: Run) -> int:
+    held = {p for group in run.optimizer.param_groups for p in group["params"]}
+    nodes, pending = set(), [_loss(run, next(iter(run.train_loader))).grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return sum(node.variable not in held for node in nodes if hasattr(node, "variable"))
+
+
+def lost_updates(run: Run) -> float:
+    """Of the weights with a gradient, the share that one more step leaves where they are."""
+    before = weights(run)
+    run.program.step(run)
+    pushed = parameters_to_vector(p.grad for p in run.model.parameters()) != 0
+    return (weights(run) == before)[pushed].float().mean().item()
+
+
+def loss_left_on_one_batch(run: Run) -> float:
+    batch = next(iter(run.train_loader))
+    optimizer = torch.optim.Adam(run.model.parameters(), 1e-2)
+    for _ in range(500):
+        optimizer.zero_grad()
+        _loss(run, batch).backward()
+        optimizer.step()
+    return _loss(run, batch).item() / baseline(run)
+
+
+def gap_between_ranks(run: Run) -> float:
+    first = weights(run)
+    gathered = [torch.empty_like(first) for _ in range(run.program.replicas)]
+    distributed.all_gather(gathered, first)
+    return ((gathered[0] - gathered[1]).norm() / gathered[0].norm()).item()
+
+
+def _loss(run: Run, batch: Rows) -> Tensor:
+    return run.program.lossfunc(run.model(batch[0]), batch[1])
+
+
+def _full_gradient(run: Run) -> Tensor:
+    loss, parameters = _loss(run, run.data.train), list(run.model.parameters())
+    return parameters_to_vector(torch.autograd.grad(loss, parameters, create_graph=True))
+
+
+def sharpness_over_limit(run: Run) -> float:
+    """The Hessian's top eigenvalue, by power iteration, over gradient descent's limit of 2 / lr."""
+    gradient, parameters = _full_gradient(run), list(run.model.parameters())
+    vector = torch.randn_like(gradient)
+    for _ in range(100):
+        products = torch.autograd.grad(gradient, parameters, vector / vector.norm(), True)
+        vector = torch.cat([product.flatten() for product in products])
+    return vector.norm().item() * run.optimizer.param_groups[0]["lr"] / 2
+
+
+def slope_after_a_step(run: Run) -> float:
+    """Along the step, with -1 at its start. Above 0, the step has crossed the valley."""
+    before = _full_gradient(run).detach()
+    run.program.step(run)
+    return -(before @ _full_gradient(run) / (before @ before)).item()

@@ -1,0 +1,88 @@
+"""What a training program is made of, and the labels that it can carry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from benchmarks.corpus import steps as step_bodies
+from benchmarks.corpus.datasets import Data
+
+ONLY_IN_PREFLIGHT = {"target_leakage", "samples_mix", "cannot_overfit", "device_mismatch"}
+ONLY_IN_TRAINING = {
+    "overfitting",
+    "train_mode_in_eval",
+    "zero_grad_missing",
+    "gradients_discarded",
+    "not_updating",
+    "scheduler_misconfigured",
+    "updates_lost",
+    "no_better_than_baseline",
+    "replica_drift",
+}
+
+
+def nothing(model: nn.Module) -> None:
+    """In place of a call that the program does not make."""
+
+
+@dataclass(frozen=True)
+class Program:
+    data: Callable[[], Data]
+    model: Callable[[], nn.Module]
+    optimizer: Callable[[nn.Module], Optimizer]
+    lossfunc: Callable[[Tensor, Tensor], Tensor]
+    steps: int = 200
+    batch_size: int = 64
+    shuffle: bool = True
+    schedule: Callable[[Optimizer], Any] | None = None
+    step: Callable[..., None] = step_bodies.ordinary
+    loss_scale: float | None = None
+    replicas: int = 1
+
+    after_optimizer: Callable[[Any], object] = nothing
+    before_training: Callable[[Any], object] = nn.Module.train  # and after each evaluation
+    before_evaluation: Callable[[Any], object] = nn.Module.eval
+    evaluations: int = 10
+    phases: tuple[str, ...] = ("validation",)
+
+    name: str = ""
+    fault: str | None = None
+    cases: tuple[str, ...] = ()  # of a healthy program: what might be mistaken for a fault
+    arises_in_the_loop: bool = False  # so that no preflight could see this form of the fault
+    origin: "Program | None" = None  # of a faulty program: the sound one that it departs from
+
+    @property
+    def suits_training(self) -> bool:
+        return self.fault not in ONLY_IN_PREFLIGHT
+
+    @property
+    def suits_preflight(self) -> bool:
+        return not (self.fault in ONLY_IN_TRAINING or self.arises_in_the_loop or self.replicas > 1)
+
+    def but(self, **changes: Any) -> "Program":
+        return replace(self, **changes)
+
+
+def faulty(name: str, base: Program, **changes: Any) -> Program:
+    """`name` is the fault's code, a dot, and its form."""
+    return base.but(name=name, fault=name.partition(".")[0], origin=base, **changes)
+
+
+def healthy(name: str, base: Program, *cases: str, **changes: Any) -> Program:
+    return base.but(name=f"healthy.{name}", cases=cases, **changes)
+
+
+def _optimizer(kind: Callable[..., Optimizer]) -> Callable[..., Callable[[nn.Module], Optimizer]]:
+    def recipe(lr: float, **options: Any) -> Callable[[nn.Module], Optimizer]:
+        return lambda model: kind([p for p in model.parameters() if p.requires_grad], lr, **options)
+
+    return recipe
+
+
+sgd, adam, adamw, rmsprop = map(
+    _optimizer, (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+)

@@ -1,0 +1,91 @@
+"""The body of the training loop, as people write it and as they get it wrong."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from benchmarks.corpus.run import Run
+
+MICRO_BATCHES = 3
+
+
+def ordinary(run: "Run") -> None:
+    run.optimizer.zero_grad()
+    run.backward(run.next_loss())
+    run.optimizer.step()
+
+
+def clearing_last(run: "Run") -> None:
+    run.backward(run.next_loss())
+    run.optimizer.step()
+    run.model.zero_grad(set_to_none=False)
+
+
+def clipped(run: "Run") -> None:
+    loss = run.next_loss()
+    run.optimizer.zero_grad()
+    run.backward(loss)
+    nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+    run.optimizer.step()
+
+
+def accumulating(run: "Run") -> None:
+    for index in range(MICRO_BATCHES):
+        run.backward(run.next_loss() / MICRO_BATCHES, last=index == MICRO_BATCHES - 1)
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def mixed_precision(run: "Run") -> None:
+    assert run.scaler is not None
+    run.optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = run.next_loss()
+    run.backward(run.scaler.scale(loss))
+    run.scaler.step(run.optimizer)
+    run.scaler.update()
+
+
+def never_clearing(run: "Run") -> None:
+    run.backward(run.next_loss())
+    run.optimizer.step()
+
+
+def clearing_once_an_epoch(run: "Run") -> None:
+    if run.step % len(run.train_loader) == 0:
+        run.optimizer.zero_grad()
+    never_clearing(run)
+
+
+def clearing_before_the_step(run: "Run") -> None:
+    run.backward(run.next_loss())
+    run.optimizer.zero_grad()
+    run.optimizer.step()
+
+
+def clearing_each_micro_batch(run: "Run") -> None:
+    for index in range(MICRO_BATCHES):
+        run.optimizer.zero_grad()
+        run.backward(run.next_loss() / MICRO_BATCHES, last=index == MICRO_BATCHES - 1)
+    run.optimizer.step()
+
+
+def never_stepping(run: "Run") -> None:
+    run.optimizer.zero_grad()
+    run.backward(run.next_loss())
+
+
+def around_the_wrapper(run: "Run") -> None:
+    run.optimizer.zero_grad()
+    run.backward(run.next_loss(run.model.module))
+    run.optimizer.step()
+
+
+def clipped_on_the_first_rank(run: "Run") -> None:
+    run.optimizer.zero_grad()
+    run.backward(run.next_loss())
+    if run.rank == 0:
+        nn.utils.clip_grad_norm_(run.model.parameters(), 0.5)
+    run.optimizer.step()
