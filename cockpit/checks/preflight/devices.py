@@ -1,0 +1,89 @@
+"""The model, its own tensors and the batches must meet on one device."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.capture.trees import tensors_in
+from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.subject import Subject
+from cockpit.diagnosis.finding import Finding
+from cockpit.errors import Skip
+
+
+def check_devices(
+    model: nn.Module, lossfunc: Callable[..., Any] | None, train_loader: Iterable[Any]
+) -> Result:
+    """Look for tensors on devices that keep the model from running.
+
+    Batches on the CPU pass, since a training loop moves them. So does a model that is spread over
+    devices and runs. The arguments are those of `preflight`.
+    """
+    subject = Subject(model, lossfunc, train_loader)
+    return attempt(Result("devices"), partial(devices, subject), subject)
+
+
+def devices(subject: Subject, result: Result) -> None:
+    batch = {tensor.device for tensor in tensors_in(subject.train.first)}
+    places = {name: tensor.device for name, tensor in _own_tensors(subject.model, "")}
+    if isinstance(subject.lossfunc, nn.Module):
+        places |= {name: t.device for name, t in _own_tensors(subject.lossfunc, "lossfunc")}
+    result.values = {"model": _listed(places.values()), "batch": _listed(batch)}
+    result.summary = "the model is on {model}, and the batches are on {batch}".format(
+        **result.values
+    )
+    if len({*places.values(), *batch}) == 1:
+        if torch.device("meta") in batch:
+            raise Skip("everything is on the meta device, which holds no values")
+        return
+    weights = [weight.device for weight in subject.model.parameters()]
+    # Some operations take a tensor without values and return garbage. Offloading is on purpose.
+    is_offloaded = any(hasattr(module, "_hf_hook") for module in subject.model.modules())
+    is_empty = torch.device("meta") in (*batch, *([] if is_offloaded else weights))
+    if not (is_empty or "device" in subject.failure or "should be the same" in subject.failure):
+        return
+    usual = Counter(weights or places.values()).most_common(1)[0][0]
+    home = next(iter(batch)) if usual.type == "meta" else usual
+    strays = [name for name, device in places.items() if device != home]
+    is_part = 0 < len(strays) < len(places)
+    message = (
+        f"The model is on {result.values['model']}, and the batch on {result.values['batch']}."
+    )
+    if is_part:
+        message = f"{strays[0]} is on {places[strays[0]]}, and the rest of the model on {home}."
+    elif not is_empty:
+        message += f" With the batch moved to the model, {subject.failure}"
+    result.findings.append(
+        Finding(
+            "device_mismatch",
+            "error",
+            where=strays[0] if is_part else None,
+            message=message,
+            evidence=dict(result.values),
+            fix="Move the model, the loss and each batch with .to(device). Only parameters, buffers "
+            "and registered layers move with a model. One on meta needs .to_empty() and weights.",
+        )
+    )
+
+
+def _own_tensors(root: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and buffers, and what `.to(device)` misses: attributes, and layers in lists."""
+    yield from root.named_parameters(prefix)
+    yield from root.named_buffers(prefix)
+    registered = set(root.modules())
+    for path, module in root.named_modules(prefix=prefix):
+        for name, value in vars(module).items():
+            full = f"{path}.{name}".lstrip(".")
+            if isinstance(value, Tensor) and value.ndim:
+                yield full, value
+            for index, item in enumerate(value if isinstance(value, (list, tuple)) else ()):
+                if isinstance(item, nn.Module) and item not in registered:
+                    yield from item.named_parameters(f"{full}.{index}")
+
+
+def _listed(places: Iterable[torch.device]) -> str:
+    return " and ".join(sorted(set(map(str, places)))) or "no device"

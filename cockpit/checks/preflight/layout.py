@@ -1,0 +1,175 @@
+"""Which parts of a batch are inputs and targets, and how the model and the loss take them."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.capture.trees import tensors_in
+
+Key = int | str
+
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_INPUT_KEYS = ("x", "input", "inputs", "image", "images", "features", "pixel_values", "input_ids")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to read a batch.
+
+    Attributes:
+        inputs: The parts that the model predicts from.
+        targets: The parts that it is scored against. None of them: its input is its target.
+        passing: Whether the model takes the parts in order, by name, or the batch in one piece.
+            "spread" unpacks the only input.
+        scoring: What the loss takes after the output.
+        unwraps: Whether the loss takes only the main tensor of the output.
+    """
+
+    inputs: tuple[Key, ...]
+    targets: tuple[Key, ...] = ()
+    passing: Literal["in order", "by name", "whole", "spread"] = "in order"
+    scoring: Literal["targets", "batch", "nothing"] = "targets"
+    unwraps: bool = False
+
+    def input_tensors(self, batch: Any) -> dict[str, Tensor]:
+        parts = _parts(batch)
+        return _named({key: parts[key] for key in self.inputs}, "input")
+
+    def target_tensors(self, batch: Any) -> dict[str, Tensor]:
+        return _named({key: _parts(batch)[key] for key in self.targets[:1]}, "target")
+
+    def predict(self, model: nn.Module, batch: Any, with_targets: bool) -> Any:
+        parts = _parts(batch)
+        keys = [
+            key for key in parts if key in self.inputs or (with_targets and key in self.targets)
+        ]
+        if self.passing == "whole":
+            return model(batch)
+        if self.passing == "by name":
+            return model(**{str(key): parts[key] for key in keys})
+        if self.passing == "spread":
+            first, *others = (parts[key] for key in keys)
+            return model(*others, **first) if isinstance(first, Mapping) else model(*first, *others)
+        return model(*(parts[key] for key in keys))
+
+    def score(self, lossfunc: Callable[..., Any] | None, output: Any, batch: Any) -> Tensor:
+        if lossfunc is None:
+            return _loss_in(output, "lossfunc is None, and the model returns no loss")
+        parts = _parts(batch)
+        targets = [parts[key] for key in self.targets or self.inputs[:1]]
+        others = {"targets": targets, "batch": [batch], "nothing": []}[self.scoring]
+        loss = lossfunc(main_tensor(output) if self.unwraps else output, *others)
+        if isinstance(loss, Tensor):
+            return loss.mean() if loss.ndim else loss
+        return _loss_in(loss, f"lossfunc returns {type(loss).__name__}, not a tensor")
+
+    def scorings(self, lossfunc: Callable[..., Any] | None) -> Iterator["Layout"]:
+        """The ways to call the loss, the likeliest first."""
+        if lossfunc is None:
+            yield self
+            return
+        least, most = _arity(lossfunc)
+        first = replace(self, targets=self.targets[: max(least - 1, 1)])
+        first = replace(first, scoring="nothing") if most == 1 else first
+        yield from (first, replace(first, unwraps=True), replace(first, scoring="batch"))
+
+
+def layouts(batch: Any, model: nn.Module | None = None) -> list[Layout]:
+    """The ways to read this batch, the likeliest first."""
+    parts = _parts(batch)
+    if isinstance(batch, Mapping) or hasattr(batch, "_fields"):
+        named = _layouts_of_names(parts, model)
+        if isinstance(batch, Mapping) or named[0].targets:
+            return named
+    keys = tuple(parts)
+    least, most = (1, math.inf) if model is None else _arity(model)
+    # In (x, y, index) and in (ids, mask, y), the model's signature says where the targets start.
+    counts = [n for n in range(max(len(keys) - 1, 1), 0, -1) if n <= most] or [1]
+    counts += [len(keys)] if 1 < len(keys) <= least else []
+    found = [Layout(keys[:count], keys[count:]) for count in counts]
+    if isinstance(parts[keys[0]], (Mapping, list, tuple)):
+        found.append(Layout(keys[:1], keys[1:], "spread"))
+    if len(keys) > 1:
+        found.append(Layout(keys[:-1], keys[-1:], "whole"))
+    return found
+
+
+def main_tensor(output: Any) -> Tensor:
+    """The logits, or else the first tensor that is no scalar."""
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    )
+    tensors = tensors_in(output if logits is None else logits)
+    if not tensors:
+        raise TypeError(f"the model returns {type(output).__name__}, with no tensor in it")
+    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
+
+
+def _layouts_of_names(parts: dict[Any, Any], model: nn.Module | None) -> list[Layout]:
+    filled = [key for key, value in parts.items() if tensors_in(value)]
+    targets = tuple(key for key in _TARGET_KEYS if key in filled)[:1]
+    accepted = {} if model is None else _signature(model)
+    if not targets and len(filled) == 2 and not ("mask" in str(filled[1]) or filled[1] in accepted):
+        targets = (filled[1],)
+    inputs = tuple(key for key in filled if key not in targets)
+    found = []
+    if model is not None:
+        if named := tuple(key for key in parts if key in accepted and key not in targets):
+            found.append(Layout(named, targets, "by name"))
+        if any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+            found.append(Layout(inputs, targets, "by name"))
+    usual = tuple(key for key in _INPUT_KEYS if key in inputs)[:1]
+    found += [Layout(inputs, targets, "whole"), Layout(inputs, targets)]
+    return found + ([Layout(usual, targets)] if usual and usual != inputs else [])
+
+
+def _parts(batch: Any) -> dict[Any, Any]:
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, (list, tuple)):
+        return dict(zip(getattr(batch, "_fields", range(len(batch))), batch, strict=True))
+    return {0: batch}
+
+
+def _named(parts: Mapping[Key, Any], role: str) -> dict[str, Tensor]:
+    found = {}
+    for key, value in parts.items():
+        name = key if isinstance(key, str) else role if len(parts) == 1 else f"{role} {key}"
+        if isinstance(value, Mapping):
+            found |= _named(value, name)
+            continue
+        tensors = [t for t in tensors_in(value) if t.layout == torch.strided and not t.is_nested]
+        found |= {name if len(tensors) == 1 else f"{name}.{i}": t for i, t in enumerate(tensors)}
+    return found
+
+
+def _loss_in(output: Any, complaint: str) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor):
+        return loss.mean()
+    scalars = [tensor for tensor in tensors_in(output) if tensor.numel() == 1]
+    if not scalars:
+        raise TypeError(complaint)
+    # Detection models return a dict of terms to add up.
+    is_terms = isinstance(output, Mapping) and all("loss" in str(key) for key in output)
+    return torch.stack([s.sum() for s in scalars]).sum() if is_terms else scalars[0].sum()
+
+
+def _signature(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(getattr(function, "forward", function)).parameters
+    except (TypeError, ValueError):
+        return {"args": inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)}
+
+
+def _arity(function: Any) -> tuple[int, float]:
+    """The least and the most positional arguments."""
+    parameters = _signature(function).values()
+    positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    is_open = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    return sum(p.default is p.empty for p in positional), math.inf if is_open else len(positional)

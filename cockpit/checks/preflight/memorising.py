@@ -1,0 +1,198 @@
+"""A model that cannot learn a few examples by heart has a bug, whatever the hyperparameters."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from cockpit.capture.randomness import randomness_kept
+from cockpit.capture.trees import map_tensors
+from cockpit.checks.preflight.loss_terms import Term, loss_and_term
+from cockpit.checks.preflight.result import Result, attempt, counted, number
+from cockpit.checks.preflight.sample import rows_first
+from cockpit.checks.preflight.subject import Subject, Trial
+from cockpit.checks.preflight.twin import leaves_of
+from cockpit.diagnosis.finding import Finding
+from cockpit.errors import Skip
+
+_RATES = (3e-3, 3e-2, 3e-4)
+_STEPS = 200
+_MOST_ROWS, _FEW_ROWS = 16, 2
+# Shares of the way from a constant prediction's loss down to a perfect one's that are left.
+_MEMORISED, _STUCK = 0.1, 0.4
+
+
+def check_memorising(
+    model: nn.Module,
+    lossfunc: Callable[..., Any] | None,
+    train_loader: Iterable[Any],
+    *,
+    max_seconds: float | None = 120,
+) -> Result:
+    """Train a copy on up to 16 examples, with Adam at three rates and without dropout.
+
+    The arguments are those of `preflight`.
+
+    Returns:
+        A result whose `values` hold `rows`, `initial_loss` and `final_loss`.
+    """
+    subject = Subject(model, lossfunc, train_loader, max_seconds=max_seconds)
+    return attempt(Result("memorising"), partial(memorising, subject, 1.0), subject)
+
+
+def memorising(subject: Subject, time_share: float, result: Result) -> None:
+    is_late = subject.timer(time_share)
+    batch, rows, is_small = _small_batch(subject)
+    with subject.trial() as trial:
+        start, term = loss_and_term(subject, _without_dropout(trial), batch)
+    if not math.isfinite(start):
+        raise Skip("the loss is not finite")
+    is_known = term is not None and term.is_whole
+    floor, top = 0.0, start
+    if term is not None and term.is_whole:
+        floor, top = term.perfect(), term.constant([term])
+        if not top - floor > 1e-6 * abs(top):
+            raise Skip("all the examples of the batch have the same target")
+    goal = floor + _MEMORISED * (top - floor) if top > 0 else -math.inf
+    lowest = start
+    for rate in _RATES:
+        if lowest > goal:
+            lowest = min(lowest, _lowest_loss(subject, batch, rate, goal, is_late))
+    result.values = {"rows": rows, "initial_loss": start, "final_loss": lowest}
+    result.summary = f"on {counted(rows, 'example')} the loss goes from {number(start)} to "
+    result.summary += number(lowest)
+    if lowest <= goal:
+        return
+    if is_late():
+        raise Skip(f"{result.summary}, and max_seconds ended the attempt")
+    has_moved = start - lowest > 0.01 * abs(start)
+    if not is_known and has_moved:
+        raise Skip(f"{result.summary}, and the lowest value that it can take is not known")
+    is_stuck = not is_known or (is_small and lowest > floor + _STUCK * (top - floor))
+    result.findings.append(_finding(result, is_stuck, (floor, top) if is_known else None))
+
+
+def _lowest_loss(
+    subject: Subject, batch: Any, rate: float, goal: float, is_late: Callable[[], bool]
+) -> float:
+    lowest = math.inf
+    with subject.trial() as trial:
+        _without_dropout(trial)
+        optimizer = None
+        for _ in range(_STEPS):
+            torch.clear_autocast_cache()
+            try:
+                # With the same noise at every step, a VAE or a denoiser has one task to learn.
+                with randomness_kept([subject.device] if subject.device else []):
+                    loss = trial.loss(batch)
+            except (RuntimeError, ValueError):
+                if optimizer is None:
+                    raise
+                break  # It has diverged.
+            if not math.isfinite(value := loss.item()):
+                break
+            lowest = min(lowest, value)
+            if lowest <= goal or is_late() or not loss.requires_grad:
+                break
+            if optimizer is None:
+                if not (weights := leaves_of(loss)):
+                    break
+                optimizer = _Adam(weights, rate)
+            loss.backward()
+            optimizer.step()
+    return lowest
+
+
+class _Adam:
+    """Adam on float32 copies, since in half precision it divides by zero or rounds steps away."""
+
+    def __init__(self, weights: list[Tensor], rate: float) -> None:
+        self._weights = weights
+        self._exact = [w.detach().float() if w.element_size() < 4 else w.detach() for w in weights]
+        self._adam = torch.optim.Adam(self._exact, rate, betas=(0.9, 0.99), foreach=True)
+
+    def step(self) -> None:
+        for weight, exact in zip(self._weights, self._exact, strict=True):
+            exact.grad = None if weight.grad is None else weight.grad.to_dense().to(exact.dtype)
+            weight.grad = None
+        self._adam.step()
+        for weight, exact in zip(self._weights, self._exact, strict=True):
+            if weight.dtype != exact.dtype:
+                weight.detach().copy_(exact)
+
+
+def _without_dropout(trial: Trial) -> Trial:
+    for module in trial.model.modules():
+        if isinstance(module, (_DropoutNd, nn.MultiheadAttention)) and getattr(module, "p", 0) < 1:
+            module.eval()
+    return trial
+
+
+def _small_batch(subject: Subject) -> tuple[Any, int, bool]:
+    """A batch, its rows, and whether they are few enough for any sound model of this size."""
+    batches, axis = subject.usable_batches[:8], subject.train.batch_axis(subject.layout)
+    with subject.trial() as trial:
+        measured = [loss_and_term(subject, trial, batch) for batch in batches[:1]]
+        weights = sum(leaf.numel() for leaf in leaves_of(trial.loss(batches[0])))
+    batch, term = batches[0], measured[0][1]
+    inputs = [rows_first(t, axis) for t in subject.layout.input_tensors(batch).values() if t.ndim]
+    size = len(inputs[0]) if inputs else 1
+    rows = _rows_within_capacity(term, inputs, weights)
+    if size <= rows:
+        return batch, size, True
+    chosen = torch.linspace(0, size - 1, rows).round().long()
+    if term is not None and term.target.shape[:1] == (size,):
+        differing = (term.target != term.target[0]).reshape(size, -1).any(1).nonzero().cpu()
+        if len(differing) and not torch.isin(differing, chosen).any():
+            chosen[-1] = differing[0, 0]
+
+    def cut(tensor: Tensor) -> Tensor:
+        dim = (axis or 0) if tensor.ndim > 1 else 0
+        has_rows = tensor.ndim and tensor.shape[dim] == size
+        return tensor.index_select(dim, chosen.to(tensor.device)) if has_rows else tensor
+
+    if any(len(tensor) != size for tensor in inputs):  # Such as the edges of a graph.
+        return batch, size, False
+    small = map_tensors(batch, cut)
+    try:
+        with subject.trial() as trial:
+            trial.loss(small)
+    except Exception:
+        return batch, size, False
+    return small, rows, True
+
+
+def _rows_within_capacity(term: Term | None, inputs: list[Tensor], weights: int) -> int:
+    """A line fits two points, and a bottleneck of width one reconstructs two images."""
+    if term is None or not inputs:
+        return _MOST_ROWS
+    size = len(inputs[0])
+    outputs = max(term.shape.numel() // size, 1)
+    if term.kind != "classes" and outputs > 1:
+        return _FEW_ROWS
+    features = sum(tensor.numel() // size for tensor in inputs)
+    return max(min(_MOST_ROWS, features, weights // (2 * outputs)), _FEW_ROWS)
+
+
+def _finding(result: Result, is_stuck: bool, bounds: tuple[float, float] | None) -> Finding:
+    values = result.values
+    message = (
+        f"Trained on {counted(values['rows'], 'example')} alone, at three rates, a copy gets no "
+        f"lower than a loss of {number(values['final_loss'])}."
+    )
+    if bounds is not None:
+        values |= {"perfect_loss": bounds[0], "baseline_loss": bounds[1]}
+        message += f" A constant prediction gets {number(bounds[1])}, a perfect one "
+        message += f"{number(bounds[0])}."
+    return Finding(
+        "cannot_overfit",
+        "warning" if is_stuck else "info",
+        message=message,
+        evidence=dict(values),
+        fix="Check that the output depends on the input and can reach the targets: look for a last "
+        "activation with too small a range, a reduction over the wrong axis, or a bottleneck.",
+    )

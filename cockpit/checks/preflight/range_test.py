@@ -1,0 +1,199 @@
+"""Train a fresh copy at each learning rate, and see which gets furthest."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from cockpit.arguments import whole_number
+from cockpit.checks.preflight.baseline import baseline
+from cockpit.checks.preflight.optimizers import configured_rate, is_scheduled, optimizer_for
+from cockpit.checks.preflight.rate_search import chosen_rates, next_rate
+from cockpit.checks.preflight.result import Result, attempt, number
+from cockpit.checks.preflight.sample import repeated
+from cockpit.checks.preflight.subject import Subject
+from cockpit.diagnosis.finding import Finding
+from cockpit.errors import Skip, reason_of
+
+if TYPE_CHECKING:
+    from cockpit.display.figure import PanelFigure
+
+STEPS = 40
+# A run has diverged if its late loss is this many times the untrained one, or the baseline.
+_DIVERGED = 4
+_HOPELESS = 1e6
+_LOW, _FAR_TOO_LOW = 30, 900
+
+
+@dataclass(repr=False)
+class RangeTest(Result):
+    """The outcome of the learning-rate range test.
+
+    Attributes:
+        rates: Those that were tried, in rising order. The configured one is among them.
+        losses: The mean loss over the last quarter of each run. Infinite where it diverged.
+        untrained: The loss on those same batches without training.
+        configured: The optimizer's rate. With several groups, the highest.
+        best: The rate with the lowest loss.
+        suggested: The rate one below the best.
+    """
+
+    name: str = "learning_rate"
+    rates: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    untrained: float | None = None
+    configured: float | None = None
+    best: float | None = None
+    suggested: float | None = None
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> "PanelFigure":
+        """Draw the curve, which needs no display, and save it if a .png, .pdf or .svg is named."""
+        from cockpit.checks.preflight.range_plot import plot_range_test
+
+        return plot_range_test(self, file)
+
+
+def lr_range_test(
+    model: nn.Module,
+    lossfunc: Callable[..., Any] | None,
+    train_loader: Iterable[Any],
+    optimizer: Optimizer,
+    rates: Iterable[float] | None = None,
+    *,
+    steps: int = STEPS,
+    max_grad_norm: float | None = None,
+    max_seconds: float | None = 120,
+) -> RangeTest:
+    """Train a fresh copy of the model and the optimizer at each rate, on the same batches.
+
+    The arguments that are not listed are those of `preflight`.
+
+    Args:
+        rates: The rates to try besides the configured one. By default powers of ten on both sides
+            of the best, and the steps of about three next to it.
+        steps: The length of each run.
+    """
+    chosen, steps = chosen_rates(rates), whole_number(steps, "steps", 4)
+    limits = {"max_grad_norm": max_grad_norm, "max_seconds": max_seconds}
+    subject = Subject(model, lossfunc, train_loader, optimizer, None, **limits)
+    constant = attempt(Result("baseline"), partial(baseline, subject)).values.get("baseline_loss")
+    test = partial(range_test, subject, constant, 1.0, rates=chosen, steps=steps)
+    return attempt(RangeTest(), test, subject)
+
+
+def range_test(
+    subject: Subject,
+    constant: float | None,
+    time_share: float,
+    result: RangeTest,
+    rates: list[float] | None = None,
+    steps: int = STEPS,
+) -> None:
+    """`constant` is the baseline loss, where it is known."""
+    result.configured = configured = configured_rate(subject.optimizer)
+    is_late, late = subject.timer(time_share), steps // 4
+    batches = repeated(subject.usable_batches, steps)
+    untrained = _train(subject, 0.0, batches, math.inf, is_late)
+    if untrained is None:
+        raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
+    if len(untrained) < steps:
+        raise Skip("the loss is not finite, even at a rate of zero")
+    result.untrained = start = fmean(untrained[-late:])
+    # A loss of unknown kind may be near zero by chance, or below it.
+    scale = max(abs(start), 1.0 if constant is None else constant)
+    runs: dict[float, list[float]] = {}
+    scores: dict[float, float] = {}
+    while rate := next_rate(scores, configured, start, rates):
+        if (losses := _train(subject, rate, batches, _HOPELESS * scale, is_late)) is None:
+            break
+        score = fmean(losses[-late:]) if len(losses) == steps else math.inf
+        runs[rate] = losses[-late:]
+        scores[rate] = score if score <= start + (_DIVERGED - 1) * scale else math.inf
+    result.rates = sorted(scores)
+    result.losses = [scores[rate] for rate in result.rates]
+    is_cut_short = next_rate(scores, configured, start, rates) is not None
+    if is_cut_short and len(scores) < 3:
+        raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
+    if not any(map(math.isfinite, result.losses)):
+        if rates is not None and configured in scores:
+            result.findings.append(_finding(result, "lr_too_high", "warning", "diverges"))
+        raise Skip(f"training diverges at every rate, down to {number(result.rates[0])}")
+    result.best = best = min(result.rates, key=scores.__getitem__)
+    result.suggested = result.rates[max(result.rates.index(best) - 1, 0)]
+    result.values = {"configured": configured, "best": best, "suggested": result.suggested}
+    result.summary = (
+        f"configured {number(configured)}, best {number(best)}, suggested "
+        f"{number(result.suggested)}, from {len(scores)} runs of {steps} steps"
+    ) + "; max_seconds ended the search" * is_cut_short
+    if configured in scores and configured > best:
+        result.findings += _too_high(result, runs[configured], runs[best], constant)
+    elif configured < best and not is_scheduled(subject.optimizer):
+        result.findings += _too_low(result, scores.get(configured, start), scores[best], scale)
+
+
+def _train(
+    subject: Subject, rate: float, batches: list[Any], limit: float, is_late: Callable[[], bool]
+) -> list[float] | None:
+    """The losses up to the first that is out of bounds. None if time runs out."""
+    losses: list[float] = []
+    with subject.trial() as trial:
+        optimizer = optimizer_for(trial.twin, subject.optimizer, rate)
+        for batch in batches:
+            if is_late():
+                return None
+            try:
+                loss = trial.step(optimizer, batch)
+            except Exception as error:
+                if not rate or isinstance(error, torch.OutOfMemoryError):
+                    raise Skip(f"a training step raised {reason_of(error)}") from None
+                break  # Distributions and some losses raise on the numbers of a diverged run.
+            if not (math.isfinite(loss) and loss < limit):
+                break
+            losses.append(loss)
+    return losses
+
+
+def _too_high(
+    test: RangeTest, own: list[float], best: list[float], constant: float | None
+) -> list[Finding]:
+    """Next to the best rate, 40 steps cannot tell which is better in the long run."""
+    assert test.untrained is not None
+    loss = test.losses[test.rates.index(test.configured or 0.0)]
+    if math.isinf(loss):
+        return [_finding(test, "lr_too_high", "warning", "diverges")]
+    lowest = fmean(best)
+    reference = constant if constant is not None and lowest < constant else test.untrained
+    gaps = [mine - other for mine, other in zip(own, best, strict=True)]
+    noise = stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0
+    is_clear = loss - lowest > max(0.5 * (reference - lowest), 0.1 * abs(reference), 2 * noise)
+    outcome = f"ends at a loss of {number(loss)}"
+    return [_finding(test, "lr_too_high", "warning" if is_clear else "info", outcome)]
+
+
+def _too_low(test: RangeTest, loss: float, lowest: float, scale: float) -> list[Finding]:
+    assert test.untrained is not None and test.configured is not None and test.best is not None
+    gain, possible = test.untrained - loss, test.untrained - lowest
+    if possible < 0.1 * scale or gain > 0.1 * possible or test.best < _LOW * test.configured:
+        return []
+    is_clear = gain < 0.02 * possible and test.best >= _FAR_TOO_LOW * test.configured
+    outcome = f"lowers the loss by {number(max(gain, 0.0))} from {number(test.untrained)}"
+    return [_finding(test, "lr_too_low", "warning" if is_clear else "info", outcome)]
+
+
+def _finding(test: RangeTest, code: str, severity: str, outcome: str) -> Finding:
+    assert test.configured is not None
+    message = f"A short run at the configured rate, {number(test.configured)}, {outcome}."
+    evidence = {"configured": test.configured, "untrained_loss": test.untrained}
+    fix = "Lower the learning rate."
+    if test.best is not None and test.suggested is not None:
+        message += f" The best rate, {number(test.best)}, reaches {number(min(test.losses))}."
+        evidence |= {"best": test.best, "suggested": test.suggested, "best_loss": min(test.losses)}
+        fix = f"Try a learning rate of {number(test.suggested)}."
+    return Finding(code, severity, message=message, evidence=evidence, fix=fix)

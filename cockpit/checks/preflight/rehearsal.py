@@ -1,0 +1,90 @@
+"""Train a copy for a few steps under the observers and rules that watch a real run."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from cockpit.checks.monitor import Monitor
+from cockpit.checks.preflight.optimizers import optimizer_for
+from cockpit.checks.preflight.result import Result, attempt, counted, number
+from cockpit.checks.preflight.sample import repeated
+from cockpit.checks.preflight.subject import Subject
+from cockpit.errors import Skip, reason_of
+
+_STEPS, _FEWEST_STEPS = 60, 12
+# The other codes concern the user's loop, or have a check that sees more: all rows, or all rates.
+_CODES = frozenset(
+    {
+        "bad_init",
+        "dead_units",
+        "detached_graph",
+        "double_softmax",
+        "eval_mode",
+        "inplace_modification",
+        "loss_broadcast",
+        "non_finite",
+        "not_in_optimizer",
+        "saturated_units",
+        "unshuffled_data",
+        "vanishing_gradients",
+    }
+)
+
+
+def check_training(
+    model: nn.Module,
+    lossfunc: Callable[..., Any] | None,
+    train_loader: Iterable[Any],
+    optimizer: Optimizer,
+    *,
+    max_grad_norm: float | None = None,
+    max_seconds: float | None = 120,
+) -> Result:
+    """Train a copy for 60 steps, and diagnose the model, the graph and the order of the data.
+
+    The arguments are those of `preflight`.
+    """
+    limits = {"max_grad_norm": max_grad_norm, "max_seconds": max_seconds}
+    subject = Subject(model, lossfunc, train_loader, optimizer, None, **limits)
+    return attempt(Result("training"), partial(rehearsal, subject, None, 1.0), subject)
+
+
+def rehearsal(subject: Subject, rate: float | None, time_share: float, result: Result) -> None:
+    """At `rate`, or at the optimizer's own."""
+    is_late = subject.timer(time_share)
+    losses: list[float] = []
+    failure = ""
+    with subject.trial() as trial:
+        optimizer = optimizer_for(trial.twin, subject.optimizer, rate)
+        with closing(Monitor.alone(trial.model, optimizer)) as monitor:
+            for step, batch in enumerate(_across_the_epoch(subject)):
+                try:
+                    losses.append(trial.step(optimizer, batch, partial(monitor.block, step)))
+                except Exception as error:
+                    failure = f"step {step} of training raised {reason_of(error)}"
+                if failure or is_late():
+                    break
+            found = monitor.diagnose(fold=False)
+    # The steps are those of a copy, and would mislead.
+    result.findings = [replace(finding, step=None) for finding in found if finding.code in _CODES]
+    result.values = {"losses": losses, "failure": failure}
+    if failure:
+        raise Skip(failure)
+    if len(losses) < _FEWEST_STEPS:
+        raise Skip(f"max_seconds left time for {counted(len(losses), 'step')} only")
+    at_rate = "" if rate is None else f" at a rate of {number(rate)}"
+    result.summary = f"in {len(losses)} steps{at_rate} the loss goes from {number(losses[0])} to "
+    result.summary += number(losses[-1])
+
+
+def _across_the_epoch(subject: Subject) -> list[Any]:
+    """In the loader's order, and with gaps, so that sorted data shows more than its first class."""
+    usable = set(map(id, subject.usable_batches))
+    batches = [batch for batch in subject.train.batches if id(batch) in usable]
+    stride = max(len(batches) // _FEWEST_STEPS, 1)
+    return repeated([batch for start in range(stride) for batch in batches[start::stride]], _STEPS)

@@ -1,0 +1,177 @@
+"""Read a loader once, and leave it as it was."""
+
+import random
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from cockpit.capture.module_state import replaced, without_global_hooks
+from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.checks.preflight.layout import Layout
+from cockpit.checks.preflight.reach import cannot_rewind, is_a, reachable
+from cockpit.checks.preflight.snapshot import Snapshot
+from cockpit.errors import CockpitWarning, Skip, reason_of
+
+_MOST_BYTES = 2**28
+_MOST_SECONDS = 10.0
+_MOST_BATCHES = 4096
+_WITHOUT_LENGTH = 256
+_FROM_AN_ITERATOR = 64
+
+
+@dataclass
+class Sample:
+    """The first batches of a loader.
+
+    Attributes:
+        is_complete: Whether they are all of its batches.
+        taken: Those that the loader will not yield again.
+        failure: Why reading ended early, if it did.
+    """
+
+    name: str
+    loader: Any
+    batches: list[Any] = field(default_factory=list)
+    is_complete: bool = False
+    taken: list[Any] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    failure: str = ""
+
+    @property
+    def first(self) -> Any:
+        if not self.batches:
+            raise Skip(self.failure)
+        return self.batches[0]
+
+    def mixed(self) -> list[Any]:
+        """The batches in a fixed random order, so that a few stand for all of a sorted data set."""
+        return random.Random(0).sample(self.batches, len(self.batches))
+
+    def batch_axis(self, layout: Layout) -> int | None:
+        """0, or 1 for time-first sequences. None where nothing tells the two apart."""
+        shapes = [tensor.shape for tensor in layout.input_tensors(self.first).values()]
+        shape = max(shapes, key=len, default=())
+        if len(shape) < 2 or getattr(self.loader, "collate_fn", None) is default_collate:
+            return 0
+        sizes = [getattr(self.loader, "batch_size", None)]
+        for target in layout.target_tensors(self.first).values():
+            if target.ndim == 1 or (target.ndim == 2 and target.shape != shape[:2]):
+                sizes.append(len(target))
+        return next((axis for size in sizes for axis in (0, 1) if shape[axis] == size), None)
+
+    def rows(self, layout: Layout, role: str) -> dict[str, Tensor]:
+        """Each input or each target over the batches that agree in shape, one row a sample."""
+        pick = layout.input_tensors if role == "input" else layout.target_tensors
+        axis, found = self.batch_axis(layout), dict[str, list[Tensor]]()
+        for batch in self.batches:
+            for name, tensor in pick(batch).items():
+                if tensor.ndim and not tensor.is_meta:
+                    found.setdefault(name, []).append(rows_first(tensor, axis).cpu())
+        return {name: _joined(parts) for name, parts in found.items()}
+
+
+def rows_first(tensor: Tensor, axis: int | None) -> Tensor:
+    return tensor.transpose(0, 1) if axis == 1 and tensor.ndim > 1 else tensor
+
+
+def repeated(batches: list[Any], count: int) -> list[Any]:
+    return list(islice(cycle(batches), count))
+
+
+def check_loader(loader: Any, name: str) -> None:
+    wanted = f"{name} must yield batches, as a DataLoader or a list of batches does"
+    is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    if is_dataset:
+        raise TypeError(f"{wanted}; wrap this {type(loader).__name__} in a DataLoader")
+    is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    if not is_iterable or isinstance(loader, (str, bytes, Mapping)) or hasattr(loader, "shape"):
+        raise TypeError(f"{wanted}, got {type(loader).__name__}")
+    if isinstance(loader, (list, tuple)) and all(isinstance(item, Tensor) for item in loader):
+        kinds = {(item.ndim, item.dtype) for item in loader}
+        if len(kinds) > 1 or (isinstance(loader, tuple) and len(loader) == 2):
+            raise TypeError(f"{wanted}; this looks like one batch, so pass [batch]")
+    if _length(loader) == 0:
+        raise ValueError(f"{name} has no batches")
+
+
+def read(loader: Any, name: str) -> Sample:
+    """As much of one epoch as fits the limits of time and memory."""
+    sample = Sample(name, loader)
+    is_one_shot = cannot_rewind(loader)
+    with ExitStack() as stack:
+        objects = [] if is_one_shot else reachable([loader])
+        for inner in objects:
+            if is_a(inner, DataLoader) and inner._iterator is not None:
+                # Persistent workers would be reset, in the middle of the user's epoch perhaps.
+                stack.enter_context(replaced(inner, "_iterator", None))
+                objects = reachable([loader])
+        stack.enter_context(Snapshot(objects).restored_afterwards())
+        stack.enter_context(without_global_hooks())
+        stack.enter_context(torch.inference_mode(False))
+        held = [value for value in objects if cannot_rewind(value)]
+        most = _FROM_AN_ITERATOR if is_one_shot or held else _WITHOUT_LENGTH
+        try:
+            _fill(sample, most if _length(loader) is None else _MOST_BATCHES, is_one_shot)
+        except Exception as error:
+            sample.failure = f"batch {len(sample.batches)} of {name} raised {reason_of(error)}"
+        still_held = {id(value) for value in reachable([loader])} if held else set()
+    if sample.is_complete and not sample.batches:
+        raise ValueError(f"{name} has no batches" + "; is it used up?" * is_one_shot)
+    if sample.batches and not tensors_in(sample.first):
+        sample.failure = f"the batches of {name} hold no tensors"
+        sample.batches = []
+    if is_one_shot:
+        _say(
+            sample,
+            f"{name} is an iterator, and has lost {len(sample.taken)} batches. They are "
+            f"in the result's taken[{name!r}]: chain them in front, or pass a DataLoader",
+        )
+    elif any(id(value) in still_held for value in held):
+        _say(
+            sample,
+            f"{name} draws on an iterator that cannot be rewound, and may have lost "
+            f"{len(sample.batches)} batches. Build it anew before training",
+        )
+    return sample
+
+
+def _fill(sample: Sample, most: int, is_one_shot: bool) -> None:
+    size, deadline = 0, None
+    for batch in sample.loader:
+        if is_one_shot:
+            sample.taken.append(batch)
+        # A loader may reuse its buffers.
+        sample.batches.append(map_tensors(batch, lambda tensor: tensor.detach().clone()))
+        size += sum(t.numel() * t.element_size() for t in tensors_in(batch))
+        deadline = deadline or time.monotonic() + _MOST_SECONDS  # Workers take time to start.
+        if len(sample.batches) >= most or size > _MOST_BYTES or time.monotonic() > deadline:
+            sample.is_complete = len(sample.batches) == _length(sample.loader)
+            return
+    sample.is_complete = True
+
+
+def _say(sample: Sample, note: str) -> None:
+    sample.notes.append(f"{note}.")
+    warnings.warn(sample.notes[-1], CockpitWarning, stacklevel=4)
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Batches that are padded to different lengths are cut to the shortest."""
+    parts = [part for part in parts if part.ndim == parts[0].ndim]
+    shortest = [min(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    return torch.cat([part[(slice(None), *map(slice, shortest))] for part in parts])

@@ -1,0 +1,183 @@
+"""The mean and the spread of each input and each target."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.checks.preflight.columns import (
+    WIDEST_TABLE,
+    as_columns,
+    checked_names,
+    column_names,
+    named_input,
+)
+from cockpit.checks.preflight.rescaling import model_rescales, target_is_harmless
+from cockpit.checks.preflight.result import Result, attempt, counted, number
+from cockpit.checks.preflight.subject import ABSENT, Subject
+from cockpit.diagnosis.finding import Finding
+from cockpit.errors import Skip
+
+_MOST_VALUES = 2**22
+# A root mean square above the first is far off, and so is a spread below the second.
+_LARGE, _SMALL = 20.0, 0.01
+_MOST_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    mean: float
+    std: float
+    low: float
+    high: float
+
+    @property
+    def is_standard(self) -> bool:
+        return abs(self.mean) < 0.1 and 0.5 < self.std < 2
+
+    @property
+    def is_large(self) -> bool:
+        return math.hypot(self.mean, self.std) > _LARGE
+
+    @property
+    def is_small(self) -> bool:
+        """Sparse features have a small spread too, but their values are not small."""
+        return 0 < self.std < _SMALL and self.high - self.low < 10 * _SMALL
+
+    def __str__(self) -> str:
+        return (
+            f"mean {number(self.mean)} and standard deviation {number(self.std)}, "
+            f"from {number(self.low)} to {number(self.high)}"
+        )
+
+
+def check_scaling(
+    train_loader: Iterable[Any],
+    feature_names: Sequence[str] | None = None,
+    *,
+    model: nn.Module | None = None,
+    lossfunc: Callable[..., Any] | None = None,
+) -> Result:
+    """Report each column outside |mean| < 0.1 and 0.5 < std < 2, and warn if it is far off.
+
+    Pixels in 0..1, token ids and columns of zeros and ones are left alone. With `model`, so is an
+    input that the model scales itself. The arguments are those of `preflight`.
+    """
+    names = checked_names(feature_names)
+    subject = Subject(ABSENT if model is None else model, lossfunc, train_loader)
+    check_feature_names(subject, names)
+    return attempt(Result("scaling"), partial(scaling, subject, names), subject)
+
+
+def check_feature_names(subject: Subject, names: list[str] | None) -> None:
+    if names is not None and subject.train.batches:
+        named_input(subject.layout.input_tensors(subject.train.first), names)
+
+
+def scaling(subject: Subject, names: list[str] | None, result: Result) -> None:
+    inputs, targets = (subject.train.rows(subject.layout, role) for role in ("input", "target"))
+    if not inputs:
+        raise Skip("the inputs hold no values")
+    named = named_input(inputs, names)
+    for key, values in inputs.items():
+        # Bytes are pixels. Other integers are ids, unless they are named as features.
+        is_pixels = values.dtype == torch.uint8 and values.ndim > 2
+        if values.is_floating_point() or is_pixels:
+            axis, own = (named[1], names) if named and named[0] == key else (None, None)
+            excuse = partial(model_rescales, subject, key, _is_far)
+            result.findings += _findings("input_scale", key, values, axis, own, excuse)
+    for key, values in targets.items():
+        if values.is_floating_point():
+            excuse = partial(target_is_harmless, subject, values)
+            result.findings += _findings("target_scale", key, values, None, None, excuse)
+    result.findings.sort(key=lambda finding: finding.severity == "info")
+    rows = result.values["rows"] = len(next(iter(inputs.values())))
+    remarks = counted(len(result.findings), "remark") if result.findings else "nothing off scale"
+    result.summary = f"{remarks} in {counted(rows, 'example')}"
+
+
+def _findings(
+    code: str,
+    key: str,
+    values: Tensor,
+    axis: int | None,
+    names: list[str] | None,
+    excuse: Callable[[Callable[[Tensor], Tensor]], str],
+) -> list[Finding]:
+    values = values[:: max(values.numel() // _MOST_VALUES, 1)].double()
+    (whole,) = _measured(values.reshape(-1, 1), [key]) or [None]
+    if whole is None:
+        return []
+    is_table = names is not None or (values.ndim <= 2 and values.shape[1:].numel() <= WIDEST_TABLE)
+    is_unit = whole.low >= 0 and whole.high <= 1 and not whole.is_small
+    is_shares = values.ndim == 2 and bool(((values.sum(1) - 1).abs() < 1e-3).all())
+    if is_unit and (not is_table or is_shares):
+        return []
+    if axis is None:
+        is_sequence = values.ndim == 3 and values.shape[2] <= _MOST_CHANNELS
+        has_channels = values.ndim > 2 and values.shape[1] <= _MOST_CHANNELS
+        axis = 0 if values.ndim <= 2 else 2 if is_sequence else 1 if has_channels else None
+    table = values.reshape(-1, 1) if axis is None else as_columns(values, axis)
+    labels = names or column_names(key, table.shape[1])
+    columns = _measured(table, labels)
+    # The corners of an image hardly vary, which is no fault.
+    far = [c for c in columns if c.is_large or (c.is_small and (is_table or whole.is_small))]
+    off = [column for column in columns if not column.is_standard and column not in far]
+    reason = excuse(partial(_shuffled, axis, [labels.index(c.name) for c in far])) if far else ""
+    severity = "info" if reason else "warning"
+    if is_table:
+        far.sort(key=lambda column: -abs(math.log(math.hypot(column.mean, column.std))))
+        found = [_finding(code, severity, column, "far", reason) for column in far]
+        return found + [_finding(code, "info", column, "near") for column in off]
+    if len(far) == 1 or (far and len(far) < len(columns) / 10):
+        return [_finding(code, severity, column, "far", reason) for column in far[:WIDEST_TABLE]]
+    if far:
+        return [_finding(code, severity, whole, "far", reason)]
+    return [] if whole.is_standard else [_finding(code, "info", whole, "near")]
+
+
+def _measured(table: Tensor, names: list[str]) -> list[_Column]:
+    """Missing values are left out, and so are columns of nothing but zeros and ones."""
+    known = table.isfinite()
+    count = known.sum(0)
+    mean = table.where(known, 0).sum(0) / count
+    std = ((table - mean).where(known, 0).square().sum(0) / (count - 1).clamp_min(1)).sqrt()
+    low, high = table.where(known, math.inf).amin(0), table.where(known, -math.inf).amax(0)
+    std = std.where(low < high, 0)
+    is_flag = ((table == 0) | (table == 1) | ~known).all(0).tolist()
+    numbers = torch.stack([mean, std, low, high], 1).tolist()
+    rows = zip(names, numbers, is_flag, strict=True)
+    return [_Column(name, *row) for name, row, skip in rows if not skip]
+
+
+def _is_far(values: Tensor) -> bool:
+    return any(c.is_large or c.is_small for c in _measured(values.double().reshape(-1, 1), [""]))
+
+
+def _shuffled(axis: int | None, columns: list[int], tensor: Tensor) -> Tensor:
+    """With the values of these columns moved to other rows."""
+    if axis is None:
+        return tensor.roll(1, 0)
+    chosen = torch.zeros(tensor.shape[axis] if axis else tensor[0].numel(), dtype=torch.bool)
+    chosen[columns] = True
+    shape = (-1, *[1] * (tensor.ndim - 1 - axis)) if axis else tensor.shape[1:]
+    return torch.where(chosen.view(shape).to(tensor.device), tensor.roll(1, 0), tensor)
+
+
+def _finding(code: str, severity: str, column: _Column, distance: str, reason: str = "") -> Finding:
+    message = f"It has {column}."
+    fix = "Subtract the training set's mean and divide by its standard deviation."
+    if distance == "far" and not reason:
+        message += f" That is far too {'large' if column.is_large else 'small'}."
+        if column.low >= 0 and 200 < column.high <= 255 and column.high.is_integer():
+            fix += " Pixels in 0..255 can be divided by 255."
+        elif column.low >= 0 and 0.003 < column.high < 0.004:
+            fix = f"Were pixels divided by 255 twice? {fix}"
+    evidence = {"mean": column.mean, "std": column.std, "min": column.low, "max": column.high}
+    message = f"{message} {reason}".strip()
+    return Finding(code, severity, None, column.name, message, evidence, "" if reason else fix)

@@ -1,0 +1,204 @@
+"""A feature that alone explains the target was probably computed from it."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cockpit.checks.preflight.columns import as_columns, checked_names, column_names, named_input
+from cockpit.checks.preflight.frames import as_numbers, is_frame
+from cockpit.checks.preflight.result import Result, attempt, counted
+from cockpit.checks.preflight.scaling import check_feature_names
+from cockpit.checks.preflight.subject import ABSENT, Subject
+from cockpit.diagnosis.finding import Finding
+from cockpit.errors import Skip
+
+_LEAK = 0.95
+_FEWEST_ROWS, _MOST_ROWS = 10, 20_000
+_MOST_FEATURES, _MOST_TARGETS, _MOST_LEVELS = 4096, 64, 100
+_MOST_VALUES = 2**22
+_NARROW = 256
+_NO_CHOICE = "It is the only feature, so that may be the task."
+_HISTORY = "The input looks like a series, whose last values often do predict the next."
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Features of shape (rows, columns) and targets of shape (rows, outputs), both in float64."""
+
+    names: list[str]
+    features: Tensor
+    targets: Tensor
+    categorical: list[bool]
+    has_classes: bool
+    excuse: str = ""
+
+
+def check_target_leakage(
+    data: Any, target: Hashable | Any = None, feature_names: Sequence[str] | None = None
+) -> Result:
+    """Warn of each feature whose squared correlation with the target is above 0.95.
+
+    Categories have no order, so for them it is the share of the target's variance that their
+    means explain.
+
+    Args:
+        data: A loader, as for `preflight`, or a pandas DataFrame.
+        target: With a DataFrame, the name of the target's column, or its values row by row.
+        feature_names: With a loader, the names of the input's columns. With a DataFrame, the
+            columns to look at.
+
+    Returns:
+        A result whose `values["explained"]` holds each feature's share.
+    """
+    names, result = checked_names(feature_names), Result("target_leakage")
+    if is_frame(data):
+        return attempt(result, partial(_judge, [_table_of_frame(data, target, names)]))
+    if target is not None:
+        raise TypeError("target is for a DataFrame; a loader's batches hold their targets")
+    subject = Subject(ABSENT, None, data)
+    check_feature_names(subject, names)
+    return attempt(result, partial(target_leakage, subject, names), subject)
+
+
+def target_leakage(subject: Subject, names: list[str] | None, result: Result) -> None:
+    inputs = subject.train.rows(subject.layout, "input")
+    target = next(iter(subject.train.rows(subject.layout, "target").values()), None)
+    if target is None:
+        raise Skip("the batches hold no target")
+    named, tables = named_input(inputs, names), []
+    for key, values in inputs.items():
+        own = names if named and named[0] == key else None
+        if table := _table_of_tensors(key, values, target, own, len(inputs) == 1):
+            tables.append(table)
+    if not tables:
+        raise Skip("the inputs are no table with one target for each row")
+    _judge(tables, result)
+
+
+def _table_of_tensors(
+    key: str, values: Tensor, target: Tensor, names: list[str] | None, is_alone: bool
+) -> _Table | None:
+    if len(values) != len(target) or values.shape == target.shape != (len(target), 1):
+        return None
+    is_series = values.ndim == 3
+    if is_series and target.shape[:2] == values.shape[:2] and target.shape[1] > 1:
+        values, target = values.flatten(0, 1), target.flatten(0, 1)
+    steps = values.shape[1] if names and values.ndim == 3 and values.shape[2] == len(names) else 0
+    features, targets = as_columns(values, 0), as_columns(target, 0)
+    if features.shape[1] > _MOST_FEATURES or targets.shape[1] > _MOST_TARGETS:
+        return None
+    stride = 1 + max(len(features) // _MOST_ROWS, features.numel() // _MOST_VALUES)
+    features, targets = features[::stride].double(), targets[::stride].double()
+    if names and steps:
+        names = [f"{name}[{step}]" for step in range(steps) for name in names]
+    excuse = _HISTORY if is_series or (names is None and _is_window(features)) else ""
+    excuse = _NO_CHOICE if is_alone and features.shape[1] == 1 else excuse
+    if names is None or len(names) != features.shape[1]:
+        names = column_names(key, features.shape[1])
+    has_classes = not target.is_floating_point() and targets.shape[1] == 1
+    return _Table(names, features, targets, [False] * len(names), has_classes, excuse)
+
+
+def _table_of_frame(frame: Any, target: Any, names: list[str] | None) -> _Table:
+    columns = [(str(name), frame.iloc[:, index]) for index, name in enumerate(frame.columns)]
+    known = ", ".join(name for name, _ in columns[:30])
+    if not hasattr(target, "shape") and not isinstance(target, list):
+        if target not in frame.columns:
+            raise ValueError(f"target must name one of the columns {known}; got {target!r}")
+        target = frame[target]
+    series = sys.modules["pandas"].Series(target.tolist() if torch.is_tensor(target) else target)
+    if len(series) != len(frame):
+        raise ValueError(f"target has {len(series)} rows, and the DataFrame {len(frame)}")
+    if unknown := set(names or ()) - {name for name, _ in columns}:
+        raise ValueError(f"no column is called {min(unknown)!r}; the columns are {known}")
+    own = None if series.name is None else str(series.name)
+    columns = [(n, c) for n, c in columns if n != own and (names is None or n in names)]
+    if not columns:
+        raise ValueError("the DataFrame has no column but the target")
+    numbers, categorical = zip(*(as_numbers(column) for _, column in columns), strict=True)
+    targets, has_classes = as_numbers(series)
+    features = torch.stack(numbers, 1)
+    has_classes = has_classes or series.dtype.kind in "biu"
+    return _Table([n for n, _ in columns], features, targets[:, None], [*categorical], has_classes)
+
+
+def _judge(tables: list[_Table], result: Result) -> None:
+    explained: dict[str, float] = {}
+    for table in tables:
+        shares, rows = _explained(table)
+        for name, share in zip(table.names, shares, strict=True):
+            explained[name] = share
+            if share > _LEAK:
+                result.findings.append(_finding(name, share, rows, table.excuse))
+    result.findings.sort(key=lambda finding: -finding.evidence["explained"])
+    del result.findings[10:]
+    result.values = {"explained": explained}
+    best = max(explained, key=explained.__getitem__)
+    result.summary = f"of {counted(len(explained), 'feature')}, {best} explains the most of the "
+    result.summary += f"target: {explained[best]:.1%}"
+
+
+def _explained(table: _Table) -> tuple[list[float], int]:
+    is_known = table.targets.isfinite().all(1)
+    features, targets = table.features[is_known], table.targets[is_known]
+    if len(targets) < _FEWEST_ROWS:
+        raise Skip(f"{counted(len(targets), 'row')} are too few to tell")
+    # With one or two odd rows, some sparse feature matches them by chance.
+    if (targets != targets.median(0).values).any(1).sum() < 3:
+        raise Skip("the target hardly varies")
+    shares = _squared_correlations(features, targets).tolist()
+    levels, labels = targets[:, 0].unique(return_inverse=True)
+    if table.has_classes and len(levels) <= _MOST_LEVELS:
+        targets = F.one_hot(labels).double()
+    if features.shape[1] <= _NARROW or any(table.categorical):
+        for index, is_categorical in enumerate(table.categorical):
+            if is_categorical or (table.has_classes and len(levels) > 2):
+                by_level = _explained_by_levels(features[:, index], targets)
+                shares[index] = by_level if is_categorical else max(by_level, shares[index])
+    return shares, len(targets)
+
+
+def _squared_correlations(features: Tensor, targets: Tensor) -> Tensor:
+    """For each feature, on the rows where it is known, and averaged over the outputs."""
+    known = features.isfinite()
+    count = known.sum(0)[:, None]
+    x = (features - features.where(known, 0).sum(0) / count.T).where(known, 0)
+    y = targets[:, targets.std(0) > 0]
+    y, mask = y - y.mean(0), known.T.double()
+    spread = mask @ y.square() - (mask @ y).square() / count
+    squares = (x.T @ y).square() / (x.square().sum(0)[:, None] * spread)
+    is_telling = (count >= _FEWEST_ROWS) & (spread > 1e-9 * y.square().sum(0))
+    return squares.where(is_telling, 0).nan_to_num(0, 0, 0).clamp(0, 1).mean(1)
+
+
+def _explained_by_levels(feature: Tensor, targets: Tensor) -> float:
+    levels, groups = feature.nan_to_num(torch.inf).unique(return_inverse=True)
+    if len(levels) > min(_MOST_LEVELS, len(feature) / 5):  # An id explains anything.
+        return 0.0
+    centred = targets - targets.mean(0)
+    sums = centred.new_zeros(len(levels), centred.shape[1]).index_add(0, groups, centred)
+    return float((sums.square().sum(1) / groups.bincount()).sum() / centred.square().sum())
+
+
+def _is_window(features: Tensor) -> bool:
+    """Whether each column is close to the one before it, as the steps of a series are."""
+    if not 3 <= features.shape[1] <= _NARROW:
+        return False
+    return bool((torch.corrcoef(features.T).diagonal(1) > 0.8).all())
+
+
+def _finding(name: str, share: float, rows: int, excuse: str) -> Finding:
+    return Finding(
+        "target_leakage",
+        "info" if excuse else "warning",
+        where=name,
+        message=f"This feature alone explains {share:.1%} of the target. {excuse}".strip(),
+        evidence={"explained": share, "rows": rows},
+        fix="Drop it, unless it will be known at the time of a real prediction.",
+    )
