@@ -1,0 +1,104 @@
+"""One attempt at one task: its state, and the reward for each action."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cockpit.drills import rewards
+from cockpit.drills.actions import INSPECTIONS, apply_fix
+from cockpit.drills.errors import choice
+from cockpit.drills.tasks import DIAGNOSES, TASKS
+from cockpit.drills.training import train
+
+MAX_STEPS = 30
+
+
+class Episode:
+    def __init__(self, task_id: str, seed: int) -> None:
+        self.task_id, self.task = task_id, TASKS[task_id]
+        # `recipe` has every fix so far, and `trained` those that `run` has seen.
+        self.recipe, self.explanation = self.task.broken(seed)
+        self.trained = self.recipe
+        self.broken = self.run = train(self.recipe)
+        self.timeline: list[dict[str, Any]] = []
+        self.inspected: set[str] = set()
+        self.gradients_were_normal = False
+        self.fixes = 0
+        self.restart_after_fix = False
+        self.fixed_since_restart = False
+        self.diagnosis: str | None = None
+        self._subjects: set[str] = set()
+        self._credit = 0.0
+
+    @property
+    def done(self) -> bool:
+        return self.diagnosis is not None or len(self.timeline) >= MAX_STEPS
+
+    @property
+    def repaired(self) -> bool:
+        return self._credit > 0
+
+    def take(self, action: Mapping[str, Any]) -> float:
+        """A `DrillError` comes before any change of state."""
+        kind = action["action_type"]
+        if kind in INSPECTIONS:
+            reward, message = self._inspect(kind)
+        elif kind == "restart_run":
+            reward, message = self._restart()
+        elif kind == "mark_diagnosed":
+            reward, message = self._diagnose(choice(action["diagnosis"], "diagnosis", DIAGNOSES))
+        else:
+            reward, message = self._fix(action)
+        reward = round(reward, 4)
+        self.timeline.append({"action_type": kind, "reward": reward, "message": message})
+        return reward
+
+    def _inspect(self, kind: str) -> tuple[float, str]:
+        if kind in self.inspected:
+            return rewards.REPEAT, "Inspected already. It is brought up to date after each restart."
+        self.inspected.add(kind)
+        if kind == "inspect_gradients":
+            self.gradients_were_normal = self.run.gradients_are_normal
+        if self.fixes:
+            return 0.0, "Looked, but only after a fix."
+        return rewards.LOOK, "Looked before fixing."
+
+    def _fix(self, action: Mapping[str, Any]) -> tuple[float, str]:
+        fix = apply_fix(self.recipe, action)
+        blind = not self.inspected or (
+            action["action_type"] == "fix_code" and "inspect_code" not in self.inspected
+        )
+        needless = fix.subject == "gradient_clipping" and self.gradients_were_normal
+        costs = [
+            (blind, rewards.BLIND_FIX, " That was without looking."),
+            (needless, rewards.AGAINST_THE_EVIDENCE, " But the gradients were normal."),
+            (fix.subject is None, rewards.FURTHER_FIX, ""),
+            (fix.subject and self.fixes, rewards.FURTHER_FIX, " Each fix after the first costs."),
+        ]
+        if fix.subject is not None:
+            self.recipe = fix.recipe
+            self.fixes += 1
+            self.fixed_since_restart = True
+            self._subjects.add(fix.subject)
+        due = [(cost, remark) for applies, cost, remark in costs if applies]
+        return sum((cost for cost, _ in due), 0.0), fix.message + "".join(r for _, r in due)
+
+    def _restart(self) -> tuple[float, str]:
+        changed = self.recipe != self.trained
+        if changed:
+            self.run, self.trained = train(self.recipe), self.recipe
+        self.restart_after_fix, self.fixed_since_restart = self.fixes > 0, False
+        if not changed:
+            return rewards.FUTILE_RESTART, "Nothing has changed, so the run is the same."
+        repaired = self.task.is_repaired(self.broken, self.run)
+        # Only the change in credit is paid, so breaking and repairing again earns nothing.
+        before, self._credit = self._credit, repaired * rewards.repair_credit(len(self._subjects))
+        reward = self._credit - before + (0 if self._credit > before else rewards.FUTILE_RESTART)
+        verdict = "The run is repaired." if repaired else "The run is not repaired."
+        accuracies = f"{self.run.accuracy:.0%}, against {self.broken.accuracy:.0%} at first"
+        return reward, f"{verdict} Validation accuracy is {accuracies}."
+
+    def _diagnose(self, diagnosis: str) -> tuple[float, str]:
+        self.diagnosis = diagnosis
+        if diagnosis == self.task.diagnosis:
+            return rewards.RIGHT_DIAGNOSIS, f"{diagnosis} is right."
+        return rewards.WRONG_DIAGNOSIS, f"{diagnosis} is wrong: it was {self.task.diagnosis}."

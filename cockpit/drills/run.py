@@ -1,0 +1,67 @@
+"""What was measured while a recipe trained."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from cockpit.log import Log
+
+# A healthy layer of these networks has a mean gradient norm between 0.01 and 5.
+EXPLODING_NORM = 10.0
+VANISHING_SHARE = 1e-3
+
+
+@dataclass
+class Run:
+    """The lists have an entry per epoch, except those in `layer_norms`, which have one per step.
+
+    Attributes:
+        layer_norms: By layer, the norm of its weight's gradient after each backward pass.
+        modes: By module, "train" or "eval" in the last training pass.
+        carried_over: The backward passes that found gradients of an earlier one in place.
+        errors: The message of each error that the script suppressed.
+    """
+
+    log: Log = field(default_factory=Log)
+    training_loss: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+    validation_accuracy: list[float] = field(default_factory=list)
+    learning_rate: list[float] = field(default_factory=list)
+    layer_norms: dict[str, list[float]] = field(default_factory=dict)
+    modes: dict[str, str] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    carried_over: int = 0
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def accuracy(self) -> float:
+        return self.validation_accuracy[-1]
+
+    @property
+    def final_loss(self) -> float:
+        """On the validation set. NaN counts as infinite."""
+        return self.validation_loss[-1] if math.isfinite(self.validation_loss[-1]) else math.inf
+
+    def gradient_stats(self) -> list[dict[str, Any]]:
+        """From the input to the head. Mean and maximum are over the steps with a finite norm."""
+        finite = {
+            layer: [norm for norm in norms if math.isfinite(norm)] or [math.nan]
+            for layer, norms in self.layer_norms.items()
+        }
+        means = {layer: fmean(norms) for layer, norms in finite.items()}
+        vanishing = VANISHING_SHARE * min(max(means.values()), EXPLODING_NORM)
+        return [
+            {
+                "layer_name": layer,
+                "mean_norm": mean,
+                "max_norm": max(finite[layer]),
+                "is_exploding": mean > EXPLODING_NORM or finite[layer] != self.layer_norms[layer],
+                "is_vanishing": mean <= vanishing,
+            }
+            for layer, mean in means.items()
+        ]
+
+    @property
+    def gradients_are_normal(self) -> bool:
+        return not any(s["is_exploding"] or s["is_vanishing"] for s in self.gradient_stats())

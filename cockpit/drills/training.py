@@ -1,0 +1,179 @@
+"""Train a recipe under Cockpit, by taking its loop's statements one after the other."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.cockpit import Cockpit
+from cockpit.drills.data_stats import describe_data
+from cockpit.drills.loaders import Loader, make_loaders
+from cockpit.drills.loop import HEADERS, Loop, Statement
+from cockpit.drills.network import block_of, build_model
+from cockpit.drills.recipe import EPOCHS, OPTIMIZERS, Recipe
+from cockpit.drills.run import Run
+from cockpit.drills.turns import Turns
+from cockpit.quantities import Alpha, Distance, GradNorm, Loss, UpdateRatio
+
+_TRACK_INTERVAL = 5
+
+
+def train(recipe: Recipe) -> Run:
+    """The same recipe gives the same run, whatever else trains in this process."""
+    turns = Turns(recipe.seed)
+    with turns.take():
+        trainer = _Trainer(recipe, turns)
+    try:
+        trainer.follow(recipe.loop)
+    finally:
+        with turns.take():
+            trainer.cockpit.close()
+    return trainer.run
+
+
+class _StopEarly(Exception):
+    pass
+
+
+class _Trainer:
+    batch: tuple[Tensor, Tensor]
+    output: Tensor
+    loss: Tensor
+
+    def __init__(self, recipe: Recipe, turns: Turns) -> None:
+        config, self.turns = recipe.config, turns
+        self.training_data, self.validation_data = make_loaders(recipe)
+        self.model = build_model(recipe, block_of(recipe), config.num_layers, config.hidden_dim)
+        self.modules = dict(self.model.named_modules())
+        self.criterion = nn.CrossEntropyLoss()
+        name, has_momentum = OPTIMIZERS[recipe.optimizer]
+        self.optimizer = getattr(torch.optim, name)(
+            self.model.parameters(),
+            config.learning_rate,
+            weight_decay=config.weight_decay,
+            **({"momentum": config.momentum} if has_momentum else {}),
+        )
+        self.scheduler = torch.optim.lr_scheduler.StepLR(
+            self.optimizer, config.scheduler_step_size, config.scheduler_gamma
+        )
+        self.cockpit = Cockpit(
+            [self.model, self.criterion],
+            track_interval=_TRACK_INTERVAL,
+            quantities=[Loss, GradNorm, Distance, UpdateRatio, Alpha],
+            optimizer=self.optimizer,
+        )
+        self.run = Run(
+            self.cockpit.history, data=describe_data(self.training_data, self.validation_data)
+        )
+        self.step = 0
+        self.batch_losses: list[float] = []
+        self.meanings = self._meanings()
+
+    def _meanings(self) -> dict[Statement, Callable[..., Any]]:
+        return {
+            Statement.EACH_EPOCH: self._each_epoch,
+            Statement.EACH_BATCH: self._each_batch,
+            Statement.GUARD: self._guarded,
+            Statement.TRAIN: self.model.train,
+            Statement.EVAL: self.model.eval,
+            Statement.ZERO_GRAD: lambda: self.optimizer.zero_grad(),
+            Statement.FORWARD: self._forward,
+            Statement.LOSS: lambda: self._loss(detached=False),
+            Statement.DETACHED_LOSS: lambda: self._loss(detached=True),
+            Statement.BACKWARD: self._backward,
+            Statement.CLIP: lambda: nn.utils.clip_grad_norm_(self.model.parameters(), 1.0),
+            Statement.STEP: lambda: self.optimizer.step(),
+            Statement.SCHEDULE: self.scheduler.step,
+            Statement.VALIDATE: self._validate,
+            Statement.STOP_EARLY: self._stop_early,
+        }
+
+    def follow(self, loop: Loop) -> None:
+        for statement, block in loop.outermost():
+            if statement in HEADERS:
+                self.meanings[statement](block)
+            else:
+                with self._turn_for(loop):
+                    self.meanings[statement]()
+
+    def _turn_for(self, loop: Loop) -> AbstractContextManager[None]:
+        """Inside an epoch, the run has its turn already."""
+        return self.turns.take() if loop.lines[0].depth == 0 else nullcontext()
+
+    def _each_epoch(self, block: Loop) -> None:
+        for _ in range(EPOCHS):
+            with self.turns.take():
+                try:
+                    self.follow(block)
+                except _StopEarly:
+                    return
+
+    def _each_batch(self, block: Loop) -> None:
+        self.run.learning_rate.append(self.optimizer.param_groups[0]["lr"])
+        self.batch_losses = []
+        for batch in self.training_data:
+            self.batch = batch
+            self.follow(block)
+            self.step += 1
+
+    def _guarded(self, block: Loop) -> None:
+        try:
+            self.follow(block)
+        except RuntimeError as error:
+            self.run.errors.append(str(error).partition(": ")[0])
+
+    def _forward(self) -> None:
+        self.run.modes = {
+            name or "model": "train" if module.training else "eval"
+            for name, module in self.modules.items()
+            if not name or isinstance(module, (nn.BatchNorm1d, nn.Dropout))
+        }
+        self.output = self.model(self.batch[0])
+
+    def _loss(self, detached: bool) -> None:
+        loss = self.criterion(self.output, self.batch[1])
+        self.loss = loss.detach().requires_grad_() if detached else loss
+        self.batch_losses.append(loss.item())
+
+    def _backward(self) -> None:
+        weights = {n: m.weight for n, m in self.modules.items() if isinstance(m, nn.Linear)}
+        self.run.carried_over += any(weight.grad is not None for weight in weights.values())
+        try:
+            with self.cockpit(self.step):
+                self.loss.backward()
+        finally:
+            for name, weight in weights.items():
+                norm = 0.0 if weight.grad is None else weight.grad.double().norm().item()
+                self.run.layer_norms.setdefault(name, []).append(norm)
+
+    def _validate(self) -> None:
+        step = self.step
+        with self.cockpit.evaluating(step, "validation"):
+            loss, accuracy = validate(self.model, self.validation_data)
+        self.run.training_loss.append(fmean(self.batch_losses))
+        self.run.validation_loss.append(loss)
+        self.run.validation_accuracy.append(accuracy)
+        self.cockpit.log(
+            step,
+            epoch_count=len(self.run.validation_loss),
+            train_loss=self.run.training_loss[-1],
+            valid_loss=loss,
+            valid_accuracy=accuracy,
+        )
+
+    def _stop_early(self) -> None:
+        if min(self.run.validation_loss[-2:]) > min(self.run.validation_loss):
+            raise _StopEarly
+
+
+def validate(model: nn.Module, loader: Loader) -> tuple[float, float]:
+    """Loss and accuracy in eval mode. The model is left in the mode that it had."""
+    was_training = model.training
+    with torch.no_grad():
+        output = model.eval()(loader.inputs)
+    model.train(was_training)
+    correct = int((output.argmax(1) == loader.labels).sum())
+    return nn.functional.cross_entropy(output, loader.labels).item(), correct / len(output)
