@@ -2,8 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 # What any tracked step costs, and what any step with samples costs on top.
 STEP, SAMPLES = "step", "samples"
@@ -16,22 +15,30 @@ def now() -> float:
 
 
 class Meter:
-    """Each second goes to the innermost account that is open."""
+    """Each second goes to the innermost `with meter(account):` that is open."""
 
     def __init__(self) -> None:
         self._spent: dict[Hashable, float] = defaultdict(float)
         self._open: list[Hashable] = []
+        self._next: Hashable = FIXED
         self._since = 0.0
 
-    @contextmanager
-    def __call__(self, account: Hashable) -> Iterator[None]:
+    def __call__(self, account: Hashable) -> "Meter":
+        self._next = account
+        return self
+
+    def __enter__(self) -> None:
         self._book()
-        self._open.append(account)
-        try:
-            yield
-        finally:
-            self._book()
-            self._open.pop()
+        self._open.append(self._next)
+
+    def __exit__(self, *error: object) -> None:
+        self._book()
+        self._open.pop()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether what runs now is Cockpit's work, not the user's."""
+        return bool(self._open)
 
     def take(self) -> dict[Hashable, float]:
         """The seconds per account since the last call."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,13 @@ def autocast_dtypes(devices: Sequence[torch.device]) -> dict[str, torch.dtype | 
     """Per device type, the dtype of the active autocast, or None."""
     return {
         kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        for kind in {device.type for device in devices}
-        if torch.amp.is_autocast_available(kind)
+        for kind in _autocast_kinds(*devices)
     }
+
+
+@cache
+def _autocast_kinds(*devices: torch.device) -> set[str]:
+    return set(filter(torch.amp.is_autocast_available, (device.type for device in devices)))
 
 
 @contextmanager
@@ -55,13 +60,21 @@ class Call:
         self.order: int = torch._C._autograd._get_sequence_nr()
         self.random = RandomState(devices, torch_only=not foreseen)
         self.autocast = autocast_dtypes(devices)
-        self.edges = [edge_of(t) if t.requires_grad else None for t in tensors_in(arguments)]
-        self.arguments = map_tensors(arguments, Tensor.detach)
+        self.edges: list[Edge | None] = []
+        args, kwargs = arguments
+        if kwargs or not all(map(torch.is_tensor, args)):
+            self.arguments = map_tensors(arguments, self._detach)
+        else:  # the same, at a fraction of the cost that every step pays
+            self.arguments = tuple(map(self._detach, args)), {}
         self.state: ModuleState | None = None
         # Compiled kernels, cuDNN's RNNs and lazy initialisation draw other numbers than a replay.
         self.draws_differently = False
         if foreseen:
             self.preserve()
+
+    def _detach(self, tensor: Tensor) -> Tensor:
+        self.edges.append(edge_of(tensor) if tensor.requires_grad else None)
+        return tensor.detach()
 
     @classmethod
     def from_checkpoint(
@@ -99,6 +112,8 @@ class Output(NamedTuple):
     call: Call
     position: int
     shape: tuple[int, ...]
+    # The loss got a copy of it, made by DistributedDataParallel.
+    copied: bool = False
 
 
 class LossCall(NamedTuple):

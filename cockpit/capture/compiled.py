@@ -3,16 +3,19 @@
 import gc
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from cockpit.capture.hooks import Hook
+from cockpit.ranks import without_ddp
 
 
 def eager_module(model: nn.Module) -> nn.Module:
-    """The module inside a `torch.compile` wrapper."""
-    return getattr(model, "_orig_mod", model)
+    """The module inside the wrappers of `torch.compile` and of DistributedDataParallel."""
+    is_compiled = "_orig_mod" in model._modules
+    inner = without_ddp(cast(nn.Module, model._orig_mod) if is_compiled else model)
+    return model if inner is model else eager_module(inner)
 
 
 def wrappers_of(model: nn.Module) -> list[nn.Module]:

@@ -25,6 +25,7 @@ RESHAPES = frozenset(
 LEAF = "torch::autograd::AccumulateGrad"
 COMPILED = "CompiledFunctionBackward"
 CHECKPOINT = "CheckpointFunctionBackward"
+DDP_SINK = "_DDPSinkBackward"
 
 
 class Edge(NamedTuple):

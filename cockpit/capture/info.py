@@ -23,7 +23,7 @@ class Info:
     @classmethod
     def parse(cls, info: Mapping[str, Any] | None) -> "Info":
         if info is None:
-            return cls()
+            return _NOTHING
         if not isinstance(info, Mapping):
             raise TypeError(f"info must be a dict, got {type(info).__name__}")
         known = [field.name for field in fields(cls)]
@@ -46,3 +46,6 @@ class Info:
             ids = given["sample_ids"]
             given["sample_ids"] = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         return cls(**given)
+
+
+_NOTHING = Info()

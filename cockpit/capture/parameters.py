@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cockpit.capture.compiled import eager_module
+from cockpit.capture.sharding import is_flattened, is_spread, lasting_parameters, local_part
 from cockpit.vectors import Vector
 
 Selector = str | nn.Module | Tensor
@@ -32,10 +33,11 @@ class TrackedParameters:
         # False after resuming a log without the state that goes with it.
         self.from_the_start = True
         self.by_name: dict[str, nn.Parameter] = {}
-        self.covers_model = True
+        self.covers_model, self.sharded = True, False
         self._check_selectors()
         self._select()
-        self._slots: list[dict[str, Any]] = []
+        self._weight_slots: list[dict[str, Any]] = []
+        self._part_slots: list[dict[str, Any]] = []
         self._seen: object = None
 
     def refresh(self) -> bool:
@@ -45,17 +47,22 @@ class TrackedParameters:
         self._select()
         self._remember_initial()
         modules = list(self._model.modules())
-        self._slots = [slot for m in modules for slot in (m._parameters, m._modules)]
+        self._weight_slots = [module._parameters for module in modules]
+        self._part_slots = [module._modules for module in modules]
         self._seen = self._contents()
         return True
 
     def _contents(self) -> object:
         """It runs at every step, so it does without the names."""
-        values = [value for slot in self._slots for value in slot.values()]
-        return [(id(v), type(v), isinstance(v, Tensor) and v.requires_grad) for v in values]
+        weights = [weight for slot in self._weight_slots for weight in slot.values()]
+        parts = [part for slot in self._part_slots for part in slot.values()]
+        trainable = [weight is not None and weight.requires_grad for weight in weights]
+        return [*map(id, weights), *map(type, weights), *map(id, parts), *trainable]
 
     def _select(self) -> None:
-        trainable = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        named = lasting_parameters(self._model)
+        self.sharded = any(map(is_spread, named.values())) or is_flattened(self._model)
+        trainable = {name: p for name, p in named.items() if p.requires_grad}
         chosen = (
             None if self._selectors is None else {i for s in self._selectors for i in self._ids(s)}
         )
@@ -71,8 +78,8 @@ class TrackedParameters:
         for name, parameter in self.by_name.items() if self._keep_initial else ():
             owner, start = self._initial.get(name, (None, None))
             same_tensor = owner is None or owner is parameter
-            if start is None or not same_tensor or start.shape != parameter.shape:
-                start = parameter.detach().clone()
+            if start is None or not same_tensor or start.shape != local_part(parameter).shape:
+                start = local_part(parameter).clone()
             self._initial[name] = parameter, start.to(parameter.device)
 
     def initial_weights(self) -> tuple[Vector, bool]:
@@ -87,10 +94,10 @@ class TrackedParameters:
         return {name: start for name, (_, start) in self._initial.items()}
 
     def load_state_dict(self, initial: Mapping[str, Tensor]) -> None:
-        known = dict(self._model.named_parameters())
+        known = lasting_parameters(self._model)
         for name, start in initial.items():
             if name not in known or not (
-                nn.parameter.is_lazy(known[name]) or known[name].shape == start.shape
+                nn.parameter.is_lazy(known[name]) or local_part(known[name]).shape == start.shape
             ):
                 raise ValueError(
                     f"this state is of another model: it has {name} of shape {list(start.shape)}"
@@ -99,16 +106,21 @@ class TrackedParameters:
 
     def _ids(self, selector: Any) -> set[int]:
         if isinstance(selector, str):
-            named = self._model.named_parameters(remove_duplicate=False)
+            named = lasting_parameters(self._model, every_name=True).items()
             return {id(parameter) for name, parameter in named if _matches(name, selector)}
         if isinstance(selector, nn.Module):
-            return set(map(id, selector.parameters()))
+            return {id(p) for p in self._parameters_of(selector)}
         if isinstance(selector, Tensor):
             return {id(selector)}
         raise TypeError(f"parameters= takes name patterns and submodules, got {selector!r}")
 
+    def _parameters_of(self, part: nn.Module) -> list[Tensor]:
+        shown = dict(self._model.named_parameters())
+        lasting = {id(shown[name]): p for name, p in lasting_parameters(self._model).items()}
+        return [lasting.get(id(parameter), parameter) for parameter in part.parameters()]
+
     def _check_selectors(self) -> None:
-        named = dict(self._model.named_parameters())
+        named = lasting_parameters(self._model)
         if not named:
             raise ValueError("the model has no parameters")
         if self._selectors == []:

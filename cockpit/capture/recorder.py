@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, Label, LossCall, Output, autocast_dtypes, output_edge
 from cockpit.capture.compiled import WatchedCompiledCall, eager_module, wrappers_of
-from cockpit.capture.graph import CHECKPOINT, Edge, Node, anchor, in_backward_pass
+from cockpit.capture.graph import (
+    CHECKPOINT,
+    DDP_SINK,
+    RESHAPES,
+    Edge,
+    Node,
+    anchor,
+    in_backward_pass,
+    inputs_of,
+)
 from cockpit.capture.hooks import Hook, Unseen
 from cockpit.capture.trees import tensors_in
 from cockpit.meter import FIXED, SAMPLES, Meter
@@ -30,9 +39,10 @@ class Recorder:
     def __init__(self, model: nn.Module, lossfunc: object, meter: Meter) -> None:
         self.model, self.meter = model, meter
         self.armed = True
+        self.calls = 0  # of the model as a whole
         self.devices = self.find_devices()
         self._key = object()
-        self._labels: weakref.WeakSet[Label] = weakref.WeakSet()
+        self._labels: set[weakref.ref[Label]] = set()
         self._open: tuple[nn.Module, Call | None] | None = None
         self._saw_model = False
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -70,6 +80,8 @@ class Recorder:
 
     def output_at(self, edge: Edge) -> Output | None:
         label = edge.node.metadata.get(self._key)
+        if label is None and edge.node.name() == DDP_SINK:
+            return self._output_behind_sink(edge)
         if label is None and edge.node.name() == CHECKPOINT and self._replayable:
             call = Call.from_checkpoint(edge.node, self.model, self.devices)
             label = self._label(edge.node)
@@ -83,9 +95,9 @@ class Recorder:
 
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""
-        for label in self._labels:
-            label.outputs, label.loss = {}, None
-        self._labels.clear()
+        while self._labels:
+            if (label := self._labels.pop()()) is not None:
+                label.outputs, label.loss = {}, None
         self._open = None
         if not self._saw_model and self._replayable and not self._part_handles:
             self._watch_parts()
@@ -95,6 +107,14 @@ class Recorder:
         self.end_step()
         _remove(self._handles)
         _remove(self._part_handles)
+
+    def _output_behind_sink(self, edge: Edge) -> Output | None:
+        """DistributedDataParallel may pass the outputs through a node that must run only once."""
+        wanted = edge.node.needs_input_grad[1:]
+        inner = inputs_of(edge.node)[sum(wanted[: edge.slot])]
+        while (output := self.output_at(inner)) is None and inner.node.name() in RESHAPES:
+            (inner,) = inputs_of(inner.node)
+        return output._replace(copied=True) if output and output.shape == edge.shape else None
 
     def _watch(self, module: nn.Module) -> list[Handle]:
         # Innermost on both sides: what the user's own hooks do is not part of the call.
@@ -114,7 +134,7 @@ class Recorder:
         return any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers())))
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self.model:
+        if module is self.model and torch.is_grad_enabled():
             _remove(self._part_handles)
         if module is self.model or module in self._wrappers:
             self._before_compiled(module, args, kwargs)
@@ -123,7 +143,8 @@ class Recorder:
 
     def _before_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # The hooks on the parts stay: taking them away would make the model compile again.
-        self._saw_model = True
+        self._saw_model |= torch.is_grad_enabled()
+        self.calls += self._open is None and not in_backward_pass()
         self._open_call(module, args, kwargs)
 
     def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -170,5 +191,5 @@ class Recorder:
 
     def _label(self, node: Node) -> Label:
         label = node.metadata.setdefault(self._key, Label())
-        self._labels.add(label)
+        self._labels.add(weakref.ref(label, self._labels.discard))
         return label

@@ -20,15 +20,22 @@ class _Values:
         self._weights, self._inputs = replay.weights, replay.batch.objective.inputs
         self.results: dict[Call, list[Tensor]] = {}
         self._glues: dict[Glue, Tensor] = {}
+        self._copies: dict[Output, Tensor] = {}
 
     def __call__(self, source: Source) -> Tensor:
         if isinstance(source, Weight):
             return self._weights[source.position]
         if isinstance(source, Output):
-            return anchor(self.results[source.call][source.position])
+            return self._output(source)
         if source not in self._glues:
             self._glues[source] = source.expansion(map(self, source.sources))
         return self._glues[source]
+
+    def _output(self, output: Output) -> Tensor:
+        results = self.results[output.call]
+        if output.copied and output not in self._copies:
+            self._copies[output] = results[output.position].clone()
+        return self._copies[output] if output.copied else anchor(results[output.position])
 
     def arguments_of(self, call: Call) -> Any:
         links = iter(zip(self._inputs[call], call.edges, strict=True))

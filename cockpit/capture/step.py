@@ -31,11 +31,14 @@ from cockpit.capture.randomness import randomness_kept
 from cockpit.capture.reader import GraphReader
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sample_losses import read_loss_parts
+from cockpit.capture.sharding import local_part
 from cockpit.capture.structure import joins_calls_by_row, routes_by_data
 from cockpit.capture.terms import summands
 from cockpit.capture.watcher import differentiated
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.meter import SAMPLES, STEP
+from cockpit.ranks import Ranks
+from cockpit.ranks.guard import collectives_refused
 from cockpit.vectors import Vector, wide
 
 
@@ -83,8 +86,9 @@ class CapturedStep:
         loss_scale: LossScale,
         wanted: Wanted,
         observer: Observer,
+        ranks: Ranks,
     ) -> None:
-        self.number = number
+        self.number, self.ranks = number, ranks
         self.names, self.parameters = list(tracked.by_name), list(tracked.by_name.values())
         self.initial, self.covers_model = tracked.initial_weights(), tracked.covers_model
         self.model, self.devices = recorder.model, recorder.find_devices()
@@ -108,12 +112,12 @@ class CapturedStep:
         for device in self.devices:
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
-        with self._recorder.meter(account), undisturbed(self.devices):
+        with self._recorder.meter(account), undisturbed(self.devices), collectives_refused():
             yield
 
     def keep_weights(self) -> None:
         if not self.weights:
-            self.weights = Vector(parameter.detach().clone() for parameter in self.parameters)
+            self.weights = Vector(local_part(parameter).clone() for parameter in self.parameters)
             if self.wanted.replay:
                 self._keep_untracked_weights()
 
@@ -132,18 +136,25 @@ class CapturedStep:
     def update(self) -> Vector:
         """How far the parameters have moved since."""
         pairs = zip(self.parameters, self.weights, strict=True)
-        return Vector(wide(now.detach()).to(then.device) - then for now, then in pairs)
+        return Vector(wide(local_part(now)).to(then.device) - then for now, then in pairs)
 
     def take_gradient(self) -> Vector:
         """The gradient of L, before clipping and without whatever was in `.grad` already."""
+        self.ranks.agree("gradient", lambda: None)  # before anything is used up
         sums, self._sums = self._sums, {}
         if self.scale != 1:
             for total in sums.values():
                 total.div_(self.scale)
-        return Vector(
+        gradient = [
             sums[i] if i in sums else wide(torch.zeros_like(weight))
             for i, weight in enumerate(self.weights)
-        )
+        ]
+        self.ranks.average("gradient", gradient)
+        return Vector(gradient)
+
+    def whole_norms(self, norms: list[float]) -> list[float]:
+        """The norm of each tensor, from that of the part of it which this rank holds."""
+        return norms
 
     @contextmanager
     def backward(self, info: Info, last: bool, tensors: Any, seeds: Any) -> Iterator[None]:

@@ -36,6 +36,8 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any], depth: int = _MAX_DE
 
 def tensors_in(tree: Any) -> list[Tensor]:
     """The tensors, in the order in which `map_tensors` meets them."""
+    if isinstance(tree, Tensor):
+        return [tree]
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:

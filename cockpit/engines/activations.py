@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -31,28 +32,36 @@ _FLAT = 0.05
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 
 
+@dataclass
 class _Tally:
-    """Sums over the micro-batches for one layer."""
+    """Sums over the micro-batches and ranks for one layer."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean = self.squared_deviations = 0.0
-        self.fired: Tensor | None = None
-        self.flat: int | None = None
+    count: int = 0
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+    fired: np.ndarray | None = None
+    flat: int | None = None
 
     def add(self, output: Tensor, function: str | None, unit_axis: int) -> None:
         values = wide(output.detach())
         variance, mean = map(float, torch.var_mean(values, correction=0))
-        share, shift = values.numel() / (self.count + values.numel()), mean - self.mean
-        self.squared_deviations += variance * values.numel() + shift**2 * self.count * share
-        self.mean += shift * share
-        self.count += values.numel()
+        new = _Tally(values.numel(), mean, variance * values.numel())
         if function in _RECTIFIERS and values.ndim > 1:
-            fired = (values > 0).movedim(unit_axis, 0).flatten(1).any(1)
-            same_units = self.fired is not None and self.fired.shape == fired.shape
-            self.fired = fired | self.fired if same_units else fired  # type: ignore[operator]
+            new.fired = (values > 0).movedim(unit_axis, 0).flatten(1).any(1).cpu().numpy()
         elif function in _SLOPES:
-            self.flat = (self.flat or 0) + int((_SLOPES[function](values) < _FLAT).sum())
+            new.flat = int((_SLOPES[function](values) < _FLAT).sum())
+        self.merge(new)
+
+    def merge(self, other: "_Tally") -> None:
+        share, shift = other.count / (self.count + other.count), other.mean - self.mean
+        self.squared_deviations += other.squared_deviations + shift**2 * self.count * share
+        self.mean += shift * share
+        self.count += other.count
+        if other.fired is not None:
+            same_units = self.fired is not None and self.fired.shape == other.fired.shape
+            self.fired = other.fired | self.fired if same_units else other.fired  # type: ignore[operator]
+        if other.flat is not None:
+            self.flat = (self.flat or 0) + other.flat
 
     def summary(self) -> dict[str, float]:
         found = {"mean": self.mean, "std": (self.squared_deviations / self.count) ** 0.5}
@@ -133,7 +142,11 @@ class LayerOutputs(Need):
         listener = _Listener(eager_module(step.model))
         for batch in (batch for batch in step.batches if batch.sketches):
             resampled |= replay(step, batch, during_forward=listener.listening).resampled
-        if not listener.tallies:
+        tallies: dict[str, _Tally] = defaultdict(_Tally)
+        for of_rank in answers.ranks.gather("layer outputs", lambda: listener.tallies):
+            for name, tally in of_rank.items():
+                tallies[name].merge(tally)
+        if not tallies:
             raise Skip("no module of the model was called")
-        summaries = {name: tally.summary() for name, tally in listener.tallies.items()}
+        summaries = {name: tally.summary() for name, tally in tallies.items()}
         return Answer(summaries, Note.of(resampled=resampled))

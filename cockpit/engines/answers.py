@@ -4,7 +4,8 @@ import math
 import zlib
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
+from operator import or_
 
 import torch
 
@@ -40,25 +41,25 @@ class Engines:
 
 class Answers:
     def __init__(self, step: CapturedStep, engines: Engines) -> None:
-        self.step, self.engines = step, engines
+        self.step, self.engines, self.ranks = step, engines, step.ranks
         self._answers: dict[Need, Answer | Exception] = {}
         self._samples: Samples | Exception | None = None
         self._gradient: Vector | None = None
         self._rested = False
 
-    @property
+    @cached_property
     def loss(self) -> float:
-        self._require_backward_pass()
-        return sum(batch.loss for batch in self.step.batches)
+        """The mean over the ranks, which is what averaging their gradients trains."""
+        return sum(self.ranks.gather("loss", self._own_loss)) / self.ranks.size
 
     @property
     def gradient(self) -> Vector:
-        self._require_backward_pass()
+        loss = self.loss
         if self._rested:
             raise Skip("a step's gradient is not kept until the update; read it at the step itself")
         if self._gradient is None:
             self._gradient = self.step.take_gradient()
-        overflowed = not math.isfinite(self._gradient.squared_norm) and math.isfinite(self.loss)
+        overflowed = not math.isfinite(self._gradient.squared_norm) and math.isfinite(loss)
         if overflowed and self.step.scaler_in_use:
             raise Skip(
                 "the scaled gradient overflowed, so GradScaler skips the step", expected=True
@@ -73,10 +74,11 @@ class Answers:
     def samples(self) -> Samples:
         if self._samples is None:
             try:
-                self._samples = Samples(self.step, self.engines.planner)
+                gather = partial(Samples, self.step, self.engines.planner)
+                self._samples = self.ranks.section("samples", gather)
                 self.engines.parameter_services = self._samples.services()
             except Exception as error:
-                self._samples = error
+                self._samples = self._lasting(error)
         if isinstance(self._samples, Exception):
             raise self._samples
         return self._samples
@@ -95,9 +97,12 @@ class Answers:
                 if need.finite_only:
                     self._require_finite_step()
                 with self.engines.meter(need.account):
-                    self._answers[need] = need.answer(self)
+                    work = partial(self._answer, need)
+                    self._answers[need] = self.ranks.section(type(need).__name__, work)
             except Exception as error:
-                self._answers[need] = without_frames(error) if isinstance(error, Skip) else error
+                self._answers[need] = self._lasting(error)
+                if isinstance(error, Skip):
+                    without_frames(error)
         found = self._answers[need]
         if isinstance(found, Exception):
             raise found
@@ -110,14 +115,15 @@ class Answers:
         if statistics:
             try:
                 self._require_finite_step()
-                self._sweep(statistics)
+                self.ranks.section("sweep", partial(self._sweep, statistics))
             except Exception as error:
-                self._answers |= dict.fromkeys(statistics, error)
+                self._answers |= dict.fromkeys(statistics, self._lasting(error))
 
     def rest(self) -> None:
         """Keep only what a later projection on the update needs."""
         # Reading `_fault` also settles it while the gradient is still here.
-        for kept in (*self._answers.values(), self._samples, self._fault):
+        fault = self._fault if self.step.wanted.replay else None
+        for kept in (*self._answers.values(), self._samples, fault):
             if isinstance(kept, Skip):
                 without_frames(kept)
         self._answers.clear()
@@ -125,6 +131,16 @@ class Answers:
         vars(self).pop("hessian", None)
         release_large_observations(self.step)
         release_free_memory(self.step.weights)
+
+    def _lasting(self, error: Exception) -> Exception:
+        """The error, if it is the answer. If the other ranks just did not join in, it is raised."""
+        if self.ranks.is_silent:
+            raise error
+        return error
+
+    def _answer(self, need: Need) -> Answer:
+        value, note = need.answer(self)
+        return Answer(value, self.ranks.merge("note", note, or_))
 
     def _sweep(self, statistics: list[Statistic]) -> None:
         samples, meter = self.samples, self.engines.meter
@@ -140,20 +156,22 @@ class Answers:
                     with meter(statistic.account) if dear[statistic] else nullcontext():
                         statistic.add(state, position, where, piece)  # type: ignore[arg-type]
             block = pieces = piece = None  # type: ignore[assignment]  # gone before the next replay
+        shared_note = self.ranks.merge("note", samples.note, or_)
         for statistic, state in states.items():
             try:
                 value, note = statistic.finish(state, self)
-                self._answers[statistic] = Answer(value, note | samples.note)
+                self._answers[statistic] = Answer(value, note | shared_note)
             except Skip as skip:
-                self._answers[statistic] = skip
+                self._answers[statistic] = self._lasting(skip)
 
-    def _require_backward_pass(self) -> None:
+    def _own_loss(self) -> float:
         if self.step.problem is not None:
             raise self.step.problem
         if not self.step.batches:
             raise Skip(
                 "no backward pass ran inside `with cockpit(step):`; it sees `backward`, not `grad`"
             )
+        return sum(batch.loss for batch in self.step.batches)
 
     def _require_finite_step(self) -> None:
         if self._fault is not None:
@@ -167,5 +185,5 @@ class Answers:
             if not math.isfinite(self.gradient.squared_norm):
                 return Skip("the gradient is not finite")
         except Exception as error:
-            return error
+            return self._lasting(error)
         return None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -47,7 +48,7 @@ class HessianDiagonal(Need):
         if choice == "hutchinson":
             raise Skip("Hutchinson probes give no true diagonal; choose another `curvature=`")
         try:
-            return _from_backpack(answers, "diag_h" if choice == "auto" else choice)
+            return _over_ranks(answers, "diag_h" if choice == "auto" else choice)
         except Skip as refusal:
             if engine == "backpack" or answers.step.weights.size > _BY_PRODUCTS.get(choice, 0):
                 advice = "with `engine` and `curvature` at 'auto', the trace and TICTrace need none"
@@ -55,6 +56,13 @@ class HessianDiagonal(Need):
             why = f"one Hessian product per element, since {refusal}"
         answers.engines.services["diagonal"] = Service("autograd", why)
         return _by_products(answers)
+
+
+def _over_ranks(answers: "Answers", kind: str) -> Answer:
+    """If BackPACK fails on one rank, all take the other route."""
+    found = answers.ranks.section("diagonal", partial(_from_backpack, answers, kind))
+    answers.ranks.average("diagonal", found.value)
+    return found
 
 
 def _from_backpack(answers: "Answers", kind: str) -> Answer:
@@ -69,7 +77,8 @@ def _from_backpack(answers: "Answers", kind: str) -> Answer:
             if not size or plan.no_diagonal:
                 raise Unsupported(plan.no_diagonal or "it knows no loss without samples")
             try:
-                found = diagonal(step, batch, size, kind, answers.seed(f"ggn {index}"))
+                seed = answers.seed(f"ggn {index}") + answers.ranks.rank
+                found = diagonal(step, batch, size, kind, seed)
             except Unsupported as refusal:
                 # Ignored labels come and go; the rest would cost a replay at every step to learn.
                 plan.no_diagonal = None if isinstance(refusal, UnsupportedBatch) else str(refusal)

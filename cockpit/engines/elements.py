@@ -61,7 +61,10 @@ class _Drawer:
 
 @dataclass(frozen=True)
 class Elements(Statistic):
-    """A list of `Draw`s: every element if there are few, else about `limit` random ones."""
+    """A list of `Draw`s: every element if there are few, else about `limit` random ones.
+
+    They stay on their rank, so whatever is made of them must be merged.
+    """
 
     limit: int = EXACT_VALUES
     with_weights: bool = False
@@ -110,6 +113,7 @@ class Peaks(Statistic):
         state[position] = torch.maximum(state[position], piece.peak())
 
     def finish(self, state: list[Tensor], answers: "Answers") -> Answer:
+        answers.ranks.total("peaks", state, largest=True)
         return Answer([peak * answers.samples.factor for peak in floats(state)])
 
 
@@ -134,4 +138,6 @@ class Counts(Statistic):
 
     def finish(self, state: Any, answers: "Answers") -> Answer:
         drawer, counts = state
-        return Answer(dict(sorted(counts.items())), drawer.note)
+        ordered = dict(sorted(counts.items()))
+        answers.ranks.total("counts", ordered.values())
+        return Answer(ordered, drawer.note)

@@ -38,6 +38,7 @@ class Hessian:
         next(self._replays(), None)
 
     def __call__(self, direction: Vector) -> Vector:
+        self._require_one_direction(direction)
         total = direction.zeros()
         for again in self._replays():
             curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
@@ -53,7 +54,16 @@ class Hessian:
                 raise _no_second_derivative(str(error).partition("\n")[0]) from error
             for position, product in products.items():
                 total[position].add_(product)
+        self._step.ranks.average("Hessian product", total)
         return total
+
+    def _require_one_direction(self, direction: Vector) -> None:
+        if self._step.ranks.link is not None:
+            marks = self._step.ranks.gather(
+                "direction", lambda: (direction.total(), direction.norm)
+            )
+            if any(math.dist(mark, marks[0]) > 1e-4 * marks[0][1] for mark in marks):
+                raise Skip("the ranks multiply the Hessian with different vectors")
 
     def _replays(self) -> Iterator[Replay]:
         yield from self._kept

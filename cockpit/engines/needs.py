@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import add
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -66,13 +67,11 @@ class SampleIds(Need):
     wants = Wanted(replay=True)
 
     def answer(self, answers: "Answers") -> Answer:
-        ids: list[Any] = []
-        for batch, size in answers.samples.sizes.items():
-            given = batch.info.sample_ids if size else []
-            if given is None or len(given) != size:
-                return Answer(None)
-            ids += given
-        return Answer(ids)
+        sizes = answers.samples.sizes.items()
+        own = [(batch.info.sample_ids or [], size) for batch, size in sizes if size]
+        batches = answers.ranks.merge("sample ids", own, add)
+        complete = all(len(ids) == size for ids, size in batches)
+        return Answer([one for ids, _ in batches for one in ids] if complete else None)
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Statistic(Need):
 
 def _per_sample_sums(answers: "Answers") -> dict[Any, Tensor]:
     """A running sum per sample on each device that holds parameters."""
-    return {w.device: wide(w.new_zeros(answers.samples.count)) for w in answers.step.weights}
+    return {w.device: wide(w.new_zeros(answers.samples.own_count)) for w in answers.step.weights}
 
 
 def squares_vanish(squared_norm: float, like: Vector, batch_size: int) -> bool:
@@ -143,8 +142,9 @@ def _require_squares_to_fit(answers: "Answers", result: float) -> None:
         raise Skip("the squares of the gradients are outside the range of their dtype")
 
 
-def _joined(sums: dict[Any, Tensor]) -> Tensor:
-    return torch.stack([part.cpu().double() for part in sums.values()]).sum(0)
+def _joined(sums: dict[Any, Tensor], answers: "Answers") -> Tensor:
+    own = torch.stack([part.cpu().double() for part in sums.values()]).sum(0)
+    return answers.ranks.joined("per sample", own)
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class SquaredNorms(Statistic):
         state[norms.device][rows] += norms
 
     def finish(self, state: dict[Any, Tensor], answers: "Answers") -> Answer:
-        norms = _joined(state) * answers.samples.factor**2
+        norms = _joined(state, answers) * answers.samples.factor**2
         _require_squares_to_fit(answers, float(norms.sum()))
         return Answer(norms)
 
@@ -187,7 +187,7 @@ class Projections(Statistic):
         sums[found.device][rows] += found
 
     def finish(self, state: Any, answers: "Answers") -> Answer:
-        projections = _joined(state[1]) * answers.samples.factor
+        projections = _joined(state[1], answers) * answers.samples.factor
         if self.direction is None:
             _require_squares_to_fit(answers, float(projections.sum()))
         return Answer(projections)
@@ -211,6 +211,7 @@ class SecondMoment(Statistic):
 
     def finish(self, state: Vector, answers: "Answers") -> Answer:
         factor = answers.samples.factor**2 / answers.samples.count
+        answers.ranks.total("second moment", state)
         moment = Vector(part.mul_(factor) for part in state)
         _require_squares_to_fit(answers, moment.total())
         return Answer(moment)

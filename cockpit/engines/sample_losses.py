@@ -1,6 +1,7 @@
 """Assign the loss to the samples, so that the mean of ℓₙ is L."""
 
 import math
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -14,14 +15,12 @@ from cockpit.engines.samples import Samples
 
 def sample_losses(samples: Samples, loss: float) -> Tensor | None:
     """ℓₙ in float64 on the CPU, or None if the loss code does not reveal them."""
-    shares = []
-    for batch, size in samples.sizes.items():
-        if size:
-            found = _shares(batch, samples.plans[batch], size)
-            if found is None:
-                return None
-            shares.append(found)
-    joined = torch.cat(shares)
+    sizes = {batch: size for batch, size in samples.sizes.items() if size}
+    shares = [_shares(batch, samples.plans[batch], size) for batch, size in sizes.items()]
+    known = [share for share in shares if share is not None]
+    if samples.ranks.merge("unknown losses", len(known) < len(shares), or_):
+        return None
+    joined = samples.ranks.joined("sample losses", torch.cat(known)) / samples.ranks.size
     return len(joined) * joined + (loss - joined.sum())
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
+from operator import add, or_
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cockpit.capture.micro_batch import MicroBatch
@@ -27,18 +29,24 @@ Shares = Iterator[tuple[int, slice, Block | None]]
 
 
 class Samples:
-    """The samples of a step, numbered through its micro-batches."""
+    """This rank's samples of a step, numbered through its micro-batches.
+
+    Attributes:
+        own_count: How many there are.
+        count: B, over all ranks.
+    """
 
     def __init__(self, step: CapturedStep, planner: Planner) -> None:
-        self._step = step
+        self._step, self.ranks = step, step.ranks
         batches = [part for batch in step.batches if batch.sketches for part in batch.parts()]
         self.plans = {batch: planner.plan_for(step, batch) for batch in batches}
         self.sizes = {batch: plan.batch_size(batch) for batch, plan in self.plans.items()}
-        self.count = sum(self.sizes.values())
-        if not self.count:
+        self.own_count = sum(self.sizes.values())
+        if not self.own_count:
             raise Skip("the loss has no samples that reach the tracked parameters")
+        self.count = step.ranks.merge("batch size", self.own_count, add)
         # A block holds each sample's share of the scaled gradient; gₙ is that times this.
-        self.factor = self.count / step.scale
+        self.factor = self.count / (step.scale * step.ranks.size)
         self._resampled = False
 
     @property
@@ -57,13 +65,17 @@ class Samples:
 
     def replayed_gradient(self) -> Vector | None:
         """The mean of gₙ, if replays draw other dropout masks and it is thus not the user's."""
-        if not any(batch.may_be_resampled for batch in self.plans):
+        may_be = any(batch.may_be_resampled for batch in self.plans)
+        if not self.ranks.merge("may be resampled", may_be, or_):
             return None
         total = self._step.weights.zeros()
         for batch in (batch for batch in self._step.batches if batch.sketches):
             for position, gradient in self._replay(batch).gradient.items():
                 total[position].add_(gradient, alpha=1 / self._step.scale)
-        return total if self._resampled else None
+        if not self.ranks.merge("resampled", self._resampled, or_):
+            return None
+        self.ranks.average("replayed gradient", total)
+        return total
 
     def blocks(self) -> Iterator[tuple[int, slice, Block]]:
         """Every tracked parameter for every sample, once."""
@@ -86,6 +98,10 @@ class Samples:
             for position, part in penalty_gradient(self._replay(batch), self._step.scale).items():
                 if part.any():
                     shares[position] = wide(part).flatten() / self.count + shares.get(position, 0)
+        penalised = sorted(self.ranks.merge("penalised", set(shares), or_))
+        for position in set(penalised).difference(shares):
+            shares[position] = wide(torch.zeros_like(self._step.weights[position])).flatten()
+        self.ranks.total("penalty", [shares[position] for position in penalised])
         return shares
 
     def _shares(self, batch: MicroBatch, size: int) -> Shares:

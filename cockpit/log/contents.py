@@ -101,7 +101,9 @@ class Log:
         seen: Counter[str] = Counter()
         for event in self.events:
             data = event["data"]
-            phase = {"evaluation": data.get("phase"), "training_loss": "training"}.get(event["event"])
+            phase = {"evaluation": data.get("phase"), "training_loss": "training"}.get(
+                event["event"]
+            )
             counted = isinstance(phase, str) and type(data.get("batches")) is int
             if counted and loader in (None, data.get("loader")):
                 seen[str(phase)] += data["batches"]

@@ -31,6 +31,8 @@ class Quantity:
     schedule: Schedule | None = None
     # Computed in this one's place where this one is skipped.
     fallback: "Quantity | None" = None
+    # Whether it is right where vectors hold only this rank's shards, as under FSDP2.
+    works_on_shards = False
 
     def __init__(self, schedule: Schedule | int | None = None) -> None:
         self.schedule = schedule if schedule is None or callable(schedule) else linear(schedule)

@@ -14,6 +14,7 @@ class Loss(Quantity):
     """The mini-batch loss L."""
 
     key = "mini_batch_loss"
+    works_on_shards = True
 
     def compute(self, step: Step) -> float:
         return step.loss
@@ -23,6 +24,7 @@ class Time(Quantity):
     """Unix time."""
 
     key = "time"
+    works_on_shards = True
 
     def compute(self, step: Step) -> float:
         return time.time()
@@ -41,37 +43,41 @@ class GradNorm(Quantity):
     """‖g‖ per tensor."""
 
     key = "grad_norm"
+    works_on_shards = True
 
     def compute(self, step: Step) -> list[float]:
-        return step.grad.norms
+        return step.whole_norms(step.grad.norms)
 
 
 class Distance(Quantity):
     """‖θ − θ₀‖ per tensor, where θ₀ is from the first step seen."""
 
     key = "d2init"
+    works_on_shards = True
     needs = (InitialWeights,)
 
     def compute(self, step: Step) -> list[float]:
         # Tensor by tensor, so that no second copy of the model is made.
         pairs = zip(step.weights, step[InitialWeights], strict=True)
-        return [Vector([now]).plus([start], -1).norm for now, start in pairs]
+        return step.whole_norms([Vector([now]).plus([start], -1).norm for now, start in pairs])
 
 
 class UpdateSize(UpdateQuantity):
     """‖u‖ per tensor."""
 
     key = "update_size"
+    works_on_shards = True
 
     def compute_update(self, step: Step, update: Vector) -> list[float]:
-        return update.norms
+        return step.whole_norms(update.norms)
 
 
 class UpdateRatio(UpdateQuantity):
     """‖u‖ / ‖θ‖ per tensor. A tensor that leaves zero has an infinite ratio; 0/0 counts as 0."""
 
     key = "update_ratio"
+    works_on_shards = True
 
     def compute_update(self, step: Step, update: Vector) -> list[float]:
-        pairs = zip(update.norms, step.weights.norms, strict=True)
+        pairs = zip(*map(step.whole_norms, (update.norms, step.weights.norms)), strict=True)
         return [moved / size if size else moved and moved * math.inf for moved, size in pairs]

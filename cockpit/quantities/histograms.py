@@ -72,8 +72,10 @@ class _Histogram(Quantity):
         while True:
             drawn = self._draws
             draws = step[Elements(drawn, self._with_weights)]
-            edges = self._edges(peak_of(draw.gradients for draw in draws), step.weights)
+            peak = step.ranks.merge("peak", peak_of(draw.gradients for draw in draws), max)
+            edges = self._edges(peak, step.weights)
             total = reduce(torch.add, (self._count(draw, edges) for draw in draws))
+            step.ranks.total("counts", [total])
             # Most gradients crowd into a few bins, so far fewer draws do than the worst case needs.
             needed = _DRAWS_PER_BIN * float((total / total.sum()).sqrt().sum()) ** 2
             self._draws = max(_FEWEST_DRAWS, 2 ** math.ceil(math.log2(needed)))

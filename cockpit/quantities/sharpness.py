@@ -37,6 +37,7 @@ class _TopEigenvalue(Quantity):
             # The noise lets another direction win, if it has overtaken the last one.
             earlier = (old.to(new) for old, new in zip(self._eigenvector, start, strict=True))
             start = start.plus(earlier, start.norm)
+        self._eigenvector = ()  # after a failure, all ranks start afresh from one vector
         found = top_eigenpair(operator, start, self.tolerance)
         self._eigenvector = found.vector
         step.note("estimate", stderr=found.residual)

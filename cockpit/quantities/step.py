@@ -29,13 +29,14 @@ class Step:
     Attributes:
         number: The step's number.
         optimizer: The one that Cockpit was given, or None.
+        ranks: The processes that share the batch. Answers are merged over them already.
     """
 
     def __init__(
         self, answers: Answers, optimizer: torch.optim.Optimizer | None, per_sample: bool
     ) -> None:
         self.number, self.optimizer = answers.step.number, optimizer
-        self.accumulated_note = Note()
+        self.ranks, self.accumulated_note = answers.ranks, Note()
         self._answers, self._per_sample = answers, per_sample
 
     def __getitem__(self, need: Need | type[Need]) -> Any:
@@ -77,6 +78,10 @@ class Step:
         optimized = {id(p) for group in groups for p in group["params"] if p.requires_grad}
         step = self._answers.step
         return step.covers_model and optimized <= set(map(id, step.parameters))
+
+    def whole_norms(self, norms: list[float]) -> list[float]:
+        """Under FSDP2 a vector holds this rank's shards. These are the norms over all ranks."""
+        return self._answers.step.whole_norms(norms)
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers on the CPU that depend on the step and the purpose alone."""

@@ -19,6 +19,8 @@ from cockpit.tracking.budget import account_of
 from cockpit.tracking.journal import Results
 
 Optimizer = torch.optim.Optimizer | None
+# These are the same whichever samples a step has seen.
+WHOLE_WITHOUT_SAMPLES = ("time", "params", "d2init", "update_size", "update_ratio")
 
 
 def follows_update(quantity: Quantity) -> bool:
@@ -44,12 +46,15 @@ class Crossing(NamedTuple):
 @contextmanager
 def _view(answers: Answers, quantity: Quantity, optimizer: Optimizer) -> Iterator[Step]:
     with answers.engines.meter(account_of(quantity)):
-        yield Step(answers, optimizer, quantity.wants.sample_gradients)
+        view, ranks = Step(answers, optimizer, quantity.wants.sample_gradients), answers.ranks
+        if quantity.key not in WHOLE_WITHOUT_SAMPLES:
+            view.accumulated_note = Note.of(partial=ranks.partial, estimate=ranks.drifted)
+        yield view
 
 
 def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -> bool:
     try:
-        value = compute()
+        value = view.ranks.section(key, compute, shared=True)
         entries = plain(dict(value) if isinstance(value, Entries) else {key: value})
         decode({"step": results.step, "values": entries})  # raises for what a log cannot hold
     except Exception as error:
@@ -94,7 +99,8 @@ def evaluate_update(
                 _enter(results, quantity.key, view, compute)
             elif isinstance(quantity, TwoStepQuantity):
                 try:
-                    measured = quantity.measure(view, update)
+                    measure = partial(quantity.measure, view, update)
+                    measured = answers.ranks.section(quantity.key, measure)
                 except Exception as error:
                     results.skip(quantity.key, error)
                 else:
@@ -112,7 +118,7 @@ def evaluate_crossing(
     for quantity in quantities:
         start = crossing.starts[quantity.key]
         with _view(answers, quantity, optimizer) as view:
-            view.accumulated_note = start.note
+            view.accumulated_note |= start.note
             _enter(
                 results, quantity.key, view, partial(_both_ends, quantity, view, start, crossing)
             )

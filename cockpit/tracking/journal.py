@@ -1,4 +1,4 @@
-"""Pass results to the log in memory and on disk, and tell the user once what was skipped."""
+"""Pass results to the log, its file and the sinks, and tell the user once what was skipped."""
 
 import os
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 
 from cockpit.errors import CockpitWarning, Skip, reason_of, without_frames
 from cockpit.log import Log, LogWriter, header, log_path
+from cockpit.sinks import Sinks
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Journal:
         parameters: list[dict[str, Any]],
         resume: bool,
         strict: bool,
+        sinks: Sinks,
+        quiet: bool,
     ) -> None:
         first_record = header(parameters)
         self._writer = (
@@ -45,8 +48,9 @@ class Journal:
         self.resumed = earlier is not None
         # Logged between resuming and the first step, which voids the log from there on.
         self._before_resume: list[dict[str, Any]] | None = [] if self.resumed else None
-        self._strict = strict
+        self._strict, self._quiet, self._sinks = strict, quiet, sinks
         self._warned: set[str] = set()
+        sinks.open(self.log)
 
     def begin(self, step: int) -> None:
         if self._before_resume is not None:
@@ -69,6 +73,7 @@ class Journal:
         if self._writer is not None:
             self._writer.append(record)
         self.log.add(record)
+        self._sinks.write(record)
         if self._before_resume is not None:
             self._before_resume.append(record)
 
@@ -89,17 +94,19 @@ class Journal:
             self.warn(topic, f"Cockpit skips {', '.join(keys)}: {reason}")
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
+        if topic not in self._warned and not self._quiet:
             self._warned.add(topic)
             warnings.warn(message, CockpitWarning, stacklevel=2)
 
     def flush(self) -> None:
         if self._writer is not None:
             self._writer.flush()
+        self._sinks.flush()
 
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
+        self._sinks.close()
 
     def _log(self, results: Results) -> None:
         parts = {"values": results.values, "notes": results.notes}

@@ -15,12 +15,16 @@ class Timetable:
         self._schedules = [quantity.schedule or default for quantity in quantities]
         unscheduled = [q for q, s in zip(quantities, self._schedules, strict=True) if s is None]
         self._budget = Budget(checked_share(budget), unscheduled)
+        self._distinct = {id(s): s for s in self._schedules if s is not None}
 
     def due(self, step: int) -> list[Quantity]:
+        on_time = [key for key, schedule in self._distinct.items() if schedule(step)]
+        if not on_time and not self._budget.due:
+            return []
         return [
             quantity
             for quantity, schedule in zip(self.quantities, self._schedules, strict=True)
-            if (quantity.key in self._budget.due if schedule is None else schedule(step))
+            if (quantity.key in self._budget.due if schedule is None else id(schedule) in on_time)
         ]
 
     def look_ahead(self, step: int, spent: dict[Hashable, float]) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import torch
 
@@ -12,6 +13,8 @@ from cockpit.capture.loss_scale import LossScale
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import fingerprint
 from cockpit.capture.recorder import Recorder
+from cockpit.capture.sharded_step import ShardedStep
+from cockpit.capture.sharding import local_part
 from cockpit.capture.step import CapturedStep, Wanted
 from cockpit.capture.watcher import watching_backward
 from cockpit.engines.answers import Answers, Engines
@@ -19,6 +22,7 @@ from cockpit.errors import Skip
 from cockpit.meter import FIXED
 from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.tracking.evaluation import (
+    WHOLE_WITHOUT_SAMPLES,
     Crossing,
     Optimizer,
     evaluate_crossing,
@@ -26,8 +30,14 @@ from cockpit.tracking.evaluation import (
     follows_update,
 )
 from cockpit.tracking.journal import Journal, Results
+from cockpit.tracking.lockstep import Lockstep
 from cockpit.tracking.timetable import Timetable
 from cockpit.tracking.updates import AwaitedUpdate, SavedUpdate, skipped
+
+_NEEDS_WHOLE_MODEL = (
+    "the parameters are sharded, so only the loss, gradient norms, distances and update sizes "
+    "can be had"
+)
 
 
 @dataclass
@@ -58,12 +68,14 @@ class Tracker:
         loss_scale: LossScale,
         engines: Engines,
         journal: Journal,
+        lockstep: Lockstep,
     ) -> None:
         self.optimizer: Optimizer = None
         self.awaited: AwaitedUpdate | SavedUpdate | None = None
         self._timetable, self._meter = timetable, engines.meter
         self._parameters, self._recorder, self._loss_scale = parameters, recorder, loss_scale
         self._engines, self._journal = engines, journal
+        self._lockstep, self._ranks = lockstep, lockstep.ranks
         self._open: _OpenStep | None = None
         self._finished: _FinishedStep | None = None
         self._in_block = False
@@ -99,14 +111,18 @@ class Tracker:
             self._finish(step)
 
     def close(self) -> None:
+        ended = Skip("training ended before the next step", expected=True)
+        unfinished = self._open if self._open and self._open.blocks and not self._in_block else None
+        needs_ranks = unfinished is not None or bool(self.awaited and self._parameters.sharded)
         try:
-            if self._open is not None and self._open.blocks and not self._in_block:
-                self._finish(self._open)
-            if self.awaited is not None:
-                results, crossing = self.awaited.settle(if_moved=True)
-                for key in crossing.starts if crossing else ():
-                    results.skip(key, Skip("training ended before the next step", expected=True))
-                self._journal.report(results)
+            with self._lockstep.closing(needs_ranks, str(ended)):
+                if unfinished is not None:
+                    self._finish(unfinished)
+                if self.awaited is not None:
+                    results, crossing = self.awaited.settle(if_moved=True)
+                    for key in crossing.starts if crossing else ():
+                        results.skip(key, ended)
+                    self._journal.report(results)
         finally:
             self._open = self.awaited = None
             self._recorder.close()
@@ -117,29 +133,36 @@ class Tracker:
         self._recorder.armed = True
 
     def _begin(self, number: int) -> _OpenStep:
-        step = _OpenStep(number, self._timetable.due(number))
+        step = _OpenStep(number, self._lockstep.due(self._timetable, number))
         self._journal.begin(number)
         before = self._parameters.by_name
         if self._parameters.refresh():
             self._journal.set_parameters(number, self._parameters.describe())
         now = self._parameters.by_name
         replaced = now is not before and any(before.get(n, p) is not p for n, p in now.items())
+        self._lockstep.compare_replicas(number, tracked=bool(step.due))
         results = self._settle_update(step, replaced)
-        wanted = Wanted()
-        for quantity in (*step.due, *self._crossing_quantities(step)):
-            wanted |= quantity.wants
+        if self._parameters.sharded:
+            refused = [quantity.key for quantity in step.due if not quantity.works_on_shards]
+            results.append(skipped(number, refused, Skip(_NEEDS_WHOLE_MODEL)))
+            step.due = [quantity for quantity in step.due if quantity.works_on_shards]
+        self._recorder.armed = False
         if step.due or step.crossing:
-            step.captured = CapturedStep(
+            quantities = *step.due, *self._crossing_quantities(step)
+            wanted = reduce(or_, (quantity.wants for quantity in quantities), Wanted())
+            self._recorder.armed = wanted.replay
+            step.captured = (ShardedStep if self._parameters.sharded else CapturedStep)(
                 number,
                 self._parameters,
                 self._recorder,
                 self._loss_scale,
                 wanted,
                 self._engines.planner,
+                self._ranks,
             )
-        self._recorder.armed = wanted.replay
         self._open = step
-        self._journal.report(*results)
+        if results:
+            self._journal.report(*results)
         return step
 
     def _settle_update(self, step: _OpenStep, replaced: bool) -> list[Results]:
@@ -174,7 +197,7 @@ class Tracker:
         try:
             if step.captured is not None:
                 with step.captured.working():
-                    results = self._measure(step, step.captured)
+                    results = self._measure_together(step, step.captured)
                     keys = [(r.step, key) for r in results for key in r.values]
                     keys += [(step.number, q.key) for q in step.due if follows_update(q)]
                     self._finished.keys = tuple(keys)
@@ -182,7 +205,15 @@ class Tracker:
                     self._journal.report(*results)
         finally:
             foreseen = self._timetable.look_ahead(step.number + stride, self._meter.take())
-            self._recorder.armed = foreseen or self.awaited is not None
+            armed = self._lockstep.decide("foreseen", foreseen) or self.awaited is not None
+            self._recorder.armed = armed and not self._parameters.sharded
+
+    def _measure_together(self, step: _OpenStep, captured: CapturedStep) -> list[Results]:
+        try:
+            return self._ranks.section("step", partial(self._measure, step, captured))
+        except Skip as skip:
+            self.awaited = None
+            return [skipped(step.number, [quantity.key for quantity in step.due], skip)]
 
     def _measure(self, step: _OpenStep, captured: CapturedStep) -> list[Results]:
         captured.keep_weights()
@@ -239,12 +270,12 @@ class Tracker:
             )
         elif finished.keys and finished.fingerprint is not None:
             with torch.no_grad():
-                moved = fingerprint(self._parameters.by_name.values()) != finished.fingerprint
+                now = fingerprint(map(local_part, self._parameters.by_name.values()))
             keys, finished.keys = finished.keys, ()
-            if moved:
+            if now != finished.fingerprint:
                 return
             for step, key in keys:
-                if key not in _WHOLE_WITHOUT_SAMPLES and not key.endswith("edges"):
+                if key not in WHOLE_WITHOUT_SAMPLES and not key.endswith("edges"):
                     self._journal.add({"step": step, "notes": {key: {"method": ["partial"]}}})
             self._journal.warn(
                 "entered twice",
@@ -252,6 +283,3 @@ class Tracker:
                 "only the first backward pass. To accumulate gradients, pass last=False for every "
                 "micro-batch but the last.",
             )
-
-
-_WHOLE_WITHOUT_SAMPLES = ("time", "params", "d2init", "update_size", "update_ratio")

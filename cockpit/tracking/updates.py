@@ -1,6 +1,7 @@
 """Carry the quantities that follow an update from their step to the next."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cockpit.engines.answers import Answers
@@ -28,25 +29,30 @@ class AwaitedUpdate:
     def __init__(self, answers: Answers, quantities: list[Quantity], optimizer: Optimizer) -> None:
         self._answers, self._quantities, self._optimizer = answers, quantities, optimizer
         self.step, self.keys = answers.step.number, [quantity.key for quantity in quantities]
+        self._rank_count = answers.ranks.size
 
     def settle(self, *, if_moved: bool = False) -> Settled:
         """Measure the update as it stands now. With `if_moved`, none yet is no update of zero."""
-        captured = self._answers.step
         try:
-            with captured.working():
-                update = captured.update()
-                if if_moved and update.norm == 0:
-                    raise Skip("training ended before the update", expected=True)
-                return evaluate_update(
-                    self._answers, self._quantities, self._optimizer, Direction(update)
-                )
+            with self._answers.step.working():
+                return self._answers.ranks.section("update", partial(self._evaluate, if_moved))
         except Exception as error:
             return skipped(self.step, self.keys, error), None
         finally:
             self._answers.rest()
 
     def state_dict(self) -> dict[str, Any]:
-        return _as_state(*self.settle(if_moved=True))
+        with self._answers.ranks.silent("a checkpoint holds no value that takes all ranks"):
+            return _as_state(*self.settle(if_moved=True))
+
+    def _evaluate(self, if_moved: bool) -> Settled:
+        captured = self._answers.step
+        if captured.ranks.size != self._rank_count:
+            raise Skip("the other ranks are out of reach")
+        update = captured.update()
+        if if_moved and not any(captured.whole_norms(update.norms)):
+            raise Skip("training ended before the update", expected=True)
+        return evaluate_update(self._answers, self._quantities, self._optimizer, Direction(update))
 
 
 class SavedUpdate:

@@ -1,0 +1,196 @@
+"""Keep the ranks in step, whatever fails on one of them.
+
+Every message names what it is for and how deep in nested sections it was sent. All ranks see all
+messages of a round, so all notice at once when the names differ. They then stop talking, unwind to
+the shallowest section named, and meet again at its end.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from cockpit.errors import Skip, reason_of
+from cockpit.ranks.link import Link
+
+T = TypeVar("T")
+_BUCKET = 2**22
+_OUT_OF_STEP = "the ranks did not do the same work; a quantity must treat them all alike"
+
+
+class _Failure(NamedTuple):
+    reason: str
+    expected: bool
+
+
+class _Message(NamedTuple):
+    topic: Hashable
+    depth: int
+    ends_section: bool
+    content: Any
+
+
+class Ranks:
+    """The processes that share a batch. Without a link there is one, and nothing is sent.
+
+    Attributes:
+        partial: Other ranks hold a part of the batch, and are out of reach.
+        drifted: The ranks' weights differed when they were last compared.
+    """
+
+    def __init__(self, link: Link | None = None) -> None:
+        self.link, self.partial, self.drifted = link, False, False
+        self.rank = link.rank if link else 0
+        self._depth = 0
+        # Nothing is sent until the section at this depth ends, for this reason.
+        self._abandoned: tuple[int, Skip] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.link.size if self.link else 1
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether nothing can be sent for now."""
+        return self._abandoned is not None
+
+    def go_alone(self) -> None:
+        self.link, self.partial, self._abandoned = None, True, None
+
+    def gather(self, topic: Hashable, compute: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one fails, all raise."""
+        if self.link is None:
+            return [compute()]
+        return self._exchange(topic, compute, ends_section=False)
+
+    def agree(self, topic: Hashable, compute: Callable[[], T]) -> T:
+        """This rank's result, which is not sent. If one fails, all raise."""
+        kept: list[T] = []
+        self.gather(topic, lambda: kept.append(compute()))
+        return kept[0]
+
+    def merge(self, topic: Hashable, own: T, combine: Callable[[T, T], T]) -> T:
+        return reduce(combine, self.gather(topic, lambda: own))
+
+    def section(self, name: Hashable, work: Callable[[], T], *, shared: bool = False) -> T:
+        """Work that may send anything and fail anywhere. With `shared`, all get rank 0's result."""
+        if self.link is None or self._abandoned is not None:
+            return work()
+        kept: list[T] = []
+
+        def compute() -> T | None:
+            kept.append(work())
+            return kept[0] if shared and self.rank == 0 else None
+
+        self._depth += 1
+        try:
+            first = self._exchange(name, compute, ends_section=True)[0]
+        finally:
+            self._depth -= 1
+        return first if shared else kept[0]  # type: ignore[return-value]
+
+    @contextmanager
+    def silent(self, reason: str) -> Iterator[None]:
+        """For work that the other ranks may not be doing. What needs them is skipped."""
+        self._abandoned = (-1, Skip(reason, expected=True)) if self.link else None
+        try:
+            yield
+        finally:
+            self._abandoned = None
+
+    def total(self, topic: Hashable, tensors: Iterable[Tensor], largest: bool = False) -> None:
+        """Replace each tensor with its sum over the ranks, or with its maximum."""
+        if self.link is None:
+            return
+        for bucket in _buckets(list(tensors)):
+            shape = topic, bucket[0].dtype, sum(tensor.numel() for tensor in bucket)
+            flat = self.agree(shape, partial(_flattened, bucket))
+            with self._connection() as link:
+                link.reduce(flat, largest)
+            for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def average(self, topic: Hashable, tensors: Sequence[Tensor]) -> None:
+        self.total(topic, tensors)
+        for tensor in tensors if self.link else ():
+            tensor.div_(self.size)
+
+    def joined(self, topic: Hashable, values: Tensor) -> Tensor:
+        """One number per sample on the CPU, for the samples of all ranks in their order."""
+        if self.link is None:
+            return values
+        return torch.cat([torch.from_numpy(part) for part in self.gather(topic, values.numpy)])
+
+    def _exchange(self, topic: Hashable, compute: Callable[[], Any], ends_section: bool) -> list:
+        own_error: Exception | None = None
+        try:
+            content = compute()
+        except Exception as error:
+            own_error = error
+            content = _Failure(reason_of(error), isinstance(error, Skip) and error.expected)
+        message = _Message(topic, self._depth, ends_section, content)
+        while True:
+            if self._abandoned is not None:
+                if not ends_section or self._abandoned[0] != self._depth:
+                    raise self._abandoned[1]
+                self._abandoned = None
+            with self._connection() as link:
+                messages = link.gather(message)
+            if all(other[:3] == message[:3] for other in messages):
+                break
+            self._abandon(messages)
+        if (failure := _first_failure(messages)) is not None:
+            raise failure from own_error
+        return [other.content for other in messages]
+
+    def _abandon(self, messages: list[_Message]) -> None:
+        depth = min(message.depth for message in messages)
+        ends = {m.topic for m in messages if m.ends_section and m.depth == depth}
+        depth -= len(ends) > 1
+        skip = _first_failure(messages) or Skip(_OUT_OF_STEP)
+        if depth <= 0:
+            self.go_alone()
+            raise skip
+        self._abandoned = depth, skip
+
+    @contextmanager
+    def _connection(self) -> Iterator[Link]:
+        if self.link is None:
+            raise Skip("the other ranks are out of reach")
+        try:
+            yield self.link
+        except RuntimeError as error:
+            self.go_alone()
+            raise Skip(f"the connection to the other ranks is lost ({reason_of(error)})") from error
+
+
+def _first_failure(messages: list[_Message]) -> Skip | None:
+    failures = {i: m.content for i, m in enumerate(messages) if isinstance(m.content, _Failure)}
+    if not failures:
+        return None
+    # One that names a rank has been round before, and so came first.
+    rank = next((i for i, f in failures.items() if f.reason.startswith("on rank ")), min(failures))
+    reason, expected = failures[rank]
+    as_it_is = len(failures) == len(messages) or reason.startswith("on rank ")
+    return Skip(reason if as_it_is else f"on rank {rank}: {reason}", expected=expected)
+
+
+def _flattened(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1).cpu() for tensor in tensors])
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Many small tensors travel as one, without a second copy of a large model."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size + tensor.numel() > _BUCKET or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    if bucket:
+        yield bucket

@@ -1,0 +1,213 @@
+"""Run by torchrun on two ranks. Each scenario leaves a log and what each rank saw in a folder."""
+
+import sys
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from cockpit import Cockpit
+from cockpit import quantities as q
+from cockpit.ranks import job
+from tests.distributed import training as t
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def own_batch(sizes=t.EQUAL):
+    return lambda step: [t.batch(step, dist.get_rank(), sizes)]
+
+
+def data_parallel(path, make=t.cnn, batches=None, loss_of=t.cross_entropy, bare=False, **wrapping):
+    def run(tracked):
+        model = DistributedDataParallel(t.seeded(make), **wrapping)
+        optimizer, target = t.adam(model), model.module if bare else model
+        options = {"quantities": t.every_quantity(), "optimizer": optimizer}
+        cockpit = Cockpit(target, path, 1, **options) if tracked else None
+        t.train(model, optimizer, cockpit, batches or own_batch(), loss_of)
+        return cockpit, list(model.state_dict().values())
+
+    (_, untouched), (cockpit, weights) = run(False), run(True)
+    cockpit.close()
+    return {"output": cockpit.output, "identical": all(map(torch.equal, weights, untouched))}
+
+
+def accumulated(step):
+    return t.halves(*t.batch(step, dist.get_rank(), t.EQUAL))
+
+
+SCENARIOS |= {
+    "equal": data_parallel,
+    "unequal": partial(data_parallel, batches=own_batch(t.UNEQUAL)),
+    "accumulated": partial(data_parallel, batches=accumulated),
+    "penalised": partial(data_parallel, loss_of=t.penalised, bare=True),
+    "unused": partial(data_parallel, make=t.Tagger, find_unused_parameters=True),
+    "static": partial(data_parallel, static_graph=True),
+}
+
+
+def simple(path, quantities, make=t.cnn, steps=range(t.STEPS), interval=1, **options):
+    model = DistributedDataParallel(t.seeded(make))
+    cockpit = Cockpit(model, path, interval, quantities=quantities, **options)
+    t.train(model, t.adam(model), cockpit, own_batch(), steps=steps)
+    cockpit.close()
+    return {"output": cockpit.output, "notes": cockpit.notes}
+
+
+class FailsOnOneRank(q.Quantity):
+    key = "flaky"
+    needs = (q.HessianProducts,)
+
+    def compute(self, step):
+        if dist.get_rank() == step.number:
+            raise ValueError("out of luck")
+        return step[q.HessianProducts](step.grad).norm
+
+
+@scenario
+def failing(path):
+    return simple(path, [FailsOnOneRank, q.NormTest, q.HessMaxEV])
+
+
+@scenario
+def other_schedules(path):
+    return simple(path, [q.NormTest(lambda step: step % 2 == dist.get_rank()), q.Loss])
+
+
+class SlowOnRankOne(q.NormTest):
+    def compute(self, step):
+        time.sleep(0.01 * dist.get_rank())
+        return super().compute(step)
+
+
+@scenario
+def budgeted(path):
+    quantities = [q.Loss, SlowOnRankOne, q.Alpha, q.HessMaxEV]
+    return simple(path, quantities, steps=range(150), interval=None, budget=1)
+
+
+class Centred(nn.Linear):
+    def forward(self, x):
+        centre = x.mean(0)
+        dist.all_reduce(centre)
+        return super().forward((x - centre / dist.get_world_size()).flatten(1))
+
+
+@scenario
+def talking(path):
+    return simple(path, [q.Loss, q.GradNorm, q.NormTest], partial(Centred, 16, 3))
+
+
+@scenario
+def apart(path):
+    return simple(f"{path}{dist.get_rank()}", [q.Loss], distributed=False)
+
+
+@scenario
+def drifting(path):
+    model = DistributedDataParallel(t.seeded(t.cnn))
+    cockpit, optimizer = Cockpit(model, path, 1, quantities=[q.Loss, q.Distance]), t.adam(model)
+    t.train(model, optimizer, cockpit, own_batch(), steps=range(2))
+    with torch.no_grad():
+        model.module[3].bias[2] += 0.25 * dist.get_rank()
+    t.train(model, optimizer, cockpit, own_batch(), steps=range(2, 4))
+    cockpit.close()
+
+
+@scenario
+def only_rank_zero(path):
+    model = DistributedDataParallel(t.seeded(t.cnn))
+    patience, job.PATIENCE = job.PATIENCE, 0.3
+    cockpit = Cockpit(model, path, 1, quantities=[q.Loss, q.Distance])
+    t.train(model, t.adam(model), None if dist.get_rank() else cockpit, own_batch())
+    cockpit.close()
+    job.PATIENCE = patience
+
+
+@scenario
+def joined(path):
+    model = DistributedDataParallel(t.seeded(t.cnn))
+    cockpit = Cockpit(model, path, 1, quantities=[q.Loss])
+    with Join([model]):
+        t.train(model, t.adam(model), cockpit, own_batch(), steps=range(3 - dist.get_rank()))
+    cockpit.close()
+
+
+@scenario
+def resumed(path):
+    """Rank 0 alone saves at every step, and both ranks go on from its state after step 0."""
+    model = DistributedDataParallel(t.seeded(t.cnn))
+    optimizer, states = t.adam(model), [None]
+    options = {"quantities": [q.Alpha, q.Distance, q.UpdateSize], "resume": True}
+    for steps in ([0], [1, 2]):
+        cockpit = Cockpit(model, path, 1, **options)
+        if states[0] is not None:
+            cockpit.load_state_dict(states[0])
+        for step in steps:
+            t.train(model, optimizer, cockpit, own_batch(), steps=[step])
+            states = [None if dist.get_rank() else cockpit.state_dict()]
+        cockpit.plot(show_plot=False) if dist.get_rank() else None
+        cockpit.close()
+        dist.broadcast_object_list(states)
+
+
+def sharded_run(path, tracked, mesh_shape, **options):
+    model = t.seeded(t.cnn)
+    names = ("copies", "shards")[-len(mesh_shape) :]
+    mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=names)
+    for part in (model[0], model[3], model):
+        fully_shard(part, mesh=mesh)
+    optimizer = t.adam(model)
+    cockpit = Cockpit(model, path, 1, optimizer=optimizer, **options) if tracked else None
+
+    def loss_of(model, x, y):
+        loss_of.calls += 1
+        model.set_requires_gradient_sync(loss_of.calls % 2 == 0)
+        return t.cross_entropy(model, x, y)
+
+    loss_of.calls = 0
+    t.train(model, optimizer, cockpit, accumulated, loss_of)
+    if cockpit:
+        cockpit.close()
+    return [parameter.to_local() for parameter in model.parameters()]
+
+
+def sharded(path, mesh_shape):
+    untouched = sharded_run(path, False, mesh_shape)
+    weights = sharded_run(path, True, mesh_shape, quantities=t.every_quantity())
+    return {"identical": all(map(torch.equal, weights, untouched))}
+
+
+SCENARIOS |= {
+    "sharded": partial(sharded, mesh_shape=(2,)),
+    "replicated_shards": partial(sharded, mesh_shape=(2, 1)),
+}
+
+
+def main(folder, names):
+    dist.init_process_group("gloo")
+    for name in names or SCENARIOS:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            seen = SCENARIOS[name](folder / name) or {}
+        seen["warnings"] = [str(w.message) for w in caught if "Cockpit" in w.category.__name__]
+        torch.save(seen, folder / f"{name}.{dist.get_rank()}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
