@@ -4,30 +4,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cockpit.checks.preflight import preflight
     from cockpit.cockpit import Cockpit
+    from cockpit.diagnosis import Finding, FindingError, diagnose
     from cockpit.errors import CockpitWarning
     from cockpit.log import Log, LogError, read_log
     from cockpit.plotter import CockpitPlotter
 
 __version__ = "0.1.0"
-__all__ = ["Cockpit", "CockpitPlotter", "CockpitWarning", "Log", "LogError", "read_log"]
+__all__ = [
+    "Cockpit",
+    "CockpitPlotter",
+    "CockpitWarning",
+    "Finding",
+    "FindingError",
+    "Log",
+    "LogError",
+    "diagnose",
+    "preflight",
+    "read_log",
+]
 
 # Loaded on first use, so that replotting a log does not import torch.
 _HOMES = {
     "Cockpit": "cockpit.cockpit",
     "CockpitPlotter": "cockpit.plotter",
     "CockpitWarning": "cockpit.errors",
+    "Finding": "cockpit.diagnosis",
+    "FindingError": "cockpit.diagnosis",
     "Log": "cockpit.log",
     "LogError": "cockpit.log",
+    "diagnose": "cockpit.diagnosis",
+    "preflight": "cockpit.checks.preflight",
     "read_log": "cockpit.log",
 }
+_MODULES = ("dashboard", "probes", "quantities", "schedules")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'cockpit' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_MODULES})

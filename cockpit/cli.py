@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from cockpit import __version__
+from cockpit.dashboard import commands as web
+from cockpit.drills.commands import add_drill_arguments, drill_command
 from cockpit.log import log_stem, read_log
 from cockpit.log.paths import expand_home, find_log
 from cockpit.log.printable import printable
 from cockpit.runners.commands_arguments import add_run_arguments, add_sweep_arguments
 
-_Command = Callable[[argparse.Namespace], None]
+_Command = Callable[[argparse.Namespace], int | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            arguments.run(arguments)
+            status = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # `head` has seen enough. Python would complain when it flushes stdout at exit.
@@ -41,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except (ValueError, OSError) as error:
         _report("error", _cause(error))
-        return 1
-    return 0
+        return int(arguments.status_on_error)
+    return status or 0
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -64,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: _Command, purpose: str, takes_log: bool) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=run, status_on_error=1)
         if takes_log:
             subparser.add_argument("log", metavar="LOG", help="a log, with or without .json")
         return subparser
@@ -92,6 +94,18 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("--show", action="store_true", help="open a window; save only with -o")
 
     command("summary", _summary, "print the range of each quantity of a log", takes_log=True)
+
+    purpose = "say what is wrong with a run; exit with 1 on an error-level finding"
+    diagnose = command("diagnose", _diagnose, purpose, takes_log=True)
+    diagnose.add_argument("--json", action="store_true", help="print the findings as JSON")
+    diagnose.set_defaults(status_on_error=2)
+
+    purpose = "show a log, or a folder of runs, in the browser as it grows"
+    web.add_serve_arguments(command("serve", web.serve_command, purpose, takes_log=False))
+    purpose = "write the dashboard of a log as one file that works offline"
+    web.add_report_arguments(command("report", web.report_command, purpose, takes_log=False))
+    purpose = "practise debugging on broken runs, in the browser or from a program"
+    add_drill_arguments(command("drill", drill_command, purpose, takes_log=False))
 
     export = command("export", _export, "write a log as a table, a row per step", takes_log=True)
     export.add_argument(
@@ -174,6 +188,15 @@ def _summary(arguments: argparse.Namespace) -> None:
     from cockpit.log.summary import summarize
 
     print(summarize(read_log(arguments.log)))
+
+
+def _diagnose(arguments: argparse.Namespace) -> int:
+    from cockpit.diagnosis import diagnose
+    from cockpit.diagnosis.report import as_json, as_text
+
+    findings = diagnose(read_log(arguments.log))
+    print(as_json(findings) if arguments.json else as_text(findings))
+    return int(any(finding.severity == "error" for finding in findings))
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -1,8 +1,8 @@
 """The facade: wrap the backward pass in `with cockpit(step):`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,13 +15,19 @@ from cockpit.capture.info import Info
 from cockpit.capture.loss_scale import LossScale
 from cockpit.capture.parameters import Selector, TrackedParameters
 from cockpit.capture.recorder import Recorder
+from cockpit.checks.monitor import Monitor, check_options
+from cockpit.diagnosis import Finding, diagnose
 from cockpit.engines.answers import Engines
 from cockpit.log import Log, plain
 from cockpit.quantities.basic import Loss
 from cockpit.quantities.configurations import Choice, resolve
+from cockpit.ranks import join_job, without_ddp
+from cockpit.sinks import Sinks
 from cockpit.tracking.budget import DEFAULT_SHARE
+from cockpit.tracking.events import Events, Loader, detail_wanted
 from cockpit.tracking.explanation import explain
 from cockpit.tracking.journal import Journal
+from cockpit.tracking.lockstep import Lockstep
 from cockpit.tracking.timetable import Timetable
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
@@ -29,6 +35,7 @@ from cockpit.tracking.updates import SavedUpdate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from cockpit.checks.monitor import NanCase
     from cockpit.instruments import Instrument
     from cockpit.plotter import CockpitPlotter
 
@@ -66,6 +73,16 @@ class Cockpit:
         strict: Raise where a quantity would be skipped with a warning.
         secondary_screen: Whether `plot` also draws the secondary screen.
         instruments: The user's own, for that screen.
+        diagnosis: Whether to observe the structure of the steps, and announce findings.
+        rules: The user's own rules of diagnosis, beside the built-in ones.
+        on_finding: What a new finding triggers: a function of it, "raise" or "breakpoint".
+        detail: Record single batches in the history. By default, only if COCKPIT_DEBUG=1.
+        sinks: Where values go as well, such as "tensorboard", "wandb", "mlflow" or a logger.
+        distributed: By default, the ranks of a running torch.distributed job share one batch and
+            one log. False measures this process alone; a process group names the ranks.
+
+    Attributes:
+        events: Typed helpers that record the run's history.
     """
 
     def __init__(
@@ -85,8 +102,15 @@ class Cockpit:
         strict: bool = False,
         secondary_screen: bool = False,
         instruments: "Iterable[Instrument | type[Instrument] | str]" = (),
+        diagnosis: bool = True,
+        rules: Iterable[Callable[..., Any]] = (),
+        on_finding: Callable[[Finding], Any] | str | None = None,
+        detail: bool | None = None,
+        sinks: Any = (),
+        distributed: Any = None,
     ) -> None:
-        model, lossfunc = _split_target(target)
+        wrapped, lossfunc = _split_target(target)
+        model = without_ddp(wrapped)
         _check_has(optimizer, "optimizer", "param_groups", "a torch optimizer")
         _check_has(scaler, "scaler", "get_scale", "a GradScaler")
         if resume and logpath is None:
@@ -97,19 +121,46 @@ class Cockpit:
         keep_initial = any(quantity.wants.initial_weights for quantity in self.quantities)
         self._parameters = TrackedParameters(model, parameters, keep_initial)
         self._screens = {"secondary_screen": secondary_screen, "instruments": list(instruments)}
+        self._rules = check_options(rules, on_finding)
+        if on_finding is not None and not diagnosis:
+            raise ValueError("on_finding= needs diagnosis=True")
+        detailed, outlets = detail_wanted(detail), Sinks(sinks)
+        self._ranks = ranks = join_job(wrapped, distributed)
+        if ranks.rank:
+            logpath, outlets = None, Sinks()
 
         # Only now, with every argument checked, are the log and the model touched.
-        self._journal = Journal(logpath, self._parameters.describe(), resume, strict)
-        self._parameters.from_the_start = not self._journal.log.steps
+        self._journal = journal = Journal(
+            logpath, self._parameters.describe(), resume, strict, outlets, quiet=ranks.rank > 0
+        )
+        self._parameters.from_the_start = not journal.log.steps
+        recorder = Recorder(model, lossfunc, self._engines.meter)
         self._tracker = Tracker(
             timetable,
             self._parameters,
-            Recorder(model, lossfunc, self._engines.meter),
+            recorder,
             LossScale(scaler),
             self._engines,
-            self._journal,
+            journal,
+            Lockstep(ranks, wrapped, self._parameters, journal),
         )
         self._tracker.optimizer = optimizer
+        self.events = Events(journal.add, lambda: recorder.calls, ranks.rank, detailed)
+        self._monitor: Monitor | None = None
+        if diagnosis:
+            self._monitor = Monitor(
+                model,
+                lossfunc,
+                journal.log,
+                journal.add,
+                optimizer=optimizer,
+                scaler=scaler,
+                meter=self._engines.meter,
+                rules=self._rules,
+                on_finding=on_finding,
+                strict=strict,
+                announce=ranks.rank == 0,
+            )
         self._closed = False
 
     @property
@@ -135,7 +186,13 @@ class Cockpit:
     @property
     def history(self) -> Log:
         """The run so far, as `read_log` would return it. Its `path` is the log's file."""
+        self.events.flush()
         return self._journal.log
+
+    @property
+    def first_nan(self) -> "NanCase | None":
+        """The batch and weights of the first NaN or Inf, to replay it. None if there was none."""
+        return None if self._monitor is None else self._monitor.first_nan
 
     def __call__(
         self, step: int, info: Mapping[str, Any] | None = None, last: bool = True
@@ -153,10 +210,17 @@ class Cockpit:
 
     @contextmanager
     def _block(self, step: int, info: Info, last: bool) -> Iterator[None]:
-        self._tracker.optimizer = self._tracker.optimizer or info.optimizer
-        with self._tracker.block(step, info, last):
+        tracker, monitor = self._tracker, self._monitor
+        if tracker.optimizer is None and info.optimizer is not None:
+            tracker.optimizer = info.optimizer
+            if monitor is not None:
+                monitor.optimizer = info.optimizer
+        self.events.end_evaluation()
+        observed = monitor.block(step, info, last) if monitor else nullcontext()
+        with observed, tracker.block(step, info, last):
             yield
-        self.track(step, info.loss)
+        if info.loss is not None:
+            self.track(step, info.loss)
 
     def track(self, step: int, loss: Tensor | float | None = None) -> None:
         """Optional: the block has measured the step. This supplies the loss if that saw none."""
@@ -167,9 +231,40 @@ class Cockpit:
     def log(self, step: int, **metrics: Any) -> None:
         """Record anything else, such as `valid_loss`, `test_accuracy` or `epoch_count`."""
         self._require_open()
-        record = {"step": whole_number(step, "step", 0), "metrics": plain(metrics)}
+        step, metrics = whole_number(step, "step", 0), plain(metrics)
+        if isinstance(metrics.get("epoch_count"), (int, float)):
+            self.events.epoch = metrics["epoch_count"]
         if metrics:
-            self._journal.add(record)
+            self._journal.add({"step": step, "metrics": metrics})
+            if self._monitor is not None:
+                self._monitor.logged(step)
+
+    def event(self, step: int, kind: str, /, **data: Any) -> None:
+        """Record that something happened. `events` has helpers for the usual kinds."""
+        self.events.record(step, kind, **data)
+
+    @contextmanager
+    def evaluating(
+        self, step: int, phase: str = "validation", loader: Loader = 0
+    ) -> Iterator[None]:
+        """Name the forward passes inside, for the history and the checks of leaks and modes.
+
+        Args:
+            step: The number of optimizer steps taken so far.
+            phase: "train", "validation", "test" or "sanity".
+            loader: A number or name, where a phase has several loaders.
+        """
+        self._require_open()
+        with self.events.counting(step, phase, loader):
+            monitor, step = self._monitor, whole_number(step, "step", 0)
+            with monitor.evaluating(step, phase) if monitor else nullcontext():
+                yield
+
+    def diagnose(self) -> list[Finding]:
+        """What is wrong with the run so far, cause first."""
+        if self._monitor is None:
+            return diagnose(self.history, self._rules)
+        return self._monitor.diagnose()
 
     def explain(self) -> str:
         """Print, and return, which engine serves each parameter and curvature quantity, and why."""
@@ -179,26 +274,32 @@ class Cockpit:
 
     def write(self) -> None:
         """Make sure that the log is on the disk now, not within the next seconds."""
+        self.events.flush()
         self._journal.flush()
 
     def plot(
         self, show_plot: bool = True, save_plot: bool = False, *args: Any, **options: Any
     ) -> "Figure | None":
-        """Draw the instrument panel. It takes the options of `CockpitPlotter.plot`."""
+        """Draw the instrument panel, on rank 0. It takes the options of `CockpitPlotter.plot`."""
+        if self._ranks.rank:
+            return None
         return self._plotter.plot(show_plot, save_plot, *args, **options)
 
-    def build_animation(self, *args: Any, **options: Any) -> Path:
-        """Save a GIF of the run. It takes the options of `CockpitPlotter.build_animation`."""
-        return self._plotter.build_animation(*args, **options)
+    def build_animation(self, *args: Any, **options: Any) -> Path | None:
+        """Save a GIF, on rank 0. It takes the options of `CockpitPlotter.build_animation`."""
+        return None if self._ranks.rank else self._plotter.build_animation(*args, **options)
 
     def close(self) -> None:
         """Finish the last step, write the log, and remove every hook. Plotting still works."""
         if not self._closed:
             self._closed = True
-            try:
-                self._tracker.close()
-            finally:
-                self._journal.close()
+            # In reverse order, and each whatever the one before has raised.
+            with ExitStack() as closing:
+                closing.callback(self._journal.close)
+                if self._monitor is not None:
+                    closing.callback(self._monitor.close)
+                closing.callback(self.events.close)
+                closing.callback(self._tracker.close)
 
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint, taken after `optimizer.step()`. It holds tensors and plain data."""
@@ -210,6 +311,8 @@ class Cockpit:
             "from_the_start": self._parameters.from_the_start,
             "quantities": {quantity.key: quantity.state_dict() for quantity in self.quantities},
             "update": None if awaited is None else awaited.state_dict(),
+            "monitor": None if self._monitor is None else self._monitor.state_dict(),
+            "shard": self._shard,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -220,13 +323,21 @@ class Cockpit:
             raise ValueError(
                 f"this state has version {state['version']}; upgrade Cockpit to load it"
             )
-        self._parameters.load_state_dict(state["initial_parameters"])
-        self._parameters.from_the_start = state["from_the_start"]
+        # Another rank's shards say nothing of where this rank's started.
+        fits = state.get("shard") == self._shard
+        self._parameters.load_state_dict(state["initial_parameters"] if fits else {})
+        self._parameters.from_the_start = state["from_the_start"] and fits
+        if self._monitor is not None and state.get("monitor") is not None:
+            self._monitor.load_state_dict(state["monitor"])
         for quantity in self.quantities:
             if quantity.key in state["quantities"]:
                 quantity.load_state_dict(state["quantities"][quantity.key])
         self._tracker.rewind(state["update"] and SavedUpdate(state["update"]))
         self._journal.rewind()
+
+    @property
+    def _shard(self) -> list[int] | None:
+        return [self._ranks.rank, self._ranks.size] if self._parameters.sharded else None
 
     @cached_property
     def _plotter(self) -> "CockpitPlotter":

@@ -84,7 +84,9 @@ def _dask_cluster(address: str) -> Iterator[None]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise ValueError("--dask needs Dask: pip install distributed") from error
+        raise ValueError(
+            "--dask needs the `dask` extra: pip install 'cockpit-debugger[dask]'"
+        ) from error
     with Client(address, timeout=_CONNECTION_SECONDS) as client:
         if not client.nthreads():
             print("Waiting for the cluster's first worker.", file=sys.stderr)

@@ -11,7 +11,9 @@ def summary_writer_class() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
-        raise ValueError("tb_log needs TensorBoard: pip install tensorboard") from error
+        raise ValueError(
+            "tb_log needs an extra: pip install 'cockpit-debugger[tensorboard]'"
+        ) from error
     return SummaryWriter
 
 
