@@ -4,7 +4,7 @@ JOBS ?= 2
 BIN := .venv/bin
 
 .DEFAULT_GOAL := help
-.PHONY: help install install-dev demo test test-slow lint format
+.PHONY: help install install-dev demo test test-slow lint format api
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -31,6 +31,9 @@ lint: install-dev ## Check style, format, types and the direction of imports
 format: install-dev ## Sort the imports and format the code
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+
+api: install-dev ## Redraw docs/api.md and the pinned signatures from the source
+	$(BIN)/python -m tools.api
 
 # pip comes last into a new environment, so one that was left half made is made again.
 $(BIN)/pip:
