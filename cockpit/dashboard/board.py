@@ -1,0 +1,117 @@
+"""The runs of one server, shared by all its pages."""
+
+import os
+import threading
+import time
+from functools import partial
+
+from cockpit.dashboard.catalogue import Catalogue
+from cockpit.dashboard.edition import Edition
+from cockpit.dashboard.follower import Follower
+from cockpit.dashboard.wire import Json
+
+POLL_SECONDS = 0.25
+
+_SCAN_SECONDS = 1.0
+_KEPT_SECONDS = 120.0
+_GROWING_SECONDS = 30.0
+# A file that has not changed for so long is not in the middle of a write.
+_SETTLED_SECONDS = 2.0
+
+
+class FollowedRun:
+    """A log and its latest edition. Hold `lock` to use either."""
+
+    def __init__(self, follower: Follower, rest: float) -> None:
+        self.lock = threading.Lock()
+        self.edition: Edition | None = None
+        self.was_read = False
+        self.last_used = time.monotonic()
+        self._follower, self._rest = follower, rest
+        self._due = 0.0
+
+    def refresh(self) -> None:
+        """Catch up with the file, unless the last work is too recent."""
+        if time.monotonic() < self._due:
+            return
+        started = time.thread_time()
+        if self._follower.poll():
+            assert self._follower.log is not None
+            self.edition = Edition(self._follower.log)
+        self.rest_after(time.thread_time() - started if self.was_read else 0)
+        self.was_read = True
+
+    def rest_after(self, work: float) -> None:
+        """Leave the processor to training for a multiple of the `work` just done, in seconds."""
+        self._due = max(self._due, time.monotonic() + self._rest * work)
+
+    @property
+    def status(self) -> Json:
+        file, age = self._follower, time.time() - self._follower.modified
+        tone, text = "", ""
+        if file.trouble and file.log is None:
+            tone, text = "error", f"This log cannot be shown: {file.trouble}"
+            if file.is_absent:
+                tone, text = "info", "Waiting for the log. It appears here once training starts."
+        elif file.trouble:
+            cause = "is gone" if file.is_absent else f"cannot be read now: {file.trouble}"
+            tone, text = "warning", f"The log {cause}. This is what it held before."
+        elif file.is_torn and age > _SETTLED_SECONDS:
+            tone, text = "warning", "The log is cut off. All its whole records are shown."
+        is_growing = not file.trouble and age < _GROWING_SECONDS
+        return {"tone": tone, "text": text, "is_growing": is_growing, "generation": file.generation}
+
+
+class Board:
+    """Finds the logs at `path`, and keeps in memory those that pages are looking at.
+
+    Args:
+        rest: Work on a growing log is followed by a pause of so many times its length.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], rest: float) -> None:
+        self.catalogue = Catalogue(path)
+        self._rest = rest
+        self._lock = threading.Lock()
+        self._runs: dict[str, FollowedRun] = {}
+        self._times: dict[str, float] = {}
+        self._scan_due = 0.0
+
+    def times(self) -> dict[str, float]:
+        """When each run was last written, by name."""
+        with self._lock:
+            if (now := time.monotonic()) >= self._scan_due:
+                self._times = self.catalogue.scan()
+                spent = time.monotonic() - now
+                self._scan_due = now + max(_SCAN_SECONDS, 10 * self._rest * spent)
+            return self._times
+
+    def run(self, name: str) -> FollowedRun | None:
+        """None unless the catalogue lists `name`, or did so while a page was watching it."""
+        with self._lock:
+            if name in self._times and name not in self._runs:
+                follower = Follower(partial(self.catalogue.locate, name))
+                self._runs[name] = FollowedRun(follower, self._rest)
+            if name not in self._runs:
+                return None
+            now = self._runs[name].last_used = time.monotonic()
+            self._runs = {n: r for n, r in self._runs.items() if now - r.last_used < _KEPT_SECONDS}
+            return self._runs[name]
+
+    def load_named_log(self) -> str:
+        """Read a log that was named, before any page asks. Returns a remark if it is absent.
+
+        Raises:
+            ValueError: The file is there, and cannot be shown.
+        """
+        names = self.times()
+        if self.catalogue.is_folder:
+            return "" if names else f"{self.catalogue.path}: holds no log yet"
+        run = self.run(next(iter(names)))
+        assert run is not None
+        with run.lock:
+            run.refresh()
+            tone, text = run.status["tone"], run.status["text"]
+        if tone == "error":
+            raise ValueError(f"{self.catalogue.path}: {text.partition(': ')[2]}")
+        return f"{self.catalogue.path}: no log yet; waiting for one" if tone == "info" else ""

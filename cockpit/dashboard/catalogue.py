@@ -1,0 +1,115 @@
+"""The logs that a server may show: the one it was given, or those inside its folder."""
+
+import gzip
+import json
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from cockpit.log import LogNotFoundError, log_stem
+from cockpit.log.paths import expand_home, find_log
+
+MOST_RUNS = 2000
+
+_HEAD = 4096
+# Today's header, or the first step of an older layout.
+_LOG_START = re.compile(
+    r'\s*(\[\s*\{.*"format"\s*:\s*"cockpit-log"|\{\s*"\d+"\s*:\s*\{)', re.DOTALL
+)
+
+
+class Catalogue:
+    """Names for logs. A request can only pick one of them, and so never names a path."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = expand_home(path).resolve() if expand_home(path).is_dir() else _absolute(path)
+        self._files: dict[str, Path] = {}
+        self._verdicts: dict[Path, tuple[tuple[int, ...], bool]] = {}
+
+    @property
+    def is_folder(self) -> bool:
+        """A folder may appear only once training starts. A log of the same name comes first."""
+        if not self.path.is_dir():
+            return False
+        return not self.path.name or not _exists(self.path)
+
+    def scan(self) -> dict[str, float]:
+        """The time of the last change of each log, by its name."""
+        if not self.is_folder:
+            self._files = {}
+            return {log_stem(self.path): 0.0}
+        files, times = {}, {}
+        for file, modified in islice(self._logs(), MOST_RUNS):
+            name = file.relative_to(self.path).with_name(log_stem(file) or file.name).as_posix()
+            if name not in files:  # `a.json` comes before its twin `a.json.gz`.
+                files[name], times[name] = file, modified
+        self._files = files
+        return dict(sorted(times.items(), key=lambda run: _natural(run[0])))
+
+    def locate(self, name: str) -> Path:
+        """The file of a run, as it is now.
+
+        Raises:
+            LogError: There is none, or it has become a link that leaves the folder.
+        """
+        if not self.is_folder:
+            return find_log(self.path)
+        if name not in self._files or self._status(self._files[name]) is None:
+            raise LogNotFoundError("run: no such log")
+        return self._files[name]
+
+    def _logs(self) -> Iterator[tuple[Path, float]]:
+        # A link to a folder leads outside, or to where the walk gets anyway.
+        for parent, folders, names in os.walk(self.path):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for name in sorted(names):
+                if name.lower().endswith((".json", ".json.gz")) and not name.startswith("."):
+                    file = Path(parent, name)
+                    if (status := self._status(file)) and self._is_log(file, status):
+                        yield file, status.st_mtime
+
+    def _status(self, file: Path) -> os.stat_result | None:
+        """None unless it is a regular file that really lies in the folder."""
+        try:
+            real = file.resolve(strict=True)
+            status = real.stat()
+        except (OSError, RuntimeError):  # RuntimeError: a loop of links, before Python 3.13.
+            return None
+        is_inside = real.is_relative_to(self.path.resolve())
+        return status if is_inside and stat.S_ISREG(status.st_mode) else None
+
+    def _is_log(self, file: Path, status: os.stat_result) -> bool:
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._verdicts.get(file, (None,))[0] != stamp:
+            self._verdicts[file] = stamp, _starts_like_a_log(file)
+        return self._verdicts[file][1]
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return expand_home(path).absolute()
+
+
+def _exists(logpath: Path) -> bool:
+    try:
+        return bool(find_log(logpath))
+    except ValueError:
+        return False
+
+
+def _starts_like_a_log(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            is_packed = stream.peek().startswith(b"\x1f\x8b")
+            head = gzip.GzipFile(fileobj=stream).read1(_HEAD) if is_packed else stream.read(_HEAD)
+    except (OSError, EOFError, zlib.error):
+        return False
+    return bool(_LOG_START.match(head.decode(json.detect_encoding(head), errors="ignore")))
+
+
+def _natural(name: str) -> list[str | int]:
+    """Puts run2 before run10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]

@@ -1,0 +1,139 @@
+"""One run at one moment, prepared for the page as far as somebody has asked for it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from cockpit.dashboard import facts
+from cockpit.dashboard.captions import caption_of
+from cockpit.dashboard.evidence import MOST_FINDINGS, diagnosed, finding_json
+from cockpit.dashboard.excerpt import excerpt, frozen
+from cockpit.dashboard.layer_maps import LayerMap, layer_table
+from cockpit.dashboard.layout import Layout
+from cockpit.dashboard.timeline import events_json
+from cockpit.dashboard.wire import Json, settled_json
+from cockpit.dashboard.wishes import Window
+from cockpit.instruments import Instrument, Readings
+from cockpit.instruments.curvature import SpectrumGauge
+from cockpit.instruments.gradient_tests import GradientTestsGauge
+from cockpit.instruments.histograms import GradientHistogram, JointHistogram
+from cockpit.instruments.noise import TopSamplesGauge
+from cockpit.log import Log
+
+# These show one step, which the slider chooses.
+_MOMENTARY = (GradientHistogram, JointHistogram, SpectrumGauge, TopSamplesGauge, GradientTestsGauge)
+
+
+class Edition:
+    """All that the page shows of a log as it is now. Each part is prepared once, on demand.
+
+    Args:
+        most_stops: The positions of the slider.
+        most_events: The rows of the table of events, for each kind.
+    """
+
+    def __init__(self, log: Log, most_stops: int = 400, most_events: int = 100) -> None:
+        self._log = frozen(log)
+        self._log.findings, self._remark = diagnosed(self._log)
+        self._most_stops, self._most_events = most_stops, most_events
+        self._readings: dict[bool, Readings] = {}
+        self._panels: dict[tuple[str, bool], Json] = {}
+        self._views: dict[tuple[str, bool], Json] = {}
+
+    def readings(self, log_steps: bool = False) -> Readings:
+        if log_steps not in self._readings:
+            self._readings[log_steps] = Readings(self._log, log_steps=log_steps)
+        return self._readings[log_steps]
+
+    @cached_property
+    def head(self) -> Json:
+        """What every view shows: the findings, and the run in a few figures."""
+        run, findings = self.readings(), self._log.findings
+        instruments = self._layout.instruments.items()
+        available = {name: i.keys for name, i in instruments if _has_data(i, run)}
+        steps = [*run.steps, *self._log.observations, *(e["step"] for e in self._log.events)]
+        with np.errstate(all="ignore"):
+            figures = facts.headline(run)
+        return {
+            "findings": [finding_json(f, available) for f in findings[:MOST_FINDINGS]],
+            "more_findings": max(len(findings) - MOST_FINDINGS, 0),
+            "is_observed": bool(self._log.observations),
+            "remark": self._remark,
+            "facts": figures,
+            "span": [min(steps), max(steps)] if steps else None,
+        }
+
+    def view(self, view: str, log_steps: bool) -> Json:
+        """The instruments of a view over the whole run, and its tables."""
+        if (view, log_steps) not in self._views:
+            with np.errstate(all="ignore"):
+                self._views[view, log_steps] = {
+                    "rows": self._layout.rows[view],
+                    "footnotes": self._layout.footnotes.get(view, []),
+                    "panels": {name: self._panel(name, log_steps) for name in self._names(view)},
+                    "stops": self._stops(view, self.readings()),
+                    **self._tables(view, self._log),
+                }
+        return self._views[view, log_steps]
+
+    def zoomed(self, view: str, window: Window, log_steps: bool) -> Json:
+        """What is drawn against the step, prepared anew from the steps in `window` alone."""
+        part = Readings(excerpt(self.readings(), window), log_steps=log_steps)
+        panels = {
+            name: settled_json(_within(self._layout.instruments[name], window).panel(part))
+            for name, panel in self.view(view, log_steps)["panels"].items()
+            if any(chart["timed"] for chart in panel["charts"])
+        }
+        events = self._tables(view, part.log) if view == "events" else {}
+        return {"panels": panels, "stops": self._stops(view, part), **events}
+
+    def moment(self, view: str, step: int) -> Json:
+        """The instruments that show one step, as they stood after `step`."""
+        then, instruments = self.readings().until(step), self._layout.instruments
+        panels = {name: settled_json(instruments[name].panel(then)) for name in self._sliding(view)}
+        for panel in panels.values():
+            panel["charts"] = [None if chart["timed"] else chart for chart in panel["charts"]]
+        return panels
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.readings())
+
+    def _names(self, view: str) -> list[str]:
+        findings = self.head["findings"] if view == "overview" else []
+        evidence = [name for finding in findings for name in finding["instruments"]]
+        return list(dict.fromkeys([*evidence, *self._layout.names(view)]))
+
+    def _sliding(self, view: str) -> list[str]:
+        instruments = self._layout.instruments
+        return [name for name in self._names(view) if isinstance(instruments[name], _MOMENTARY)]
+
+    def _panel(self, name: str, log_steps: bool) -> Json:
+        if (name, log_steps) not in self._panels:
+            panel = self._layout.instruments[name].panel(self.readings(log_steps))
+            self._panels[name, log_steps] = settled_json(panel) | {"caption": caption_of(name)}
+        return self._panels[name, log_steps]
+
+    def _stops(self, view: str, run: Readings) -> list[int]:
+        keys = {key for name in self._sliding(view) for key in self._layout.instruments[name].keys}
+        steps = sorted(set().union(*(run.column(key)[0] for key in keys)))
+        # A stride that doubles keeps the stops of a growing run in place.
+        stride = 1 << (max(len(steps) - 1, 0) // self._most_stops).bit_length()
+        return [*steps[:-1:stride], *steps[-1:]]
+
+    def _tables(self, view: str, log: Log) -> Json:
+        if view == "events":
+            return {"events": events_json(log, self._most_events)}
+        if view == "layers":
+            return {"layers": layer_table(self._layout.health)}
+        return {"tables": facts.tables(self.readings())} if view == "summary" else {}
+
+
+def _has_data(instrument: Instrument, run: Readings) -> bool:
+    if isinstance(instrument, LayerMap):
+        return bool(run.log.observations) or instrument.stand_in in run
+    return any(key in run for key in instrument.keys)
+
+
+def _within(instrument: Instrument, window: Window) -> Instrument:
+    return instrument.within(window) if isinstance(instrument, LayerMap) else instrument

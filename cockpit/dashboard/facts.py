@@ -1,0 +1,111 @@
+"""A run in numbers: a few for the top of the page, and tables for the summary."""
+
+import math
+from datetime import timedelta
+
+import numpy as np
+
+from cockpit.dashboard.wire import Json, value_text
+from cockpit.instruments import Readings, total, total_norm
+from cockpit.instruments.labels import counted, number, plain
+from cockpit.instruments.readings import Reduction
+from cockpit.log.keys import NORMS_BY_TENSOR
+
+_MOST_ROWS = 1000
+_TOTALS: dict[str, tuple[Reduction, str]] = {
+    "trace": (total, "sum over all tensors"),
+    **dict.fromkeys(NORMS_BY_TENSOR, (total_norm, "norm over all tensors")),
+}
+
+
+def headline(run: Readings) -> list[list[str]]:
+    """Label, value and a remark for each of the figures that the log can give."""
+    if not (steps := run.steps):
+        return []
+    epochs = run.series("epoch_count")
+    reached = f"epoch {number(epochs.values[-1])}" if epochs else f"from {steps[0]:,}"
+    facts = [["Step", f"{steps[-1]:,}", reached]]
+    facts += _latest(run, "Mini-batch loss", "mini_batch_loss") or _latest(
+        run, "Training loss", "train_loss"
+    )
+    facts += _latest(run, "Validation loss", "valid_loss")
+    facts += _latest(run, "Validation accuracy", "valid_accuracy", is_accuracy=True)
+    if rates := run.series("learning_rate"):
+        facts.append(["Learning rate", rates.readout, f"highest {number(rates.values.max())}"])
+    times = run.series("time")
+    if times and 0 < (seconds := times.values[-1] - times.values[0]) < 1e9:
+        pace = f"{number((times.steps[-1] - times.steps[0]) / seconds)} steps a second"
+        duration = f"{number(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
+        facts.append(["Duration", str(duration), pace])
+    if tensors := run.log.meta.get("parameters"):
+        size = sum(math.prod(tensor["shape"]) for tensor in tensors)
+        facts.append(["Parameters", value_text(size), f"in {counted(len(tensors), 'tensor')}"])
+    return facts
+
+
+def tables(run: Readings) -> list[Json]:
+    """Every key with its range, what was skipped and why, and the tracked tensors."""
+    keys = [key for key in run.logged_keys if key != "time"]
+    skips = [[plain(key), plain(run.skip_reason(key))] for key in run.skipped_keys]
+    tensors = [
+        [
+            plain(t["name"]),
+            value_text(math.prod(t["shape"])),
+            plain(" × ".join(map(str, t["shape"]))),
+        ]
+        for t in run.log.meta.get("parameters", [])
+    ]
+    fixed = ("format", "version", "parameters")
+    header = [
+        [plain(key), value_text(v, 600)] for key, v in run.log.meta.items() if key not in fixed
+    ]
+    ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
+    found = [
+        ("Quantities and metrics", ranges, 5, [_range(run, key) for key in keys]),
+        ("Never measured", ["Key", "Reason"], 0, skips),
+        ("Tensors", ["Name", "Elements", "Shape"], 1, tensors),
+        ("Header", ["Field", "Value"], 0, header),
+    ]
+    return [
+        {"title": title, "columns": columns, "numeric": numeric, "rows": rows[:_MOST_ROWS]}
+        | {"left_out": max(len(rows) - _MOST_ROWS, 0)}
+        for title, columns, numeric, rows in found
+        if rows
+    ]
+
+
+def _latest(run: Readings, label: str, key: str, is_accuracy: bool = False) -> list[list[str]]:
+    series = run.series(key)
+    if not series or (is_accuracy and not series.values.any()):
+        return []
+    is_share = is_accuracy and not (np.abs(series.values) > 1).any()
+
+    def text(value: float) -> str:
+        return f"{value:.1%}" if is_share and math.isfinite(value) else number(value)
+
+    remark = ""
+    if finite := series.where(np.isfinite(series.values)):
+        best = finite.values.argmax() if is_accuracy else finite.values.argmin()
+        remark = f"best {text(finite.values[best])} at {finite.steps[best]:,.0f}"
+    return [[label, text(series.values[-1]), remark]]
+
+
+def _range(run: Readings, key: str) -> list[str]:
+    steps, logged = run.column(key)
+    reduce, reduction = _TOTALS.get(key, (None, ""))
+    notes = [reduction, *run.remarks(key)]
+    last = logged[-1]
+    # Trying 100,000 histograms for a single number would take seconds.
+    is_compound = reduce is None and isinstance(last, list | dict) and len(last) != 1
+    if is_compound or not (series := run.series(key, reduce)):
+        size = (
+            counted(len(last), "value") if isinstance(last, list | dict) else value_text(last, 40)
+        )
+        cells = ["", size, "", ""]
+    else:
+        finite = series.values[np.isfinite(series.values)]
+        extremes = [number(finite.min(), 4), number(finite.max(), 4)] if finite.size else ["", ""]
+        cells = [number(series.values[0], 4), number(series.values[-1], 4), *extremes]
+        if finite.size < len(series):
+            notes.append(f"{len(series) - finite.size:,} not finite")
+    return [plain(key), f"{len(steps):,}", *cells, plain("; ".join(filter(None, notes)))]

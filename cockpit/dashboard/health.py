@@ -1,0 +1,115 @@
+"""The size of each layer's gradient and weights by step, and where the gradient is unhealthy."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cockpit.diagnosis.sizes import tensor_sizes
+from cockpit.instruments import PerTensorGauge, Readings
+from cockpit.instruments.layer_chart import named_series
+from cockpit.instruments.marks import Array
+
+EXPLODING_FACTOR = 100.0
+VANISHING_SHARE = 1e-4
+# Beside a layer that explodes, a healthy one must not seem to vanish.
+_LARGEST_REFERENCE = 10.0
+
+Curves = Mapping[str, tuple[Array, Array]]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorms:
+    """`norms[i, j]` is that of layer j at step i: NaN if not measured, and ∞ if not finite."""
+
+    steps: Array
+    layers: tuple[str, ...]
+    norms: Array
+
+    @classmethod
+    def of(cls, tensors: Curves) -> "LayerNorms":
+        """A layer is the tensors of one module, such as `fc.weight` and `fc.bias`."""
+        members = defaultdict(list)
+        for name, curve in tensors.items():
+            members[name.rpartition(".")[0] or name].append(curve)
+        steps = np.unique(np.concatenate([np.empty(0), *(at for at, _ in tensors.values())]))
+        norms = np.full((len(steps), len(members)), np.nan)
+        for layer, curves in enumerate(members.values()):
+            for at, values in curves:
+                rows = np.searchsorted(steps, at)
+                so_far = np.where(np.isnan(norms[rows, layer]), 0, norms[rows, layer])
+                norms[rows, layer] = np.hypot(so_far, np.where(np.isnan(values), np.inf, values))
+        return cls(steps, tuple(members), norms)
+
+
+class Health:
+    """The layers of a whole run. A verdict needs its start, whichever steps are on display."""
+
+    def __init__(self, run: Readings) -> None:
+        self._run = run
+
+    @cached_property
+    def gradients(self) -> LayerNorms:
+        observed, tracked = self._observed("gradient_norms"), self._tracked("grad_norm")
+        if not observed.keys() <= tracked.keys():  # Part of a layer would pass for all of it.
+            return LayerNorms.of(observed)
+        return LayerNorms.of({n: _joined(c, observed.get(n)) for n, c in tracked.items()})
+
+    @cached_property
+    def weights(self) -> LayerNorms:
+        return LayerNorms.of(self._observed("weight_norms"))
+
+    @cached_property
+    def distances(self) -> LayerNorms:
+        """From the initial weights, for a log that does not hold their size."""
+        return LayerNorms.of(self._tracked("d2init"))
+
+    @cached_property
+    def exploding(self) -> Mask:
+        """Not finite, or far above the whole network's first gradient."""
+        norms = self.gradients.norms
+        totals = np.hypot.reduce(np.where(np.isnan(norms), 0, norms), axis=1)
+        usable = totals[np.isfinite(totals) & (totals > 0)]
+        return np.isinf(norms) | (norms > EXPLODING_FACTOR * (usable[0] if usable.size else np.inf))
+
+    @cached_property
+    def vanishing(self) -> Mask:
+        """Far below the step's largest layer, twice in a row: a layer may well start at zero."""
+        norms = self.gradients.norms
+        largest = np.fmax.reduce(norms, axis=1, keepdims=True, initial=0)
+        is_low = norms <= VANISHING_SHARE * np.minimum(largest, _LARGEST_REFERENCE)
+        twice, stays = is_low[1:] & is_low[:-1], np.zeros_like(is_low)
+        stays[1:] |= twice
+        stays[:-1] |= twice
+        return stays
+
+    @cached_property
+    def _sizes(self) -> Mapping[str, Mapping[str, Mapping[int, float]]]:
+        return tensor_sizes(self._run.log)
+
+    def _observed(self, key: str) -> Curves:
+        return {
+            name: (np.array(list(sizes), dtype=float), np.array(list(sizes.values()), dtype=float))
+            for name, sizes in self._sizes.get(key, {}).items()
+            if sizes
+        }
+
+    def _tracked(self, key: str) -> Curves:
+        return _TensorColumns(key).curves(self._run)
+
+
+class _TensorColumns(PerTensorGauge):
+    def curves(self, run: Readings) -> Curves:
+        return {n: (s.steps, s.values) for n, s in named_series(run, self._blocks(run)).items()}
+
+
+def _joined(curve: tuple[Array, Array], other: tuple[Array, Array] | None) -> tuple[Array, Array]:
+    """`curve`, and `other` at the steps that it lacks."""
+    if other is None:
+        return curve
+    steps, firsts = np.unique(np.concatenate([curve[0], other[0]]), return_index=True)
+    return steps, np.concatenate([curve[1], other[1]])[firsts]

@@ -1,0 +1,124 @@
+"""The health of the layers as two heat maps of layer by step, and as a table."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from cockpit.dashboard.health import Health, LayerNorms, Mask
+from cockpit.dashboard.timeline import step_axis_with
+from cockpit.dashboard.wire import Json
+from cockpit.dashboard.wishes import Window
+from cockpit.instruments import Axis, Chart, Heatmap, Instrument, NothingToShow, Points, Readings
+from cockpit.instruments.labels import number, plain
+from cockpit.instruments.marks import Array, Mark, Symbol
+from cockpit.instruments.palette import ORANGE, RED
+from cockpit.instruments.series import buckets
+
+_COLUMNS = 160
+_MARKED_COLUMNS = 24
+
+_Verdict = tuple[str, Mask, str, Symbol]
+
+
+@dataclass
+class LayerMap(Instrument):
+    """A cell holds the largest norm of its steps. A mark stands for any of its steps."""
+
+    stand_in: ClassVar[str]
+    """The quantity that it can draw from a log without observations."""
+
+    health: Health
+    window: Window | None = None
+
+    def within(self, window: Window) -> "LayerMap":
+        return replace(self, window=window)
+
+    def _chart(self, run: Readings, table: LayerNorms, label: str, *verdicts: _Verdict) -> Chart:
+        shown = slice(None)
+        if self.window is not None:
+            first, last = np.searchsorted(table.steps, self.window)
+            shown = slice(max(first - 1, 0), last + 1)
+        steps, norms = table.steps[shown], table.norms[shown]
+        starts = buckets(steps, _COLUMNS, run.log_steps)
+        cells = np.fmax.reduceat(norms, starts)
+        edges = _edges(steps, starts)
+        marks: list[Mark] = [Heatmap(edges, np.arange(-0.5, len(table.layers)), cells)]
+        counts = []
+        for name, mask, color, symbol in verdicts:
+            if mask[shown].any():
+                x, y = _marked(steps, mask[shown], run.log_steps)
+                marks.append(Points(x, y, color=color, symbol=symbol, size=6, label=name))
+                counts.append(f"{mask[shown].any(axis=0).sum():,} {name}")
+        rows = Axis(limits=(len(table.layers) - 0.5, -0.5), names=table.layers)
+        readout = ", ".join(counts) or ("none marked" if verdicts else "")
+        return Chart(marks, step_axis_with(run, steps), rows, color=Axis(label), readout=readout)
+
+
+class GradientMap(LayerMap):
+    name = "layers:gradient"
+    title = "Gradient health"
+    stand_in = "grad_norm"
+
+    def prepare(self, run: Readings) -> Chart:
+        if not (table := self.health.gradients).layers:
+            raise NothingToShow("No data. Track GradNorm.")
+        exploding: _Verdict = ("exploding", self.health.exploding, RED, "up")
+        vanishing: _Verdict = ("vanishing", self.health.vanishing, ORANGE, "down")
+        return self._chart(run, table, "‖g‖", exploding, vanishing)
+
+
+class WeightMap(LayerMap):
+    name = "layers:weight"
+    title = "Weight health"
+    stand_in = "d2init"
+
+    def prepare(self, run: Readings) -> Chart:
+        if self.health.weights.layers:
+            return self._chart(run, self.health.weights, "‖θ‖")
+        if not self.health.distances.layers:
+            raise NothingToShow("No data. This log holds neither weight norms nor Distance.")
+        chart = self._chart(run, self.health.distances, "‖θ − θ₀‖")
+        return replace(chart, readout="distance from start")
+
+
+def layer_table(health: Health) -> list[Json]:
+    """Each layer's first and latest norms, and the steps at which it was marked."""
+    gradients, weights = health.gradients, health.weights
+    rows = []
+    for layer in dict.fromkeys([*weights.layers, *gradients.layers]):
+        marks = []
+        if layer in gradients.layers:
+            column = gradients.layers.index(layer)
+            for name, mask in (("exploding", health.exploding), ("vanishing", health.vanishing)):
+                if (steps := gradients.steps[mask[:, column]]).size:
+                    span = {"first": int(steps[0]), "last": int(steps[-1]), "count": steps.size}
+                    marks.append({"name": name, **span})
+        norms = [*_ends(gradients, layer), *_ends(weights, layer)]
+        rows.append({"layer": plain(layer), "norms": norms, "marks": marks})
+    return rows
+
+
+def _ends(table: LayerNorms, layer: str) -> list[str]:
+    norms = table.norms[:, table.layers.index(layer)] if layer in table.layers else np.empty(0)
+    if not (norms := norms[~np.isnan(norms)]).size:
+        return ["", ""]
+    return [number(norm) if np.isfinite(norm) else "not finite" for norm in norms[[0, -1]]]
+
+
+def _edges(steps: Array, starts: np.ndarray) -> Array:
+    """Halfway between the steps of neighbouring cells."""
+    if len(steps) == 1:
+        return steps + np.array([-0.5, 0.5])
+    borders = (steps[starts[1:]] + steps[starts[1:] - 1]) / 2
+    first, last = steps[0] - (steps[1] - steps[0]) / 2, steps[-1] + (steps[-1] - steps[-2]) / 2
+    return np.concatenate([[first], borders, [last]])
+
+
+def _marked(steps: Array, mask: Mask, log_steps: bool) -> tuple[Array, Array]:
+    """For each layer, the first marked step of each stretch."""
+    positions = np.sign(steps) * np.log1p(np.abs(steps)) if log_steps else steps
+    stretches = np.floor((positions - positions[0]) / (np.ptp(positions) or 1) * _MARKED_COLUMNS)
+    rows, layers = np.nonzero(mask)
+    firsts = np.unique(stretches[rows] * mask.shape[1] + layers, return_index=True)[1]
+    return steps[rows[firsts]], layers[firsts].astype(float)

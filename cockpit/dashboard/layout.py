@@ -1,0 +1,73 @@
+"""Which instruments stand where, in each view of one run."""
+
+from collections.abc import Sequence
+
+from cockpit.dashboard.captions import name_of
+from cockpit.dashboard.health import Health
+from cockpit.dashboard.layer_maps import GradientMap, WeightMap
+from cockpit.dashboard.timeline import Timeline
+from cockpit.dashboard.wire import Json
+from cockpit.instruments import Instrument, Readings
+from cockpit.instruments.charts import Heading
+from cockpit.instruments.labels import plain
+from cockpit.instruments.screens import SCREENS, plan_screen
+
+_TIMELINE = Timeline()
+_AT_A_GLANCE = [
+    f"gauge:{key}"
+    for key in (
+        "mini_batch_loss",
+        "train_accuracy",
+        "grad_norm",
+        "learning_rate",
+        "alpha",
+        "d2init",
+    )
+]
+
+
+class Layout:
+    """The two screens as matplotlib lays them out, and the views that only the page has.
+
+    Attributes:
+        instruments: All of them, by name.
+        rows: By view.
+        footnotes: By view.
+    """
+
+    def __init__(self, run: Readings) -> None:
+        self.instruments: dict[str, Instrument] = {}
+        self.rows: dict[str, list[Json]] = {}
+        self.footnotes: dict[str, list[str]] = {}
+        for screen in SCREENS:
+            plan, footnotes = plan_screen(screen, run)
+            self.rows[screen] = [self._row(s.instruments, s.widths, s.headings) for s in plan]
+            self.footnotes[screen] = [plain(note, 1000) for note in footnotes]
+        self.health = Health(run)
+        gradients = GradientMap(self.health)
+        self.rows["layers"] = [self._row([gradients, WeightMap(self.health)])]
+        self.rows["events"] = [self._row([_TIMELINE])]
+        self.rows["summary"] = []
+        glance = [self.instruments[name] for name in _AT_A_GLANCE if name in self.instruments]
+        glance.insert(2, gradients)
+        self.rows["overview"] = [self._row(glance[:3]), self._row(glance[3:6])]
+        if run.log.events:
+            self.rows["overview"].append(self._row([_TIMELINE]))
+
+    def names(self, view: str) -> list[str]:
+        return [name for row in self.rows[view] for name in row["panels"]]
+
+    def _row(
+        self,
+        instruments: Sequence[Instrument],
+        widths: Sequence[float] = (),
+        headings: Sequence[Heading] = (),
+    ) -> Json:
+        named = {name_of(instrument): instrument for instrument in instruments}
+        self.instruments |= named
+        return row_json(list(named), widths or [1] * len(named), headings)
+
+
+def row_json(names: list[str], widths: Sequence[float], headings: Sequence[Heading]) -> Json:
+    captions = [{"text": h.text, "color": h.color, "span": h.span} for h in headings]
+    return {"panels": names, "widths": list(widths), "headings": captions}

@@ -1,0 +1,92 @@
+// The steps on display: the zoom that all charts share, and the slider of the histograms.
+
+import { byId, setText } from "./dom.js";
+import { whole } from "./numbers.js";
+import { forward, inverse } from "./scales.js";
+
+const NARROWEST = 4;
+
+/** `now()` gives the present state and wish, and `change` alters the wish. */
+export function toolbar(now, change) {
+  const span = () => now().state?.sheet?.span ?? now().state?.head?.span;
+
+  function stops() {
+    const { state, wish } = now();
+    const all = (wish.window && state?.zoomed?.stops) || state?.sheet?.stops || [];
+    const inside = wish.window ? all.filter((step) => step >= wish.window[0] && step <= wish.window[1]) : all;
+    return inside.length ? inside : all;
+  }
+
+  function stopIndex() {
+    const { step } = now().wish;
+    return step === null ? stops().length - 1 : Math.max(0, stops().findLastIndex((stop) => stop <= step));
+  }
+
+  function zoom(window) {
+    if (!window || !span()) return change({ window: null });
+    const [least, most] = span();
+    const length = Math.max(NARROWEST, Math.round(window[1] - window[0]));
+    const first = Math.max(least, Math.min(Math.round((window[0] + window[1] - length) / 2), most - length));
+    return change({ window: length >= most - least ? null : [first, first + length] });
+  }
+
+  /** Scale and shift the window as it is seen, which on a logarithmic axis is not as it is counted. */
+  function move(factor, shift) {
+    const { wish } = now();
+    if (!span() || (shift && !wish.window)) return;
+    const axis = { scale: wish.log_steps ? "symlog" : "linear", threshold: 1 };
+    const [least, most] = span().map((step) => forward(axis, step));
+    const [first, last] = (wish.window ?? span()).map((step) => forward(axis, step));
+    const half = Math.min((last - first) * factor, most - least) / 2;
+    const isOnStep = factor < 1 && wish.step !== null && forward(axis, wish.step) >= first && forward(axis, wish.step) <= last;
+    const centre = isOnStep ? forward(axis, wish.step) : (first + last) / 2 + shift * (last - first);
+    const kept = Math.max(least + half, Math.min(centre, most - half));
+    zoom([inverse(axis, kept - half), inverse(axis, kept + half)]);
+  }
+
+  function zoomAround(step) {
+    const reach = Math.max(10, (span()[1] - span()[0]) / 20);
+    zoom([step - reach, step + reach]);
+  }
+
+  function pick(step) {
+    if (stops().length) change({ step: stops().reduce((a, b) => (Math.abs(b - step) < Math.abs(a - step) ? b : a)) });
+  }
+
+  const slide = (by) => stops().length && change({ step: stops()[Math.max(0, Math.min(stopIndex() + by, stops().length - 1))] });
+  const buttons = {
+    "zoom-in": () => move(0.5, 0),
+    "zoom-out": () => move(2, 0),
+    "pan-left": () => move(1, -0.4),
+    "pan-right": () => move(1, 0.4),
+    "zoom-reset": () => zoom(null),
+    "log-steps": () => change({ log_steps: !now().wish.log_steps }),
+    latest: () => change({ step: null }),
+  };
+  Object.entries(buttons).forEach(([id, press]) => byId(id).addEventListener("click", press));
+  byId("slider").addEventListener("input", (event) => change({ step: stops()[event.target.value] }));
+
+  function render() {
+    const { state, wish } = now();
+    byId("toolbar").hidden = !state?.sheet || !span() || wish.view === "summary";
+    if (byId("toolbar").hidden) return;
+    const [first, last] = wish.window ?? span();
+    setText(byId("window"), `Steps ${whole(first)} to ${whole(last)}${wish.window ? "" : " · drag across a chart to zoom"}`);
+    // Not `disabled`, which would take the focus from the button that was just pressed.
+    ["zoom-out", "zoom-reset", "pan-left", "pan-right"].forEach((id) => (byId(id).ariaDisabled = !wish.window));
+    byId("log-steps").ariaPressed = wish.log_steps;
+    byId("latest").ariaPressed = wish.step === null;
+    byId("scrubber").hidden = !stops().length;
+    if (!stops().length) return;
+    const shown = whole(wish.step ?? state.sheet.stops.at(-1) ?? 0);
+    Object.assign(byId("slider"), { max: stops().length - 1, value: stopIndex(), ariaValueText: `step ${shown}` });
+    setText(byId("slider-step"), shown);
+  }
+
+  const keys = {
+    "+": buttons["zoom-in"], "=": buttons["zoom-in"], "-": buttons["zoom-out"], 0: buttons["zoom-reset"],
+    a: buttons["pan-left"], d: buttons["pan-right"], x: buttons["log-steps"], l: buttons.latest,
+    ",": () => slide(-1), ".": () => slide(1),
+  };
+  return { render, keys, zoom, zoomAround, pick };
+}

@@ -1,0 +1,52 @@
+// What each view is made of.
+
+import { element } from "./dom.js";
+import { findingsNode } from "./findings.js";
+import { legendKey } from "./legend.js";
+import { eventsNode, factsNode, layersNode, runsNode, table } from "./tables.js";
+
+export const VIEWS = {
+  overview: "Overview",
+  primary: "Instruments",
+  secondary: "Details",
+  layers: "Layers",
+  events: "Events",
+  summary: "Summary",
+  compare: "Compare",
+};
+
+let lane = null;
+
+function events(deck, state, wish) {
+  const zoomed = wish.window && state.zoomed?.events;
+  const data = { events: zoomed || state.sheet.events, window: wish.window };
+  if (!data.events.counts.some(([name]) => name === lane)) lane = null;
+  const choose = (name) => {
+    lane = name;
+    deck.actions.render();
+  };
+  return data.events.counts.length > 0 && deck.built("events", { ...data, lane }, (shown) => eventsNode(shown, choose));
+}
+
+function comparison(deck, state, wish, theme) {
+  const { runs: details, legend: keys = [] } = state.sheet;
+  const toggle = (name) => deck.actions.change({ compared: wish.compared.includes(name) ? wish.compared.filter((n) => n !== name) : [...wish.compared, name] });
+  const picker = deck.built("runs", { runs: state.runs, compared: wish.compared, details, keys, theme }, (data) => runsNode(data, toggle));
+  return [picker, keys.length > 0 && deck.built("run keys", [keys, theme], () => element("div.legend.pinned", {}, keys.map(legendKey)))];
+}
+
+export function viewNodes(deck, state, wish) {
+  const { view, sheet, head } = state;
+  const theme = document.documentElement.dataset.theme;
+  const hasFacts = ["overview", "summary"].includes(view) && head?.facts.length > 0;
+  return [
+    view === "overview" && findingsNode(deck, state, wish),
+    hasFacts && deck.built("facts", head.facts, factsNode),
+    view === "compare" && comparison(deck, state, wish, theme),
+    deck.rows(state, wish),
+    sheet.layers?.length > 0 && deck.built("layers", sheet.layers, layersNode),
+    sheet.events && events(deck, state, wish),
+    (sheet.tables ?? []).map((data) => deck.built(`table ${data.title}`, data, table)),
+    sheet.footnotes.length > 0 && deck.built("footnotes", sheet.footnotes, (notes) => element("footer.footnotes", {}, notes.map((note) => element("p", {}, note)))),
+  ].flat().filter(Boolean);
+}

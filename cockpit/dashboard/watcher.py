@@ -1,0 +1,113 @@
+"""One open page: what it should show now, and how that differs from what it has."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cockpit.dashboard.board import Board, FollowedRun
+from cockpit.dashboard.catalogue import MOST_RUNS
+from cockpit.dashboard.edition import Edition
+from cockpit.dashboard.patches import difference
+from cockpit.dashboard.wire import Json, dumps
+from cockpit.dashboard.wishes import Wish
+from cockpit.instruments import Readings
+
+_READING = {"tone": "info", "text": "Reading the log…"}
+_UNKNOWN = {"tone": "warning", "text": "There is no such run in this folder."}
+_NO_RUNS = {"tone": "info", "text": "Waiting for a log. Runs appear here once training starts."}
+
+
+class Watcher:
+    """It holds one state and no queue, so a slow page skips updates and costs no memory."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._sent: Json | None = None
+        self._kept: dict[str, tuple[Any, Json]] = {}
+        self._announced: set[str] = set()
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether the last message only announced that a log is about to be read."""
+        return self._sent is not None and self._sent["status"] is _READING
+
+    def update(self, wish: Wish) -> str | None:
+        """The message that brings the page up to date, or None if it is."""
+        state = self._state(wish)
+        patch, self._sent = difference(self._sent, state), state
+        return dumps({"type": "patch", "data": patch}) if patch else None
+
+    def _state(self, wish: Wish) -> Json:
+        times, is_folder = self._board.times(), self._board.catalogue.is_folder
+        name = wish.run if is_folder else None
+        name = name or max(times, key=times.__getitem__, default=None)
+        state: Json = {"runs": list(times), "is_folder": is_folder, "run": name, "view": wish.view}
+        state |= {"log_steps": wish.log_steps, "is_cut_short": len(times) >= MOST_RUNS}
+        if name is None or (run := self._board.run(name)) is None:
+            return state | {"status": _UNKNOWN if times else _NO_RUNS}
+        compared = wish.compared if wish.view == "compare" else ()
+        runs = {n: found for n in compared if (found := self._board.run(n))}
+        if (
+            unread := {n for n, r in {name: run, **runs}.items() if not r.was_read}
+            - self._announced
+        ):
+            self._announced |= unread
+            return state | {"status": _READING}
+
+        for each in (run, *runs.values()):
+            with each.lock:
+                each.refresh()
+        started = time.thread_time()
+        with run.lock:
+            state["status"] = run.status
+            if run.edition is not None:
+                state["head"] = run.edition.head
+                state |= {} if wish.view == "compare" else self._one_run(run.edition, wish)
+        if wish.view == "compare":
+            state |= self._several_runs(runs, wish)
+        for each in (run, *runs.values()):
+            each.rest_after(time.thread_time() - started)
+        return state
+
+    def _one_run(self, edition: Edition, wish: Wish) -> Json:
+        parts = {"sheet": edition.view(wish.view, wish.log_steps)}
+        if wish.window is not None:
+            zoomed = self._keep("zoomed", edition.zoomed, wish.view, wish.window, wish.log_steps)
+            parts["zoomed"] = {"window": list(wish.window), **zoomed}
+        if wish.step is not None:
+            panels = self._keep("moment", edition.moment, wish.view, wish.step)
+            parts["moment"] = {"step": wish.step, "panels": panels}
+        return parts
+
+    def _several_runs(self, runs: dict[str, FollowedRun], wish: Wish) -> Json:
+        # Comparisons bring matplotlib along, which the other views can do without.
+        from cockpit.dashboard.overlay import overlay_json, zoomed_overlay_json
+
+        readings: dict[str, Readings] = {}
+        table, ends = [], []
+        for name, run in runs.items():
+            with run.lock:
+                row = {"run": name, "status": run.status["text"]}
+                if run.edition is not None:
+                    head = run.edition.head
+                    codes = [[finding["code"], finding["severity"]] for finding in head["findings"]]
+                    row |= {"facts": head["facts"], "codes": codes, "key": len(readings)}
+                    readings[name] = run.edition.readings()
+                    ends += head["span"] or []
+            table.append(row)
+        if not readings:
+            return {"sheet": {"rows": [], "panels": {}, "footnotes": [], "runs": table}}
+        sheet = self._keep("overlay", overlay_json, readings, wish.log_steps)
+        parts = {"sheet": sheet | {"runs": table, "span": [min(ends), max(ends)] if ends else None}}
+        if wish.window is not None:
+            panels = self._keep(
+                "zoomed", zoomed_overlay_json, readings, wish.window, wish.log_steps
+            )
+            parts["zoomed"] = {"window": list(wish.window), "panels": panels}
+        return parts
+
+    def _keep(self, part: str, prepare: Callable[..., Json], *arguments: Any) -> Json:
+        """Prepare a part that only this page needs, unless it was last asked for the same."""
+        if part not in self._kept or self._kept[part][0] != (prepare, arguments):
+            self._kept[part] = (prepare, arguments), prepare(*arguments)
+        return self._kept[part][1]

@@ -1,0 +1,106 @@
+"""Prepared panels as strict JSON, number for number."""
+
+import json
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from cockpit.instruments import Axis, Chart, Heatmap, Panel
+from cockpit.instruments.labels import number, plain
+from cockpit.instruments.settling import settle
+
+Json = dict[str, Any]
+
+_LONGEST_VALUE = 120
+
+
+def dumps(message: Any) -> str:
+    """In ASCII, since a name in a log may hold what UTF-8 cannot."""
+    return json.dumps(message, allow_nan=False, separators=(",", ":"))
+
+
+def settled_json(panel: Panel) -> Json:
+    """A panel fresh from its instrument. Milestones stay steps: the page may rescale their axis."""
+    bare = tuple(replace(chart, milestones=()) for chart in panel.charts)
+    with np.errstate(all="ignore"):
+        settled = settle([replace(panel, charts=bare)])[0]
+    pairs = zip(settled.charts, panel.charts, strict=True)
+    charts = tuple(replace(chart, milestones=fresh.milestones) for chart, fresh in pairs)
+    return panel_json(replace(settled, charts=charts))
+
+
+def panel_json(panel: Panel) -> Json:
+    """A panel that has been settled."""
+    return {
+        "title": plain(panel.title),
+        "message": plain(panel.message),
+        "readout": plain(panel.readout),
+        "remarks": [plain(remark) for remark in panel.remarks],
+        "legend": [style_json(mark) for mark in panel.legend if not isinstance(mark, Heatmap)],
+        "charts": [_chart(chart) for chart in panel.charts],
+    }
+
+
+def style_json(mark: Any) -> Json:
+    """A mark without its data, as a legend needs it."""
+    style = {k: v for k, v in _members(mark).items() if not isinstance(v, np.ndarray)}
+    return {"kind": type(mark).__name__.lower(), **style, "label": plain(style.get("label", ""))}
+
+
+def numbers(array: Any) -> list[Any]:
+    """Whole numbers without a fraction, NaN as null, and ±∞ as texts that `Number` reads."""
+    array = np.asarray(array, dtype=float)
+    is_finite = np.isfinite(array)
+    finite = np.where(is_finite, array, 0)
+    is_whole = bool((np.abs(finite) < 2**53).all() and (finite == np.rint(finite)).all())
+    items = (finite.astype(np.int64) if is_whole else finite).astype(object)
+    items[np.isnan(array)] = None
+    items[array == np.inf], items[array == -np.inf] = "Infinity", "-Infinity"
+    return items.tolist()
+
+
+def value_text(value: Any, longest: int = _LONGEST_VALUE) -> str:
+    """Any value of a log as one short line."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return number(value, 4)
+    if isinstance(value, list):
+        value = ", ".join(value_text(item) for item in value[:longest])
+    elif isinstance(value, dict):
+        value = ", ".join(f"{key} {value_text(item)}" for key, item in value.items())
+    return "none" if value is None else plain(value, longest)
+
+
+def _chart(chart: Chart) -> Json:
+    return {
+        "x": _axis(chart.x),
+        "y": _axis(chart.y),
+        "color": _axis(chart.color),
+        "square": chart.square,
+        "timed": chart.x.label == "step",
+        "marks": [_mark(mark) for mark in chart.marks],
+        "flags": [_mark(mark) for mark in chart.flags],
+        "milestones": [_mark(kind) for kind in chart.milestones],
+    }
+
+
+def _axis(axis: Axis) -> Json:
+    return {
+        **_members(axis),
+        "label": plain(axis.label),
+        "limits": list(axis.limits or (0, 1)),
+        "names": [plain(name) for name in axis.names],
+    }
+
+
+def _mark(mark: Any) -> Json:
+    arrays = {k: numbers(v) for k, v in _members(mark).items() if isinstance(v, np.ndarray)}
+    return style_json(mark) | arrays
+
+
+def _members(instance: Any) -> Json:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}

@@ -1,0 +1,73 @@
+import math
+
+import numpy as np
+import pytest
+
+from cockpit.dashboard.edition import Edition
+from cockpit.dashboard.health import Health
+from cockpit.instruments import Readings
+from tests.dashboard.runs import LAYERS, log_of, tensors
+
+
+def with_norms(norms_at, steps=20):
+    return log_of(range(steps), lambda step: {"grad_norm": norms_at(step)})
+
+
+def marks(log):
+    rows = Edition(log).view("layers", False)["layers"]
+    return {
+        row["layer"]: [(mark["name"], mark["first"], mark["last"]) for mark in row["marks"]]
+        for row in rows
+        if row["marks"]
+    }
+
+
+def test_a_layer_has_the_norm_of_its_tensors():
+    table = Health(Readings(with_norms(lambda s: [3, 4, 5, 12, 0, 0, 8 * s, 15 * s], 3))).gradients
+    assert table.layers == LAYERS
+    np.testing.assert_allclose(table.norms, [[5, 13, 0, 17 * s] for s in range(3)], rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "norms_at",
+    [
+        lambda step: [0.9**step] * 8,
+        lambda step: [1e-9] * 8,
+        lambda step: [1e-3 * (step > 0)] * 6 + [1, 1],
+        lambda step: [1e-3 * (1 + 50 * step)] * 2 + [1] * 6,
+    ],
+    ids=["converging", "small loss", "zero last layer", "one layer catches up"],
+)
+def test_healthy_layers_are_not_marked(norms_at):
+    assert marks(with_norms(norms_at)) == {}
+
+
+def test_vanishing_layers_are_marked():
+    log = with_norms(lambda step: [1e-8, 0, 1e-5 if step >= 5 else 0.1, 0, 0.1, 0, 1, 0])
+    assert marks(log) == {"fc1": [("vanishing", 0, 19)], "fc2": [("vanishing", 5, 19)]}
+
+
+@pytest.mark.parametrize("size", [1e9, math.inf, math.nan])
+def test_an_exploding_layer_is_marked_and_its_neighbours_are_not(size):
+    log = with_norms(lambda step: [1] * 6 + [size if step >= 12 else 1, 1])
+    assert marks(log) == {"head": [("exploding", 12, 19)]}
+
+
+def test_one_step_in_thousands_keeps_its_cell_and_its_mark_at_any_zoom():
+    edition = Edition(with_norms(lambda s: [1e4 if 1500 <= s < 1502 else 1, 0] + [1] * 6, 2000))
+    whole = edition.view("layers", False)["panels"]
+    for panels in (whole, edition.zoomed("layers", (1500, 1510), False)["panels"]):
+        cells, points = panels["layers:gradient"]["charts"][0]["marks"]
+        assert np.max(cells["values"]) == 1e4
+        assert (points["label"], points["x"][0], set(points["y"])) == ("exploding", 1500, {0})
+
+
+def test_observations_give_the_weights_and_fill_the_gaps():
+    log = with_norms(lambda step: [3, 4] * 4, 2)
+    structure = {"names": [tensor["name"] for tensor in tensors()], "shapes": [[4]] * 8}
+    sizes = {"gradient_norms": [6, 8] * 4, "weight_norms": [5, 12] * 4}
+    log.add({"step": 5, "observations": {"tensors": structure, **sizes}})
+    health = Health(Readings(log))
+    assert health.gradients.steps.tolist() == [0, 1, 5]
+    assert health.gradients.norms[:, 0].tolist() == [5, 5, 10]
+    assert health.weights.norms.tolist() == [[13] * 4]

@@ -1,0 +1,222 @@
+"""The page in headless Chromium."""
+
+import pytest
+
+from cockpit.dashboard import evidence, write_report
+from cockpit.diagnosis import Finding
+from tests.dashboard.runs import Training, loss_at
+
+expect = pytest.importorskip("playwright.sync_api").expect
+pytestmark = pytest.mark.slow
+
+MARKUP = '<img src=x onerror=alert(1)><a href="https://example.com">a</a>&amp;%{x}$x$</script><!--'
+
+
+def card(page, name):
+    return page.locator(f'.row [data-name="{name}"]')
+
+
+def figure(page, name):
+    """The traces and the layout that Plotly has drawn in an instrument's last chart."""
+    plot = card(page, name).locator(".plot").last
+    plot.scroll_into_view_if_needed()
+    expect(plot).to_have_attribute("aria-busy", "false")
+    return plot.locator(".figure").evaluate("({data, layout}) => ({data, layout})")
+
+
+def drawn_losses(page):
+    drawn = figure(page, "gauge:mini_batch_loss")
+    dots = next(trace for trace in drawn["data"] if trace["mode"] == "markers")
+    is_log = card(page, "gauge:mini_batch_loss").get_by_text("log", exact=True)
+    power = is_log.get_attribute("aria-pressed") == "true"
+    return dots["x"], [10**y if power else y for y in dots["y"]]
+
+
+def expect_steps(page, first, last):
+    expect(page.locator("#window")).to_contain_text(f"Steps {first:,} to {last:,}")
+
+
+def open_view(page, name):
+    page.get_by_role("tab", name=name).click()
+    expect(page.locator("#view")).to_have_attribute("aria-busy", "false")
+
+
+def test_a_live_run_grows_and_a_server_restart_is_survived(page, training, served):
+    server = served(training.path)
+    page.goto(server.url)
+    expect(page.locator("#connection")).to_have_text("Live")
+    expect_steps(page, 0, 39)
+    training.train(20)
+    expect_steps(page, 0, 59)
+    assert drawn_losses(page) == (list(range(60)), pytest.approx([loss_at(s) for s in range(60)]))
+
+    page.evaluate("window.wasNotReloaded = true")
+    server.stop()
+    expect(page.locator("#connection")).to_have_text("Reconnecting…")
+    training.train(30)
+    served(training.path, port=server.port)
+    expect_steps(page, 0, 89)
+    expect(page.locator("#connection")).to_have_text("Live")
+    assert drawn_losses(page) == (list(range(90)), pytest.approx([loss_at(s) for s in range(90)]))
+    assert page.evaluate("window.wasNotReloaded")
+
+    page.keyboard.press("+")
+    training.close()
+    training.path.unlink()
+    expect(page.locator("#notice")).to_contain_text("The log is gone")
+    Training(training.path).train(30).close()
+    expect_steps(page, 0, 29)
+    expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_real_training_is_followed_to_its_fault(page, tmp_path, served):
+    import torch
+
+    from cockpit import Cockpit
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    page.goto(served(tmp_path / "run").url)
+    expect(page.locator("#notice")).to_contain_text("Waiting for the log")
+    cockpit = Cockpit(model, tmp_path / "run", 1, quantities="economy", optimizer=optimizer)
+    for step in range(15):
+        inputs = torch.randn(16, 4)
+        loss = torch.nn.functional.mse_loss(model(inputs), inputs[:, :1])
+        with cockpit(step):
+            loss.backward()
+        optimizer.step()
+    cockpit.close()
+    expect_steps(page, 0, 14)
+    expect(page.locator(".finding-title").first).to_have_text("zero_grad missing")
+    expect(page.locator(".finding .fix")).to_contain_text("zero_grad")
+    open_view(page, "Layers")
+    assert figure(page, "layers:weight")["layout"]["yaxis"]["ticktext"] == ["0", "2"]
+
+
+def test_zoom_is_linked_and_the_slider_moves_the_histograms(page, training, served):
+    page.goto(served(training.train(1960).path).url + "#view=primary")
+    expect_steps(page, 0, 1999)
+    figure(page, "gauge:max_ev")
+    box = card(page, "gauge:max_ev").locator(".surface").bounding_box()
+    page.mouse.move(box["x"] + 0.5 * box["width"], box["y"] + 20)
+    expect(page.locator("#tooltip")).to_contain_text("average")
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.6 * box["width"], box["y"] + 20)
+    page.mouse.up()
+    first, last = figure(page, "gauge:max_ev")["layout"]["xaxis"]["range"]
+    assert (first, last) == pytest.approx((1000, 1208), abs=8)
+    expect(page.locator("#slider")).to_have_attribute("max", str(last - first))
+    assert figure(page, "gauge:grad_norm")["layout"]["xaxis"]["range"] == [first, last]
+    assert drawn_losses(page)[0] == list(range(first - 1, last + 2))
+
+    page.locator("#slider").focus()
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowRight")
+    expect(card(page, "gauge:hist_1d").locator(".readout")).to_have_text(f"step {first + 1:,}")
+    assert 10 ** max(figure(page, "gauge:hist_1d")["data"][0]["y"]) == pytest.approx(101 + first)
+    page.reload()
+    expect_steps(page, first, last)
+    expect(card(page, "gauge:hist_2d").locator(".readout")).to_have_text(f"step {first + 1:,}")
+
+
+def test_the_keyboard_reaches_views_axes_and_themes(page, training, served):
+    page.goto(served(training.train(961).path, token="sesame").url)
+    expect_steps(page, 0, 1000)
+    assert "sesame" not in page.url
+    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowRight")
+    expect(page.get_by_role("tab", name="Instruments")).to_be_focused()
+    for key, steps in (("+", (250, 750)), ("d", (450, 950)), ("d", (500, 1000)), ("0", (0, 1000))):
+        page.keyboard.press(key)
+        expect_steps(page, *steps)
+
+    linear = figure(page, "gauge:max_ev")["data"][-1]["y"]
+    card(page, "gauge:max_ev").get_by_label("Logarithmic values").press("Enter")
+    assert [10**y for y in figure(page, "gauge:max_ev")["data"][-1]["y"]] == pytest.approx(linear)
+    page.keyboard.press("x")
+    expect(card(page, "gauge:max_ev").locator(".xtick")).to_have_text(
+        ["0", "1", "10", "100", "1,000"]
+    )
+
+    light = figure(page, "gauge:max_ev")["data"][-1]["line"]["color"]
+    page.keyboard.press("t")
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    assert figure(page, "gauge:max_ev")["data"][-1]["line"]["color"] != light
+    page.keyboard.press("5")
+    page.get_by_role("button", name="checkpoint · 101").press("Enter")
+    expect(page.get_by_role("button", name="checkpoint · 101")).to_be_focused()
+    expect(page.locator("tbody tr").first).to_contain_text("1000.pt")
+
+
+def test_runs_of_a_folder_are_chosen_and_overlaid(page, training, served):
+    page.goto(served(training.path.parent).url)
+    expect_steps(page, 0, 39)
+    Training(training.path.with_name("b")).train(70).close()
+    expect(page.locator("#run-choice option")).to_have_text(["a", "b"])
+    expect(page.locator("#run-choice")).to_have_value("a")
+    open_view(page, "Compare")
+    expect(page.locator(".pinned .key")).to_have_text(["a", "b"])
+    lines = figure(page, "overlay:Mini-batch loss")["data"]
+    assert sorted(line["x"][-1] for line in lines) == [39, 69]
+    page.get_by_role("checkbox", name="a").uncheck()
+    expect(page.locator(".pinned .key")).to_have_text(["b"])
+    page.locator("#run-choice").select_option("b")
+    open_view(page, "Overview")
+    expect_steps(page, 0, 69)
+
+
+def test_the_report_works_offline(page, training, tmp_path):
+    report = write_report(training.train(1560).path, tmp_path / "report.html")
+    training.path.unlink()
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.context.set_offline(True)
+    page.goto(report.as_uri())
+    expect(page.locator("#connection")).to_have_text("Report")
+    expect_steps(page, 0, 1599)
+    for view in ("Details", "Layers", "Events", "Instruments"):
+        open_view(page, view)
+        expect(page.locator(".plot .main-svg").first).to_be_visible()
+    page.locator("#slider").press("Home")
+    expect(card(page, "gauge:hist_1d").locator(".readout")).to_have_text("step 0")
+    for _ in range(3):
+        page.keyboard.press("+")
+    expect_steps(page, 0, 200)
+    expect(card(page, "gauge:mini_batch_loss").locator(".plot")).to_be_attached()
+    steps, losses = drawn_losses(page)
+    assert (steps[:201], losses[:201]) == (
+        [*range(201)],
+        pytest.approx([*map(loss_at, range(201))]),
+    )
+    assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+
+
+@pytest.mark.parametrize("way", ["server", "report"])
+def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
+    finding = Finding(MARKUP, "error", 3, MARKUP, MARKUP, {MARKUP: MARKUP}, f"`{MARKUP}`")
+    monkeypatch.setattr(evidence, "diagnose", lambda log: [finding])
+    name = "<img src=x onerror=alert(1)>"
+    run = Training(tmp_path / "runs" / name, layers=("<b>a</b>", "&lt;", "\ud800", MARKUP))
+    run.train(5, **{MARKUP: 1.0, "__proto__": 2.0})
+    run.append({"step": 2, "event": "<i>kind</i>", "data": {MARKUP: MARKUP}})
+    run.append({"step": 2, "notes": {"cabs": {"skipped": MARKUP}}})
+    run.close()
+    is_live = way == "server"
+    page.goto(
+        served(run.path).url if is_live else write_report(run.path, tmp_path / "r.html").as_uri()
+    )
+    expect(page).to_have_title(f"{name} · Cockpit")
+    expect(page.locator(".account > p").first).to_have_text(MARKUP)
+    for view in ("Overview", "Details", "Summary", "Events", "Layers"):
+        open_view(page, view)
+        expect(page.locator("#view")).to_contain_text(MARKUP)
+        if view == "Events":
+            expect(page.locator(".ytick").last).to_have_text("<i>kind</i>")
+        assert page.locator("#view :is(img, a, i, script)").count() == 0
+    ticks = card(page, "layers:gradient").locator(".ytick")
+    expect(ticks).to_have_count(4)
+    assert ticks.all_text_contents()[:2] == ["<b>a</b>", "&lt;"]
+    surface = card(page, "layers:gradient").locator(".surface")
+    surface.hover(position={"x": 50, "y": surface.bounding_box()["height"] - 5})
+    expect(page.locator("#tooltip .name")).to_have_text(MARKUP)
