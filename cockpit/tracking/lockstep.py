@@ -1,7 +1,7 @@
 """What the ranks of a job settle at the start of a step."""
 
 from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
 from torch import nn
@@ -52,6 +52,17 @@ class Lockstep:
         except Skip as skip:
             self._warn_of_going_alone(str(skip))
             return own
+
+    def share_origin(self) -> None:
+        """After resuming, distances count from the start only if every shard's start is known."""
+        parameters = self._parameters
+        if self.ranks.link is None or not parameters.sharded:
+            return
+        own = parameters.from_the_start, bool(parameters.state_dict())
+        with suppress(Skip):
+            if len(set(self.ranks.gather("origin", lambda: own))) > 1:
+                parameters.load_state_dict({})
+                parameters.from_the_start = False
 
     def compare_replicas(self, step: int, tracked: bool) -> None:
         """On tracked steps, and ever more rarely on others."""

@@ -135,6 +135,7 @@ class Tracker:
     def _begin(self, number: int) -> _OpenStep:
         step = _OpenStep(number, self._lockstep.due(self._timetable, number))
         self._journal.begin(number)
+        self._lockstep.share_origin()
         before = self._parameters.by_name
         if self._parameters.refresh():
             self._journal.set_parameters(number, self._parameters.describe())

@@ -31,9 +31,16 @@ def own_batch(sizes=t.EQUAL):
     return lambda step: [t.batch(step, dist.get_rank(), sizes)]
 
 
-def data_parallel(path, make=t.cnn, batches=None, loss_of=t.cross_entropy, bare=False, **wrapping):
+def data_parallel(
+    path,
+    make=t.cnn,
+    batches=None,
+    loss_of=t.cross_entropy,
+    bare=False,
+    wrap=DistributedDataParallel,
+):
     def run(tracked):
-        model = DistributedDataParallel(t.seeded(make), **wrapping)
+        model = wrap(t.seeded(make))
         optimizer, target = t.adam(model), model.module if bare else model
         options = {"quantities": t.every_quantity(), "optimizer": optimizer}
         cockpit = Cockpit(target, path, 1, **options) if tracked else None
@@ -45,6 +52,14 @@ def data_parallel(path, make=t.cnn, batches=None, loss_of=t.cross_entropy, bare=
     return {"output": cockpit.output, "identical": all(map(torch.equal, weights, untouched))}
 
 
+def with_option(name):
+    return partial(DistributedDataParallel, **{name: True})
+
+
+def compiled(model):
+    return torch.compile(model, backend="aot_eager")
+
+
 def accumulated(step):
     return t.halves(*t.batch(step, dist.get_rank(), t.EQUAL))
 
@@ -54,8 +69,11 @@ SCENARIOS |= {
     "unequal": partial(data_parallel, batches=own_batch(t.UNEQUAL)),
     "accumulated": partial(data_parallel, batches=accumulated),
     "penalised": partial(data_parallel, loss_of=t.penalised, bare=True),
-    "unused": partial(data_parallel, make=t.Tagger, find_unused_parameters=True),
-    "static": partial(data_parallel, static_graph=True),
+    "normalised": partial(data_parallel, make=t.normalised),
+    "unused": partial(data_parallel, make=t.Tagger, wrap=with_option("find_unused_parameters")),
+    "static": partial(data_parallel, wrap=with_option("static_graph")),
+    "compiled_inside": partial(data_parallel, wrap=lambda m: DistributedDataParallel(compiled(m))),
+    "compiled_outside": partial(data_parallel, wrap=lambda m: compiled(DistributedDataParallel(m))),
 }
 
 
@@ -164,12 +182,17 @@ def resumed(path):
         dist.broadcast_object_list(states)
 
 
-def sharded_run(path, tracked, mesh_shape, **options):
+def sharded_model(mesh_shape):
     model = t.seeded(t.cnn)
     names = ("copies", "shards")[-len(mesh_shape) :]
     mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=names)
     for part in (model[0], model[3], model):
         fully_shard(part, mesh=mesh)
+    return model
+
+
+def sharded_run(path, tracked, mesh_shape, **options):
+    model = sharded_model(mesh_shape)
     optimizer = t.adam(model)
     cockpit = Cockpit(model, path, 1, optimizer=optimizer, **options) if tracked else None
 
@@ -189,6 +212,23 @@ def sharded(path, mesh_shape):
     untouched = sharded_run(path, False, mesh_shape)
     weights = sharded_run(path, True, mesh_shape, quantities=t.every_quantity())
     return {"identical": all(map(torch.equal, weights, untouched))}
+
+
+@scenario
+def sharded_resumed(path):
+    """A part of the model goes on from each rank's own state, and then from rank 0's."""
+    model = sharded_model((2,))
+    optimizer, states = t.adam(model), [None]
+    options = {"quantities": [q.Distance], "parameters": [model[3], "5.*"], "resume": True}
+    for step in range(t.STEPS):
+        cockpit = Cockpit(model, path, 1, **options)
+        if step:
+            cockpit.load_state_dict(states[0])
+        t.train(model, optimizer, cockpit, own_batch(), steps=[step])
+        states = [cockpit.state_dict()]
+        cockpit.close()
+        if step:
+            dist.broadcast_object_list(states)
 
 
 SCENARIOS |= {

@@ -51,7 +51,7 @@ def assert_same(value, expected, what):
         for key in expected:
             assert_same(value[key], expected[key], f"{what} {key}")
     else:
-        floor = 1e-9 * np.abs(expected).max()
+        floor = 1e-9 * np.abs(np.nan_to_num(expected, posinf=0)).max()
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=floor, err_msg=what)
 
 
@@ -72,6 +72,8 @@ def assert_same_logs(log, expected):
         ("equal", {}),
         ("accumulated", {}),
         ("static", {}),
+        ("compiled_inside", {}),
+        ("compiled_outside", {}),
         ("penalised", {"loss_of": t.penalised}),
         ("unused", {"make": t.Tagger}),
     ],
@@ -85,6 +87,13 @@ def test_two_ranks_log_what_one_process_logs_on_the_joined_batch(job, scenario, 
 def test_unequal_batches_log_the_mean_of_the_ranks_losses(job):
     expected = one_process(lambda step: [t.batch(step, rank, t.UNEQUAL) for rank in range(2)])
     assert_same_logs(job.log("unequal"), expected)
+
+
+def test_batch_norm_couples_the_samples_of_each_rank(job):
+    expected = one_process(lambda s: [t.batch(s, rank, t.EQUAL) for rank in range(2)], t.normalised)
+    assert_same_logs(job.log("normalised"), expected)
+    assert job.log("normalised").notes[0]["norm_test"] == {"method": ["coupled"]}
+    assert job.seen("normalised", 1)["identical"]
 
 
 def test_unequal_batches_match_brute_force(job):
@@ -185,6 +194,13 @@ def test_under_fsdp2_the_norms_are_right_and_the_rest_is_skipped(job, scenario):
     assert log.meta["parameters"] == expected.meta["parameters"]
     assert job.seen(scenario, 0)["identical"]
     assert job.seen(scenario, 1)["identical"]
+
+
+def test_under_fsdp2_distances_go_on_from_the_ranks_own_state_only(job):
+    log = job.log("sharded_resumed")
+    assert_same(log.steps[1]["d2init"], one_process(joined).steps[1]["d2init"][2:], "d2init")
+    assert log.notes == {2: {"d2init": {"method": ["partial"]}}}
+    assert log.steps[2]["d2init"] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(("value", "error"), [(True, ValueError), ("ddp", TypeError)])

@@ -18,6 +18,10 @@ def cnn():
     )
 
 
+def normalised():
+    return nn.Sequential(nn.Conv2d(1, 2, 3, bias=False), nn.BatchNorm2d(2), *cnn()[1:])
+
+
 class Tagger(nn.Module):
     """Its output is a view inside a dict, and it has a layer that never runs."""
 
