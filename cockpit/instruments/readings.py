@@ -26,6 +26,7 @@ def total_norm(norms: Array) -> Array:
 
 
 def total(parts: Array) -> Array:
+    """The sum over the tensors, along the last axis."""
     return np.sum(parts, axis=-1)
 
 

@@ -24,7 +24,8 @@ def listed(choice: Any) -> list[Any]:
     """The items of `sinks=`, which may be a single one."""
     if choice is None:
         return []
-    return list(choice) if isinstance(choice, list | tuple | set | Iterator) else [choice]
+    is_several = isinstance(choice, list | tuple | set | Iterator)
+    return list(choice) if is_several and not isinstance(choice, io.IOBase) else [choice]
 
 
 def as_sink(given: Any) -> Sink:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cockpit.errors import CockpitWarning, reason_of
-from cockpit.log import Log, plain
+from cockpit.log import Log
 from cockpit.log.records import Record
 from cockpit.sinks import couriers
 from cockpit.sinks.choice import as_sink, listed, name_of
@@ -75,10 +75,10 @@ class Sinks:
             self._undrawn = None
         for route in self._routes:
             try:
-                if not route.trouble and (report := route.reporter.report(plain(record))):
+                if not route.trouble and (report := route.reporter.report(record)):
                     (route.courier or self._start(route)).send(report)
-            except Exception as error:
-                route.trouble = f"failed with {reason_of(error)}"
+            except (Exception, SystemExit) as error:
+                route.trouble = f"failed with {reason_of(error)}"  # type: ignore[arg-type]
         if time.monotonic() >= self._next_panel:
             self._send_panel()
         self._warn(self._routes)

@@ -114,7 +114,9 @@ class MlflowSink(Sink):
                 if run.data.tags[_LOG_TAG] == str(logpath):
                     self._client.update_run(run.info.run_id, status="RUNNING")
                     return run.info.run_id
-        return self._client.create_run(experiment, tags=tags, run_name=run_name(logpath)).info.run_id
+        return self._client.create_run(
+            experiment, tags=tags, run_name=run_name(logpath)
+        ).info.run_id
 
     def _experiment_id(self) -> str:
         # `mlflow.set_experiment` leaves its choice in the environment.

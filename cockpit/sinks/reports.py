@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ Numbers = Iterator[tuple[str, float]]
 
 _NO_CURVE = re.compile(r"time|params|spectrum|(param_\d+_)?hist_2d")
 _LONGEST_LIST = 32
+_LARGEST = sys.float_info.max
 # Those that come with every batch would bury the others.
 _TOLD_EVENTS = re.compile(r"(?!(metrics|training_loss|evaluation|evaluation_batch)$)")
 
@@ -90,7 +92,11 @@ def _name(key: object) -> str:
 
 def _flattened(name: str, value: Any) -> Numbers:
     if isinstance(value, int | float):
-        yield name, float(value)
+        # A whole number may be too large for a float.
+        yield (
+            name,
+            float(value) if not abs(value) > _LARGEST else math.inf * (1 if value > 0 else -1),
+        )
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flattened(f"{name}/{_name(key)}", item)

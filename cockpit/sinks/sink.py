@@ -60,7 +60,7 @@ class Sink(ABC):
     takes_panel: bool = False
 
     def resolved(self) -> "Sink":
-        """The sink that does the work. Asked in the training thread, when the first report is due."""
+        """The sink that does the work. Asked in the training thread, at the first report."""
         return self
 
     def open(self, logpath: Path | None, resumed: bool) -> None:  # noqa: B027

@@ -33,7 +33,9 @@ class TensorBoardSink(Sink):
         self._is_ours = not is_summary_writer(target)
         if self._is_ours:
             if not isinstance(target, str | os.PathLike | None):
-                raise TypeError(f"TensorBoardSink takes a folder or a SummaryWriter, got {target!r}")
+                raise TypeError(
+                    f"TensorBoardSink takes a folder or a SummaryWriter, got {target!r}"
+                )
             require("tensorboard", "TensorBoardSink")
         self._target = target
         self._writer: Any = None

@@ -47,9 +47,7 @@ class WandbSink(Sink):
         return self
 
     def open(self, logpath: Path | None, resumed: bool) -> None:
-        import wandb
-
-        self._run = self._given or wandb.init(**{"name": run_name(logpath), **self._init})
+        self._run = self._given or self._own_run(logpath, resumed)
         self._run.define_metric(STEP)
         self._run.define_metric("cockpit*", step_metric=STEP)
         # A step waits here for its late values, so that it takes a single row.
@@ -72,24 +70,47 @@ class WandbSink(Sink):
     def close(self) -> None:
         while self._held:
             self._log_oldest()
-        if self._row is not None and self._row == self._run.step:
+        if self._holds_open_row():
             self._run.log({}, commit=True)
         if self._given is None:
             self._run.finish()
 
+    def _own_run(self, logpath: Path | None, resumed: bool) -> Any:
+        """A continued log goes on in the run that it had, whose id is kept beside it."""
+        import wandb
+
+        init = {"name": run_name(logpath), **self._init}
+        if logpath is None or "id" in init:
+            return wandb.init(**init)
+        kept = logpath.with_name(f"{run_name(logpath)}__wandb_id.txt")
+        if resumed and kept.exists():
+            init = {"id": kept.read_text(encoding="utf-8").strip(), "resume": "allow", **init}
+        run = wandb.init(**init)
+        kept.write_text(run.id, encoding="utf-8")
+        return run
+
+    def _holds_open_row(self) -> bool:
+        if self._row is None:
+            return False
+        # On a finished run this raises, whereas asking for its row would wait half a minute.
+        self._run.log({}, commit=False)
+        return self._row == self._run.step
+
     def _may_log(self) -> bool:
         """W&B drops what the user logs with a `step=` below its row, so never push it past them."""
-        return self._row is None or abs(self._row - self._newest) > 1 or self._row != self._run.step
+        return self._row is None or abs(self._row - self._newest) > 1 or not self._holds_open_row()
 
     def _log_oldest(self) -> None:
         """Join the row that is open, unless it holds another step of ours."""
         step = min(self._held)
         row = self._held.pop(step)
         self._texts = {key: text for key, text in self._texts.items() if key[0] > step}
-        if self._row is not None and self._row == self._run.step:
+        if self._holds_open_row():
             self._run.log({}, commit=True)
-        self._run.log({**row, STEP: step}, commit=False)
-        self._row = self._run.step
+        # A run that several processes share has no numbered rows.
+        alone = self._given is None or self._run.settings.mode == "shared"
+        self._run.log({**row, STEP: step}, commit=alone)
+        self._row = None if alone else self._run.step
 
     def _content(self, report: Report) -> dict[str, Any]:
         import wandb

@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+
+wandb = pytest.importorskip("wandb")
+
+from cockpit.sinks import WandbSink  # noqa: E402
+from tests.sinks.readers import wandb_records, wandb_rows  # noqa: E402
+from tests.sinks.training import curve, train  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error::cockpit.errors.CockpitWarning")
+
+
+@pytest.fixture(autouse=True)
+def no_service_left():
+    yield
+    wandb.teardown()
+
+
+def stored():
+    return sorted(Path().glob("wandb/offline-run-*/run-*.wandb"))
+
+
+def column(rows, key):
+    return {row["cockpit/step"]: row[key] for row in rows if key in row}
+
+
+@pytest.mark.parametrize("with_step", [True, False])
+def test_it_joins_the_active_run_and_costs_the_user_no_value(with_step):
+    def own(step):
+        run.log({"own": step}, step=step if with_step else None)
+
+    with wandb.init() as run:
+        log, state = train(WandbSink(panel=False), range(12), after_step=own)
+        run.log({"after": 1})
+    assert state == train((), range(12), path=None)[1]
+    rows = wandb_rows(*stored())
+    assert [row["own"] for row in rows if "own" in row] == list(range(12))
+    assert rows[-1]["after"] == 1
+    for key in ("alpha", "norm_test"):
+        assert column(rows, f"cockpit/{key}") == curve(log, key)
+    steps = [row["cockpit/step"] for row in rows if "cockpit/step" in row]
+    assert steps == sorted(set(steps))
+    assert column(rows, "cockpit/gradient_elements.values")[2] == log.steps[2]["hist_1d"]
+    metrics = [record.metric for record in wandb_records(*stored()) if record.HasField("metric")]
+    assert ("cockpit*", "cockpit/step") in [(m.glob_name, m.step_metric) for m in metrics]
+    (page,) = Path().glob("wandb/offline-run-*/files/media/html/cockpit/events*")
+    assert "&lt;b&gt;last" in page.read_text()
+
+
+@pytest.mark.slow
+def test_a_run_of_its_own_which_a_resumed_log_continues():
+    log, state = train(WandbSink(project="mine"))
+    assert wandb.run is None and state == train((), path=None)[1]
+    (first,) = stored()
+    assert column(wandb_rows(first), "cockpit/alpha") == curve(log, "alpha")
+    (run, *_) = (record.run for record in wandb_records(first) if record.HasField("run"))
+    assert (run.project, run.display_name) == ("mine", "run")
+    assert len(list(first.parent.glob("files/media/images/cockpit/panel*.png"))) == 1
+    train(WandbSink(project="mine", panel=False), range(8, 10), resume=True)
+    assert [file.name for file in stored()] == [first.name] * 2
+
+
+def test_a_run_that_the_user_finishes_early():
+    run = wandb.init()
+    with pytest.warns(UserWarning, match="WandbSink failed"):
+        log, _ = train(WandbSink(run, panel=False), after_step=lambda s: s == 3 and run.finish())
+    assert len(log.steps) == 4
+
+
+@pytest.mark.slow
+def test_lightnings_logger():
+    loggers = pytest.importorskip("lightning.pytorch.loggers")
+    logger = loggers.WandbLogger(offline=True)
+    log, _ = train(logger, after_step=lambda step: logger.log_metrics({"own": step}, step))
+    logger.experiment.finish()
+    rows = wandb_rows(*stored())
+    assert column(rows, "cockpit/alpha") == curve(log, "alpha")
+    assert [row["own"] for row in rows if "own" in row] == list(range(8))
