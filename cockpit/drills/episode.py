@@ -6,6 +6,7 @@ from typing import Any
 from cockpit.drills import rewards
 from cockpit.drills.actions import INSPECTIONS, apply_fix
 from cockpit.drills.errors import choice
+from cockpit.drills.sightings import sighting
 from cockpit.drills.tasks import DIAGNOSES, TASKS
 from cockpit.drills.training import train
 
@@ -59,8 +60,8 @@ class Episode:
         if kind == "inspect_gradients":
             self.gradients_were_normal = self.run.gradients_are_normal
         if self.fixes:
-            return 0.0, "Looked, but only after a fix."
-        return rewards.LOOK, "Looked before fixing."
+            return 0.0, f"{sighting(kind, self.run)} A look after a fix earns nothing."
+        return rewards.LOOK, sighting(kind, self.run)
 
     def _fix(self, action: Mapping[str, Any]) -> tuple[float, str]:
         fix = apply_fix(self.recipe, action)

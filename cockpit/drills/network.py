@@ -15,6 +15,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
     "sigmoid": nn.Sigmoid,
 }
+_PARTS = ("linear", "norm", "activation", "dropout")
 Block = Callable[[int, int], nn.Module]
 
 
@@ -43,10 +44,11 @@ def block_of(recipe: Recipe) -> Block:
 
 def build_model(recipe: Recipe, block: Block, depth: int, width: int) -> Classifier:
     """It draws its weights from the global generator."""
-    layers = OrderedDict(
-        (f"block{i}", block(PIXELS if i == 1 else width, width)) for i in range(1, depth + 1)
-    )
-    model = Classifier(layers)
+    model = Classifier()
+    for number in range(1, depth + 1):
+        parts = block(PIXELS if number == 1 else width, width).children()
+        named = OrderedDict(zip(_PARTS, parts, strict=True))
+        model.add_module(f"block{number}", nn.Sequential(named))
     nonlinearity = recipe.config.activation.replace("gelu", "relu")
     for module in model.modules():
         if isinstance(module, nn.Linear):

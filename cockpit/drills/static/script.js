@@ -53,7 +53,7 @@ function editor(text, line, act, cancel) {
     {},
     element("button.primary", { title: "Ctrl+Enter" }, "Replace line"),
     element("button", { type: "button", title: "Escape", onclick: cancel }, "Cancel"),
-    element("span.muted", {}, "Several lines insert code, and none deletes the line."),
+    element("span.muted", {}, "Add lines to insert code. Leave it empty to delete."),
   );
   return element("form.editor", { onsubmit, onkeydown }, field, buttons);
 }
