@@ -50,3 +50,15 @@ class Finding:
         when = "" if self.step is None else f" at step {self.step}"
         lines = [f"{self.severity}: {self.code}{place}{when}", f"  {self.message}"]
         return "\n".join(map(printable, [*lines, f"  Fix: {self.fix}"] if self.fix else lines))
+
+
+class FindingError(RuntimeError):
+    """Stops training under `on_finding="raise"`.
+
+    Attributes:
+        finding: What was found.
+    """
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding

@@ -1,0 +1,1 @@
+"""What needs the live model: observations during training, preflight and probes."""

@@ -1,0 +1,1 @@
+"""Watch the structure of a training step, and write down what diagnosis reads."""

@@ -1,0 +1,148 @@
+"""The numbers that the model is given, their order, and their split."""
+
+from collections import Counter
+from typing import Any
+
+from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.rules.wording import finding
+from cockpit.diagnosis.run import Run, median
+
+# Root mean squares. Pixels in 0..255 have 80 or more, and after two divisions at most 0.004.
+_LARGE, _LARGE_COLUMN = 20, 50
+_SMALL, _SMALL_EXTREME = 0.005, 0.03
+_LEAKED_SHARE, _LEAKED_ROWS = 0.09, 8
+# With this much information in a row of floats, two rows do not agree by chance.
+_UNIQUE_BITS = 48
+
+
+def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
+    return {
+        key: median([b[key] for b in batches])
+        for key in ("mean", "rms", "column_rms", "min", "max")
+    }
+
+
+def _scale(size: dict[str, float]) -> str | None:
+    if size["rms"] > _LARGE or size["column_rms"] > _LARGE_COLUMN:
+        return "large"
+    extreme = max(-size["min"], size["max"])
+    return "small" if 0 < size["rms"] < _SMALL and extreme < _SMALL_EXTREME else None
+
+
+def _describe(what: str, size: dict[str, float]) -> str:
+    return (
+        f"The {what} range from {size['min']:.3g} to {size['max']:.3g}, with a root mean square of "
+        f"{size['rms']:.3g}, where about 1 is best."
+    )
+
+
+def input_scale(run: Run) -> Finding | None:
+    looks = run.seen("inputs")[:24]
+    if not looks or (len(looks) < 3 and run.first_nan > looks[-1][0]):
+        return None
+    raw = [look["batch"] for _, look in looks if look["batch"]]
+    layers: dict[str, list[Any]] = {}
+    for _, look in looks:
+        for name, moments in look["first_layers"].items():
+            layers.setdefault(name, []).extend([moments] if moments else [])
+    # Behind frozen layers, the first trainable one sees features, whose scale nobody chose.
+    raw_scale = _scale(_typical(raw)) if raw else None
+    if looks[0][1]["frozen_layers"] and raw_scale is None:
+        return None
+    judged = layers or {"": raw}
+    scales = {name: _scale(_typical(seen)) if seen else None for name, seen in judged.items()}
+    name = next((name for name, scale in scales.items() if scale == "large"), None)
+    if name is None and set(scales.values()) != {"small"}:
+        return None
+    name = next(iter(scales)) if name is None else name
+    batches = raw if raw_scale else judged[name]
+    size, where = _typical(batches), "input"
+    message = _describe("inputs" if raw_scale else f"inputs of {name}", size)
+    if (
+        size["column_rms"] > 2 * size["rms"]
+        and batches[-1]["column"] is not None
+        and scales[name] == "large"
+    ):
+        where = f"input column {batches[0]['column']}"
+        message += f" Column {batches[0]['column']} has {size['column_rms']:.3g}."
+    if scales[name] == "small" and size["min"] >= 0 and 0.5 <= size["max"] * 255 <= 1.01:
+        message += " They look like pixels that were divided by 255 twice."
+    return finding(
+        "input_scale", "warning", looks[0][0], where, message, **size, layer=name or None
+    )
+
+
+def target_scale(run: Run) -> Finding | None:
+    looks = run.seen("targets")[:24]
+    if not looks or (len(looks) < 3 and run.first_nan > looks[-1][0]):
+        return None
+    size = _typical([targets for _, targets in looks])
+    scale, predicted = _scale(size), looks[0][1]["prediction_rms"]
+    # A model that scales its own output starts out at the right size.
+    matches = size["rms"] / 5 <= predicted <= size["rms"] * 5
+    if scale is None or matches or (scale == "small" and predicted < size["rms"]):
+        return None
+    message = f"{_describe('targets', size)} The first predictions have {predicted:.3g}."
+    evidence = {**size, "prediction_rms": predicted, "keys": ["mini_batch_loss"]}
+    return finding("target_scale", "warning", looks[0][0], "target", message, **evidence)
+
+
+def unshuffled_data(run: Run) -> Finding | None:
+    """Two labels of one batch agree far more often than two labels of different batches."""
+    rows = {step: inputs["rows"] for step, inputs in run.seen("inputs")}
+    # The pixels or tokens of one example do resemble each other.
+    looks = [
+        (step, labels)
+        for step, labels in run.seen("labels")
+        if labels["count"] >= 4 and rows.get(step) in (None, labels["count"])
+    ]
+    if len(looks) < 6:
+        return None
+    pooled: Counter[str] = Counter()
+    agreements = []
+    for _, labels in looks:
+        count, sizes = labels["count"], labels["commonest"]
+        agreements.append(sum(n * (n - 1) for n in sizes.values()) / (count * (count - 1)))
+        pooled.update({label: size / count / len(looks) for label, size in sizes.items()})
+    within, across = sum(agreements) / len(looks), sum(share * share for share in pooled.values())
+    total = sum(labels["count"] for _, labels in looks)
+    sorted_by_class = (
+        total >= 64 and within >= 0.6 and 1 - within < 0.35 * (1 - across) and across < 0.9
+    )
+    only_one_yet = within == 1 and len(pooled) == 1 and total >= 512 and looks[0][1]["classes"] > 2
+    if not (sorted_by_class or only_one_yet):
+        return None
+    message = f"Each batch holds mostly one class: two of its labels agree {within:.0%} of the time"
+    message += f", and two from different batches {across:.0%}." if sorted_by_class else "."
+    evidence = {"agreement_within": within, "agreement_across": across, "keys": ["mini_batch_loss"]}
+    return finding("unshuffled_data", "warning", looks[0][0], None, message, **evidence)
+
+
+def _leaked_share(overlap: dict[str, Any]) -> float:
+    """The share of held-out rows that training has, or 0 where chance explains them."""
+    rows, distinct, shared = overlap["rows"], overlap["distinct"], overlap["shared"]
+    if overlap["one_batch"] or shared < min(_LEAKED_ROWS, distinct) or min(rows, distinct) < 4:
+        return 0.0
+    # How often held-out rows agree with each other says how often they would with training rows.
+    by_chance = (overlap["equal_pairs"] + 1) / (rows * (rows - 1) / 2) * overlap["training_rows"]
+    rich = (overlap["bits"] or 0) >= _UNIQUE_BITS and distinct >= 0.6 * rows
+    unrepeated = overlap["equal_pairs"] == 0 and rows >= 32 and shared >= 0.5 * distinct
+    if not (rich or unrepeated or shared / distinct > 3 * by_chance):
+        return 0.0
+    return min(1.0, shared / distinct / max(0.01, overlap["coverage"]))
+
+
+def data_leakage(run: Run) -> Finding | None:
+    seen = run.seen("overlap")
+    for phase, overlap in seen[-1][1].items() if seen else ():
+        if (share := _leaked_share(overlap)) >= _LEAKED_SHARE:
+            step = next(
+                s for s, r in seen if phase in r and _leaked_share(r[phase]) >= _LEAKED_SHARE
+            )
+            shared, distinct = overlap["shared"], overlap["distinct"]
+            message = f"{shared} of {distinct} {phase} examples were in training batches too."
+            if share > shared / distinct + 0.1:
+                message += f" That is in a sample of the training set: about {share:.0%} may be."
+            evidence = {"shared": shared, "examples": distinct, "share": shared / distinct}
+            return finding("data_leakage", "error", step, phase, message, **evidence)
+    return None

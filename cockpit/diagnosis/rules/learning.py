@@ -1,0 +1,82 @@
+"""What the curves of the losses say."""
+
+import re
+
+import numpy as np
+
+from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.progress import is_warming_up, progress
+from cockpit.diagnosis.rules.wording import finding
+from cockpit.diagnosis.run import HELD_OUT_METRIC, Run, median
+
+_PLATEAU = 120
+_AT_BASELINE = 0.94
+# Of the best held-out loss, and of the loss before training. A converged run creeps up a little.
+_RISE, _RISE_OF_START = 0.12, 0.04
+
+
+def _held_out_loss(run: Run) -> str | None:
+    names = {name for row in run.log.metrics.values() for name in row}
+    losses = [n for n in names if HELD_OUT_METRIC.fullmatch(n) and re.search("loss", n, re.I)]
+    return min(losses, key=lambda name: ("test" in name.lower(), len(name), name), default=None)
+
+
+def overfitting(run: Run) -> Finding | None:
+    if (key := _held_out_loss(run)) is None:
+        return None
+    held_out, training = run.series(key).finite(), run.losses
+    steps, values = held_out.where(held_out.steps < run.first_nan)
+    if len(values) < 5 or len(training.steps) < 4:
+        return None
+    width = max(2, len(values) // 10)
+    means = np.convolve(values, np.ones(width) / width, "valid")
+    lowest = int(means.argmin())
+    best = lowest + int(values[lowest : lowest + width].argmin())
+    if len(values) - best <= 3:
+        return None
+    low, late = float(means[lowest]), median(values[-max(3, width) :])
+    noise = median(np.abs(np.diff(values[best:], 2))) / 2
+    # Where the training loss is a sum or has other terms, only the held-out one has the right unit.
+    start = min(max(values[0], training.values[0]), 20 * values[0])
+    rise = late - low
+    if not (low > 0 and rise > max(_RISE * low, _RISE_OF_START * start, 3 * noise)):
+        return None
+    reach = (steps[-1] - steps[best]) / 5
+    then = median(training.between(steps[best] - reach, steps[best] + reach))
+    now = median(training.between(steps[-1] - 2 * reach, steps[-1]))
+    if not (now < then - 0.1 * abs(then) and values[-3:].min() > low):
+        return None
+    return finding(
+        "overfitting",
+        "warning",
+        steps[best],
+        None,
+        f"Since step {steps[best]:.0f}, {key} rose from {values[best]:.3g} to {late:.3g}, while "
+        f"the training loss fell from {then:.3g} to {now:.3g}.",
+        best_step=int(steps[best]),
+        best_held_out_loss=values[best],
+        held_out_loss=late,
+        training_loss=now,
+        keys=[key, "mini_batch_loss"],
+    )
+
+
+def no_better_than_baseline(run: Run) -> Finding | None:
+    state = progress(run)
+    if state.span < _PLATEAU or not state.to_baseline >= _AT_BASELINE:
+        return None
+    if state.falling or is_warming_up(run):
+        return None
+    kind = run.before_nan("fit")[-1][1]["kind"]
+    guess = "the frequencies of the labels" if kind in ("classes", "binary") else "the mean target"
+    return finding(
+        "no_better_than_baseline",
+        "warning",
+        run.losses.steps[-1],
+        None,
+        f"After {state.span:.0f} steps the loss is {state.to_baseline:.2f} times that of guessing "
+        f"{guess}, and no longer falls.",
+        loss_over_baseline=state.to_baseline,
+        loss=state.late,
+        keys=["mini_batch_loss"],
+    )

@@ -1,0 +1,155 @@
+"""Layers that cannot learn."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.progress import progress
+from cockpit.diagnosis.rules.wording import finding, layer_of, layers_of, listed
+from cockpit.diagnosis.run import Look, Run, median
+
+_IDENTICAL = 0.95
+# Half of a sound layer's units may be silent, and more once it has learned.
+_DEAD, _DEAD_AT_START, _DEAD_IF_STALLED = 0.9, 0.7, 0.75
+_SATURATED, _SATURATED_AT_START = 0.9, 0.5
+_VANISHED = 1e-3
+
+
+def bad_init(run: Run) -> Finding | None:
+    return _zero_factors(run) or _identical_units(run)
+
+
+def _zero_factors(run: Run) -> Finding | None:
+    """One zero factor gets a gradient at once, and passes one on after the first update."""
+    weights, gradients = (
+        run.by_tensor(k, slice(-6, None)) for k in ("weight_norms", "gradient_norms")
+    )
+    if min(len(weights), len(gradients)) < 6:
+        return None
+    table, looks = weights[-1].table, [look.by_name() for look in (*weights, *gradients)]
+    rows = zip(table["names"], table["in_layer"], strict=True)
+    stuck = [name for name, in_layer in rows if in_layer and all(z.get(name) == 0 for z in looks)]
+    if not stuck:
+        return None
+    message = f"Both the weights and the gradient are zero in {listed(stuck)}, so they stay zero."
+    step = run.seen("weight_norms")[0][0]
+    return finding("bad_init", "error", step, stuck[0], message, tensors=stuck, keys=["grad_norm"])
+
+
+def _identical_units(run: Run) -> Finding | None:
+    shares = dict(run.seen("identical_units"))
+    first, last = (
+        run.by_tensor("weight_norms", slice(1)),
+        run.by_tensor("weight_norms", slice(-6, None)),
+    )
+    # Zeros at the start are sound if the units then part.
+    for look in first + (last[-1:] if len(last) == 6 else []):
+        norms, depths = (
+            look.by_name(),
+            dict(zip(look.table["names"], look.table["depths"], strict=True)),
+        )
+        found = shares.get(look.step, {})
+        names = [
+            n for n, s in found.items() if s >= _IDENTICAL and norms.get(n, 0) > 0 and depths[n]
+        ]
+        if names:
+            message = f"The units of {listed(layers_of(names))} all have the same weights."
+            evidence: dict[str, Any] = {"tensors": names, "identical_share": found[names[0]]}
+            return finding("bad_init", "error", min(shares), names[0], message, **evidence)
+    return None
+
+
+def _histories(run: Run, share: str) -> dict[str, list[tuple[int, dict[str, Any]]]]:
+    histories: dict[str, list[tuple[int, dict[str, Any]]]] = {}
+    for step, layers in run.before_nan("units"):
+        for name, layer in layers.items():
+            if share in layer and layer["rows"] >= 16:
+                histories.setdefault(name, []).append((step, layer))
+    return {name: history for name, history in histories.items() if len(history) >= 3}
+
+
+def _about_units(
+    code: str, key: str, found: dict[str, list[tuple[int, dict[str, Any]]]], least: float, verb: str
+) -> Finding | None:
+    if not found:
+        return None
+    name, history = next(iter(found.items()))
+    step = next((step for step, layer in history if layer[key] >= least), history[0][0])
+    layer = history[-1][1]
+    message = f"{layer[key]:.0%} of the {layer['units']} {layer['kind']} units after {name} {verb}."
+    if len(found) > 1:
+        message += f" So it is after {listed([*found][1:])}."
+    evidence = {f"{key}_share": layer[key], "units": layer["units"], "layers": list(found)}
+    return finding(code, "warning", step, name, message, **evidence)
+
+
+def dead_units(run: Run) -> Finding | None:
+    stalled, found = progress(run).is_stalled(0.7), {}
+    for name, history in _histories(run, "dead").items():
+        lately, layer = min(seen["dead"] for _, seen in history[-3:]), history[-1][1]
+        # By chance, a narrow layer can lose a larger share.
+        born_dead = (
+            layer["units"] >= 16 and median([s["dead"] for _, s in history[:5]]) >= _DEAD_AT_START
+        )
+        least = _DEAD_AT_START if born_dead else _DEAD_IF_STALLED if stalled else _DEAD
+        if lately >= least and layer["rows"] >= 64:
+            found[name] = history
+    found = dict(sorted(found.items(), key=lambda item: -round(item[1][-1][1]["dead"] >= _DEAD)))
+    return _about_units("dead_units", "dead", found, _DEAD_AT_START, "never fire")
+
+
+def saturated_units(run: Run) -> Finding | None:
+    stalled, found = progress(run).is_stalled(0.7), {}
+    for name, history in _histories(run, "saturated").items():
+        early, lately = (
+            median([s["saturated"] for _, s in part]) for part in (history[:2], history[-3:])
+        )
+        if min(early, lately) >= _SATURATED_AT_START or (stalled and lately >= _SATURATED):
+            found[name] = history
+    verb = "sit in the flat tails, where no gradient passes"
+    return _about_units("saturated_units", "saturated", found, _SATURATED_AT_START, verb)
+
+
+def _profile(look: Look) -> list[tuple[str, float]]:
+    """The largest gradient at each depth, from the loss to the input."""
+    largest: dict[int, tuple[str, float]] = {}
+    rows = zip(
+        look.table["names"], look.table["depths"], look.table["in_layer"], look.values, strict=True
+    )
+    for name, depth, in_layer, norm in rows:
+        if in_layer and depth is not None and largest.get(depth, ("", 0))[1] < norm < math.inf:
+            largest[depth] = name, float(norm)
+    return [largest[depth] for depth in sorted(largest)]
+
+
+def vanishing_gradients(run: Run) -> Finding | None:
+    state = progress(run)
+    if state.span < 25 or not state.is_stalled(0.8):
+        return None
+    looks = run.by_tensor("gradient_norms", slice(None, 24))
+    profiles = [(look.step, profile) for look in looks if len(profile := _profile(look)) >= 3]
+    ratios = [profile[-1][1] / max(norm for _, norm in profile) for _, profile in profiles]
+    ratio = median(ratios)
+    if len(profiles) < 3 or not 0 < ratio < _VANISHED:
+        return None
+    profile = profiles[int(np.argsort(ratios)[len(ratios) // 2])][1]
+    # A fall at one layer alone is that layer's fault.
+    falls = [math.log(above) - math.log(below) for (_, above), (_, below) in pairwise(profile)]
+    if max(falls) > 0.7 * sum(falls):
+        return None
+    (last, top), (first, bottom) = profile[0], profile[-1]
+    return finding(
+        "vanishing_gradients",
+        "warning",
+        next(step for (step, _), r in zip(profiles, ratios, strict=True) if r < _VANISHED),
+        layer_of(first),
+        f"The gradient falls from {top:.2g} in {layer_of(last)} to {bottom:.2g} in "
+        f"{layer_of(first)}, over {len(profile)} layers, and the loss has stalled.",
+        ratio=ratio,
+        gradient_at_input=bottom,
+        gradient_at_output=top,
+        keys=["grad_norm", "mini_batch_loss"],
+    )

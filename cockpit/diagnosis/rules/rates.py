@@ -1,0 +1,162 @@
+"""The learning rate and its schedule."""
+
+import math
+
+import numpy as np
+
+from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.progress import Progress, is_warming_up, progress
+from cockpit.diagnosis.rules.wording import finding
+from cockpit.diagnosis.run import Run, median
+
+_TINY_UPDATE, _HUGE_UPDATE = 1e-4, 0.25
+_COLLAPSED = 0.02
+
+
+def _update_ratios(run: Run, looks: slice) -> dict[int, float]:
+    """The typical one of the weight matrices, for each step that the optimizer took."""
+    stepped = {
+        s for s, update in run.seen("update") if update["moved"] or update["optimizer_steps"]
+    }
+    found = (look for look in run.by_tensor("update_ratios", looks) if look.step in stepped)
+    return {k.step: median(k.values[k.matrices] if k.matrices.any() else k.values) for k in found}
+
+
+def _tracked(run: Run, last: float) -> dict[str, float]:
+    """What the tracked quantities add as evidence, if there are any."""
+    found = {key: run.series(key).finite().between(-math.inf, last) for key in ("alpha", "max_ev")}
+    return {"alpha": median(found["alpha"]), "sharpness": median(found["max_ev"][-3:])}
+
+
+def _untrained_loss(run: Run, state: Progress) -> float:
+    """The first loss, or that of a constant guess if the model began better than that."""
+    fits = [fit for _, fit in run.before_nan("fit")[:8]]
+    if not fits or not fits[0]["loss"] > 0:
+        return state.first
+    return max(
+        state.first, median([fit["baseline"] for fit in fits]) * state.first / fits[0]["loss"]
+    )
+
+
+def lr_too_high(run: Run) -> Finding | None:
+    state, (steps, losses) = progress(run), run.losses
+    level, diverged = _untrained_loss(run, state), math.isfinite(run.first_nan)
+    if len(losses) < 2 or not level > 0:
+        return None
+    has_baseline = not math.isnan(state.to_baseline)
+    if not has_baseline:
+        # One lucky batch must not set the level, and an explosion must not either.
+        level = max(level, min(state.start, 10 * level))
+    growth, second = np.sort(losses)[:-3:-1] / level
+    lately = median(losses[-3:]) / level
+    ratio = max(
+        filter(math.isfinite, _update_ratios(run, slice(None, 60)).values()), default=math.nan
+    )
+    exploded = lately > 100 or (diverged and losses[-2:].max() > 10 * level)
+    if has_baseline:
+        # One outlier among the targets makes one high loss.
+        jumped = second >= 3 or (growth >= 1.3 and ratio >= _HUGE_UPDATE and second >= 1.15)
+        jumped = jumped or (growth >= 5 and ratio >= _HUGE_UPDATE)
+        jumped = jumped and (ratio >= 0.02 or math.isnan(ratio) or state.late > 3 * level)
+        ruined = jumped and state.is_stalled(0.6)
+    else:
+        ruined = state.late > 5 * level or (
+            second >= 10 and state.late > 0.8 * level and ratio >= 0.05
+        )
+    if not (exploded or (ruined and state.span >= 20)):
+        return None
+    step = steps[np.argmax(losses >= level * min(growth, 3) * 0.999)]
+    outcome = "and then to NaN" if diverged else f"and is {median(losses[-3:]):.3g} now"
+    message = f"The loss rose from {state.first:.3g} to {growth * level:.3g}, {outcome}."
+    if ratio >= _HUGE_UPDATE:
+        message += f" A single step changed the weights by {ratio:.2g} times their size."
+    return finding(
+        "lr_too_high",
+        "error" if exploded else "warning",
+        step,
+        None,
+        message,
+        first_loss=state.first,
+        highest_loss=growth * level,
+        learning_rate=median(run.rates.between(-math.inf, step)[-1:]),
+        update_ratio=ratio,
+        **_tracked(run, step),
+        keys=["mini_batch_loss", "alpha", "max_ev", "grad_norm"],
+    )
+
+
+def _leverage(run: Run, loss: float) -> float:
+    """The share of the loss that the gradient promises for a move as long as the weights."""
+    gradients, weights = (
+        run.by_tensor(k, slice(-5, None)) for k in ("gradient_norms", "weight_norms")
+    )
+    pairs = zip(gradients, weights, strict=False)
+    products = [np.nansum(g.values * w.values) for g, w in pairs if g.table is w.table]
+    return median(products) / loss if loss > 0 else math.nan
+
+
+def _alignment(run: Run, since: float = -math.inf) -> float:
+    """Gradients of different batches agree as long as there is something left to learn."""
+    return median([cosine for step, cosine in run.before_nan("alignment") if step > since])
+
+
+def lr_too_low(run: Run) -> Finding | None:
+    state = progress(run)
+    if state.span < 25 or is_warming_up(run) or not state.is_stalled(0.85):
+        return None
+    ratios = _update_ratios(run, slice(-60, None))
+    rates = dict(zip(*(column.tolist() for column in run.rates), strict=True))
+    peak = max(rates.values(), default=math.nan)
+    at_peak = [ratio for step, ratio in ratios.items() if not rates.get(step, peak) < peak / 2]
+    ratio = median(at_peak or list(ratios.values()))
+    could_learn = _alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
+    if not (ratio < _TINY_UPDATE and state.remaining > 0.7 and could_learn):
+        return None
+    if len(ratios) < 5 or not _leverage(run, state.late) > 0.03:
+        return None
+    return finding(
+        "lr_too_low",
+        "warning",
+        run.losses.steps[0],
+        None,
+        f"The loss went from {state.start:.3g} to {state.late:.3g} in {state.span:.0f} steps. "
+        f"Gradients flow, but a step changes the weights by only {ratio:.1g} of their size.",
+        update_ratio=ratio,
+        learning_rate=peak,
+        alpha=_tracked(run, math.inf)["alpha"],
+        keys=["mini_batch_loss", "alpha", "update_ratio"],
+    )
+
+
+def scheduler_misconfigured(run: Run) -> Finding | None:
+    state, (steps, rates) = progress(run), run.rates
+    if state.span < 20 or len(rates) < 3 or not rates.max() > 0:
+        return None
+    last_alive = np.flatnonzero(rates > _COLLAPSED * rates.max())[-1]
+    if last_alive == len(rates) - 1:
+        return None
+    collapse = steps[last_alive + 1]
+    alive, since = collapse - steps[0], steps[-1] - collapse
+    # A sound schedule ends low too, but does not spend most of the run there.
+    if since < max(15, alive) or len(rates) - last_alive < 3:
+        return None
+    left = state.late / state.first if state.first > 0 else math.nan
+    left = left if math.isnan(state.to_baseline) else state.to_baseline
+    unfinished = alive <= 60 or _alignment(run, collapse) > 0.1
+    if state.falling and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
+        return None
+    if not (left >= 0.85 or (left >= 0.12 and unfinished)):
+        return None
+    return finding(
+        "scheduler_misconfigured",
+        "warning",
+        collapse,
+        None,
+        f"The learning rate fell from {rates.max():.3g} to {rates[last_alive + 1]:.2g} within "
+        f"{alive:.0f} steps and stayed down, while the loss is still {state.late:.3g}.",
+        highest_rate=rates.max(),
+        last_rate=rates[-1],
+        first_loss=state.first,
+        last_loss=state.late,
+        keys=["learning_rate", "mini_batch_loss"],
+    )

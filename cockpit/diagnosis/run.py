@@ -1,0 +1,127 @@
+"""A log as the rules read it."""
+
+import math
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cockpit.diagnosis.schema import FORMS
+from cockpit.log import Log
+
+Floats = NDArray[np.float64]
+
+HELD_OUT_METRIC = re.compile(
+    r"(val|valid|validation|eval|dev|test)[_/ .-].*|.*[_/](val|valid|validation|test)", re.I
+)
+
+
+class Curve(NamedTuple):
+    steps: Floats
+    values: Floats
+
+    def where(self, mask: Any) -> "Curve":
+        return Curve(self.steps[mask], self.values[mask])
+
+    def finite(self) -> "Curve":
+        return self.where(np.isfinite(self.values))
+
+    def between(self, first: float, last: float) -> Floats:
+        return self.values[(self.steps >= first) & (self.steps <= last)]
+
+
+class Look(NamedTuple):
+    """Numbers by tensor at one step, with the table that describes the tensors. NaN is unknown."""
+
+    step: int
+    table: dict[str, list[Any]]
+    values: Floats
+
+    def by_name(self) -> dict[str, float]:
+        return dict(zip(self.table["names"], self.values.tolist(), strict=True))
+
+    @property
+    def matrices(self) -> NDArray[np.bool_]:
+        return np.array([len(shape) > 1 for shape in self.table["shapes"]], dtype=bool)
+
+
+def curve(points: dict[Any, Any]) -> Curve:
+    pairs = sorted((s, v) for s, v in points.items() if type(v) in (int, float))
+    return Curve(*np.array(pairs, dtype=float).reshape(-1, 2).T)
+
+
+def median(values: Any) -> float:
+    """Of the finite values, or NaN, which fails every comparison."""
+    ordered = sorted(v for v in np.asarray(values, dtype=float).tolist() if math.isfinite(v))
+    middle = len(ordered) // 2
+    return ordered[middle] / 2 + ordered[~middle] / 2 if ordered else math.nan
+
+
+class Run:
+    """Sorted by step, and without the observations that have the wrong form."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self._raw: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        for step in sorted(log.observations):
+            for key, value in log.observations[step].items():
+                self._raw[key].append((step, value))
+        self._checked: dict[str, list[tuple[int, Any]]] = {}
+
+    def seen(self, key: str) -> list[tuple[int, Any]]:
+        """The steps and values of an observation."""
+        if key not in self._checked:
+            self._checked[key] = [pair for pair in self._raw.get(key, ()) if FORMS[key](pair[1])]
+        return self._checked[key]
+
+    def before_nan(self, key: str) -> list[tuple[int, Any]]:
+        return [pair for pair in self.seen(key) if pair[0] < self.first_nan]
+
+    def by_tensor(self, key: str, steps: slice = slice(None)) -> list[Look]:
+        """A list by tensor, at the chosen ones of the looks before the first NaN."""
+        tables = self.seen("tensors")
+        starts, looks = [step for step, _ in tables], []
+        for step, values in [p for p in self._raw.get(key, ()) if p[0] < self.first_nan][steps]:
+            place = bisect_right(starts, step) - 1
+            if place >= 0 and FORMS[key](values) and len(values) == len(tables[place][1]["names"]):
+                looks.append(Look(step, tables[place][1], np.array(values, dtype=float)))
+        return looks
+
+    def series(self, key: str) -> Curve:
+        """A quantity or a metric."""
+        return curve(dict(zip(*self.log.series(key), strict=True)))
+
+    def _traced(self, column: str) -> Curve:
+        traces = [trace for _, trace in self.seen("losses")]
+        steps = np.array([step for trace in traces for step in trace["steps"]], dtype=float)
+        values = np.array([value for trace in traces for value in trace[column]], dtype=float)
+        return Curve(steps, values).where(np.argsort(steps, kind="stable"))
+
+    @cached_property
+    def all_losses(self) -> Curve:
+        """Of the training batches. A log without observations has them on the tracked steps."""
+        if self.seen("losses"):
+            return self._traced("values")
+        tracked = self.series("mini_batch_loss")
+        return tracked if len(tracked.steps) else self.series("train_loss")
+
+    @cached_property
+    def losses(self) -> Curve:
+        """Until the first NaN."""
+        return self.all_losses.where(self.all_losses.steps < self.first_nan)
+
+    @cached_property
+    def rates(self) -> Curve:
+        """The highest learning rate of any group."""
+        traced = self._traced("rates").finite()
+        return traced if len(traced.steps) else self.series("learning_rate").finite()
+
+    @cached_property
+    def first_nan(self) -> float:
+        """The step of the first NaN or Inf, or infinity."""
+        in_losses = self.all_losses.steps[~np.isfinite(self.all_losses.values)]
+        return min([*in_losses[:1].tolist(), *(s for s, _ in self.seen("non_finite")), math.inf])
