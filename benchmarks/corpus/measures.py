@@ -122,9 +122,9 @@ def single_class_batches(run: Run) -> float:
 
 
 def _change(model: nn.Module, x: Tensor, other_model: nn.Module, other_x: Tensor) -> float:
-    """Of the output's first rows."""
+    """Of every second row of the output."""
     with torch.no_grad():
-        one, other = model(x)[:16], other_model(other_x)[:16]
+        one, other = model(x)[1::2], other_model(other_x)[1::2]
     return ((one - other).norm() / one.norm()).item()
 
 
@@ -134,8 +134,9 @@ def change_in_train_mode(run: Run) -> float:
 
 
 def change_by_other_rows(run: Run, model: nn.Module) -> float:
-    x = run.data.held_out[0]
-    return _change(model, x[:32], model, torch.cat([x[:16], x[32:48]]))
+    x, other = run.data.held_out[0][:32], run.data.held_out[0][32:64].clone()
+    other[1::2] = x[1::2]
+    return _change(model, x, model, other)
 
 
 def change_in_evaluation(run: Run) -> float:

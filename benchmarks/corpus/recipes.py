@@ -29,7 +29,7 @@ FASHION_CNN = Program(
 DIGITS_LSTM = Program(datasets.digits, RowReader, adam(1e-2), _CLASSES, 150, 32)
 TEXT_ENCODER = Program(datasets.characters, Transformer, adam(3e-3), next_token_loss, 150, 16)
 TEXT_GPT = Program(
-    datasets.characters, GPT, adamw(5e-3), next_token_loss, 150, 16, step=steps.clipped
+    datasets.characters, GPT, adamw(3e-3), next_token_loss, 150, 16, step=steps.clipped
 )
 LINE_CLASSIFIER = Program(
     datasets.code_or_prose, lambda: Transformer(1), adamw(2e-3), _BINARY, 150, 16

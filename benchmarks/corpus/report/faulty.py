@@ -117,7 +117,7 @@ FAULTY = [
     ),
     faulty("lr_too_high.gpt_adamw", TEXT_GPT, optimizer=adamw(1.0)),
     faulty("lr_too_high.cnn_sgd", FASHION_CNN, optimizer=sgd(20.0, momentum=0.9)),
-    faulty("lr_too_high.inpainting_sgd", INPAINTING, optimizer=sgd(5.0, momentum=0.9)),
+    faulty("lr_too_high.inpainting_sgd", INPAINTING, optimizer=sgd(20.0, momentum=0.9)),
     faulty("lr_too_low.cnn_sgd", FASHION_CNN, optimizer=sgd(2e-6, momentum=0.9)),
     faulty("lr_too_low.regression_adam", TABLE_REGRESSION, optimizer=adam(1e-6)),
     faulty(
@@ -168,7 +168,7 @@ FAULTY = [
         "bad_init.lora_gpt", TEXT_GPT, model=lambda: with_lora(pretrained(TEXT_GPT), down_std=0)
     ),
     faulty(
-        "overfitting.little_text", TEXT_GPT, data=lambda: datasets.characters().first(64), steps=200
+        "overfitting.little_text", TEXT_GPT, data=lambda: datasets.characters().first(32), steps=300
     ),
     faulty(
         "overfitting.noisy_labels",

@@ -83,6 +83,7 @@ HEALTHY = [
         FASHION_CNN,
         "frozen_backbone",
         model=lambda: with_new_head(pretrained(DIGITS_CNN.but(model=resnet))),
+        optimizer=sgd(0.003, momentum=0.9),
         before_training=train_only_the_head,
     ),
     healthy(

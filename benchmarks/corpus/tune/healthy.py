@@ -22,7 +22,6 @@ from benchmarks.corpus.recipes import (
     TABLE_CLASSIFIER,
     TABLE_REGRESSION,
     TEXT_ENCODER,
-    TEXT_GPT,
     pretrained,
     train_only_the_head,
     with_new_head,
