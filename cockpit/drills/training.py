@@ -18,7 +18,7 @@ from cockpit.drills.run import Run
 from cockpit.drills.turns import Turns
 from cockpit.quantities import Alpha, Distance, GradNorm, Loss, UpdateRatio
 
-_TRACK_INTERVAL = 5
+_TRACK_INTERVAL = 20
 
 
 def train(recipe: Recipe) -> Run:
