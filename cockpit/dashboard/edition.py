@@ -34,13 +34,16 @@ class Edition:
 
     def __init__(self, log: Log, most_stops: int = 400, most_events: int = 100) -> None:
         self._log = frozen(log)
-        self._log.findings, self._remark = diagnosed(self._log)
+        self._remark = ""
         self._most_stops, self._most_events = most_stops, most_events
         self._readings: dict[bool, Readings] = {}
         self._panels: dict[tuple[str, bool], Json] = {}
         self._views: dict[tuple[str, bool], Json] = {}
 
     def readings(self, log_steps: bool = False) -> Readings:
+        """The log as instruments see it, with the findings that diagnosis gives now."""
+        if not self._readings:
+            self._log.findings, self._remark = diagnosed(self._log)
         if log_steps not in self._readings:
             self._readings[log_steps] = Readings(self._log, log_steps=log_steps)
         return self._readings[log_steps]
@@ -48,7 +51,8 @@ class Edition:
     @cached_property
     def head(self) -> Json:
         """What every view shows: the findings, and the run in a few figures."""
-        run, findings = self.readings(), self._log.findings
+        run = self.readings()
+        findings = run.log.findings
         instruments = self._layout.instruments.items()
         available = {name: i.keys for name, i in instruments if _has_data(i, run)}
         steps = [*run.steps, *self._log.observations, *(e["step"] for e in self._log.events)]

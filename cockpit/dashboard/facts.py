@@ -86,7 +86,7 @@ def _latest(run: Readings, label: str, key: str, is_accuracy: bool = False) -> l
     remark = ""
     if finite := series.where(np.isfinite(series.values)):
         best = finite.values.argmax() if is_accuracy else finite.values.argmin()
-        remark = f"best {text(finite.values[best])} at {finite.steps[best]:,.0f}"
+        remark = f"{'highest' if is_accuracy else 'lowest'} {text(finite.values[best])} at {finite.steps[best]:,.0f}"
     return [[label, text(series.values[-1]), remark]]
 
 
@@ -101,6 +101,8 @@ def _range(run: Readings, key: str) -> list[str]:
         size = (
             counted(len(last), "value") if isinstance(last, list | dict) else value_text(last, 40)
         )
+        if isinstance(last, list) and last and isinstance(last[0], list):
+            size = counted(len(last), "list")
         cells = ["", size, "", ""]
     else:
         finite = series.values[np.isfinite(series.values)]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,8 +13,9 @@ from cockpit.instruments import PerTensorGauge, Readings
 from cockpit.instruments.layer_chart import named_series
 from cockpit.instruments.marks import Array
 
-EXPLODING_FACTOR = 100.0
-VANISHING_SHARE = 1e-4
+# Healthy networks come close to the second of each pair, so it takes a finding to apply it.
+_EXPLODING_FACTOR = {False: 100.0, True: 10.0}
+_VANISHING_SHARE = {False: 1e-4, True: 1e-3}
 # Beside a layer that explodes, a healthy one must not seem to vanish.
 _LARGEST_REFERENCE = 10.0
 
@@ -45,6 +46,12 @@ class LayerNorms:
                 norms[rows, layer] = np.hypot(so_far, np.where(np.isnan(values), np.inf, values))
         return cls(steps, tuple(members), norms)
 
+    def relative(self) -> "LayerNorms":
+        """Each layer over its first norm that is not zero."""
+        is_usable = np.isfinite(self.norms) & (self.norms > 0)
+        firsts = self.norms[is_usable.argmax(axis=0), np.arange(len(self.layers))]
+        return replace(self, norms=self.norms / np.where(is_usable.any(axis=0), firsts, 1))
+
 
 class Health:
     """The layers of a whole run. A verdict needs its start, whichever steps are on display."""
@@ -74,14 +81,16 @@ class Health:
         norms = self.gradients.norms
         totals = np.hypot.reduce(np.where(np.isnan(norms), 0, norms), axis=1)
         usable = totals[np.isfinite(totals) & (totals > 0)]
-        return np.isinf(norms) | (norms > EXPLODING_FACTOR * (usable[0] if usable.size else np.inf))
+        factor = _EXPLODING_FACTOR[self._has_finding("lr_too_high")]
+        return np.isinf(norms) | (norms > factor * (usable[0] if usable.size else np.inf))
 
     @cached_property
     def vanishing(self) -> Mask:
         """Far below the step's largest layer, twice in a row: a layer may well start at zero."""
         norms = self.gradients.norms
         largest = np.fmax.reduce(norms, axis=1, keepdims=True, initial=0)
-        is_low = norms <= VANISHING_SHARE * np.minimum(largest, _LARGEST_REFERENCE)
+        share = _VANISHING_SHARE[self._has_finding("vanishing_gradients")]
+        is_low = norms <= share * np.minimum(largest, _LARGEST_REFERENCE)
         twice, stays = is_low[1:] & is_low[:-1], np.zeros_like(is_low)
         stays[1:] |= twice
         stays[:-1] |= twice
@@ -90,6 +99,9 @@ class Health:
     @cached_property
     def _sizes(self) -> Mapping[str, Mapping[str, Mapping[int, float]]]:
         return tensor_sizes(self._run.log)
+
+    def _has_finding(self, code: str) -> bool:
+        return any(finding["code"] == code for finding in self._run.log.findings)
 
     def _observed(self, key: str) -> Curves:
         return {

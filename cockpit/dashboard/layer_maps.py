@@ -34,7 +34,7 @@ class LayerMap(Instrument):
     def within(self, window: Window) -> "LayerMap":
         return replace(self, window=window)
 
-    def _chart(self, run: Readings, table: LayerNorms, label: str, *verdicts: _Verdict) -> Chart:
+    def _chart(self, run: Readings, table: LayerNorms, colors: Axis, *verdicts: _Verdict) -> Chart:
         shown = slice(None)
         if self.window is not None:
             first, last = np.searchsorted(table.steps, self.window)
@@ -52,7 +52,7 @@ class LayerMap(Instrument):
                 counts.append(f"{mask[shown].any(axis=0).sum():,} {name}")
         rows = Axis(limits=(len(table.layers) - 0.5, -0.5), names=table.layers)
         readout = ", ".join(counts) or ("none marked" if verdicts else "")
-        return Chart(marks, step_axis_with(run, steps), rows, color=Axis(label), readout=readout)
+        return Chart(marks, step_axis_with(run, steps), rows, color=colors, readout=readout)
 
 
 class GradientMap(LayerMap):
@@ -65,7 +65,7 @@ class GradientMap(LayerMap):
             raise NothingToShow("No data. Track GradNorm.")
         exploding: _Verdict = ("exploding", self.health.exploding, RED, "up")
         vanishing: _Verdict = ("vanishing", self.health.vanishing, ORANGE, "down")
-        return self._chart(run, table, "‖g‖", exploding, vanishing)
+        return self._chart(run, table, Axis("‖g‖", "log"), exploding, vanishing)
 
 
 class WeightMap(LayerMap):
@@ -75,10 +75,10 @@ class WeightMap(LayerMap):
 
     def prepare(self, run: Readings) -> Chart:
         if self.health.weights.layers:
-            return self._chart(run, self.health.weights, "‖θ‖")
+            return self._chart(run, self.health.weights.relative(), Axis("‖θ‖ / its first value"))
         if not self.health.distances.layers:
             raise NothingToShow("No data. This log holds neither weight norms nor Distance.")
-        chart = self._chart(run, self.health.distances, "‖θ − θ₀‖")
+        chart = self._chart(run, self.health.distances, Axis("‖θ − θ₀‖", "log"))
         return replace(chart, readout="distance from start")
 
 

@@ -13,17 +13,11 @@ from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import SCREENS, plan_screen
 
 _TIMELINE = Timeline()
-_AT_A_GLANCE = [
-    f"gauge:{key}"
-    for key in (
-        "mini_batch_loss",
-        "train_accuracy",
-        "grad_norm",
-        "learning_rate",
-        "alpha",
-        "d2init",
-    )
-]
+# The page takes the first six that have data and that the open finding does not show already.
+_AT_A_GLANCE = (
+    *("gauge:mini_batch_loss", "gauge:train_accuracy", "layers:gradient", "gauge:grad_norm"),
+    *("gauge:learning_rate", "gauge:alpha", "layers:weight", "gauge:d2init"),
+)
 
 
 class Layout:
@@ -44,13 +38,11 @@ class Layout:
             self.rows[screen] = [self._row(s.instruments, s.widths, s.headings) for s in plan]
             self.footnotes[screen] = [plain(note, 1000) for note in footnotes]
         self.health = Health(run)
-        gradients = GradientMap(self.health)
-        self.rows["layers"] = [self._row([gradients, WeightMap(self.health)])]
+        self.rows["layers"] = [self._row([GradientMap(self.health), WeightMap(self.health)])]
         self.rows["events"] = [self._row([_TIMELINE])]
         self.rows["summary"] = []
         glance = [self.instruments[name] for name in _AT_A_GLANCE if name in self.instruments]
-        glance.insert(2, gradients)
-        self.rows["overview"] = [self._row(glance[:3]), self._row(glance[3:6])]
+        self.rows["overview"] = [self._row(glance)]
         if run.log.events:
             self.rows["overview"].append(self._row([_TIMELINE]))
 

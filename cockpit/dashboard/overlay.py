@@ -13,30 +13,24 @@ from cockpit.dashboard.excerpt import excerpt
 from cockpit.dashboard.layout import row_json
 from cockpit.dashboard.wire import Json, panel_json, style_json
 from cockpit.dashboard.wishes import Window
-from cockpit.instruments import Readings, Screen
+from cockpit.instruments import Line, Readings, Screen
+from cockpit.instruments.labels import plain
 from cockpit.log import Log
 
 
 def overlay_json(runs: Mapping[str, Readings], log_steps: bool) -> Json:
     """The view "compare", with a line for each run."""
     screen = _screen(runs, None, log_steps)
-    names = _names(screen)
-    rows = [
-        row_json([names[id(panel)] for panel in row.panels], row.widths, row.headings)
-        for row in screen.rows
-    ]
-    panels = {
-        names[id(panel)]: panel_json(panel) | {"caption": caption_of_overlay(panel.title)}
-        for panel in screen.panels
-    }
+    panels = _panels(screen)
+    names = iter(panels)
+    rows = [row_json([next(names) for _ in r.panels], r.widths, r.headings) for r in screen.rows]
     legend = [style_json(key) for key in screen.legend]
-    return {"rows": rows, "panels": panels, "legend": legend, "footnotes": list(screen.footnotes)}
+    footnotes = [note for note in screen.footnotes if "diverged" in note]
+    return {"rows": rows, "panels": panels, "legend": legend, "footnotes": footnotes}
 
 
 def zoomed_overlay_json(runs: Mapping[str, Readings], window: Window, log_steps: bool) -> Json:
-    screen = _screen(runs, window, log_steps)
-    names = _names(screen)
-    return {names[id(panel)]: panel_json(panel) for panel in screen.panels}
+    return _panels(_screen(runs, window, log_steps))
 
 
 def _screen(runs: Mapping[str, Readings], window: Window | None, log_steps: bool) -> Screen:
@@ -58,10 +52,15 @@ def _run(name: str, run: Readings, shown: Log) -> Run:
     return Run(Path(name), name, final, diverged, log_file=Path(name), log=shown)
 
 
-def _names(screen: Screen) -> dict[int, str]:
-    """By title, which a user's key may share with one of ours."""
-    names: dict[int, str] = {}
+def _panels(screen: Screen) -> Json:
+    """By title, which a user's key may share with one of ours. Each line gets its run's name."""
+    runs = {(key.color, key.dash): plain(key.label) for key in screen.legend if type(key) is Line}
+    panels: Json = {}
     for panel in screen.panels:
         name = f"overlay:{panel.title}"
-        names[id(panel)] = f"own-{name}" if name in names.values() else name
-    return names
+        sent = panel_json(panel) | {"caption": caption_of_overlay(panel.title)}
+        panels[f"own-{name}" if name in panels else name] = sent
+        for mark in (mark for chart in sent["charts"] for mark in chart["marks"]):
+            if mark["kind"] == "line":
+                mark["name"] = runs.get((mark["color"], mark["dash"]), "")
+    return panels

@@ -1,6 +1,7 @@
 """The page of one run as a single file, with its scripts, styles and data inside."""
 
 import base64
+import contextlib
 import gzip
 import hashlib
 import html
@@ -43,15 +44,18 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
     log = log if isinstance(log, Log) else read_log(log)
     name = plain(run_name(log.path))
     page = _page(name, _data(name, Edition(log, _STOPS, _EVENTS)))
-    file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".cockpit-report-{os.getpid()}")
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(page.encode())
         draft.replace(file)
     except OSError as error:
-        raise OSError(f"{file}: cannot be written: {error.strerror}") from error
+        is_blocked = isinstance(error, FileExistsError | NotADirectoryError)
+        cause = "a file is in the place of one of its folders" if is_blocked else error.strerror
+        raise OSError(f"{file}: cannot be written: {cause}") from error
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
     return file
 
 

@@ -144,7 +144,7 @@ def test_a_failing_diagnosis_is_said_and_costs_no_instrument(monkeypatch):
 def test_the_summary_has_the_figures_of_the_run():
     edition = Edition(log_of(range(41)))
     facts = {label: rest for label, *rest in edition.head["facts"]}
-    assert facts["Validation accuracy"] == ["97.6%", "best 97.6% at 40"]
+    assert facts["Validation accuracy"] == ["97.6%", "highest 97.6% at 40"]
     assert facts["Duration"] == ["10 s", "4 steps a second"]
     assert facts["Parameters"] == ["32", "in 8 tensors"]
     rows = {row[0]: row[1:] for row in edition.view("summary", False)["tables"][0]["rows"]}

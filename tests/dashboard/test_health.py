@@ -3,8 +3,10 @@ import math
 import numpy as np
 import pytest
 
+from cockpit.dashboard import evidence
 from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.health import Health
+from cockpit.diagnosis import Finding
 from cockpit.instruments import Readings
 from tests.dashboard.runs import LAYERS, log_of, tensors
 
@@ -71,3 +73,13 @@ def test_observations_give_the_weights_and_fill_the_gaps():
     assert health.gradients.steps.tolist() == [0, 1, 5]
     assert health.gradients.norms[:, 0].tolist() == [5, 5, 10]
     assert health.weights.norms.tolist() == [[13] * 4]
+    log.add({"step": 9, "observations": {"weight_norms": [10, 24] + [5, 12] * 3}})
+    (chart,) = Edition(log).view("layers", False)["panels"]["layers:weight"]["charts"]
+    assert chart["marks"][0]["values"] == [[1, 1, 1, 1], [2, 1, 1, 1]]
+
+
+def test_a_finding_makes_the_marks_stricter(monkeypatch):
+    log = with_norms(lambda step: [5e-4, 0] + [1, 0] * 3)
+    assert marks(log) == {}
+    monkeypatch.setattr(evidence, "diagnose", lambda _: [Finding("vanishing_gradients", "warning")])
+    assert marks(log) == {"fc1": [("vanishing", 0, 19)]}

@@ -135,7 +135,7 @@ def test_the_keyboard_reaches_views_axes_and_themes(page, training, served):
     card(page, "gauge:max_ev").get_by_label("Logarithmic values").press("Enter")
     assert [10**y for y in figure(page, "gauge:max_ev")["data"][-1]["y"]] == pytest.approx(linear)
     page.keyboard.press("x")
-    expect(card(page, "gauge:max_ev").locator(".xtick")).to_have_text(
+    expect(card(page, "gauge:max_ev").locator(".xtick text")).to_have_text(
         ["0", "1", "10", "100", "1,000"]
     )
 
@@ -212,9 +212,9 @@ def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
         open_view(page, view)
         expect(page.locator("#view")).to_contain_text(MARKUP)
         if view == "Events":
-            expect(page.locator(".ytick").last).to_have_text("<i>kind</i>")
+            expect(page.locator(".ytick text").last).to_have_text("<i>kind</i>")
         assert page.locator("#view :is(img, a, i, script)").count() == 0
-    ticks = card(page, "layers:gradient").locator(".ytick")
+    ticks = card(page, "layers:gradient").locator(".ytick text")
     expect(ticks).to_have_count(4)
     assert ticks.all_text_contents()[:2] == ["<b>a</b>", "&lt;"]
     surface = card(page, "layers:gradient").locator(".surface")

@@ -102,7 +102,7 @@ export class Card {
     setText(this.title, (this.title.title = panel.title));
     setText(this.readout, now.readout);
     setText(this.message, charts.length ? "" : now.message);
-    setText(this.remarks, (this.remarks.title = now.remarks.join(" · ")));
+    setText(this.remarks, now.remarks.join(" · "));
     setText(this.caption, panel.caption);
   }
 }

@@ -61,8 +61,8 @@ export class Deck {
   }
 
   /** The rows of a sheet, with their headings. */
-  rows(state, wish) {
-    return state.sheet.rows.map((row, index) => {
+  rows(rows, state, wish) {
+    return rows.map((row, index) => {
       const node = this.keep(`${state.view} row ${index}`, () => element("div.row"));
       node.style.setProperty("--columns", row.widths.map((width) => `minmax(0, ${width}fr)`).join(" "));
       const headings = row.headings.map(({ text, color, span }, place) => {
@@ -72,7 +72,11 @@ export class Deck {
         setText(heading, text);
         return heading;
       });
-      arrange(node, [...headings, ...row.panels.map((name) => this.card(state.view, name, state, wish))]);
+      const cards = row.panels.map((name) => this.card(state.view, name, state, wish));
+      const [caption, ...others] = new Set(row.panels.map((name) => state.sheet.panels[name].caption));
+      const isShared = node.classList.toggle("one-caption", cards.length > 2 && !others.length);
+      const shared = isShared ? [this.built(`${state.view} caption ${index}`, caption, () => element("p.caption", {}, caption))] : [];
+      arrange(node, [...headings, ...cards, ...shared]);
       return node;
     });
   }

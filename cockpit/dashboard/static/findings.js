@@ -3,15 +3,21 @@
 import { arrange, element } from "./dom.js";
 import { counted, whole } from "./numbers.js";
 
+const TITLES = new Map([["zero_grad_missing", "zero_grad missing"], ["non_finite", "NaN or Inf"], ["bad_init", "Bad initialisation"]]);
+// Null opens the first finding, and "" none.
 let chosen = null;
 
 function identity(finding) {
   return JSON.stringify([finding.code, finding.where]);
 }
 
+export function openFinding(findings) {
+  return chosen === "" ? null : findings.find((finding) => identity(finding) === chosen) ?? findings[0];
+}
+
 export function titleOf(code) {
-  const words = code.replace(/^lr_/, "learning_rate_").replace("zero_grad", "zero\0grad").replaceAll("_", " ").replace("\0", "_");
-  return words.startsWith("zero_grad") ? words : words.charAt(0).toUpperCase() + words.slice(1);
+  const words = code.replace(/^lr_/, "learning_rate_").replaceAll("_", " ");
+  return TITLES.get(code) ?? words.charAt(0).toUpperCase() + words.slice(1);
 }
 
 /** Backticks mark code. It stays text either way. */
@@ -39,10 +45,11 @@ function account(finding, actions) {
   return element("div.account", {},
     element("p", {}, prose(message)),
     fix && element("p.fix", {}, element("b", {}, "Fix "), prose(fix)),
-    evidence.length > 0 && element("dl.evidence", {}, evidence.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)))),
+    evidence.length > 0 && element("dl.evidence", {}, evidence.map(([name, value]) => element(name.length + value.length > 28 ? "div.long" : "div", {}, element("dt", {}, name), element("dd", {}, value)))),
     element("p.trail", {},
-      step !== null && element("button", { "data-focus": "zoom", onclick: () => actions.zoomAround(step) }, `Zoom to step ${whole(step)}`),
-      symptoms.length > 0 && element("span.muted", {}, "Explains ", symptoms.map(([code, text], i) => [i > 0 && ", ", element("span", { title: text }, titleOf(code).toLowerCase())]))));
+      symptoms.length > 0 && element("span.muted", {}, "Explains"),
+      symptoms.map(([code, text]) => element("span.symptom", { title: text }, titleOf(code)))),
+    step !== null && element("button", { "data-focus": "zoom", onclick: () => actions.zoomAround(step) }, `Zoom to step ${whole(step)}`));
 }
 
 function allClear({ is_observed }) {
@@ -52,7 +59,7 @@ function allClear({ is_observed }) {
 
 export function findingsNode(deck, state, wish) {
   const { findings, more_findings, remark } = state.head;
-  const open = chosen === "" ? null : findings.find((finding) => identity(finding) === chosen) ?? findings[0];
+  const open = openFinding(findings);
   const items = findings.map((finding, index) => {
     const item = deck.keep(`finding ${index}`, () => element("article"));
     item.className = `card finding ${finding.severity}`;

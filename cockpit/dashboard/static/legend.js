@@ -20,6 +20,8 @@ export function legendKey(mark) {
 
 export function colorKey(axis) {
   const bar = element("span.ramp", { style: { background: `linear-gradient(to right, ${ramp()})` } });
-  const [low, high] = axis.limits.map((limit) => (axis.ticks === "percent" ? `${number(100 * limit, 2)}%` : number(limit, 2)));
+  const [least, most] = axis.limits;
+  const digits = Math.min(6, 2 + Math.max(0, Math.round(Math.log10(Math.abs(most) / (most - least)))));
+  const [low, high] = axis.limits.map((limit) => (axis.ticks === "percent" ? `${number(100 * limit, digits)}%` : number(limit, digits)));
   return element("span.key", {}, element("span.key-title", {}, axis.label), low, bar, high, axis.scale !== "linear" && " (log)");
 }

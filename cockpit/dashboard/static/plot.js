@@ -62,7 +62,7 @@ function shortened(name, room) {
 
 function axisLayout(axis, labels, hasGrid) {
   return {
-    type: "linear", fixedrange: true, zeroline: false, showline: true, showgrid: hasGrid,
+    type: "linear", fixedrange: true, layer: "below traces", zeroline: false, showline: true, showgrid: hasGrid,
     range: axis.limits.map((limit) => forward(axis, limit)),
     tickmode: "array", tickangle: 0, ticks: "outside", ticklen: 3, ticklabeloverflow: "allow",
     tickvals: labels.map(([at]) => at),

@@ -45,6 +45,7 @@ export function toolbar(now, change) {
   }
 
   function zoomAround(step) {
+    if (!span()) return;
     const reach = Math.max(10, (span()[1] - span()[0]) / 20);
     zoom([step - reach, step + reach]);
   }
@@ -76,8 +77,8 @@ export function toolbar(now, change) {
     ["zoom-out", "zoom-reset", "pan-left", "pan-right"].forEach((id) => (byId(id).ariaDisabled = !wish.window));
     byId("log-steps").ariaPressed = wish.log_steps;
     byId("latest").ariaPressed = wish.step === null;
-    byId("scrubber").hidden = !stops().length;
-    if (!stops().length) return;
+    byId("scrubber").hidden = !(state.sheet.stops?.length > 1);
+    if (byId("scrubber").hidden) return;
     const shown = whole(wish.step ?? state.sheet.stops.at(-1) ?? 0);
     Object.assign(byId("slider"), { max: stops().length - 1, value: stopIndex(), ariaValueText: `step ${shown}` });
     setText(byId("slider-step"), shown);

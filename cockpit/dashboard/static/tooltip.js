@@ -60,9 +60,9 @@ function rowsOf(mark, chart, at) {
   const i = nearest(mark.x, chart, at, mark.kind === "line" ? Infinity : REACH);
   if (i < 0) return [];
   if (mark.kind === "band") return [[mark, mark.label || "range", `${text(chart.y, mark.low[i])} to ${text(chart.y, mark.high[i])}`, `near ${place(chart, mark.x[i])}`]];
-  const siblings = chart.marks.filter((other) => other !== mark && other.color === mark.color);
+  const siblings = chart.marks.filter((other) => other !== mark && other.color === mark.color && (!mark.name || other.x?.length === mark.x.length));
   const line = siblings.find((other) => other.kind === "line");
-  if (mark.kind === "points") return [[mark, line?.label || "value", (mark.hollow ? "≈ " : "") + text(chart.y, mark.y[i]), place(chart, mark.x[i])]];
+  if (mark.kind === "points") return [[mark, line?.label || line?.name || "value", (mark.hollow ? "≈ " : "") + text(chart.y, mark.y[i]), place(chart, mark.x[i])]];
   // A line is its own dots while they are few, and else the average of a pale cloud or band.
   if (siblings.some((other) => other.kind === "points" && other.opacity === 1 && other.x.length)) return [];
   const isAverage = siblings.some((other) => other.opacity < 1 && other.label !== "standard error");

@@ -1,7 +1,7 @@
 // What each view is made of.
 
 import { element } from "./dom.js";
-import { findingsNode } from "./findings.js";
+import { findingsNode, openFinding } from "./findings.js";
 import { legendKey } from "./legend.js";
 import { eventsNode, factsNode, layersNode, runsNode, table } from "./tables.js";
 
@@ -15,6 +15,7 @@ export const VIEWS = {
   compare: "Compare",
 };
 
+const SMOOTHED = "Quantities with many steps are moving averages.";
 let lane = null;
 
 function events(deck, state, wish) {
@@ -32,7 +33,16 @@ function comparison(deck, state, wish, theme) {
   const { runs: details, legend: keys = [] } = state.sheet;
   const toggle = (name) => deck.actions.change({ compared: wish.compared.includes(name) ? wish.compared.filter((n) => n !== name) : [...wish.compared, name] });
   const picker = deck.built("runs", { runs: state.runs, compared: wish.compared, details, keys, theme }, (data) => runsNode(data, toggle));
-  return [picker, keys.length > 0 && deck.built("run keys", [keys, theme], () => element("div.legend.pinned", {}, keys.map(legendKey)))];
+  return [picker, keys.length > 0 && deck.built("run keys", [keys, theme], () => element("div.legend.pinned", {}, keys.map(legendKey), element("span.muted", {}, SMOOTHED)))];
+}
+
+function glanceRows({ sheet, head }) {
+  const [glance, ...others] = sheet.rows;
+  const shown = openFinding(head.findings)?.instruments ?? [];
+  const names = glance.panels.filter((name) => sheet.panels[name].charts.length && !shown.includes(name)).slice(0, 6);
+  const length = names.length === 4 ? 2 : 3;
+  const rows = [names.slice(0, length), names.slice(length)].filter((panels) => panels.length);
+  return [...rows.map((panels) => ({ panels, widths: panels.map(() => 1), headings: [] })), ...others];
 }
 
 export function viewNodes(deck, state, wish) {
@@ -43,7 +53,7 @@ export function viewNodes(deck, state, wish) {
     view === "overview" && findingsNode(deck, state, wish),
     hasFacts && deck.built("facts", head.facts, factsNode),
     view === "compare" && comparison(deck, state, wish, theme),
-    deck.rows(state, wish),
+    deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, wish),
     sheet.layers?.length > 0 && deck.built("layers", sheet.layers, layersNode),
     sheet.events && events(deck, state, wish),
     (sheet.tables ?? []).map((data) => deck.built(`table ${data.title}`, data, table)),
