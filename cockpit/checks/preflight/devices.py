@@ -64,8 +64,8 @@ def devices(subject: Subject, result: Result) -> None:
             where=strays[0] if is_part else None,
             message=message,
             evidence=dict(result.values),
-            fix="Move the model, the loss and each batch with .to(device). Only parameters, buffers "
-            "and registered layers move with a model. One on meta needs .to_empty() and weights.",
+            fix="Move the model, the loss and each batch with .to(device). Only parameters, "
+            "buffers and registered layers move with a model. One on meta needs .to_empty().",
         )
     )
 

@@ -26,6 +26,8 @@ from cockpit.checks.preflight.target_leakage import target_leakage
 from cockpit.diagnosis.causes import cause_first
 from cockpit.diagnosis.finding import Finding
 
+_OFTEN_SYMPTOMS = frozenset({"dead_units", "saturated_units"})
+
 
 def preflight(
     model: nn.Module,
@@ -96,8 +98,10 @@ def _safe_rate(subject: Subject, rates: RangeTest) -> float | None:
     if rates.suggested is None or rates.configured is None:
         return None
     is_warming_up = is_scheduled(subject.optimizer) and rates.configured < rates.suggested
-    is_too_high = any(finding.code == "lr_too_high" for finding in rates.findings)
-    return rates.suggested if is_warming_up or is_too_high else None
+    too_high = {finding.severity for finding in rates.findings if finding.code == "lr_too_high"}
+    if "warning" in too_high or (rates.lowers_loss and (too_high or is_warming_up)):
+        return rates.suggested
+    return None
 
 
 def _distinct(results: list[Result]) -> list[Finding]:
@@ -110,4 +114,10 @@ def _distinct(results: list[Result]) -> list[Finding]:
     others = [result for result in results if result.name in ("scaling", "training")]
     if any(result.status in ("warning", "error") for result in others):
         start.findings = [replace(finding, severity="info") for finding in start.findings]
+    # What is there before the first update is not the rate's doing, though the rate may suffer.
+    if _OFTEN_SYMPTOMS.intersection(by_name["training"].values.get("from_the_start", ())):
+        rates = by_name["learning_rate"]
+        rates.findings = [
+            replace(f, severity="info") if f.code == "lr_too_high" else f for f in rates.findings
+        ]
     return [finding for result in results for finding in result.findings]

@@ -63,15 +63,17 @@ class Term:
             shares.scatter_(1, self.target.clamp(0, self.classes - 1).unsqueeze(1), 1.0)
         return self._score(self._weighted(shares))
 
-    def constant(self, terms: Sequence["Term"]) -> float:
-        """The value for the one prediction that suits the targets of all the `terms` best."""
+    def constant(self, terms: Sequence["Term"], *, everywhere: bool = False) -> float:
+        """The value for the one prediction that suits the targets of all the `terms` best.
+
+        With `everywhere`, it is one number for all outputs.
+        """
         if self.kind == "classes":
             counts = torch.stack([term._class_counts() for term in terms]).sum(0)
             shares = (counts / counts.sum()).view(1, -1, *[1] * (len(self.shape) - 2))
             return self._score(self._weighted(shares).expand(self.shape))
         targets = [torch.atleast_1d(term.target) for term in terms]
-        # Several batches that share no shape, or sequences flattened into one row, get one number.
-        if any(target.shape[1:] != targets[0].shape[1:] for target in targets):
+        if everywhere or any(target.shape[1:] != targets[0].shape[1:] for target in targets):
             targets = [target.flatten() for target in targets]
         pooled = torch.cat(targets)
         centre = pooled.median(0).values if self.function is F.l1_loss else pooled.mean(0)
@@ -149,18 +151,20 @@ def _written_by_hand(
     if target is not None and target.is_floating_point() and target.numel() == prediction.numel():
         prediction = prediction.reshape(target.shape)
         candidates = [F.mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits]
-    elif target is not None and target.dtype == torch.long and target.ndim:
-        if (
-            target.shape == prediction.shape[:-1]
-            and 0 <= target.min() <= target.max() < (prediction.shape[-1])
-        ):
-            prediction, target = prediction.flatten(0, -2), target.flatten()
-            candidates = [F.cross_entropy, F.nll_loss]
+    elif target is not None and _are_labels(target, prediction):
+        prediction, target = prediction.flatten(0, -2), target.flatten()
+        candidates = [F.cross_entropy, F.nll_loss]
     for function in candidates:
         for options in ({"reduction": "mean"}, {"reduction": "sum"}):
             if target is not None and _agree(function(prediction, target, **options).item(), loss):
                 return [(function, prediction, target, options, loss)]
     return []
+
+
+def _are_labels(target: Tensor, prediction: Tensor) -> bool:
+    if target.dtype != torch.long or not target.ndim or target.shape != prediction.shape[:-1]:
+        return False
+    return bool(0 <= target.min() <= target.max() < prediction.shape[-1])
 
 
 def _exact(tensor: Tensor) -> Tensor:

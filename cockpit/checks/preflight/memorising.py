@@ -10,20 +10,21 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from cockpit.capture.randomness import randomness_kept
-from cockpit.capture.trees import map_tensors
-from cockpit.checks.preflight.loss_terms import Term, loss_and_term
+from cockpit.checks.preflight.loss_terms import loss_and_term
 from cockpit.checks.preflight.result import Result, attempt, counted, number
-from cockpit.checks.preflight.sample import rows_first
+from cockpit.checks.preflight.small_batch import small_batch
 from cockpit.checks.preflight.subject import Subject, Trial
 from cockpit.checks.preflight.twin import leaves_of
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 
-_RATES = (3e-3, 3e-2, 3e-4)
+_RATES = (3e-3, 3e-2, 3e-4, 3e-1)
 _STEPS = 200
-_MOST_ROWS, _FEW_ROWS = 16, 2
 # Shares of the way from a constant prediction's loss down to a perfect one's that are left.
-_MEMORISED, _STUCK = 0.1, 0.4
+_MEMORISED = 0.1
+_STUCK = {"classes": 0.25, "binary": 0.25, "values": 0.4}
+# A model that predicts each token or pixel from a small context cannot tell all of them apart.
+_STUCK_AT_EACH_POSITION = 0.9
 
 
 def check_memorising(
@@ -33,7 +34,7 @@ def check_memorising(
     *,
     max_seconds: float | None = 120,
 ) -> Result:
-    """Train a copy on up to 16 examples, with Adam at three rates and without dropout.
+    """Train a copy on up to 16 examples, with Adam at four rates and without dropout.
 
     The arguments are those of `preflight`.
 
@@ -46,22 +47,27 @@ def check_memorising(
 
 def memorising(subject: Subject, time_share: float, result: Result) -> None:
     is_late = subject.timer(time_share)
-    batch, rows, is_small = _small_batch(subject)
+    batch, rows, is_small = small_batch(subject)
     with subject.trial() as trial:
         start, term = loss_and_term(subject, _without_dropout(trial), batch)
     if not math.isfinite(start):
         raise Skip("the loss is not finite")
     is_known = term is not None and term.is_whole
-    floor, top = 0.0, start
+    floor, top, stuck = 0.0, start, 1.0
     if term is not None and term.is_whole:
-        floor, top = term.perfect(), term.constant([term])
+        is_dense = len(term.shape) > 2 or (term.kind == "classes" and term.shape[0] > rows)
+        stuck = _STUCK_AT_EACH_POSITION if is_dense else _STUCK[term.kind]
+        floor, top = term.perfect(), term.constant([term], everywhere=is_dense)
         if not top - floor > 1e-6 * abs(top):
             raise Skip("all the examples of the batch have the same target")
     goal = floor + _MEMORISED * (top - floor) if top > 0 else -math.inf
-    lowest = start
+    lowest = in_sight = start
     for rate in _RATES:
-        if lowest > goal:
-            lowest = min(lowest, _lowest_loss(subject, batch, rate, goal, is_late))
+        if lowest > goal and not is_late():
+            lows = [start, *_lows(subject, batch, rate, goal, is_late)]
+            lowest = min(lowest, lows[-1])
+            # Where it would get in twice as many steps again, at the pace of the last quarter.
+            in_sight = min(in_sight, lows[-1] - 8 * (lows[3 * len(lows) // 4] - lows[-1]))
     result.values = {"rows": rows, "initial_loss": start, "final_loss": lowest}
     result.summary = f"on {counted(rows, 'example')} the loss goes from {number(start)} to "
     result.summary += number(lowest)
@@ -72,14 +78,15 @@ def memorising(subject: Subject, time_share: float, result: Result) -> None:
     has_moved = start - lowest > 0.01 * abs(start)
     if not is_known and has_moved:
         raise Skip(f"{result.summary}, and the lowest value that it can take is not known")
-    is_stuck = not is_known or (is_small and lowest > floor + _STUCK * (top - floor))
+    is_stuck = not is_known or (is_small and in_sight > floor + stuck * (top - floor))
     result.findings.append(_finding(result, is_stuck, (floor, top) if is_known else None))
 
 
-def _lowest_loss(
+def _lows(
     subject: Subject, batch: Any, rate: float, goal: float, is_late: Callable[[], bool]
-) -> float:
-    lowest = math.inf
+) -> list[float]:
+    """The lowest loss so far, step by step."""
+    lows: list[float] = []
     with subject.trial() as trial:
         _without_dropout(trial)
         optimizer = None
@@ -95,8 +102,8 @@ def _lowest_loss(
                 break  # It has diverged.
             if not math.isfinite(value := loss.item()):
                 break
-            lowest = min(lowest, value)
-            if lowest <= goal or is_late() or not loss.requires_grad:
+            lows.append(min([value, *lows[-1:]]))
+            if value <= goal or is_late() or not loss.requires_grad:
                 break
             if optimizer is None:
                 if not (weights := leaves_of(loss)):
@@ -104,7 +111,7 @@ def _lowest_loss(
                 optimizer = _Adam(weights, rate)
             loss.backward()
             optimizer.step()
-    return lowest
+    return lows
 
 
 class _Adam:
@@ -132,56 +139,10 @@ def _without_dropout(trial: Trial) -> Trial:
     return trial
 
 
-def _small_batch(subject: Subject) -> tuple[Any, int, bool]:
-    """A batch, its rows, and whether they are few enough for any sound model of this size."""
-    batches, axis = subject.usable_batches[:8], subject.train.batch_axis(subject.layout)
-    with subject.trial() as trial:
-        measured = [loss_and_term(subject, trial, batch) for batch in batches[:1]]
-        weights = sum(leaf.numel() for leaf in leaves_of(trial.loss(batches[0])))
-    batch, term = batches[0], measured[0][1]
-    inputs = [rows_first(t, axis) for t in subject.layout.input_tensors(batch).values() if t.ndim]
-    size = len(inputs[0]) if inputs else 1
-    rows = _rows_within_capacity(term, inputs, weights)
-    if size <= rows:
-        return batch, size, True
-    chosen = torch.linspace(0, size - 1, rows).round().long()
-    if term is not None and term.target.shape[:1] == (size,):
-        differing = (term.target != term.target[0]).reshape(size, -1).any(1).nonzero().cpu()
-        if len(differing) and not torch.isin(differing, chosen).any():
-            chosen[-1] = differing[0, 0]
-
-    def cut(tensor: Tensor) -> Tensor:
-        dim = (axis or 0) if tensor.ndim > 1 else 0
-        has_rows = tensor.ndim and tensor.shape[dim] == size
-        return tensor.index_select(dim, chosen.to(tensor.device)) if has_rows else tensor
-
-    if any(len(tensor) != size for tensor in inputs):  # Such as the edges of a graph.
-        return batch, size, False
-    small = map_tensors(batch, cut)
-    try:
-        with subject.trial() as trial:
-            trial.loss(small)
-    except Exception:
-        return batch, size, False
-    return small, rows, True
-
-
-def _rows_within_capacity(term: Term | None, inputs: list[Tensor], weights: int) -> int:
-    """A line fits two points, and a bottleneck of width one reconstructs two images."""
-    if term is None or not inputs:
-        return _MOST_ROWS
-    size = len(inputs[0])
-    outputs = max(term.shape.numel() // size, 1)
-    if term.kind != "classes" and outputs > 1:
-        return _FEW_ROWS
-    features = sum(tensor.numel() // size for tensor in inputs)
-    return max(min(_MOST_ROWS, features, weights // (2 * outputs)), _FEW_ROWS)
-
-
 def _finding(result: Result, is_stuck: bool, bounds: tuple[float, float] | None) -> Finding:
     values = result.values
     message = (
-        f"Trained on {counted(values['rows'], 'example')} alone, at three rates, a copy gets no "
+        f"Trained on {counted(values['rows'], 'example')} alone, at four rates, a copy gets no "
         f"lower than a loss of {number(values['final_loss'])}."
     )
     if bounds is not None:

@@ -43,6 +43,8 @@ def sample_mixing(subject: Subject, result: Result) -> None:
     result.summary = f"changing one sample moves {moved or 'none'} of the other {size - 1}"
     if not moved:
         return
+    if len(subject.train.batches) == 1 and _has_edges(subject, size):
+        raise Skip("the rows look like the nodes of one graph, which mix by design")
     if axis is None and _is_independent_along(subject, batch, 1):
         raise Skip(
             "rows mix along axis 0 and not along axis 1, which is right for time-first batches "
@@ -60,6 +62,12 @@ def sample_mixing(subject: Subject, result: Result) -> None:
             "should be a permute.",
         )
     )
+
+
+def _has_edges(subject: Subject, size: int) -> bool:
+    tensors = [*tensors_in(subject.train.first), *subject.original.tensors]
+    matrices = [t for t in tensors if not isinstance(t, nn.Parameter) and t.ndim == 2]
+    return any(t.shape == (size, size) or (len(t), t.dtype) == (2, torch.long) for t in matrices)
 
 
 def _is_independent_along(subject: Subject, batch: Any, axis: int) -> bool:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 
 from cockpit.arguments import whole_number
 from cockpit.checks.preflight.baseline import baseline
-from cockpit.checks.preflight.optimizers import configured_rate, is_scheduled, optimizer_for
+from cockpit.checks.preflight.optimizers import configured_rate, optimizer_for
 from cockpit.checks.preflight.rate_search import chosen_rates, next_rate
+from cockpit.checks.preflight.rate_verdict import judge_rate, rate_finding
 from cockpit.checks.preflight.result import Result, attempt, number
 from cockpit.checks.preflight.sample import repeated
+from cockpit.checks.preflight.schedules import peak_rate
 from cockpit.checks.preflight.subject import Subject
-from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip, reason_of
 
 if TYPE_CHECKING:
@@ -29,7 +30,6 @@ STEPS = 40
 # A run has diverged if its late loss is this many times the untrained one, or the baseline.
 _DIVERGED = 4
 _HOPELESS = 1e6
-_LOW, _FAR_TOO_LOW = 30, 900
 
 
 @dataclass(repr=False)
@@ -52,6 +52,13 @@ class RangeTest(Result):
     configured: float | None = None
     best: float | None = None
     suggested: float | None = None
+
+    @property
+    def lowers_loss(self) -> bool:
+        """Whether the best rate takes a twentieth off the loss. If not, it is best by chance."""
+        if self.untrained is None or not self.losses:
+            return False
+        return self.untrained - min(self.losses) > 0.05 * abs(self.untrained)
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> "PanelFigure":
         """Draw the curve, which needs no display, and save it if a .png, .pdf or .svg is named."""
@@ -123,7 +130,7 @@ def range_test(
         raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
     if not any(map(math.isfinite, result.losses)):
         if rates is not None and configured in scores:
-            result.findings.append(_finding(result, "lr_too_high", "warning", "diverges"))
+            result.findings.append(rate_finding(result, "lr_too_high", "warning", configured))
         raise Skip(f"training diverges at every rate, down to {number(result.rates[0])}")
     result.best = best = min(result.rates, key=scores.__getitem__)
     result.suggested = result.rates[max(result.rates.index(best) - 1, 0)]
@@ -132,10 +139,9 @@ def range_test(
         f"configured {number(configured)}, best {number(best)}, suggested "
         f"{number(result.suggested)}, from {len(scores)} runs of {steps} steps"
     ) + "; max_seconds ended the search" * is_cut_short
-    if configured in scores and configured > best:
-        result.findings += _too_high(result, runs[configured], runs[best], constant)
-    elif configured < best and not is_scheduled(subject.optimizer):
-        result.findings += _too_low(result, scores.get(configured, start), scores[best], scale)
+    if not result.lowers_loss:
+        result.summary += "; no rate lowers the loss much"
+    result.findings += judge_rate(result, runs, constant, partial(peak_rate, subject.optimizer))
 
 
 def _train(
@@ -158,42 +164,3 @@ def _train(
                 break
             losses.append(loss)
     return losses
-
-
-def _too_high(
-    test: RangeTest, own: list[float], best: list[float], constant: float | None
-) -> list[Finding]:
-    """Next to the best rate, 40 steps cannot tell which is better in the long run."""
-    assert test.untrained is not None
-    loss = test.losses[test.rates.index(test.configured or 0.0)]
-    if math.isinf(loss):
-        return [_finding(test, "lr_too_high", "warning", "diverges")]
-    lowest = fmean(best)
-    reference = constant if constant is not None and lowest < constant else test.untrained
-    gaps = [mine - other for mine, other in zip(own, best, strict=True)]
-    noise = stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0
-    is_clear = loss - lowest > max(0.5 * (reference - lowest), 0.1 * abs(reference), 2 * noise)
-    outcome = f"ends at a loss of {number(loss)}"
-    return [_finding(test, "lr_too_high", "warning" if is_clear else "info", outcome)]
-
-
-def _too_low(test: RangeTest, loss: float, lowest: float, scale: float) -> list[Finding]:
-    assert test.untrained is not None and test.configured is not None and test.best is not None
-    gain, possible = test.untrained - loss, test.untrained - lowest
-    if possible < 0.1 * scale or gain > 0.1 * possible or test.best < _LOW * test.configured:
-        return []
-    is_clear = gain < 0.02 * possible and test.best >= _FAR_TOO_LOW * test.configured
-    outcome = f"lowers the loss by {number(max(gain, 0.0))} from {number(test.untrained)}"
-    return [_finding(test, "lr_too_low", "warning" if is_clear else "info", outcome)]
-
-
-def _finding(test: RangeTest, code: str, severity: str, outcome: str) -> Finding:
-    assert test.configured is not None
-    message = f"A short run at the configured rate, {number(test.configured)}, {outcome}."
-    evidence = {"configured": test.configured, "untrained_loss": test.untrained}
-    fix = "Lower the learning rate."
-    if test.best is not None and test.suggested is not None:
-        message += f" The best rate, {number(test.best)}, reaches {number(min(test.losses))}."
-        evidence |= {"best": test.best, "suggested": test.suggested, "best_loss": min(test.losses)}
-        fix = f"Try a learning rate of {number(test.suggested)}."
-    return Finding(code, severity, message=message, evidence=evidence, fix=fix)

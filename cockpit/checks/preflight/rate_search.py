@@ -46,10 +46,11 @@ def next_rate(
     if coarse:
         return min(coarse, key=lambda rate: abs(math.log(rate / centre)))
     best = min(rates, key=scores.__getitem__)
+    lowest_two = sorted(scores.values())[:2]
     below = [rate for rate in _GRID if rate * _SAME <= best][-1:]
     above = [rate for rate in _GRID if rate >= best * _SAME][:1]
     if math.isinf(scores[best]):
         below, above = [rate for rate in _DECADES if rate * _SAME <= best][-1:], []
-    elif abs(scores[best] - untrained) <= 1e-3 * abs(untrained):
+    elif sum(abs(loss - untrained) <= 1e-3 * abs(untrained) for loss in lowest_two) == 2:
         return None  # No rate helps, and ever smaller ones would only do less.
     return next(filter(is_new, below + above), None)

@@ -72,7 +72,8 @@ def rehearsal(subject: Subject, rate: float | None, time_share: float, result: R
             found = monitor.diagnose(fold=False)
     # The steps are those of a copy, and would mislead.
     result.findings = [replace(finding, step=None) for finding in found if finding.code in _CODES]
-    result.values = {"losses": losses, "failure": failure}
+    early = [f.code for f in found if f.code in _CODES and f.severity != "info" and not f.step]
+    result.values = {"losses": losses, "failure": failure, "from_the_start": early}
     if failure:
         raise Skip(failure)
     if len(losses) < _FEWEST_STEPS:
@@ -87,4 +88,5 @@ def _across_the_epoch(subject: Subject) -> list[Any]:
     usable = set(map(id, subject.usable_batches))
     batches = [batch for batch in subject.train.batches if id(batch) in usable]
     stride = max(len(batches) // _FEWEST_STEPS, 1)
-    return repeated([batch for start in range(stride) for batch in batches[start::stride]], _STEPS)
+    spread = [batch for start in range(stride) for batch in batches[start::stride]]
+    return [*repeated(spread, _STEPS - 1), batches[-1]]  # A short last batch may crash a model.

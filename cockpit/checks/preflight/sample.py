@@ -61,6 +61,8 @@ class Sample:
         shape = max(shapes, key=len, default=())
         if len(shape) < 2 or getattr(self.loader, "collate_fn", None) is default_collate:
             return 0
+        if shape[0] == shape[1]:
+            return None
         sizes = [getattr(self.loader, "batch_size", None)]
         for target in layout.target_tensors(self.first).values():
             if target.ndim == 1 or (target.ndim == 2 and target.shape != shape[:2]):
@@ -160,7 +162,7 @@ def _fill(sample: Sample, most: int, is_one_shot: bool) -> None:
 
 def _say(sample: Sample, note: str) -> None:
     sample.notes.append(f"{note}.")
-    warnings.warn(sample.notes[-1], CockpitWarning, stacklevel=4)
+    warnings.warn(sample.notes[-1], CockpitWarning, stacklevel=5)
 
 
 def _length(loader: Any) -> int | None:

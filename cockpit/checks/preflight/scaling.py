@@ -35,6 +35,7 @@ class _Column:
     std: float
     low: float
     high: float
+    varies: bool  # In most rows.
 
     @property
     def is_standard(self) -> bool:
@@ -125,10 +126,16 @@ def _findings(
     table = values.reshape(-1, 1) if axis is None else as_columns(values, axis)
     labels = names or column_names(key, table.shape[1])
     columns = _measured(table, labels)
-    # The corners of an image hardly vary, which is no fault.
-    far = [c for c in columns if c.is_large or (c.is_small and (is_table or whole.is_small))]
-    off = [column for column in columns if not column.is_standard and column not in far]
-    reason = excuse(partial(_shuffled, axis, [labels.index(c.name) for c in far])) if far else ""
+    far = [
+        column
+        for column in columns
+        # The corners of an image hardly vary, which is no fault.
+        if column.is_large or (column.is_small and (whole.is_small or (is_table and column.varies)))
+    ]
+    far_names = {column.name for column in far}
+    off = [column for column in columns if not column.is_standard and column.name not in far_names]
+    places = [index for index, label in enumerate(labels) if label in far_names]
+    reason = excuse(partial(_shuffled, axis, places)) if far else ""
     severity = "info" if reason else "warning"
     if is_table:
         far.sort(key=lambda column: -abs(math.log(math.hypot(column.mean, column.std))))
@@ -151,8 +158,12 @@ def _measured(table: Tensor, names: list[str]) -> list[_Column]:
     std = std.where(low < high, 0)
     is_flag = ((table == 0) | (table == 1) | ~known).all(0).tolist()
     numbers = torch.stack([mean, std, low, high], 1).tolist()
-    rows = zip(names, numbers, is_flag, strict=True)
-    return [_Column(name, *row) for name, row, skip in rows if not skip]
+    varies = ((table != table.nanmedian(0).values).sum(0) > len(table) / 2).tolist()
+    return [
+        _Column(name, row[0], row[1], row[2], row[3], varying)
+        for name, row, varying, skip in zip(names, numbers, varies, is_flag, strict=True)
+        if not skip
+    ]
 
 
 def _is_far(values: Tensor) -> bool:

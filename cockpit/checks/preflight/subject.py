@@ -46,7 +46,7 @@ class Subject:
         self.max_seconds = _positive(max_seconds, "max_seconds") or math.inf
         self.max_grad_norm = _positive(max_grad_norm, "max_grad_norm")
         self.has_model = model is not ABSENT
-        while isinstance(model := eager_module(model), _WRAPPERS):
+        while self.has_model and isinstance(model := eager_module(model), _WRAPPERS):
             model = model.module
         self.model: nn.Module = model
         self.lossfunc = lossfunc
@@ -92,7 +92,8 @@ class Subject:
     @cached_property
     def usable_batches(self) -> list[Any]:
         """The batches in mixed order. Those with a NaN are left out, if there are others."""
-        mixed = self.train.mixed()
+        if not (mixed := self.train.mixed()):
+            raise Skip(self.train.failure)
         return [batch for batch in mixed if self.is_finite(batch)] or mixed
 
     def timer(self, share: float) -> Callable[[], bool]:

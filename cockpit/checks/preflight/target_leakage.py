@@ -24,6 +24,7 @@ _MOST_FEATURES, _MOST_TARGETS, _MOST_LEVELS = 4096, 64, 100
 _MOST_VALUES = 2**22
 _NARROW = 256
 _NO_CHOICE = "It is the only feature, so that may be the task."
+_IDS = "Integers are taken for token ids, for which that may be the task."
 _HISTORY = "The input looks like a series, whose last values often do predict the next."
 
 
@@ -98,6 +99,7 @@ def _table_of_tensors(
     if names and steps:
         names = [f"{name}[{step}]" for step in range(steps) for name in names]
     excuse = _HISTORY if is_series or (names is None and _is_window(features)) else ""
+    excuse = _IDS if names is None and not values.is_floating_point() else excuse
     excuse = _NO_CHOICE if is_alone and features.shape[1] == 1 else excuse
     if names is None or len(names) != features.shape[1]:
         names = column_names(key, features.shape[1])
