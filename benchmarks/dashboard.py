@@ -18,11 +18,15 @@ from playwright.sync_api import sync_playwright
 
 from cockpit.dashboard.app import dashboard_app
 from cockpit.dashboard.board import Board
+from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.hosting import Server
-from cockpit.log import LogWriter, header
+from cockpit.dashboard.patches import difference
+from cockpit.dashboard.wire import dumps
+from cockpit.log import LogWriter, header, plain, read_log
 
 TENSORS = [f"fc{layer}.{kind}" for layer in (1, 2, 3) for kind in ("weight", "bias")]
 SPIKE = 1000.0
+WINDOW = {"width": 1280, "height": 720}
 IS_DRAWN = """() => {
     const plots = [...document.querySelectorAll("#view[aria-busy=false] .plot")];
     const inSight = plots.filter((plot) => plot.getBoundingClientRect().top < innerHeight);
@@ -66,38 +70,60 @@ def record(step, random, is_spike=False):
     return {"step": step, "values": values}
 
 
-def processor_seconds():
-    """Of the server, which is this process, and of the browser."""
-    children = psutil.Process().children(recursive=True)
-    browser = [child.cpu_times() for child in children if "chrom" in child.name()]
-    return np.array([time.process_time(), sum(times.user + times.system for times in browser)])
+def wait_until_idle():
+    """Chromium goes on starting up for a while after it has opened a tab."""
+    used, now = -1.0, 0.0
+    while now - used > 0.03:
+        time.sleep(1)
+        processes = psutil.Process().children(recursive=True)
+        used, now = now, sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 @contextmanager
-def timed(results, label):
-    used, started = processor_seconds(), time.perf_counter()
+def timed(results, label, page_seconds=lambda: 0.0):
+    """On the clock, in the server, which is this process, and in the page's main thread."""
+
+    def clocks():
+        return np.array([time.perf_counter(), time.process_time(), page_seconds()])
+
+    started = clocks()
     yield
-    results[label].append([time.perf_counter() - started, *(processor_seconds() - used)])
+    results[label].append(clocks() - started)
 
 
 def measure(browser, path, results):
     board = Board(path, rest=0)
     with timed(results, "Read the log"):
         board.load_named_log()
-    with Server(dashboard_app(board)) as server:
-        for label in ("Open the first page", "Open another page"):
-            context = browser.new_context(viewport={"width": 1280, "height": 720})
-            context.set_default_timeout(300_000)
-            page = context.new_page()
-            with timed(results, label):
-                page.goto(server.url, wait_until="commit")
-                page.wait_for_function(IS_DRAWN, polling=25)
-            assert np.isclose(page.evaluate(HIGHEST_LOSS), SPIKE), "thinning lost the spike"
-            if label == "Open another page":
-                with timed(results, "Switch to Instruments"):
-                    page.keyboard.press("2")
-                    page.wait_for_function(IS_DRAWN, polling=25)
-            context.close()
+    with timed(results, "Diagnose it, and prepare the overview"):
+        board.prepare_overviews()
+    with Server(dashboard_app(board)) as server, browser.new_context(viewport=WINDOW) as context:
+        context.set_default_timeout(300_000)
+        page = context.new_page()
+        tools = context.new_cdp_session(page)
+        tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def page_seconds():
+            metrics = tools.send("Performance.getMetrics")["metrics"]
+            return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+
+        wait_until_idle()
+        with timed(results, "Open the page", page_seconds):
+            page.goto(server.url, wait_until="commit")
+            page.wait_for_function(IS_DRAWN, polling=25)
+        assert np.isclose(page.evaluate(HIGHEST_LOSS), SPIKE), "thinning lost the spike"
+        with timed(results, "Switch to Instruments", page_seconds):
+            page.keyboard.press("2")
+            page.wait_for_function(IS_DRAWN, polling=25)
+
+
+def bytes_sent(path):
+    """For the overview, and for one more step, before the WebSocket's compression."""
+    log, random = read_log(path), np.random.default_rng(1)
+    before = Edition(log).view("overview", False)
+    log.add(plain(record(max(log.steps) + 1, random)))
+    change = difference(before, Edition(log).view("overview", False))
+    return len(dumps(before)), len(dumps(change))
 
 
 def main():
@@ -116,7 +142,9 @@ def main():
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
         for _ in range(arguments.repeats):
             measure(browser, path, results)
-    print("| | Clock | Server's CPU | Browser's CPU |\n|---|---|---|---|")
+        whole, change = bytes_sent(path)
+    print(f"The overview takes {whole / 1e3:.0f} kB, and one more step {change / 1e3:.0f} kB")
+    print("| | Clock | Server's CPU | Page's CPU |\n|---|---|---|---|")
     for label, rows in results.items():
         medians = (f"{statistics.median(column):.2f}" for column in zip(*rows, strict=True))
         print(f"| {label} | {' | '.join(medians)} |")

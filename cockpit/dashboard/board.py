@@ -1,18 +1,21 @@
 """The runs of one server, shared by all its pages."""
 
+import gc
 import os
 import threading
 import time
 from functools import partial
 
-from cockpit.dashboard.catalogue import Catalogue
+from cockpit.dashboard.catalogue import Catalogue, is_log_there
 from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.follower import Follower
 from cockpit.dashboard.wire import Json
+from cockpit.log.reader import _collector_paused
 
 POLL_SECONDS = 0.25
 
 _SCAN_SECONDS = 1.0
+_LONG_READING_SECONDS = 1.0
 _KEPT_SECONDS = 120.0
 _GROWING_SECONDS = 30.0
 # A file that has not changed for so long is not in the middle of a write.
@@ -38,7 +41,11 @@ class FollowedRun:
         if self._follower.poll():
             assert self._follower.log is not None
             self.edition = Edition(self._follower.log)
-        self.rest_after(time.thread_time() - started if self.was_read else 0)
+        work = time.thread_time() - started
+        if self.was_read:
+            self.rest_after(work)
+        elif work > _LONG_READING_SECONDS:
+            gc.collect()  # Once now, or each of its generations would stall a page in turn.
         self.was_read = True
 
     def rest_after(self, work: float) -> None:
@@ -106,7 +113,9 @@ class Board:
         """
         names = self.times()
         if self.catalogue.is_folder:
-            return "" if names else f"{self.catalogue.path}: holds no log yet"
+            path = self.catalogue.path
+            hint = "; add .json to see the log of that name" if is_log_there(path) else ""
+            return "" if names else f"{path}: holds no log yet{hint}"
         run = self.run(next(iter(names)))
         assert run is not None
         with run.lock:
@@ -115,3 +124,11 @@ class Board:
         if tone == "error":
             raise ValueError(f"{self.catalogue.path}: {text.partition(': ')[2]}")
         return f"{self.catalogue.path}: no log yet; waiting for one" if tone == "info" else ""
+
+    @_collector_paused()
+    def prepare_overviews(self) -> None:
+        """Get the first view of each log that has been read ready for a page to come."""
+        for run in list(self._runs.values()):
+            with run.lock:
+                if run.edition is not None:
+                    run.edition.view("overview", log_steps=False)

@@ -26,16 +26,19 @@ class Catalogue:
     """Names for logs. A request can only pick one of them, and so never names a path."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = expand_home(path).resolve() if expand_home(path).is_dir() else _absolute(path)
+        self.path = expand_home(path).absolute()
+        self._is_folder: bool | None = None
         self._files: dict[str, Path] = {}
         self._verdicts: dict[Path, tuple[tuple[int, ...], bool]] = {}
 
     @property
     def is_folder(self) -> bool:
-        """A folder may appear only once training starts. A log of the same name comes first."""
-        if not self.path.is_dir():
-            return False
-        return not self.path.name or not _exists(self.path)
+        """The path may come to exist only once training starts. What it is first, it stays."""
+        if self._is_folder is None and self.path.is_dir():
+            self._is_folder, self.path = True, self.path.resolve()
+        elif self._is_folder is None and is_log_there(self.path):
+            self._is_folder = False
+        return bool(self._is_folder)
 
     def scan(self) -> dict[str, float]:
         """The time of the last change of each log, by its name."""
@@ -79,7 +82,7 @@ class Catalogue:
             status = real.stat()
         except (OSError, RuntimeError):  # RuntimeError: a loop of links, before Python 3.13.
             return None
-        is_inside = real.is_relative_to(self.path.resolve())
+        is_inside = real.is_relative_to(self.path)
         return status if is_inside and stat.S_ISREG(status.st_mode) else None
 
     def _is_log(self, file: Path, status: os.stat_result) -> bool:
@@ -89,11 +92,7 @@ class Catalogue:
         return self._verdicts[file][1]
 
 
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    return expand_home(path).absolute()
-
-
-def _exists(logpath: Path) -> bool:
+def is_log_there(logpath: Path) -> bool:
     try:
         return bool(find_log(logpath))
     except ValueError:

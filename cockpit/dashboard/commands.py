@@ -79,6 +79,7 @@ def serve_command(arguments: argparse.Namespace) -> None:
     board = Board(path, _REST)
     if waiting := board.load_named_log():
         print(printable(waiting))
+    board.prepare_overviews()
     run_server(dashboard_app(board), arguments, f"Serving {path}")
 
 

@@ -9,7 +9,7 @@ from cockpit.dashboard.captions import caption_of
 from cockpit.dashboard.evidence import MOST_FINDINGS, diagnosed, finding_json
 from cockpit.dashboard.excerpt import excerpt, frozen
 from cockpit.dashboard.layer_maps import LayerMap, layer_table
-from cockpit.dashboard.layout import Layout
+from cockpit.dashboard.layout import Layout, has_data
 from cockpit.dashboard.timeline import events_json
 from cockpit.dashboard.wire import Json, settled_json
 from cockpit.dashboard.wishes import Window
@@ -37,6 +37,7 @@ class Edition:
         self._remark = ""
         self._most_stops, self._most_events = most_stops, most_events
         self._readings: dict[bool, Readings] = {}
+        self._excerpt: tuple[tuple[Window, bool], Readings] | None = None
         self._panels: dict[tuple[str, bool], Json] = {}
         self._views: dict[tuple[str, bool], Json] = {}
 
@@ -54,7 +55,7 @@ class Edition:
         run = self.readings()
         findings = run.log.findings
         instruments = self._layout.instruments.items()
-        available = {name: i.keys for name, i in instruments if _has_data(i, run)}
+        available = {name: i.keys for name, i in instruments if has_data(i, run)}
         steps = [*run.steps, *self._log.observations, *(e["step"] for e in self._log.events)]
         with np.errstate(all="ignore"):
             figures = facts.headline(run)
@@ -82,7 +83,10 @@ class Edition:
 
     def zoomed(self, view: str, window: Window, log_steps: bool) -> Json:
         """What is drawn against the step, prepared anew from the steps in `window` alone."""
-        part = Readings(excerpt(self.readings(), window), log_steps=log_steps)
+        if self._excerpt is None or self._excerpt[0] != (window, log_steps):
+            shown = excerpt(self.readings(), window)
+            self._excerpt = (window, log_steps), Readings(shown, log_steps=log_steps)
+        part = self._excerpt[1]
         panels = {
             name: settled_json(_within(self._layout.instruments[name], window).panel(part))
             for name, panel in self.view(view, log_steps)["panels"].items()
@@ -131,12 +135,6 @@ class Edition:
         if view == "layers":
             return {"layers": layer_table(self._layout.health)}
         return {"tables": facts.tables(self.readings())} if view == "summary" else {}
-
-
-def _has_data(instrument: Instrument, run: Readings) -> bool:
-    if isinstance(instrument, LayerMap):
-        return bool(run.log.observations) or instrument.stand_in in run
-    return any(key in run for key in instrument.keys)
 
 
 def _within(instrument: Instrument, window: Window) -> Instrument:

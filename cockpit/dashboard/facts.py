@@ -86,7 +86,8 @@ def _latest(run: Readings, label: str, key: str, is_accuracy: bool = False) -> l
     remark = ""
     if finite := series.where(np.isfinite(series.values)):
         best = finite.values.argmax() if is_accuracy else finite.values.argmin()
-        remark = f"{'highest' if is_accuracy else 'lowest'} {text(finite.values[best])} at {finite.steps[best]:,.0f}"
+        word = "highest" if is_accuracy else "lowest"
+        remark = f"{word} {text(finite.values[best])} at {finite.steps[best]:,.0f}"
     return [[label, text(series.values[-1]), remark]]
 
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from cockpit.diagnosis.sizes import tensor_sizes
 from cockpit.instruments import PerTensorGauge, Readings
-from cockpit.instruments.layer_chart import named_series
+from cockpit.instruments.layer_chart import Block, named_series
 from cockpit.instruments.marks import Array
+from cockpit.instruments.readings import as_numbers
 
 # Healthy networks come close to the second of each pair, so it takes a finding to apply it.
 _EXPLODING_FACTOR = {False: 100.0, True: 10.0}
@@ -116,7 +117,17 @@ class Health:
 
 class _TensorColumns(PerTensorGauge):
     def curves(self, run: Readings) -> Curves:
-        return {n: (s.steps, s.values) for n, s in named_series(run, self._blocks(run)).items()}
+        blocks = self._one_block(run) or self._blocks(run)
+        return {name: (s.steps, s.values) for name, s in named_series(run, blocks).items()}
+
+    def _one_block(self, run: Readings) -> list[Block]:
+        """Most runs track the same tensors throughout, and then need no look at each step."""
+        steps, lists = run.column(self.keys[0])
+        if not steps or run.log.parameters_at(steps[0]) is not run.log.parameters_at(steps[-1]):
+            return []
+        if (table := as_numbers(lists)) is None or table.ndim != 2:
+            return []
+        return [(steps, run.tensor_names(steps[0], table.shape[1]), table)]
 
 
 def _joined(curve: tuple[Array, Array], other: tuple[Array, Array] | None) -> tuple[Array, Array]:

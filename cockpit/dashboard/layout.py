@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cockpit.dashboard.captions import name_of
 from cockpit.dashboard.health import Health
-from cockpit.dashboard.layer_maps import GradientMap, WeightMap
+from cockpit.dashboard.layer_maps import GradientMap, LayerMap, WeightMap
 from cockpit.dashboard.timeline import Timeline
 from cockpit.dashboard.wire import Json
 from cockpit.instruments import Instrument, Readings
@@ -13,7 +13,7 @@ from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import SCREENS, plan_screen
 
 _TIMELINE = Timeline()
-# The page takes the first six that have data and that the open finding does not show already.
+# The overview shows the first six that have data, and that the open finding does not show.
 _AT_A_GLANCE = (
     *("gauge:mini_batch_loss", "gauge:train_accuracy", "layers:gradient", "gauge:grad_norm"),
     *("gauge:learning_rate", "gauge:alpha", "layers:weight", "gauge:d2init"),
@@ -42,7 +42,9 @@ class Layout:
         self.rows["events"] = [self._row([_TIMELINE])]
         self.rows["summary"] = []
         glance = [self.instruments[name] for name in _AT_A_GLANCE if name in self.instruments]
-        self.rows["overview"] = [self._row(glance)]
+        # Two more stand in for those that a finding shows.
+        most = 8 if run.log.findings else 6
+        self.rows["overview"] = [self._row([i for i in glance if has_data(i, run)][:most])]
         if run.log.events:
             self.rows["overview"].append(self._row([_TIMELINE]))
 
@@ -58,6 +60,12 @@ class Layout:
         named = {name_of(instrument): instrument for instrument in instruments}
         self.instruments |= named
         return row_json(list(named), widths or [1] * len(named), headings)
+
+
+def has_data(instrument: Instrument, run: Readings) -> bool:
+    if isinstance(instrument, LayerMap):
+        return bool(run.log.observations) or instrument.stand_in in run
+    return any(key in run for key in instrument.keys)
 
 
 def row_json(names: list[str], widths: Sequence[float], headings: Sequence[Heading]) -> Json:

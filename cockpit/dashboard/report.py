@@ -20,6 +20,7 @@ from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import run_name
 from cockpit.log import Log, read_log
 from cockpit.log.paths import expand_home
+from cockpit.log.reader import _collector_paused
 
 _STATIC = Path(__file__).parent / "static"
 _IMPORT = re.compile(r'^import \{([^}]*)\} from "\./([\w.-]+)";$', re.MULTILINE)
@@ -59,22 +60,24 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
     return file
 
 
+@_collector_paused()
 def _data(name: str, edition: Edition) -> Json:
     """The answers that a server would give, to as many questions as are worth their room."""
-    steps, views = edition.readings().steps, {}
+    steps = edition.readings().steps
     is_thinned = len(steps) > _THINNED_FROM
+    views: dict[str, Json] = {}
     for view in (view for view in VIEWS if view != "compare"):
         sheet = edition.view(view, False)
-        windows = _windows(steps) if is_thinned else []
         views[view] = {
             "sheet": sheet,
-            "log_sheet": edition.view(view, True) if is_thinned else None,
+            "log_sheet": edition.view(view, True) if is_thinned and sheet["panels"] else None,
             "moments": [{"step": s, "panels": edition.moment(view, s)} for s in sheet["stops"]],
-            "zooms": [
-                {"window": window, "panels": edition.zoomed(view, window, False)["panels"]}
-                for window in windows
-            ],
+            "zooms": [],
         }
+    for window in _windows(steps) if is_thinned else ():
+        for view, stored in views.items():
+            panels = edition.zoomed(view, window, False)["panels"]
+            stored["zooms"].append({"window": window, "panels": panels})
     return {"run": name, "head": edition.head, "views": views}
 
 

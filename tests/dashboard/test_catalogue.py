@@ -69,6 +69,11 @@ def test_a_name_is_never_a_path(training, outside, served):
             assert "head" not in state
 
 
+def test_a_log_that_shares_the_folders_name_is_outside_it(training, tmp_path):
+    Training(tmp_path / "runs.json").train(1).close()
+    assert list(Catalogue(tmp_path / "runs").scan()) == ["a"]
+
+
 def test_a_named_log_does_not_open_its_neighbours(training, served):
     Training(training.path.with_name("b")).train(5).close()
     with client_of(served(training.path)) as client:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from cockpit.cli import main
@@ -35,6 +36,7 @@ from cockpit.dashboard import serve
 from tests.dashboard.runs import client_of
 still_open = client_of(serve({str(training.path.parent)!r}))
 still_open.__enter__().watch(view="compare", compared=["a"]).until(lambda state: "sheet" in state)
+atexit.register(still_open.__exit__, None, None, None)
 print("torch" in sys.modules)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=2 * PATIENCE)
@@ -72,6 +74,14 @@ def test_a_report_goes_beside_its_log_and_is_the_same_each_time(training, tmp_pa
 def test_a_log_in_memory_has_a_report(tmp_path):
     page = write_report(log_of(range(3)), tmp_path / "a.html").read_text(encoding="utf-8")
     assert "<title>cockpit · Cockpit</title>" in page
+
+
+def test_a_notebook_shows_the_page_in_a_frame(training, served, monkeypatch):
+    monkeypatch.setattr("cockpit.display.notebook.running_kernel", object)
+    server = served(training.path)
+    assert f'<iframe src="{server.url}"' in server._repr_html_()
+    policy = httpx.get(server.url, trust_env=False).headers["content-security-policy"]
+    assert "frame-ancestors" not in policy
 
 
 def test_a_missing_extra_is_named(training, monkeypatch, capsys):

@@ -67,6 +67,8 @@ def test_one_step_in_thousands_keeps_its_cell_and_its_mark_at_any_zoom():
 def test_observations_give_the_weights_and_fill_the_gaps():
     log = with_norms(lambda step: [3, 4] * 4, 2)
     structure = {"names": [tensor["name"] for tensor in tensors()], "shapes": [[4]] * 8}
+    structure |= {"dtypes": ["float32"] * 8, "depths": [0] * 8}
+    structure |= {key: [True] * 8 for key in ("in_layer", "registered", "optimized")}
     sizes = {"gradient_norms": [6, 8] * 4, "weight_norms": [5, 12] * 4}
     log.add({"step": 5, "observations": {"tensors": structure, **sizes}})
     health = Health(Readings(log))

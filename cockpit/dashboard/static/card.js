@@ -19,10 +19,13 @@ function visibleValues(chart, [first, last]) {
     if (mark.kind === "rule") return [mark.y];
     if (!mark.x) return [];
     const reach = mark.kind === "points" ? 0 : 1;
-    const isNear = (_, i) => (mark.x[i + reach] ?? mark.x[i]) >= first && (mark.x[i - reach] ?? mark.x[i]) <= last;
+    const isNear = (_, i) =>
+      (mark.x[i + reach] ?? mark.x[i]) >= first && (mark.x[i - reach] ?? mark.x[i]) <= last;
     const values = mark.kind === "band" ? [mark.low, mark.high] : [mark.y];
     // A band that was cut off at the bottom of the axis says nothing on how far down it goes.
-    return values.flatMap((part) => part.filter(isNear).map(received)).filter((v) => canPlace(chart.y, v) && v !== chart.y.limits[0]);
+    return values
+      .flatMap((part) => part.filter(isNear).map(received))
+      .filter((v) => canPlace(chart.y, v) && v !== chart.y.limits[0]);
   });
 }
 
@@ -30,7 +33,8 @@ function framed(chart, { window, logSteps, isLog, isFitted }) {
   if (!chart.timed) return chart;
   const x = { ...chart.x, scale: logSteps ? "symlog" : "linear", limits: window ?? chart.x.limits };
   const wasLog = chart.y.scale !== "linear";
-  if (!hasValueAxis(chart) || ((isLog ?? wasLog) === wasLog && (!window || isFitted))) return { ...chart, x };
+  if (!hasValueAxis(chart) || ((isLog ?? wasLog) === wasLog && (!window || isFitted)))
+    return { ...chart, x };
   return { ...chart, x, y: fitted(chart.y, visibleValues(chart, x.limits), isLog ?? wasLog) };
 }
 
@@ -39,12 +43,34 @@ export class Card {
     Object.assign(this, { name, actions, plots: [] });
     this.title = element("h3");
     this.readout = element("span.readout");
-    this.logButton = element("button.small", { title: "Logarithmic values", onclick: () => this.toggleLog() }, "log");
-    this.growButton = element("button.small", { title: "Enlarge", "aria-pressed": "false", onclick: () => this.toggleSize() }, "⤢");
-    [this.charts, this.legend, this.message, this.remarks, this.caption] =
-      ["div.charts", "div.legend", "p.message", "p.remarks", "p.caption"].map((selector) => element(selector));
+    this.logButton = element(
+      "button.small",
+      { title: "Logarithmic values", onclick: () => this.toggleLog() },
+      "log",
+    );
+    this.growButton = element(
+      "button.small",
+      { title: "Enlarge", "aria-pressed": "false", onclick: () => this.toggleSize() },
+      "⤢",
+    );
+    [this.charts, this.legend, this.message, this.remarks, this.caption] = [
+      "div.charts",
+      "div.legend",
+      "p.message",
+      "p.remarks",
+      "p.caption",
+    ].map((selector) => element(selector));
     const header = element("header", {}, this.title, this.readout, this.logButton, this.growButton);
-    this.node = element("section.card.instrument", { "data-name": name }, header, this.legend, this.charts, this.message, this.remarks, this.caption);
+    this.node = element(
+      "section.card.instrument",
+      { "data-name": name },
+      header,
+      this.legend,
+      this.charts,
+      this.message,
+      this.remarks,
+      this.caption,
+    );
   }
 
   remove() {
@@ -69,9 +95,19 @@ export class Card {
     if (!this.inputs?.every((input, i) => input === inputs[i])) {
       this.inputs = inputs;
       const detail = zoomed?.charts.length === panel.charts.length ? zoomed : null;
-      const charts = panel.charts.map((chart, i) => (chart.timed ? (detail ?? panel) : (moment ?? panel)).charts[i]).filter(Boolean);
-      this.showCharts(charts, { window, logSteps, isLog, isFitted: isFitted && Boolean(detail) }, panel.title);
-      this.showTexts(panel, moment ?? panel, (charts.some((chart) => chart.timed) ? detail : moment) ?? panel);
+      const charts = panel.charts
+        .map((chart, i) => (chart.timed ? (detail ?? panel) : (moment ?? panel)).charts[i])
+        .filter(Boolean);
+      this.showCharts(
+        charts,
+        { window, logSteps, isLog, isFitted: isFitted && Boolean(detail) },
+        panel.title,
+      );
+      this.showTexts(
+        panel,
+        moment ?? panel,
+        (charts.some((chart) => chart.timed) ? detail : moment) ?? panel,
+      );
     }
     this.plots.forEach((plot) => plot.setCursor(cursor));
   }
@@ -98,7 +134,11 @@ export class Card {
     const charts = this.plots.map((plot) => plot.chart);
     const maps = charts.filter((chart) => chart.marks.some((mark) => mark.kind === "heatmap"));
     const keys = [...drawn.legend, ...charts.flatMap((chart) => chart.milestones)];
-    fill(this.legend, maps.map((chart) => colorKey(chart.color)), keys.map(legendKey));
+    fill(
+      this.legend,
+      maps.map((chart) => colorKey(chart.color)),
+      keys.map(legendKey),
+    );
     setText(this.title, (this.title.title = panel.title));
     setText(this.readout, now.readout);
     setText(this.message, charts.length ? "" : now.message);

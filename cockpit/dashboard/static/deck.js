@@ -23,11 +23,15 @@ export class Deck {
     const slot = this.keep(key, () => ({ remove: () => slot.node.remove() }));
     const text = JSON.stringify(data);
     if (slot.text !== text) {
-      const focused = slot.node?.contains(document.activeElement) && document.activeElement.dataset.focus;
+      const focused =
+        slot.node?.contains(document.activeElement) && document.activeElement.dataset.focus;
       const fresh = make(data);
       slot.node?.replaceWith(fresh);
       Object.assign(slot, { text, node: fresh });
-      if (focused) fresh.querySelector(`[data-focus="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
+      if (focused)
+        fresh
+          .querySelector(`[data-focus="${CSS.escape(focused)}"]`)
+          ?.focus({ preventScroll: true });
     }
     return slot.node;
   }
@@ -45,7 +49,8 @@ export class Deck {
   card(place, name, state, wish, cursor = wish.step) {
     const card = this.keep(`${place} ${name}`, () => new Card(name, this.actions));
     // Detail for another window would leave part of this one blank.
-    const zoomed = wish.window && String(state.zoomed?.window) === String(wish.window) ? state.zoomed : null;
+    const zoomed =
+      wish.window && String(state.zoomed?.window) === String(wish.window) ? state.zoomed : null;
     const moment = wish.step === null ? null : state.moment;
     card.show({
       panel: state.sheet.panels[name],
@@ -64,18 +69,31 @@ export class Deck {
   rows(rows, state, wish) {
     return rows.map((row, index) => {
       const node = this.keep(`${state.view} row ${index}`, () => element("div.row"));
-      node.style.setProperty("--columns", row.widths.map((width) => `minmax(0, ${width}fr)`).join(" "));
+      node.style.setProperty(
+        "--columns",
+        row.widths.map((width) => `minmax(0, ${width}fr)`).join(" "),
+      );
       const headings = row.headings.map(({ text, color, span }, place) => {
-        const heading = this.keep(`${state.view} heading ${index} ${place}`, () => element("h2.heading"));
+        const heading = this.keep(`${state.view} heading ${index} ${place}`, () =>
+          element("h2.heading"),
+        );
         heading.style.setProperty("--span", span);
         heading.style.setProperty("--tone", markColor(color));
         setText(heading, text);
         return heading;
       });
       const cards = row.panels.map((name) => this.card(state.view, name, state, wish));
-      const [caption, ...others] = new Set(row.panels.map((name) => state.sheet.panels[name].caption));
+      const [caption, ...others] = new Set(
+        row.panels.map((name) => state.sheet.panels[name].caption),
+      );
       const isShared = node.classList.toggle("one-caption", cards.length > 2 && !others.length);
-      const shared = isShared ? [this.built(`${state.view} caption ${index}`, caption, () => element("p.caption", {}, caption))] : [];
+      const shared = isShared
+        ? [
+            this.built(`${state.view} caption ${index}`, caption, () =>
+              element("p.caption", {}, caption),
+            ),
+          ]
+        : [];
       arrange(node, [...headings, ...cards, ...shared]);
       return node;
     });

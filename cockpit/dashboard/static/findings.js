@@ -3,7 +3,11 @@
 import { arrange, element } from "./dom.js";
 import { counted, whole } from "./numbers.js";
 
-const TITLES = new Map([["zero_grad_missing", "zero_grad missing"], ["non_finite", "NaN or Inf"], ["bad_init", "Bad initialisation"]]);
+const TITLES = new Map([
+  ["zero_grad_missing", "zero_grad missing"],
+  ["non_finite", "NaN or Inf"],
+  ["bad_init", "Bad initialisation"],
+]);
 // Null opens the first finding, and "" none.
 let chosen = null;
 
@@ -12,7 +16,9 @@ function identity(finding) {
 }
 
 export function openFinding(findings) {
-  return chosen === "" ? null : findings.find((finding) => identity(finding) === chosen) ?? findings[0];
+  return chosen === ""
+    ? null
+    : (findings.find((finding) => identity(finding) === chosen) ?? findings[0]);
 }
 
 export function titleOf(code) {
@@ -23,7 +29,9 @@ export function titleOf(code) {
 /** Backticks mark code. It stays text either way. */
 function prose(text) {
   const parts = text.split("`");
-  return parts.length % 2 ? parts.map((part, i) => (i % 2 ? element("code", {}, part) : part)) : text;
+  return parts.length % 2
+    ? parts.map((part, i) => (i % 2 ? element("code", {}, part) : part))
+    : text;
 }
 
 function headline(finding, isOpen, actions) {
@@ -31,30 +39,67 @@ function headline(finding, isOpen, actions) {
     chosen = isOpen ? "" : identity(finding);
     actions.render();
   };
-  return element("h3", {}, element("button.finding-head", { "aria-expanded": String(isOpen), "data-focus": "head", onclick: toggle },
-    element("span.badge", {}, finding.severity),
-    element("span.finding-title", {}, titleOf(finding.code)),
-    finding.where && element("code.where", {}, finding.where),
-    finding.step !== null && element("span.muted", {}, `step ${whole(finding.step)}`),
-    element("span.teaser", {}, !isOpen && finding.message.replaceAll("`", "")),
-    element("span.chevron", { "aria-hidden": "true" }, "›")));
+  return element(
+    "h3",
+    {},
+    element(
+      "button.finding-head",
+      { "aria-expanded": String(isOpen), "data-focus": "head", onclick: toggle },
+      element("span.badge", {}, finding.severity),
+      element("span.finding-title", {}, titleOf(finding.code)),
+      finding.where && element("code.where", {}, finding.where),
+      finding.step !== null && element("span.muted", {}, `step ${whole(finding.step)}`),
+      element("span.teaser", {}, !isOpen && finding.message.replaceAll("`", "")),
+      element("span.chevron", { "aria-hidden": "true" }, "›"),
+    ),
+  );
 }
 
 function account(finding, actions) {
   const { message, fix, evidence, symptoms, step } = finding;
-  return element("div.account", {},
+  return element(
+    "div.account",
+    {},
     element("p", {}, prose(message)),
     fix && element("p.fix", {}, element("b", {}, "Fix "), prose(fix)),
-    evidence.length > 0 && element("dl.evidence", {}, evidence.map(([name, value]) => element(name.length + value.length > 28 ? "div.long" : "div", {}, element("dt", {}, name), element("dd", {}, value)))),
-    element("p.trail", {},
+    evidence.length > 0 &&
+      element(
+        "dl.evidence",
+        {},
+        evidence.map(([name, value]) =>
+          element(
+            name.length + value.length > 28 ? "div.long" : "div",
+            {},
+            element("dt", {}, name),
+            element("dd", {}, value),
+          ),
+        ),
+      ),
+    element(
+      "p.trail",
+      {},
       symptoms.length > 0 && element("span.muted", {}, "Explains"),
-      symptoms.map(([code, text]) => element("span.symptom", { title: text }, titleOf(code)))),
-    step !== null && element("button", { "data-focus": "zoom", onclick: () => actions.zoomAround(step) }, `Zoom to step ${whole(step)}`));
+      symptoms.map(([code, text]) => element("span.symptom", { title: text }, titleOf(code))),
+    ),
+    step !== null &&
+      element(
+        "button",
+        { "data-focus": "zoom", onclick: () => actions.zoomAround(step) },
+        `Zoom to step ${whole(step)}`,
+      ),
+  );
 }
 
 function allClear({ is_observed }) {
-  const text = is_observed ? "None of Cockpit's checks has found a fault in this run." : "This log holds no observations of the training step, so only its curves could be checked.";
-  return element(`div.card.all-clear.${is_observed ? "good" : "info"}`, {}, element("span.pill", {}, "No findings"), element("span.muted", {}, text));
+  const text = is_observed
+    ? "None of Cockpit's checks has found a fault in this run."
+    : "This log holds no observations of the training step, so only its curves could be checked.";
+  return element(
+    `div.card.all-clear.${is_observed ? "good" : "info"}`,
+    {},
+    element("span.pill", {}, "No findings"),
+    element("span.muted", {}, text),
+  );
 }
 
 export function findingsNode(deck, state, wish) {
@@ -63,20 +108,35 @@ export function findingsNode(deck, state, wish) {
   const items = findings.map((finding, index) => {
     const item = deck.keep(`finding ${index}`, () => element("article"));
     item.className = `card finding ${finding.severity}`;
-    const parts = [deck.built(`finding head ${index}`, [finding, finding === open], () => headline(finding, finding === open, deck.actions))];
+    const parts = [
+      deck.built(`finding head ${index}`, [finding, finding === open], () =>
+        headline(finding, finding === open, deck.actions),
+      ),
+    ];
     if (finding === open) {
       const body = deck.keep("finding body", () => element("div.finding-body"));
-      const cards = finding.instruments.map((name) => deck.card("evidence", name, state, wish, finding.step));
-      arrange(body, [deck.built("finding account", finding, () => account(finding, deck.actions)), ...cards]);
+      const cards = finding.instruments.map((name) =>
+        deck.card("evidence", name, state, wish, finding.step),
+      );
+      arrange(body, [
+        deck.built("finding account", finding, () => account(finding, deck.actions)),
+        ...cards,
+      ]);
       parts.push(body);
     }
     arrange(item, parts);
     return item;
   });
-  if (!findings.length && !remark) items.push(deck.built("all clear", { is_observed: state.head.is_observed }, allClear));
-  const note = [remark, more_findings && `And ${counted(more_findings, "more finding")}.`].filter(Boolean).join(" ");
-  if (note) items.push(deck.built("findings note", note, () => element("p.notice.warning", {}, note)));
-  const node = deck.keep("findings", () => element("section.findings", { "aria-label": "Findings" }));
+  if (!findings.length && !remark)
+    items.push(deck.built("all clear", { is_observed: state.head.is_observed }, allClear));
+  const note = [remark, more_findings && `And ${counted(more_findings, "more finding")}.`]
+    .filter(Boolean)
+    .join(" ");
+  if (note)
+    items.push(deck.built("findings note", note, () => element("p.notice.warning", {}, note)));
+  const node = deck.keep("findings", () =>
+    element("section.findings", { "aria-label": "Findings" }),
+  );
   arrange(node, items);
   return node;
 }

@@ -43,7 +43,9 @@ export function liveSource({ onState, onLink, onError }) {
     socket = null;
     if (delay === FIRST_RETRY_MS) onLink("lost");
     // A WebSocket does not say why it was refused, and a restarted server may have a new token.
-    const answer = await fetch("static/icon.svg", { signal: AbortSignal.timeout(2000) }).catch(() => null);
+    const answer = await fetch("static/icon.svg", { signal: AbortSignal.timeout(2000) }).catch(
+      () => null,
+    );
     onLink(answer?.status === 401 ? "refused" : "lost");
     setTimeout(connect, delay);
     delay = Math.min(2 * delay, LONGEST_RETRY_MS);

@@ -32,7 +32,10 @@ function render() {
     hideTooltip();
     scrollTo(0, 0);
   }
-  arrange(byId("view"), state.sheet ? viewNodes(deck, state, { ...wish, compared: wish.compared ?? [] }) : []);
+  arrange(
+    byId("view"),
+    state.sheet ? viewNodes(deck, state, { ...wish, compared: wish.compared ?? [] }) : [],
+  );
   deck.sweep();
 }
 
@@ -63,8 +66,10 @@ function change(changes) {
 function onState(state) {
   const before = page.state;
   page.state = state;
-  const isReplaced = before?.run === state.run && state.status.generation > before.status.generation;
-  const lacksRuns = page.wish.view === "compare" && (!state.is_folder || (!page.wish.compared && state.run));
+  const isReplaced =
+    before?.run === state.run && state.status.generation > before.status.generation;
+  const lacksRuns =
+    page.wish.view === "compare" && (!state.is_folder || (!page.wish.compared && state.run));
   if (isReplaced) change({ window: null, step: null });
   // Stay with the run that the server chose, also when another is written to.
   else if (state.is_folder && state.run && !page.wish.run) change({ run: state.run });
@@ -81,10 +86,20 @@ function noting(field) {
 
 const listeners = { onState, onLink: noting("link"), onError: noting("error") };
 const source = report ? storedSource(report.textContent, listeners) : liveSource(listeners);
-const keys = { ...top.keys, ...steps.keys, t: toggleTheme, "?": () => byId("shortcuts").showModal() };
+const keys = {
+  ...top.keys,
+  ...steps.keys,
+  t: toggleTheme,
+  "?": () => byId("shortcuts").showModal(),
+};
 
 addEventListener("keydown", (event) => {
-  const isTaken = event.ctrlKey || event.metaKey || event.altKey || event.target.tagName === "SELECT" || byId("shortcuts").open;
+  const isTaken =
+    event.ctrlKey ||
+    event.metaKey ||
+    event.altKey ||
+    event.target.tagName === "SELECT" ||
+    byId("shortcuts").open;
   if (!isTaken && Object.hasOwn(keys, event.key.toLowerCase())) keys[event.key.toLowerCase()]();
 });
 addEventListener("hashchange", () => change(wishFromAddress()));

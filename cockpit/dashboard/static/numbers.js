@@ -12,14 +12,22 @@ export function counted(count, noun) {
 }
 
 export function powerOfTen(exponent) {
-  return "10" + String(exponent).replace("-", "⁻").replace(/\d/g, (digit) => SUPERSCRIPTS[digit]);
+  return (
+    "10" +
+    String(exponent)
+      .replace("-", "⁻")
+      .replace(/\d/g, (digit) => SUPERSCRIPTS[digit])
+  );
 }
 
 export function number(value, digits = 4) {
   if (Number.isNaN(value)) return "NaN";
   const [sign, size] = [value < 0 ? "−" : "", Math.abs(value)];
   if (size === Infinity) return `${sign}∞`;
-  const [mantissa, exponent] = size.toExponential(digits - 1).split("e").map(Number);
+  const [mantissa, exponent] = size
+    .toExponential(digits - 1)
+    .split("e")
+    .map(Number);
   if (exponent >= 3 && exponent < 6 && digits <= exponent + 1) return sign + whole(size);
   if (exponent >= -3 && exponent < 6) return sign + Number(size.toPrecision(digits));
   return sign + (mantissa === 1 ? "" : `${mantissa}×`) + powerOfTen(exponent);

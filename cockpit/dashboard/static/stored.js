@@ -2,7 +2,9 @@
 
 async function unpack(text) {
   const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  return new Response(
+    new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")),
+  ).json();
 }
 
 export function storedSource(text, { onState, onLink, onError }) {
@@ -11,22 +13,30 @@ export function storedSource(text, { onState, onLink, onError }) {
 
   function answer({ run, head, views }, { view, window, step, log_steps }) {
     const { sheet, log_sheet, moments, zooms } = views[view];
-    const holds = (zoom) => zoom.window[0] <= Math.max(window[0], head.span[0]) && Math.min(window[1], head.span[1]) <= zoom.window[1];
+    const holds = (zoom) =>
+      zoom.window[0] <= Math.max(window[0], head.span[0]) &&
+      Math.min(window[1], head.span[1]) <= zoom.window[1];
     const zoom = window && !log_steps && zooms.find(holds);
-    const moment = step !== null && (moments.findLast((stored) => stored.step <= step) ?? moments[0]);
+    const moment =
+      step !== null && (moments.findLast((stored) => stored.step <= step) ?? moments[0]);
     return {
-      runs: [run], run, view, log_steps, head,
+      runs: [run],
+      run,
+      view,
+      log_steps,
+      head,
       status: { tone: "", text: "" },
       sheet: (log_steps && log_sheet) || sheet,
-      zoomed: zoom ? { window, panels: zoom.panels, isWider: true } : undefined,
+      zoomed: zoom ? { window, panels: zoom.panels } : undefined,
       moment: moment || undefined,
     };
   }
 
   return {
-    watch: (wish) => data.then(
-      (report) => onState(answer(report, wish)),
-      () => onError("This report is damaged, or this browser is too old to unpack it."),
-    ),
+    watch: (wish) =>
+      data.then(
+        (report) => onState(answer(report, wish)),
+        () => onError("This report is damaged, or this browser is too old to unpack it."),
+      ),
   };
 }

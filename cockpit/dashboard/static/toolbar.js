@@ -13,20 +13,30 @@ export function toolbar(now, change) {
   function stops() {
     const { state, wish } = now();
     const all = (wish.window && state?.zoomed?.stops) || state?.sheet?.stops || [];
-    const inside = wish.window ? all.filter((step) => step >= wish.window[0] && step <= wish.window[1]) : all;
+    const inside = wish.window
+      ? all.filter((step) => step >= wish.window[0] && step <= wish.window[1])
+      : all;
     return inside.length ? inside : all;
   }
 
   function stopIndex() {
     const { step } = now().wish;
-    return step === null ? stops().length - 1 : Math.max(0, stops().findLastIndex((stop) => stop <= step));
+    return step === null
+      ? stops().length - 1
+      : Math.max(
+          0,
+          stops().findLastIndex((stop) => stop <= step),
+        );
   }
 
   function zoom(window) {
     if (!window || !span()) return change({ window: null });
     const [least, most] = span();
     const length = Math.max(NARROWEST, Math.round(window[1] - window[0]));
-    const first = Math.max(least, Math.min(Math.round((window[0] + window[1] - length) / 2), most - length));
+    const first = Math.max(
+      least,
+      Math.min(Math.round((window[0] + window[1] - length) / 2), most - length),
+    );
     return change({ window: length >= most - least ? null : [first, first + length] });
   }
 
@@ -38,8 +48,14 @@ export function toolbar(now, change) {
     const [least, most] = span().map((step) => forward(axis, step));
     const [first, last] = (wish.window ?? span()).map((step) => forward(axis, step));
     const half = Math.min((last - first) * factor, most - least) / 2;
-    const isOnStep = factor < 1 && wish.step !== null && forward(axis, wish.step) >= first && forward(axis, wish.step) <= last;
-    const centre = isOnStep ? forward(axis, wish.step) : (first + last) / 2 + shift * (last - first);
+    const isOnStep =
+      factor < 1 &&
+      wish.step !== null &&
+      forward(axis, wish.step) >= first &&
+      forward(axis, wish.step) <= last;
+    const centre = isOnStep
+      ? forward(axis, wish.step)
+      : (first + last) / 2 + shift * (last - first);
     const kept = Math.max(least + half, Math.min(centre, most - half));
     zoom([inverse(axis, kept - half), inverse(axis, kept + half)]);
   }
@@ -51,10 +67,13 @@ export function toolbar(now, change) {
   }
 
   function pick(step) {
-    if (stops().length) change({ step: stops().reduce((a, b) => (Math.abs(b - step) < Math.abs(a - step) ? b : a)) });
+    if (stops().length)
+      change({ step: stops().reduce((a, b) => (Math.abs(b - step) < Math.abs(a - step) ? b : a)) });
   }
 
-  const slide = (by) => stops().length && change({ step: stops()[Math.max(0, Math.min(stopIndex() + by, stops().length - 1))] });
+  const slide = (by) =>
+    stops().length &&
+    change({ step: stops()[Math.max(0, Math.min(stopIndex() + by, stops().length - 1))] });
   const buttons = {
     "zoom-in": () => move(0.5, 0),
     "zoom-out": () => move(2, 0),
@@ -65,29 +84,47 @@ export function toolbar(now, change) {
     latest: () => change({ step: null }),
   };
   Object.entries(buttons).forEach(([id, press]) => byId(id).addEventListener("click", press));
-  byId("slider").addEventListener("input", (event) => change({ step: stops()[event.target.value] }));
+  byId("slider").addEventListener("input", (event) =>
+    change({ step: stops()[event.target.value] }),
+  );
 
   function render() {
     const { state, wish } = now();
     byId("toolbar").hidden = !state?.sheet || !span() || wish.view === "summary";
     if (byId("toolbar").hidden) return;
     const [first, last] = wish.window ?? span();
-    setText(byId("window"), `Steps ${whole(first)} to ${whole(last)}${wish.window ? "" : " · drag across a chart to zoom"}`);
+    setText(
+      byId("window"),
+      `Steps ${whole(first)} to ${whole(last)}${wish.window ? "" : " · drag across a chart to zoom"}`,
+    );
     // Not `disabled`, which would take the focus from the button that was just pressed.
-    ["zoom-out", "zoom-reset", "pan-left", "pan-right"].forEach((id) => (byId(id).ariaDisabled = !wish.window));
+    ["zoom-out", "zoom-reset", "pan-left", "pan-right"].forEach(
+      (id) => (byId(id).ariaDisabled = !wish.window),
+    );
     byId("log-steps").ariaPressed = wish.log_steps;
     byId("latest").ariaPressed = wish.step === null;
     byId("scrubber").hidden = !(state.sheet.stops?.length > 1);
     if (byId("scrubber").hidden) return;
     const shown = whole(wish.step ?? state.sheet.stops.at(-1) ?? 0);
-    Object.assign(byId("slider"), { max: stops().length - 1, value: stopIndex(), ariaValueText: `step ${shown}` });
+    Object.assign(byId("slider"), {
+      max: stops().length - 1,
+      value: stopIndex(),
+      ariaValueText: `step ${shown}`,
+    });
     setText(byId("slider-step"), shown);
   }
 
   const keys = {
-    "+": buttons["zoom-in"], "=": buttons["zoom-in"], "-": buttons["zoom-out"], 0: buttons["zoom-reset"],
-    a: buttons["pan-left"], d: buttons["pan-right"], x: buttons["log-steps"], l: buttons.latest,
-    ",": () => slide(-1), ".": () => slide(1),
+    "+": buttons["zoom-in"],
+    "=": buttons["zoom-in"],
+    "-": buttons["zoom-out"],
+    0: buttons["zoom-reset"],
+    a: buttons["pan-left"],
+    d: buttons["pan-right"],
+    x: buttons["log-steps"],
+    l: buttons.latest,
+    ",": () => slide(-1),
+    ".": () => slide(1),
   };
   return { render, keys, zoom, zoomAround, pick };
 }

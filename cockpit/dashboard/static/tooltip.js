@@ -13,10 +13,23 @@ export function hideTooltip() {
 }
 
 export function showValuesAt(chart, at, { clientX, clientY }) {
-  const rows = [...chart.marks.flatMap((mark) => rowsOf(mark, chart, at)), ...frameRows(chart, at)].slice(0, MOST_ROWS);
-  const tooltip = fill(byId("tooltip"), rows.map(([mark, label, value, place]) => (
-    element("div.reading", {}, mark ? swatch(mark) : element("span"), element("span.name", {}, label), element("b", {}, value), element("span.muted", {}, place))
-  )));
+  const rows = [
+    ...chart.marks.flatMap((mark) => rowsOf(mark, chart, at)),
+    ...frameRows(chart, at),
+  ].slice(0, MOST_ROWS);
+  const tooltip = fill(
+    byId("tooltip"),
+    rows.map(([mark, label, value, place]) =>
+      element(
+        "div.reading",
+        {},
+        mark ? swatch(mark) : element("span"),
+        element("span.name", {}, label),
+        element("b", {}, value),
+        element("span.muted", {}, place),
+      ),
+    ),
+  );
   tooltip.hidden = !rows.length;
   const { width, height } = tooltip.getBoundingClientRect();
   tooltip.style.left = `${Math.max(4, clientX + width + 28 > innerWidth ? clientX - width - 14 : clientX + 14)}px`;
@@ -34,13 +47,22 @@ function place(chart, x) {
 /** The index of the value of `xs` nearest to the pointer, or -1 if none is within `reach` pixels. */
 function nearest(xs, chart, at, reach = REACH) {
   const [first, last] = chart.x.limits.map((limit) => forward(chart.x, limit));
-  const distances = xs.map((x) => (x === null ? Infinity : (Math.abs(forward(chart.x, x) - forward(chart.x, at.x)) / (last - first)) * at.width));
+  const distances = xs.map((x) =>
+    x === null
+      ? Infinity
+      : (Math.abs(forward(chart.x, x) - forward(chart.x, at.x)) / (last - first)) * at.width,
+  );
   const least = Math.min(...distances);
   return least <= reach ? distances.indexOf(least) : -1;
 }
 
 function bin(edges, value) {
-  return value <= edges.at(-1) ? Math.min(edges.findLastIndex((edge) => edge <= value), edges.length - 2) : -1;
+  return value <= edges.at(-1)
+    ? Math.min(
+        edges.findLastIndex((edge) => edge <= value),
+        edges.length - 2,
+      )
+    : -1;
 }
 
 function rowsOf(mark, chart, at) {
@@ -48,23 +70,62 @@ function rowsOf(mark, chart, at) {
   if (mark.kind === "bars") {
     const i = bin(mark.edges, at.x);
     const count = mark.heights[i] > chart.y.limits[0] ? whole(mark.heights[i]) : "0";
-    return i < 0 ? [] : [[mark, chart.y.label, count, `${number(mark.edges[i], 3)} to ${number(mark.edges[i + 1], 3)}`]];
+    return i < 0
+      ? []
+      : [
+          [
+            mark,
+            chart.y.label,
+            count,
+            `${number(mark.edges[i], 3)} to ${number(mark.edges[i + 1], 3)}`,
+          ],
+        ];
   }
   if (chart.y.names.length) {
     const row = Math.round(at.y);
-    if (mark.kind === "band") return Math.round(mark.low[0]) === row ? [[mark, chart.y.names[row], mark.label || number(mark.x[1]), ""]] : [];
-    const i = nearest(mark.x.map((x, j) => (mark.y[j] === row ? x : null)), chart, at, 10);
+    if (mark.kind === "band")
+      return Math.round(mark.low[0]) === row
+        ? [[mark, chart.y.names[row], mark.label || number(mark.x[1]), ""]]
+        : [];
+    const i = nearest(
+      mark.x.map((x, j) => (mark.y[j] === row ? x : null)),
+      chart,
+      at,
+      10,
+    );
     return i < 0 ? [] : [[mark, mark.label || chart.y.names[row], "", place(chart, mark.x[i])]];
   }
   if (!chart.timed || mark.kind === "rule") return [];
   const i = nearest(mark.x, chart, at, mark.kind === "line" ? Infinity : REACH);
   if (i < 0) return [];
-  if (mark.kind === "band") return [[mark, mark.label || "range", `${text(chart.y, mark.low[i])} to ${text(chart.y, mark.high[i])}`, `near ${place(chart, mark.x[i])}`]];
-  const siblings = chart.marks.filter((other) => other !== mark && other.color === mark.color && (!mark.name || other.x?.length === mark.x.length));
+  if (mark.kind === "band")
+    return [
+      [
+        mark,
+        mark.label || "range",
+        `${text(chart.y, mark.low[i])} to ${text(chart.y, mark.high[i])}`,
+        `near ${place(chart, mark.x[i])}`,
+      ],
+    ];
+  const siblings = chart.marks.filter(
+    (other) =>
+      other !== mark &&
+      other.color === mark.color &&
+      (!mark.name || other.x?.length === mark.x.length),
+  );
   const line = siblings.find((other) => other.kind === "line");
-  if (mark.kind === "points") return [[mark, line?.label || line?.name || "value", (mark.hollow ? "≈ " : "") + text(chart.y, mark.y[i]), place(chart, mark.x[i])]];
+  if (mark.kind === "points")
+    return [
+      [
+        mark,
+        line?.label || line?.name || "value",
+        (mark.hollow ? "≈ " : "") + text(chart.y, mark.y[i]),
+        place(chart, mark.x[i]),
+      ],
+    ];
   // A line is its own dots while they are few, and else the average of a pale cloud or band.
-  if (siblings.some((other) => other.kind === "points" && other.opacity === 1 && other.x.length)) return [];
+  if (siblings.some((other) => other.kind === "points" && other.opacity === 1 && other.x.length))
+    return [];
   const isAverage = siblings.some((other) => other.opacity < 1 && other.label !== "standard error");
   const label = isAverage ? `${mark.label} average`.trim() : mark.label || mark.name || "value";
   return [[mark, label, text(chart.y, mark.y[i]), place(chart, mark.x[i])]];
@@ -75,9 +136,19 @@ function cellRows(mark, chart, at) {
   const value = mark.values[i]?.[j] ?? null;
   if (value === null) return [];
   const span = (edges, k) => `${number(edges[k], 3)} to ${number(edges[k + 1], 3)}`;
-  if (!chart.timed) return [[null, chart.color.label, whole(value), `${span(mark.x_edges, i)}, ${span(mark.y_edges, j)}`]];
+  if (!chart.timed)
+    return [
+      [null, chart.color.label, whole(value), `${span(mark.x_edges, i)}, ${span(mark.y_edges, j)}`],
+    ];
   const shown = Number.isFinite(received(value)) ? text(chart.color, value) : "not finite";
-  return [[null, chart.y.names[j], shown, `near step ${whole((mark.x_edges[i] + mark.x_edges[i + 1]) / 2)}`]];
+  return [
+    [
+      null,
+      chart.y.names[j],
+      shown,
+      `near step ${whole((mark.x_edges[i] + mark.x_edges[i + 1]) / 2)}`,
+    ],
+  ];
 }
 
 function frameRows(chart, at) {

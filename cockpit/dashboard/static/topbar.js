@@ -13,19 +13,33 @@ const LINKS = {
   stored: ["", "Report"],
 };
 const REFUSED = "The server has a new token. Open the address that it printed.";
-const CUT_SHORT = "This folder holds more runs than are listed. Serve a folder further down to see the others.";
+const CUT_SHORT =
+  "This folder holds more runs than are listed. Serve a folder further down to see the others.";
 
 export function topbar(change) {
-  const tabs = Object.entries(VIEWS).map(([view, name], index) => (
-    element("button.tab", { id: `tab-${view}`, role: "tab", "data-view": view, "aria-controls": "view", title: `${name} (${index + 1})`, onclick: () => change({ view }) }, name)
-  ));
+  const tabs = Object.entries(VIEWS).map(([view, name], index) =>
+    element(
+      "button.tab",
+      {
+        id: `tab-${view}`,
+        role: "tab",
+        "data-view": view,
+        "aria-controls": "view",
+        title: `${name} (${index + 1})`,
+        onclick: () => change({ view }),
+      },
+      name,
+    ),
+  );
   const count = element("span.badge", { hidden: true });
   tabs[0].append(count);
   fill(byId("tabs"), tabs);
   byId("tabs").addEventListener("keydown", (event) => {
     const shown = tabs.filter((tab) => !tab.hidden);
     const place = shown.indexOf(event.target);
-    const next = { ArrowLeft: place - 1, ArrowRight: (place + 1) % shown.length, Home: 0, End: -1 }[event.key];
+    const next = { ArrowLeft: place - 1, ArrowRight: (place + 1) % shown.length, Home: 0, End: -1 }[
+      event.key
+    ];
     if (next === undefined) return;
     event.preventDefault();
     shown.at(next).click();
@@ -41,7 +55,11 @@ export function topbar(change) {
     setText(byId("run-name"), run);
     document.title = run ? `${run} · Cockpit` : "Cockpit";
     const names = state.runs.includes(run) ? state.runs : [run, ...state.runs];
-    if (listed !== JSON.stringify(names)) fill(choice, names.map((name) => element("option", { value: name }, name)));
+    if (listed !== JSON.stringify(names))
+      fill(
+        choice,
+        names.map((name) => element("option", { value: name }, name)),
+      );
     listed = JSON.stringify(names);
     if (choice.value !== run) choice.value = run;
   }
@@ -70,6 +88,8 @@ export function topbar(change) {
     setText(byId("notice"), notice);
   }
 
-  const keys = Object.fromEntries(tabs.map((tab, index) => [index + 1, () => tab.hidden || tab.click()]));
+  const keys = Object.fromEntries(
+    tabs.map((tab, index) => [index + 1, () => tab.hidden || tab.click()]),
+  );
   return { render, keys };
 }

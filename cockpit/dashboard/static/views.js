@@ -26,23 +26,46 @@ function events(deck, state, wish) {
     lane = name;
     deck.actions.render();
   };
-  return data.events.counts.length > 0 && deck.built("events", { ...data, lane }, (shown) => eventsNode(shown, choose));
+  return (
+    data.events.counts.length > 0 &&
+    deck.built("events", { ...data, lane }, (shown) => eventsNode(shown, choose))
+  );
 }
 
 function comparison(deck, state, wish, theme) {
   const { runs: details, legend: keys = [] } = state.sheet;
-  const toggle = (name) => deck.actions.change({ compared: wish.compared.includes(name) ? wish.compared.filter((n) => n !== name) : [...wish.compared, name] });
-  const picker = deck.built("runs", { runs: state.runs, compared: wish.compared, details, keys, theme }, (data) => runsNode(data, toggle));
-  return [picker, keys.length > 0 && deck.built("run keys", [keys, theme], () => element("div.legend.pinned", {}, keys.map(legendKey), element("span.muted", {}, SMOOTHED)))];
+  const toggle = (name) =>
+    deck.actions.change({
+      compared: wish.compared.includes(name)
+        ? wish.compared.filter((n) => n !== name)
+        : [...wish.compared, name],
+    });
+  const picker = deck.built(
+    "runs",
+    { runs: state.runs, compared: wish.compared, details, keys, theme },
+    (data) => runsNode(data, toggle),
+  );
+  return [
+    picker,
+    keys.length > 0 &&
+      deck.built("run keys", [keys, theme], () =>
+        element("div.legend.pinned", {}, keys.map(legendKey), element("span.muted", {}, SMOOTHED)),
+      ),
+  ];
 }
 
 function glanceRows({ sheet, head }) {
   const [glance, ...others] = sheet.rows;
   const shown = openFinding(head.findings)?.instruments ?? [];
-  const names = glance.panels.filter((name) => sheet.panels[name].charts.length && !shown.includes(name)).slice(0, 6);
+  const names = glance.panels
+    .filter((name) => sheet.panels[name].charts.length && !shown.includes(name))
+    .slice(0, 6);
   const length = names.length === 4 ? 2 : 3;
   const rows = [names.slice(0, length), names.slice(length)].filter((panels) => panels.length);
-  return [...rows.map((panels) => ({ panels, widths: panels.map(() => 1), headings: [] })), ...others];
+  return [
+    ...rows.map((panels) => ({ panels, widths: panels.map(() => 1), headings: [] })),
+    ...others,
+  ];
 }
 
 export function viewNodes(deck, state, wish) {
@@ -57,6 +80,15 @@ export function viewNodes(deck, state, wish) {
     sheet.layers?.length > 0 && deck.built("layers", sheet.layers, layersNode),
     sheet.events && events(deck, state, wish),
     (sheet.tables ?? []).map((data) => deck.built(`table ${data.title}`, data, table)),
-    sheet.footnotes.length > 0 && deck.built("footnotes", sheet.footnotes, (notes) => element("footer.footnotes", {}, notes.map((note) => element("p", {}, note)))),
-  ].flat().filter(Boolean);
+    sheet.footnotes.length > 0 &&
+      deck.built("footnotes", sheet.footnotes, (notes) =>
+        element(
+          "footer.footnotes",
+          {},
+          notes.map((note) => element("p", {}, note)),
+        ),
+      ),
+  ]
+    .flat()
+    .filter(Boolean);
 }

@@ -18,8 +18,19 @@ export function wishFromAddress() {
 }
 
 export function writeAddress({ run, view, window, step, log_steps, compared }) {
-  const pairs = [["run", run], ["view", view], ["from", window?.[0]], ["to", window?.[1]], ["step", step], ["log", log_steps ? 1 : null]];
-  const query = new URLSearchParams([...pairs, ...(compared ?? []).map((name) => ["with", name])].filter(([, value]) => value != null));
+  const pairs = [
+    ["run", run],
+    ["view", view],
+    ["from", window?.[0]],
+    ["to", window?.[1]],
+    ["step", step],
+    ["log", log_steps ? 1 : null],
+  ];
+  const query = new URLSearchParams(
+    [...pairs, ...(compared ?? []).map((name) => ["with", name])].filter(
+      ([, value]) => value != null,
+    ),
+  );
   try {
     // Without the token, which is in a cookie by now, the address is safe to show.
     history.replaceState(null, "", `${location.pathname}#${query}`);
