@@ -178,6 +178,19 @@ def input_scale__one_column_in_raw_units():
 
 
 @case
+def input_scale__integers_cast_by_the_model():
+    x, y = digits()
+    model = mlp(64, 32, 10).insert(0, Apply(torch.Tensor.float))
+    return classifier(model, batches((80 * (x - x.min())).long(), y))
+
+
+@case
+def bad_init__huge_outputs():
+    model = filled(mlp(4, 64, 64, 1), lambda w: w.normal_(std=3))
+    return regressor(model, optimizer=SGD, lr=0.01)
+
+
+@case
 def target_scale__prices():
     x, y = table()
     return regressor(data=batches(x, 2e5 + 5e4 * y), optimizer=SGD, lr=0.01)
@@ -202,7 +215,7 @@ def samples_mix__batch_first():
 
 
 @case
-def cannot_overfit__relu_on_signed_targets():
+def cannot_overfit__softplus_on_signed_targets():
     x, y = table()
     return regressor(mlp(4, 16, 1).append(nn.Softplus()), batches(x, y - 1))
 

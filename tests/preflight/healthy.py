@@ -122,6 +122,11 @@ def cautious_sgd():
 
 
 @case
+def cautious_adam_on_a_linear_model():
+    return classifier(mlp(64, 10), batches(*unit_pixels()), lr=1e-4)
+
+
+@case
 def line_through_noisy_points():
     return regressor(nn.Linear(1, 1), batches(*table(columns=1)), optimizer=SGD, lr=0.05)
 

@@ -222,3 +222,11 @@ def test_two_frames_that_overlap(frame):
 def test_a_frame_with_a_wrong_argument(frame, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         check_target_leakage(frame, *arguments)
+
+
+def test_a_leak_is_found_in_the_part_of_a_large_data_set_that_is_read(monkeypatch):
+    monkeypatch.setattr("cockpit.checks.preflight.sample._MOST_BATCHES", 25)
+    x, y = table(4100)
+    result = check_data_leakage(loader(x[:3200], y[:3200]), loader(x[3100:], y[3100:], size=100))
+    assert 10 < result.values["shared"] < 50 and not result.ok
+    assert "as far as the loaders were read" in result.summary

@@ -82,7 +82,7 @@ def report():
 def test_the_cause_comes_first_and_holds_its_symptom(report):
     assert [finding.code for finding in report.findings] == ["input_scale"]
     assert "lr_too_high" in [s["code"] for s in report.findings[0].evidence["symptoms"]]
-    assert not report.ok and not report
+    assert not report.ok
 
 
 def test_a_skipped_check_is_not_counted_as_passed(report):

@@ -18,6 +18,8 @@ _BATCHES = 16
 _TIME_SHARE = 0.05
 # In multiples of the loss of an even guess. Tied embeddings of unit variance reach 20, and train.
 _WORTH_KNOWING, _FAR_TOO_SURE = 3, 30
+_FAR_TOO_LARGE = 100
+_FIX = "Start from smaller weights, above all in the last layer."
 _GUESSES = {"classes": "the class frequencies", "binary": "the share of positives"}
 
 
@@ -53,7 +55,9 @@ def baseline(subject: Subject, result: Result) -> None:
     result.summary = (
         f"{subject_of} starts at {number(start)}; predicting {guess} gives {number(constant)}"
     )
-    if first.kind != "values" and first.options.get("reduction") != "sum":
+    if first.kind == "values":
+        result.findings += _too_large(first, start, constant)
+    elif first.options.get("reduction") != "sum":
         result.findings += _too_sure(first, start, constant)
 
 
@@ -67,6 +71,22 @@ def _measure(subject: Subject) -> list[tuple[float, Term | None]]:
     return [(loss, term) for loss, term in measured if math.isfinite(loss)]
 
 
+def _too_large(term: Term, start: float, constant: float) -> list[Finding]:
+    size = float(term.target.square().mean().sqrt())
+    if not term.size > _FAR_TOO_LARGE * max(size, 1.0):
+        return []
+    return [
+        Finding(
+            "bad_init",
+            "warning",
+            message=f"The untrained model's outputs are of size {number(term.size)}, and the "
+            f"targets of size {number(size)}.",
+            evidence={"initial_loss": start, "baseline_loss": constant, "output_size": term.size},
+            fix=_FIX,
+        )
+    ]
+
+
 def _too_sure(term: Term, start: float, constant: float) -> list[Finding]:
     even = max(math.log(term.classes), constant)
     if not start > _WORTH_KNOWING * even > 0:
@@ -78,6 +98,6 @@ def _too_sure(term: Term, start: float, constant: float) -> list[Finding]:
             message=f"The loss starts at {number(start)}, where an even guess among {term.classes} "
             f"classes gives {number(even)}: the model is sure, and wrong.",
             evidence={"initial_loss": start, "even_guess": even, "output_size": term.size},
-            fix="Start from smaller weights, above all in the last layer.",
+            fix=_FIX,
         )
     ]

@@ -64,12 +64,16 @@ def data_leakage(subject: Subject, result: Result) -> None:
         raise Skip(valid.failure)
     inputs = train.rows(layout, "input").values()
     bits = sum(_entropy(values.reshape(len(values), -1)) for values in inputs)
-    _compare(_fingerprints(train, layout), _fingerprints(valid, layout), bits, result)
+    _compare(
+        _fingerprints(train, layout), _fingerprints(valid, layout), bits, result, train.share_read
+    )
     if not (train.is_complete and valid.is_complete):
         result.summary += ", as far as the loaders were read"
 
 
-def _compare(train: list[Any], valid: list[Any], bits: float, result: Result) -> None:
+def _compare(
+    train: list[Any], valid: list[Any], bits: float, result: Result, share_read: float = 1.0
+) -> None:
     if not train or not valid:
         raise Skip("the inputs hold no rows to compare")
     copies, distinct = Counter(train), set(valid)
@@ -77,7 +81,10 @@ def _compare(train: list[Any], valid: list[Any], bits: float, result: Result) ->
     share = shared / len(distinct)
     # The chance that a new row is known already, going by the training rows (Good, 1953).
     natural = sum(count for count in copies.values() if count > 1) / len(train)
-    is_many = share > _FEW + 2 * natural or (bits >= _RICH_BITS and share > _RICH_SHARE)
+    seen = max(share_read, 0.2)  # A part of the training data holds only a part of a leak.
+    is_many = share > _FEW * seen + 2 * natural or (
+        bits >= _RICH_BITS and share > _RICH_SHARE * seen
+    )
     is_all = shared == len(distinct) and bits >= _RICH_BITS
     _report(result, shared, len(distinct), is_leak=is_many and (shared >= _FEWEST_ROWS or is_all))
     result.values["repeated_in_training"] = natural

@@ -80,9 +80,9 @@ def preflight(
         constant := run("baseline", baseline),
     ]
     constant_loss = constant.values.get("baseline_loss")
-    rates = attempt(RangeTest(), partial(range_test, subject, constant_loss, 0.6))
-    training = run("training", rehearsal, _safe_rate(subject, rates), 0.15)
-    results += [training, run("memorising", memorising, 0.2), rates]
+    rates = attempt(RangeTest(), partial(range_test, subject, constant_loss, 0.55))
+    training = run("training", rehearsal, _safe_rate(subject, rates), 0.25)
+    results += [training, run("memorising", memorising, 0.15), rates]
     samples = subject.samples
     return Report(
         findings=cause_first(_distinct(results)),
@@ -110,10 +110,9 @@ def _distinct(results: list[Result]) -> list[Finding]:
         training = by_name["training"]
         training.findings = [f for f in training.findings if f.code != "non_finite"]
     # A loss that starts high says little of its cause, where another check names one.
-    start = by_name["baseline"]
     others = [result for result in results if result.name in ("scaling", "training")]
     if any(result.status in ("warning", "error") for result in others):
-        start.findings = [replace(finding, severity="info") for finding in start.findings]
+        results = [result for result in results if result.name != "baseline"]
     # What is there before the first update is not the rate's doing, though the rate may suffer.
     if _OFTEN_SYMPTOMS.intersection(by_name["training"].values.get("from_the_start", ())):
         rates = by_name["learning_rate"]

@@ -18,8 +18,8 @@ from cockpit.checks.preflight.twin import leaves_of
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 
-_RATES = (3e-3, 3e-2, 3e-4, 3e-1)
-_STEPS = 200
+# Rates and steps. The long run is for a narrow network, which the faster rates kill.
+_ATTEMPTS = ((3e-3, 200), (3e-2, 200), (3e-4, 200), (3e-1, 200), (3e-3, 1000))
 # Shares of the way from a constant prediction's loss down to a perfect one's that are left.
 _MEMORISED = 0.1
 _STUCK = {"classes": 0.25, "binary": 0.25, "values": 0.4}
@@ -62,12 +62,12 @@ def memorising(subject: Subject, time_share: float, result: Result) -> None:
             raise Skip("all the examples of the batch have the same target")
     goal = floor + _MEMORISED * (top - floor) if top > 0 else -math.inf
     lowest = in_sight = start
-    for rate in _RATES:
+    for rate, steps in _ATTEMPTS if is_known else _ATTEMPTS[:-1]:
         if lowest > goal and not is_late():
-            lows = [start, *_lows(subject, batch, rate, goal, is_late)]
-            lowest = min(lowest, lows[-1])
-            # Where it would get in twice as many steps again, at the pace of the last quarter.
-            in_sight = min(in_sight, lows[-1] - 8 * (lows[3 * len(lows) // 4] - lows[-1]))
+            losses = [start, *_losses(subject, batch, rate, steps, goal, is_late)]
+            if (low := min(losses)) < lowest:
+                # Where it would get in twice as many steps again, at the pace of the last quarter.
+                lowest, in_sight = low, low - 8 * (min(losses[: 1 + 3 * len(losses) // 4]) - low)
     result.values = {"rows": rows, "initial_loss": start, "final_loss": lowest}
     result.summary = f"on {counted(rows, 'example')} the loss goes from {number(start)} to "
     result.summary += number(lowest)
@@ -79,18 +79,20 @@ def memorising(subject: Subject, time_share: float, result: Result) -> None:
     if not is_known and has_moved:
         raise Skip(f"{result.summary}, and the lowest value that it can take is not known")
     is_stuck = not is_known or (is_small and in_sight > floor + stuck * (top - floor))
+    if not is_stuck:
+        result.summary += ", which is neither memorised nor clearly stuck"
+        result.skipped = True
     result.findings.append(_finding(result, is_stuck, (floor, top) if is_known else None))
 
 
-def _lows(
-    subject: Subject, batch: Any, rate: float, goal: float, is_late: Callable[[], bool]
+def _losses(
+    subject: Subject, batch: Any, rate: float, steps: int, goal: float, is_late: Callable[[], bool]
 ) -> list[float]:
-    """The lowest loss so far, step by step."""
-    lows: list[float] = []
+    losses: list[float] = []
     with subject.trial() as trial:
         _without_dropout(trial)
         optimizer = None
-        for _ in range(_STEPS):
+        for _ in range(steps):
             torch.clear_autocast_cache()
             try:
                 # With the same noise at every step, a VAE or a denoiser has one task to learn.
@@ -102,7 +104,7 @@ def _lows(
                 break  # It has diverged.
             if not math.isfinite(value := loss.item()):
                 break
-            lows.append(min([value, *lows[-1:]]))
+            losses.append(value)
             if value <= goal or is_late() or not loss.requires_grad:
                 break
             if optimizer is None:
@@ -111,7 +113,7 @@ def _lows(
                 optimizer = _Adam(weights, rate)
             loss.backward()
             optimizer.step()
-    return lows
+    return losses
 
 
 class _Adam:

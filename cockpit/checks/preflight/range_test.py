@@ -2,9 +2,11 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -19,14 +21,14 @@ from cockpit.checks.preflight.rate_search import chosen_rates, next_rate
 from cockpit.checks.preflight.rate_verdict import judge_rate, rate_finding
 from cockpit.checks.preflight.result import Result, attempt, number
 from cockpit.checks.preflight.sample import repeated
-from cockpit.checks.preflight.schedules import peak_rate
 from cockpit.checks.preflight.subject import Subject
 from cockpit.errors import Skip, reason_of
 
 if TYPE_CHECKING:
     from cockpit.display.figure import PanelFigure
 
-STEPS = 40
+_STEPS, _FEWEST_STEPS = 40, 12
+_USUAL_RUNS, _FEWEST_RUNS = 9, 3
 # A run has diverged if its late loss is this many times the untrained one, or the baseline.
 _DIVERGED = 4
 _HOPELESS = 1e6
@@ -74,7 +76,7 @@ def lr_range_test(
     optimizer: Optimizer,
     rates: Iterable[float] | None = None,
     *,
-    steps: int = STEPS,
+    steps: int | None = None,
     max_grad_norm: float | None = None,
     max_seconds: float | None = 120,
 ) -> RangeTest:
@@ -85,9 +87,10 @@ def lr_range_test(
     Args:
         rates: The rates to try besides the configured one. By default powers of ten on both sides
             of the best, and the steps of about three next to it.
-        steps: The length of each run.
+        steps: The length of each run. By default 40, or down to 12 to stay within `max_seconds`.
     """
-    chosen, steps = chosen_rates(rates), whole_number(steps, "steps", 4)
+    chosen = chosen_rates(rates)
+    steps = None if steps is None else whole_number(steps, "steps", 4)
     limits = {"max_grad_norm": max_grad_norm, "max_seconds": max_seconds}
     subject = Subject(model, lossfunc, train_loader, optimizer, None, **limits)
     constant = attempt(Result("baseline"), partial(baseline, subject)).values.get("baseline_loss")
@@ -101,11 +104,13 @@ def range_test(
     time_share: float,
     result: RangeTest,
     rates: list[float] | None = None,
-    steps: int = STEPS,
+    steps: int | None = None,
 ) -> None:
     """`constant` is the baseline loss, where it is known."""
     result.configured = configured = configured_rate(subject.optimizer)
-    is_late, late = subject.timer(time_share), steps // 4
+    is_late = subject.timer(time_share)
+    steps = steps or _affordable_steps(subject, time_share * subject.max_seconds)
+    late = steps // 4
     batches = repeated(subject.usable_batches, steps)
     untrained = _train(subject, 0.0, batches, math.inf, is_late)
     if untrained is None:
@@ -126,7 +131,7 @@ def range_test(
     result.rates = sorted(scores)
     result.losses = [scores[rate] for rate in result.rates]
     is_cut_short = next_rate(scores, configured, start, rates) is not None
-    if is_cut_short and len(scores) < 3:
+    if is_cut_short and len(scores) < _FEWEST_RUNS:
         raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
     if not any(map(math.isfinite, result.losses)):
         if rates is not None and configured in scores:
@@ -141,7 +146,22 @@ def range_test(
     ) + "; max_seconds ended the search" * is_cut_short
     if not result.lowers_loss:
         result.summary += "; no rate lowers the loss much"
-    result.findings += judge_rate(result, runs, constant, partial(peak_rate, subject.optimizer))
+    result.findings += judge_rate(result, runs, constant, subject.optimizer)
+
+
+def _affordable_steps(subject: Subject, seconds: float) -> int:
+    starts: list[float] = []
+
+    def is_timed() -> bool:
+        starts.append(time.monotonic())
+        return len(starts) == 4
+
+    _train(subject, 0.0, repeated(subject.usable_batches, 4), math.inf, is_timed)
+    one_step = min((b - a for a, b in pairwise(starts)), default=0.0)
+    if one_step * _FEWEST_STEPS * (1 + _FEWEST_RUNS) > seconds:
+        raise Skip(f"a step takes {number(one_step)} s, too long for max_seconds")
+    fitting = seconds / max(one_step * _USUAL_RUNS, 1e-9)
+    return int(min(max(fitting, _FEWEST_STEPS), _STEPS))
 
 
 def _train(

@@ -1,11 +1,13 @@
 """Whether the range test shows the configured rate to be wrong."""
 
 import math
-from collections.abc import Callable
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from torch.optim import Optimizer
+
 from cockpit.checks.preflight.result import number
+from cockpit.checks.preflight.schedules import peak_rate
 from cockpit.diagnosis.finding import Finding
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ def judge_rate(
     test: "RangeTest",
     runs: dict[float, list[float]],
     constant: float | None,
-    peak_rate: Callable[[], float | None],
+    optimizer: Optimizer,
 ) -> list[Finding]:
     """`runs` holds each rate's late losses, and `constant` is the baseline loss."""
     assert test.configured is not None and test.best is not None and test.untrained is not None
@@ -36,7 +38,7 @@ def judge_rate(
             return [rate_finding(test, "lr_too_high", "warning", configured)]
         is_worse = scores[configured] - scores[best] > 1e-3 * abs(untrained)
         return [rate_finding(test, "lr_too_high", "info", configured)] if is_worse else []
-    if not test.lowers_loss or (peak := peak_rate()) is None:
+    if not test.lowers_loss or (peak := peak_rate(optimizer)) is None:
         return []
     if peak >= _TOO_HIGH_FOR_A_WARM_UP * best:
         nearest = max(rate for rate in scores if rate <= 1.01 * peak)
@@ -46,7 +48,10 @@ def judge_rate(
     is_nearly_done = untrained - scores[best] < 0.05 * abs(reference)
     if is_nearly_done or share > 0.1 or peak > _LOW * best:
         return []
-    severity = "warning" if share < 0.02 and peak <= _FAR_TOO_LOW * best else "info"
+    # The low end of what is customary is slow on a small model, and gets there all the same.
+    is_customary = peak >= (9e-5 if {"betas", "alpha"} & optimizer.defaults.keys() else 9e-4)
+    is_clear = share < 0.02 and peak <= _FAR_TOO_LOW * best / (10 if is_customary else 1)
+    severity = "warning" if is_clear else "info"
     return [rate_finding(test, "lr_too_low", severity, configured, peak)]
 
 

@@ -61,9 +61,6 @@ class Report:
         verdict = {"ok": self.ok, "failure": self.failure, "notes": self.notes}
         return {**verdict, "findings": findings, "checks": checks}
 
-    def __bool__(self) -> bool:
-        return self.ok
-
     def __repr__(self) -> str:
         return as_text(self)
 

@@ -25,9 +25,13 @@ def model_rescales(
     subject: Subject,
     key: str,
     is_far: Callable[[Tensor], bool],
+    otherwise: str,
     shuffle: Callable[[Tensor], Tensor],
 ) -> str:
-    """Look at the first layer with weights that the columns in question reach."""
+    """Look at the first layer with weights that the columns in question reach.
+
+    `otherwise` is the answer if there is no such layer, or no model.
+    """
     with suppress(Exception):
         batch, axis = subject.usable_batches[0], subject.train.batch_axis(subject.layout)
         own = subject.layout.input_tensors(batch)[key]
@@ -41,10 +45,10 @@ def model_rescales(
             if isinstance(layer, _NORMS) or not one.is_floating_point():
                 return f"Layer {name} ({type(layer).__name__}) takes care of that."
             is_untouched = bool(torch.isin(one[reached][:64], own.to(one)).all())
-            if is_untouched or is_far(one[reached]):
+            if (is_untouched and own.is_floating_point()) or is_far(one[reached]):
                 return ""
             return f"The model rescales it before layer {name}."
-    return ""
+    return otherwise
 
 
 def target_is_harmless(subject: Subject, values: Tensor, _shuffle: Any) -> str:

@@ -51,6 +51,11 @@ class Sample:
             raise Skip(self.failure)
         return self.batches[0]
 
+    @property
+    def share_read(self) -> float:
+        """Of one epoch. 1 if its length is not known."""
+        return min(len(self.batches) / (_length(self.loader) or 1), 1.0)
+
     def mixed(self) -> list[Any]:
         """The batches in a fixed random order, so that a few stand for all of a sorted data set."""
         return random.Random(0).sample(self.batches, len(self.batches))

@@ -86,12 +86,14 @@ def scaling(subject: Subject, names: list[str] | None, result: Result) -> None:
         raise Skip("the inputs hold no values")
     named = named_input(inputs, names)
     for key, values in inputs.items():
-        # Bytes are pixels. Other integers are ids, unless they are named as features.
-        is_pixels = values.dtype == torch.uint8 and values.ndim > 2
-        if values.is_floating_point() or is_pixels:
-            axis, own = (named[1], names) if named and named[0] == key else (None, None)
-            excuse = partial(model_rescales, subject, key, _is_far)
-            result.findings += _findings("input_scale", key, values, axis, own, excuse)
+        axis, own = (named[1], names) if named and named[0] == key else (None, None)
+        # Other integers than an image's bytes are ids, unless a layer takes them for amounts.
+        are_amounts = values.is_floating_point() or (
+            values.dtype == torch.uint8 and values.ndim > 2
+        )
+        excuse = partial(model_rescales, subject, key, _is_far, "" if are_amounts else "Ids.")
+        found = _findings("input_scale", key, values, axis, own, excuse)
+        result.findings += [f for f in found if are_amounts or f.severity != "info"]
     for key, values in targets.items():
         if values.is_floating_point():
             excuse = partial(target_is_harmless, subject, values)

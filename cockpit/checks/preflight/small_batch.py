@@ -32,7 +32,10 @@ def small_batch(subject: Subject) -> SmallBatch:
     size = len(inputs[0]) if inputs else 1
     if not inputs or any(len(tensor) != size for tensor in inputs):  # Such as a graph's edges.
         return SmallBatch(batch, size, False)
-    rows = _rows_within_capacity(term, inputs, weights)
+    is_all_trained = all(weight.requires_grad for weight in subject.model.parameters())
+    is_one_label = term is not None and term.kind == "classes" and term.target.shape == (size,)
+    # A classifier that is too narrow for its input is a fault. A small head on a backbone is not.
+    rows = _rows_within_capacity(term, inputs, None if is_one_label and is_all_trained else weights)
     pool = _merged(subject.usable_batches[: 1 + _CHOSEN_FROM // size], size, axis)
     chosen = _varied_rows(subject, pool, axis, rows)
     pooled = len(_inputs(subject, pool, axis)[0])
@@ -88,7 +91,7 @@ def _varied_rows(subject: Subject, pool: Any, axis: int, count: int) -> Tensor:
     return rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).round().long()]
 
 
-def _rows_within_capacity(term: Term | None, inputs: list[Tensor], weights: int) -> int:
+def _rows_within_capacity(term: Term | None, inputs: list[Tensor], weights: int | None) -> int:
     """A line fits two points, and a bottleneck of width one reconstructs two images."""
     if term is None:
         return _MOST_ROWS
@@ -97,4 +100,5 @@ def _rows_within_capacity(term: Term | None, inputs: list[Tensor], weights: int)
     if term.kind != "classes" and outputs > 1:
         return _FEWEST_ROWS
     features = sum(tensor.numel() // size for tensor in inputs)
-    return max(min(_MOST_ROWS, features, weights // (2 * outputs)), _FEWEST_ROWS)
+    fitted = _MOST_ROWS if weights is None else weights // (2 * outputs)
+    return max(min(_MOST_ROWS, features, fitted), _FEWEST_ROWS)
