@@ -1,11 +1,13 @@
 """How often the diagnosis names a planted fault, and how often it warns of a healthy run."""
 
 import argparse
+import logging
+import os
 import sys
-import time
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,16 +51,24 @@ def _gist(findings: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [(f.code, f.severity, f.step, f.where, f.message) for f in findings]
 
 
+@contextmanager
+def _unannounced() -> Iterator[None]:
+    """The table shows the findings."""
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def trained(program: Program, rank: int, seed: int, folder: Path) -> Outcome:
     """Train with Cockpit's defaults. The saved log must give the same findings as the run."""
     run, path = Run(program, seed, rank), _log_of(program, folder)
     run.cockpit = cockpit.Cockpit(
         [run.model, program.lossfunc], path, optimizer=run.optimizer, scaler=run.scaler
     )
-    try:
+    with _unannounced(), closing(run.cockpit):
         run.train()
-    finally:
-        run.cockpit.close()
     findings = run.cockpit.diagnose()
     agree = rank > 0 or _gist(findings) == _gist(rediagnosed(program, folder).findings)
     return Outcome(program.fault, findings, "" if agree else "the saved log gives other findings")
@@ -100,6 +110,11 @@ def rates(outcomes: Sequence[Outcome]) -> list[str]:
     return [
         f"{what}: {sum(s)} of {len(s)}, {sum(s) / len(s):.1%}" for what, s in shares.items() if s
     ]
+
+
+def _cpu_seconds() -> float:
+    """With those of the ranks' processes."""
+    return sum(os.times()[:4])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -145,10 +160,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     outcomes = []
     with TemporaryDirectory() as scratch:
         for program in programs:
-            start = time.process_time()
+            start = _cpu_seconds()
             outcomes.append(outcome := _outcome(program, options, options.logs or Path(scratch)))
             verdict = "ok" if outcome.is_right else "MISS" if program.fault else "ALARM"
-            seconds = time.process_time() - start
+            seconds = _cpu_seconds() - start
             print(f"{verdict:5} {program.name:46} {seconds:4.1f} s  {outcome}", flush=True)
             for finding in outcome.findings if options.verbose else ():
                 print(f"      step {finding.step}, {finding.where}: {finding.message}")

@@ -48,6 +48,26 @@ def mixed_precision(run: "Run") -> None:
     run.scaler.update()
 
 
+def in_bfloat16(run: "Run") -> None:
+    run.optimizer.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = run.next_loss()
+    run.backward(loss)
+    run.optimizer.step()
+
+
+def unfreezing_halfway(run: "Run") -> None:
+    if run.step == run.program.steps // 2:
+        run.model.requires_grad_()
+    ordinary(run)
+
+
+def clamping_the_weights(run: "Run") -> None:
+    ordinary(run)
+    for parameter in run.model.parameters():
+        parameter.data.clamp_(-0.15, 0.15)
+
+
 def never_clearing(run: "Run") -> None:
     run.backward(run.next_loss())
     run.optimizer.step()

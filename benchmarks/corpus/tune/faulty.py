@@ -198,6 +198,11 @@ FAULTY = [
         model=lambda: inserted(mlp(196, 64, 64, 10), 3, Apply(torch.Tensor.detach)),
     ),
     faulty(
+        "detached_graph.loss_made_anew",
+        TABLE_REGRESSION,
+        lossfunc=lambda output, y: F.mse_loss(output, y).detach().requires_grad_(),
+    ),
+    faulty(
         "inplace_modification.after_sigmoid",
         DIGITS_MLP,
         model=lambda: inserted(
@@ -224,6 +229,13 @@ FAULTY = [
     ),
     faulty(
         "loss_broadcast.mse", TABLE_REGRESSION, data=lambda: datasets.table().targets(torch.flatten)
+    ),
+    faulty(
+        "loss_broadcast.absolute_error",
+        TABLE_REGRESSION,
+        data=lambda: datasets.table().targets(torch.flatten),
+        lossfunc=nn.L1Loss(),
+        optimizer=sgd(0.02, momentum=0.9),
     ),
     faulty("input_scale.bytes_mlp", FASHION_MLP, data=datasets.raw_fashion),
     faulty(

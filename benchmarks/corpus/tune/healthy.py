@@ -1,10 +1,12 @@
 """Programs that learn, most with a trait that could pass for a fault."""
 
+import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedules
 
 from benchmarks.corpus import datasets, steps
 from benchmarks.corpus.models import (
+    Checkpointed,
     cnn,
     filled,
     initialised,
@@ -26,6 +28,22 @@ from benchmarks.corpus.recipes import (
     train_only_the_head,
     with_new_head,
 )
+
+
+def with_few_shoes() -> datasets.Data:
+    """One row in twenty is a shoe, so that a shuffled batch often holds one class."""
+
+    def thin_out(x: torch.Tensor, y: torch.Tensor) -> datasets.Rows:
+        kept = (y.flatten() == 0) | (torch.arange(len(y)) % 8 == 0)
+        return x[kept], y[kept]
+
+    return datasets.footwear().rows(thin_out)
+
+
+def slow_backbone(model: nn.Sequential) -> torch.optim.Optimizer:
+    backbone = {"params": model[:-1].parameters(), "lr": 1e-5}
+    return torch.optim.AdamW([backbone, {"params": model[-1].parameters()}], 1e-2)
+
 
 HEALTHY = [
     healthy("digits_mlp", DIGITS_MLP),
@@ -177,4 +195,29 @@ HEALTHY = [
         steps=500,
     ),
     healthy("replicated_mlp", DIGITS_MLP, replicas=2),
+    healthy(
+        "rare_class",
+        TABLE_CLASSIFIER,
+        data=with_few_shoes,
+        optimizer=adam(2e-3),
+        batch_size=16,
+        steps=400,
+    ),
+    healthy(
+        "two_rates",
+        FASHION_MLP,
+        model=lambda: with_new_head(pretrained(FASHION_MLP)).requires_grad_(),
+        optimizer=slow_backbone,
+    ),
+    healthy("bfloat16_autocast", DIGITS_MLP, step=steps.in_bfloat16),
+    healthy(
+        "reduced_on_plateau",
+        TABLE_REGRESSION,
+        schedule=lambda o: schedules.ReduceLROnPlateau(o, patience=40),
+        steps=500,
+    ),
+    healthy(
+        "checkpointed", DIGITS_MLP, model=lambda: Checkpointed(*mlp(64, 64, 32, 10, dropout=0.1))
+    ),
+    healthy("one_row_a_step", DIGITS_MLP, optimizer=sgd(0.01), batch_size=1, steps=600),
 ]
