@@ -1,31 +1,38 @@
 """Keep a LightningModule's own doings out of what Cockpit records and replays."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
 from cockpit.capture.hooks import Hook
-from cockpit.capture.module_state import replaced
 
 _REGISTRIES = ("_forward_pre_hooks", "_forward_hooks")
 
 
-@contextmanager
-def silent_replays(module: nn.Module) -> Iterator[None]:
-    """Inside, a `self.log` in `forward` does nothing when Cockpit runs that again."""
-    base = next(kind for kind in type(module).__mro__[::-1] if kind.__name__ == "LightningModule")
-    log, state = vars(base)["log"], vars(module)
+class SilentReplays:
+    """A context in which a `self.log` in `forward` does nothing when Cockpit runs that again."""
 
-    def log_unless_replayed(*args: Any, **kwargs: Any) -> None:
-        # A replay runs on a copy of the module's attributes. It may be of a child alone.
-        if args[0] is module and vars(module) is state:
-            log(*args, **kwargs)
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        kinds = type(module).__mro__[::-1]
+        self._base: Any = next(kind for kind in kinds if kind.__name__ == "LightningModule")
+        self._originals: list[Any] = []
 
-    with replaced(base, "log", log_unless_replayed):
-        yield
+    def __enter__(self) -> None:
+        module, log, state = self._module, self._base.log, vars(self._module)
+
+        def log_unless_replayed(*args: Any, **kwargs: Any) -> None:
+            # A replay runs on a copy of the module's attributes. It may be of a child alone.
+            if args[0] is module and vars(module) is state:
+                log(*args, **kwargs)
+
+        self._originals.append(log)
+        self._base.log = log_unless_replayed
+
+    def __exit__(self, *_: Any) -> None:
+        self._base.log = self._originals.pop()
 
 
 class HiddenRedirection:

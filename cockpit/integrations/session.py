@@ -23,6 +23,9 @@ LOGGER = "logger"
 
 State = dict[str, Any]
 
+# Evaluation needs only what diagnosis remembers. The last update would be reported twice.
+_FOR_EVALUATION: State = {"update": None, "initial_parameters": {}}
+
 
 class Session:
     """Opens a Cockpit for each stage and closes it after, which frees the model and the log.
@@ -82,7 +85,7 @@ class Session:
         else:
             goes_on = self.cockpit is not None or step > 0
         state = restored
-        if state is None and same_model and (not training or step == self._final_step > 0):
+        if state is None and (not training or (same_model and step == self._final_step > 0)):
             state = self._final
         options = found | self._options
         options["resume"] = bool(options.get("resume")) or goes_on or restored is not None
@@ -99,8 +102,7 @@ class Session:
     def _restore(self, state: State | None, step: int) -> None:
         if state:
             try:
-                # Evaluation leaves the last update alone, or its values would be sent twice.
-                self.current.load_state_dict(state | ({} if self._is_training else _NO_UPDATE))
+                self.current.load_state_dict(state | ({} if self._is_training else _FOR_EVALUATION))
                 return
             except ValueError as error:
                 message = f"Cockpit goes on without its state in the checkpoint: {error}."
@@ -181,9 +183,6 @@ class Session:
             self.current.write()
         else:
             self.close()
-
-
-_NO_UPDATE = {"update": None}
 
 
 def _is_logger(item: Any) -> bool:

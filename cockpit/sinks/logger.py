@@ -24,7 +24,8 @@ class LoggerSink(Sink):
         self._logger, self.per_tensor, self._panel = logger, per_tensor, panel
 
     def resolved(self) -> Sink:
-        logger, options = self._logger, {"per_tensor": self.per_tensor, "panel": self._panel}
+        logger = self._logger
+        options: dict[str, Any] = {"per_tensor": self.per_tensor, "panel": self._panel}
         # By the exact class: a subclass may have a `log_metrics` that must not be bypassed.
         package, name = type(logger).__module__.partition(".")[0], type(logger).__name__
         if package in ("lightning", "pytorch_lightning", "lightning_fabric"):

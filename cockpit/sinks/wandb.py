@@ -120,7 +120,8 @@ class WandbSink(Sink):
         for name, (counts, edges) in report.histograms.items():
             merged = -(-len(counts) // _MOST_BINS)
             sums = [sum(counts[i : i + merged]) for i in range(0, len(counts), merged)]
-            content[name] = wandb.Histogram(np_histogram=(sums, [*edges[:-1:merged], edges[-1]]))
+            bins: Any = sums, [*edges[:-1:merged], edges[-1]]
+            content[name] = wandb.Histogram(np_histogram=bins)
         for name, text in report.texts.items():
             key = report.step, name
             self._texts[key] = f"{self._texts.get(key, '')}<p>{escape(text)}</p>"

@@ -30,8 +30,9 @@ def train(kind, path, *callbacks):
 if __name__ == "__main__":
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     warnings.simplefilter("error", CockpitWarning)
-    kind, path = sys.argv[1], Path(sys.argv[2])
-    untouched = train(kind, path)
-    callback = CockpitCallback(path, 1, quantities=quantities(), strict=True)
-    watched = train(kind, path, callback, ModelCheckpoint(path.parent))
-    torch.testing.assert_close(watched, untouched, rtol=0, atol=0)
+    for kind in ("Classifier", "CallsItsParts"):
+        path = Path(sys.argv[1], kind)
+        untouched = train(kind, path)
+        callback = CockpitCallback(path, 1, quantities=quantities(), strict=True)
+        watched = train(kind, path, callback, ModelCheckpoint(path))
+        torch.testing.assert_close(watched, untouched, rtol=0, atol=0)

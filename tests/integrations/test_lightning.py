@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,6 +85,7 @@ def test_it_logs_what_the_plain_loop_logs_and_changes_nothing(kind, count, path)
     assert hooks_on(module) == [] and "save_checkpoint" not in vars(trainer)
 
 
+@pytest.mark.slow
 def test_dropout_draws_what_it_would_have_drawn(path):
     untouched = outcome(fit(Classifier(0.3), path.parent, accumulate_grad_batches=2))
     trainer = fit(Classifier(0.3), path.parent, tracking(path), accumulate_grad_batches=2)
@@ -150,6 +152,7 @@ def test_several_optimizers_get_a_history_and_no_wrong_number(path):
     assert log.steps == {} and log.series("valid_loss").steps == [10, 20]
 
 
+@pytest.mark.slow
 def test_averaged_weights_are_not_taken_for_the_last_update(path):
     fit(Classifier(), path.parent, WeightAveraging(), tracking(path))
     assert_same_values(read_log(path), by_hand(Classifier(), 1))
@@ -265,6 +268,7 @@ def test_a_checkpoint_after_the_end_is_recorded_and_holds_the_state(path):
     assert saved["step"] == 10 and len(saved["cockpit"]["initial_parameters"]) == 4
 
 
+@pytest.mark.slow
 def test_the_tuner_leaves_no_trace(path):
     module, trainer = Classifier(), lit.trainer(path.parent, light(path))
     Tuner(trainer).lr_find(module, loader(), num_training=12, update_attr=False)
@@ -279,10 +283,12 @@ def test_a_leak_into_validation_is_found(kind, path):
     assert codes(callback.cockpit.diagnose()) == ["data_leakage"]
 
 
-def test_a_leak_into_the_test_is_found(path):
-    trainer = fit(module := Classifier(), path.parent, callback := light(path))
+@pytest.mark.parametrize("kind", [Classifier, CallsItsParts])
+def test_a_leak_into_the_test_is_found(kind, path):
+    trainer = fit(module := kind(), path.parent, callback := light(path))
     assert codes(callback.cockpit.diagnose()) == []
     trainer.test(module, loader(), verbose=False)
+    assert [(f["code"], f["where"]) for f in read_log(path).findings] == [("data_leakage", "test")]
     assert codes(callback.cockpit.diagnose()) == ["data_leakage"]
 
 
@@ -349,6 +355,7 @@ def test_wrong_arguments(path):
     assert list(path.parent.glob("run*")) == []
 
 
+@pytest.mark.slow
 def test_lightning_under_its_older_name(path):
     pl = pytest.importorskip("pytorch_lightning")
 
@@ -368,18 +375,17 @@ def test_lightning_under_its_older_name(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Classifier", "CallsItsParts"])
-def test_two_processes_log_what_one_logs_on_the_joined_batches(kind, path):
-    command = [sys.executable, "-m", "tests.integrations.lit_ddp", kind, path]
-    subprocess.run(command, check=True, timeout=400)
+def test_two_processes_log_what_one_logs_on_the_joined_batches(tmp_path):
+    command = [sys.executable, "-m", "tests.integrations.lit_ddp", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=500)
     module = Classifier()
     windows = in_windows(list(loader(48, size=16)), 2, epochs=2)
     optimizer = module.configure_optimizers()
     expected = plain_loop(module, optimizer, windows, lambda batch, _: module.loss(batch) / 2)
-    log = read_log(path)
-    assert_same_values(log, expected, 1e-6, but=["max_ev"])
-    assert log.series("max_ev").values == pytest.approx(expected.series("max_ev").values, rel=0.02)
-    assert (
-        log.series("valid_loss").steps == [e["step"] for e in events(log, "checkpoint")] == [2, 4]
-    )
-    assert log.findings == []
+    sharpness = pytest.approx(expected.series("max_ev").values, rel=0.02)
+    for log in (read_log(tmp_path / kind) for kind in ("Classifier", "CallsItsParts")):
+        assert_same_values(log, expected, 1e-6, but=["max_ev"])
+        assert log.series("max_ev").values == sharpness
+        saved = [e["step"] for e in events(log, "checkpoint")]
+        assert log.series("valid_loss").steps == saved == [2, 4]
+        assert log.findings == []

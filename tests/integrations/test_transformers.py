@@ -10,6 +10,7 @@ import transformers as hf
 from cockpit import read_log
 from cockpit.errors import CockpitWarning
 from cockpit.integrations.transformers import CockpitCallback
+from tests.distributed.torchrun import torchrun
 from tests.harness import assert_identical
 from tests.integrations.runs import (
     assert_same_values,
@@ -41,7 +42,10 @@ def llama():
 def bert(dropout=0.0):
     torch.manual_seed(0)
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    return hf.BertForSequenceClassification(hf.BertConfig(**SIZE, **rates))
+    model = hf.BertForSequenceClassification(hf.BertConfig(**SIZE, **rates))
+    # Its gradient is zero but for rounding, which no two orders of summation agree on.
+    model.bert.encoder.layer[0].attention.self.key.bias.requires_grad_(False)
+    return model
 
 
 def examples(model, count=18, seed=0):
@@ -103,7 +107,7 @@ def light(path, **options):
     return CockpitCallback(path, 5, quantities="economy", **options)
 
 
-def by_hand(model, loss_of=None, autocast=False, **options):
+def by_hand(model, loss_of=None, autocast=False, rows=18, **options):
     def usual_loss(batch, window):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             if isinstance(model, hf.LlamaForCausalLM):
@@ -111,7 +115,7 @@ def by_hand(model, loss_of=None, autocast=False, **options):
                 return model(**batch, num_items_in_batch=count).loss
             return model(**batch).loss / len(window)
 
-    batches = list(torch.utils.data.DataLoader(examples(model), 4))
+    batches = list(torch.utils.data.DataLoader(examples(model, rows), 4))
     optimizer = torch.optim.AdamW(model.train().parameters(), LR, weight_decay=0)
     options = {"quantities": quantities(False), "clip": CLIP} | options
     options["scheduler"] = hf.get_linear_schedule_with_warmup(optimizer, 0, 6)
@@ -119,7 +123,7 @@ def by_hand(model, loss_of=None, autocast=False, **options):
     return plain_loop(model, optimizer, windows, loss_of or usual_loss, **options)
 
 
-@pytest.mark.parametrize("make", [llama, bert])
+@pytest.mark.parametrize("make", [llama, pytest.param(bert, marks=pytest.mark.slow)])
 def test_it_logs_what_the_plain_loop_logs_and_changes_nothing(make, path):
     untouched = outcome(train(make(), path.parent))
     trainer = train(make(), path.parent, callback := tracking(path, quantities=quantities()))
@@ -139,18 +143,21 @@ def test_it_logs_what_the_plain_loop_logs_and_changes_nothing(make, path):
 
 
 @pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}], ids=str)
+@pytest.mark.slow
 def test_dropout_draws_what_it_would_have_drawn(options, path):
     untouched = outcome(train(bert(0.2), path.parent, **options))
     assert_identical(outcome(train(bert(0.2), path.parent, tracking(path), **options)), untouched)
     assert read_log(path).series("alpha").steps == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_mixed_precision(path):
     untouched = outcome(train(llama(), path.parent, bf16=True))
     assert_identical(outcome(train(llama(), path.parent, tracking(path), bf16=True)), untouched)
     assert_same_values(read_log(path), by_hand(llama(), autocast=True))
 
 
+@pytest.mark.slow
 def test_the_loss_scale_is_left_out(path):
     def scaled(*callbacks):
         trainer = trainer_for(bert(), path.parent, *callbacks)
@@ -166,16 +173,22 @@ def test_the_loss_scale_is_left_out(path):
     assert_same_values(read_log(path), by_hand(bert()))
 
 
-def test_a_loss_function_of_the_users(path):
-    def summed(outputs, labels, num_items_in_batch):
-        return F.cross_entropy(outputs.logits, labels, reduction="sum") / num_items_in_batch
+def summed(outputs, labels, num_items_in_batch):
+    return F.cross_entropy(outputs.logits, labels, reduction="sum") / num_items_in_batch
 
+
+def summed_by_hand(model, **options):
     def loss_of(batch, window):
         outputs = model(batch["input_ids"], batch["attention_mask"])
         return summed(outputs, batch["labels"], sum(len(part["labels"]) for part in window))
 
+    return by_hand(model, loss_of, **options)
+
+
+@pytest.mark.slow
+def test_a_loss_function_of_the_users(path):
     train(bert(), path.parent, tracking(path), trainer={"compute_loss_func": summed})
-    assert_same_values(read_log(path), by_hand(model := bert(), loss_of))
+    assert_same_values(read_log(path), summed_by_hand(bert()))
 
 
 def test_the_history(path):
@@ -220,6 +233,7 @@ def test_the_history(path):
     assert saved == [(s, s // 3 - 1, str(path.parent / f"checkpoint-{s}")) for s in steps[1:]]
 
 
+@pytest.mark.slow
 def test_going_back_to_the_best_checkpoint_is_no_update(path):
     options = {"save_strategy": "epoch", "load_best_model_at_end": True}
     options |= {"metric_for_best_model": "loss", "greater_is_better": True}
@@ -232,7 +246,7 @@ def test_going_back_to_the_best_checkpoint_is_no_update(path):
     assert events(read_log(path), "evaluation")[-1]["step"] == 3
 
 
-@pytest.mark.parametrize("restores_callbacks", [False, True])
+@pytest.mark.parametrize("restores_callbacks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_resuming_gives_the_log_of_one_run(restores_callbacks, path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     train(bert(0.1), path.parent / "first", tracking(path), **options)
@@ -249,6 +263,7 @@ def test_resuming_gives_the_log_of_one_run(restores_callbacks, path):
     assert [e["step"] for e in events(log, "checkpoint")] == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_damaged_state_costs_the_distance_and_not_the_run(path):
     train(bert(), path.parent, tracking(path), save_strategy="epoch")
     (path.parent / "checkpoint-3" / "cockpit.pt").write_bytes(b"torn")
@@ -269,6 +284,7 @@ def test_a_leak_is_found_but_not_in_a_pass_over_the_training_set(path):
     assert codes(callback.cockpit.diagnose()) == ["data_leakage"]
 
 
+@pytest.mark.slow
 def test_it_can_be_added_later_and_removed(path):
     trainer = trainer_for(bert(), path.parent)
     trainer.add_callback(light(path))
@@ -278,6 +294,7 @@ def test_it_can_be_added_later_and_removed(path):
     assert read_log(path).batches_seen() == {"training": 10, "validation": 6}
 
 
+@pytest.mark.slow
 def test_an_interruption_passes_through_and_frees_everything(path):
     class Interrupts(hf.TrainerCallback):
         def on_substep_end(self, args, state, control, **_):
@@ -293,6 +310,7 @@ def test_an_interruption_passes_through_and_frees_everything(path):
     assert len(list(path.parent.glob("run*.json"))) == 2
 
 
+@pytest.mark.slow
 def test_the_trainers_tensorboard_as_a_sink(path, monkeypatch):
     pytest.importorskip("tensorboard")
     from cockpit.sinks import dispatch
@@ -305,3 +323,12 @@ def test_the_trainers_tensorboard_as_a_sink(path, monkeypatch):
     scalars, (steps, values) = tensorboard_scalars(folder), read_log(path).series("norm_test")
     assert scalars["cockpit/norm_test"] == pytest.approx(dict(zip(steps, values, strict=True)))
     assert "train/loss" in scalars
+
+
+@pytest.mark.slow
+def test_two_processes_log_what_one_logs_on_the_joined_batches(path):
+    torchrun("-m", "tests.integrations.hf_ddp", str(path))
+    log = read_log(path)
+    assert_same_values(log, summed_by_hand(bert().double(), rows=20), 1e-6)
+    assert [e["step"] for e in events(log, "checkpoint")] == [3, 6] and log.findings == []
+    assert (path.parent / "checkpoint-3" / "cockpit.pt").exists()
