@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch import nn
 
 from cockpit.arguments import one_of
 from cockpit.checks.announcer import Announcer, OnFinding
-from cockpit.checks.observing.backward import BackwardWatcher
+from cockpit.checks.observing.backward import Block
 from cockpit.checks.observing.guard import Guard
 from cockpit.checks.observing.losses import LossTrace
 from cockpit.checks.observing.nan_case import NanCase
@@ -75,15 +75,16 @@ class Monitor:
         self.log, self._add, self._meter = log, add, meter or Meter()
         self._reviews = announce or log.path is not None
         self._announcer = Announcer(log, add, rules, on_finding, strict, announce)
-        self._backward = BackwardWatcher(self._meter)
         guard, losses = (
             Guard(self._meter, strict, announce),
             LossTrace(scaler, on_finding is not None),
         )
         self._observer = Observer(model, self._write, guard, losses, log.path)
         self._observer.optimizer = optimizer
-        self._is_stale = self._is_urgent = self._closed = False
+        self._block = Block(self._observer, self._meter, self._after_block)
+        self._is_urgent = self._closed = False
         self._next_review = 0
+        self._keys_seen: set[str] = set()
 
     @classmethod
     def alone(cls, model: nn.Module, optimizer: Any = None, **options: Any) -> "Monitor":
@@ -108,7 +109,12 @@ class Monitor:
         self, step: int, info: object = None, last: bool = True
     ) -> AbstractContextManager[None]:
         """The context for one backward pass."""
-        return _Block(self, step, last)
+        if self._closed:
+            return nullcontext()
+        block = self._block
+        if not block.depth:
+            block.step, block.last = step, last
+        return block
 
     @contextmanager
     def evaluating(self, step: int, phase: str) -> Iterator[None]:
@@ -124,8 +130,8 @@ class Monitor:
         scored = any(map(HELD_OUT_METRIC.fullmatch, self.log.metrics.get(step, ())))
         if scored:
             self._observer.end_evaluation(step, scored=True)
-        self._is_stale |= scored or "replicas" in self.log.observations.get(step, ())
-        if self._is_stale and not self._backward.is_on:
+        self._block.has_news |= scored or "replicas" in self.log.observations.get(step, ())
+        if self._block.has_news and not self._block.depth:
             self._review()
 
     def diagnose(self, fold: bool = True) -> list[Finding]:
@@ -158,21 +164,30 @@ class Monitor:
         """Tensors and plain data."""
         if not self._closed:
             self._observer.flush()
-        return {"steps": self._observer.steps, "rows": self._observer.rows.state_dict()}
+        return self._observer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._observer.rows.load_state_dict(state["rows"])
-        self._observer.rewind(state["steps"])
+        self._observer.load_state_dict(state)
         self._next_review = 0
 
     def _write(self, step: int, observations: dict[str, Any]) -> None:
         self._add({"step": step, "observations": observations})
-        self._is_stale = True
+        self._block.has_news = True
         self._is_urgent |= not _URGENT.isdisjoint(observations)
+        if not self._keys_seen.issuperset(observations):
+            self._keys_seen.update(observations)
+            self._next_review = 0
 
     def _flush(self) -> None:
         self._observer.end_evaluation(self._observer.step + 1, scored=False)
         self._observer.flush()
+
+    def _after_block(self, failed: bool) -> None:
+        if not failed:
+            self._review()
+        elif self._is_urgent:
+            with suppress(Exception):
+                self._review(may_raise=False)
 
     def _review(self, may_raise: bool = True) -> None:
         observer, log = self._observer, self.log
@@ -180,40 +195,11 @@ class Monitor:
             return
         if self._is_urgent:
             observer.flush()
-        self._is_stale = self._is_urgent = False
+        self._block.has_news = self._is_urgent = False
         rows = len(log.observations) + len(log.metrics) + len(log.steps)
-        self._next_review = observer.steps + rows // _ROWS_PER_STEP
+        self._next_review = observer.steps + max(
+            min(observer.steps // 3, 50), rows // _ROWS_PER_STEP
+        )
         with self._meter(FIXED):
             due = self._announcer.review(observer.step, final=False)
         self._announcer.announce(due, may_raise)
-
-
-class _Block:
-    """A class, since a generator would take a good part of an ordinary step's microseconds."""
-
-    __slots__ = ("_is_outermost", "_last", "_monitor", "_step")
-
-    def __init__(self, monitor: Monitor, step: int, last: bool) -> None:
-        self._monitor, self._step, self._last = monitor, step, last
-
-    def __enter__(self) -> None:
-        monitor = self._monitor
-        self._is_outermost = not (monitor._backward.is_on or monitor._closed)
-        if self._is_outermost:
-            monitor._observer.enter(self._step)
-            monitor._backward.on(monitor._observer)
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        monitor = self._monitor
-        if not self._is_outermost:
-            return
-        monitor._backward.off()
-        if kind is not None:
-            if monitor._is_urgent:
-                with suppress(Exception):
-                    monitor._review(may_raise=False)
-            return
-        if self._last:
-            monitor._observer.end_step()
-        if monitor._is_stale:
-            monitor._review()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from cockpit.diagnosis.finding import SEVERITIES, Finding
 
@@ -32,7 +33,7 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "bad_init": (*_ANY_CURVE, "updates_lost"),
     "lr_too_high": ("non_finite", *_UNITS, *_STALL, "overfitting", "scheduler_misconfigured"),
     "non_finite": (*_UNITS, *_STALL, "not_updating", "gradients_discarded", "updates_lost"),
-    "saturated_units": ("lr_too_high", "vanishing_gradients", *_STALL, "updates_lost"),
+    "saturated_units": ("vanishing_gradients", *_STALL, "updates_lost"),
     "vanishing_gradients": ("dead_units", "saturated_units", *_STALL, "updates_lost"),
     "dead_units": (*_STALL, "updates_lost"),
     "scheduler_misconfigured": (*_STALL, "updates_lost"),
@@ -86,13 +87,17 @@ def _may_explain(cause: Finding, symptom: Finding) -> bool:
     return cause.severity != "info" and symptom.code in EXPLAINS.get(cause.code, ())
 
 
+def _folded_into(finding: Finding) -> list[Any]:
+    symptoms = finding.evidence.get("symptoms")
+    return list(symptoms) if isinstance(symptoms, list) else []
+
+
 def _with_symptoms(cause: Finding, symptoms: list[Finding]) -> Finding:
     if not symptoms:
         return cause
-    listed = list(cause.evidence.get("symptoms", ()))
+    listed = _folded_into(cause)
     for symptom in symptoms:
-        evidence = dict(symptom.evidence)
-        folded_before = evidence.pop("symptoms", ())
-        listed += [replace(symptom, evidence=evidence).as_dict(), *folded_before]
+        evidence = {key: value for key, value in symptom.evidence.items() if key != "symptoms"}
+        listed += [replace(symptom, evidence=evidence).as_dict(), *_folded_into(symptom)]
     severity = min((f.severity for f in (cause, *symptoms)), key=SEVERITIES.index)
     return replace(cause, severity=severity, evidence={**cause.evidence, "symptoms": listed})

@@ -49,6 +49,11 @@ class Finding:
         place = f" in {self.where}" if self.where else ""
         when = "" if self.step is None else f" at step {self.step}"
         lines = [f"{self.severity}: {self.code}{place}{when}", f"  {self.message}"]
+        symptoms = self.evidence.get("symptoms")
+        for symptom in symptoms if isinstance(symptoms, list) else ():
+            if isinstance(symptom, dict):
+                since = "" if symptom.get("step") is None else f" at step {symptom['step']}"
+                lines += [f"  Explains: {symptom.get('code')}{since}. {symptom.get('message')}"]
         return "\n".join(map(printable, [*lines, f"  Fix: {self.fix}"] if self.fix else lines))
 
 

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cockpit.diagnosis.run import Run, median
+from cockpit.diagnosis.run import Floats, Run, median, once_per_run
 
-_ROWS_COMPARED = 128
+# A sound run may stand still for a hundred steps.
+PLATEAU = 120
+_ROWS_COMPARED = 96
+_SMALL_UPDATE = 1e-3
 
 
 class Progress(NamedTuple):
@@ -19,7 +22,7 @@ class Progress(NamedTuple):
         start: The typical loss of the first steps.
         late: That of the last quarter.
         to_baseline: The late loss over that of a constant guess.
-        falling: The loss fell between the last two quarters, by more than its noise.
+        fall: The share by which it fell between the last two quarters, or 0 within the noise.
     """
 
     span: float
@@ -27,7 +30,7 @@ class Progress(NamedTuple):
     start: float
     late: float
     to_baseline: float
-    falling: bool
+    fall: float
 
     @property
     def remaining(self) -> float:
@@ -39,33 +42,62 @@ class Progress(NamedTuple):
         return (self.remaining if math.isnan(self.to_baseline) else self.to_baseline) >= share
 
 
+@once_per_run
 def progress(run: Run) -> Progress:
     steps, values = run.losses
     if not len(steps):
-        return Progress(0, *[math.nan] * 4, False)
+        return Progress(0, *[math.nan] * 4, 0.0)
     span = steps[-1] - steps[0] + 1
     third, fourth = (
         run.losses.between(*(steps[0] + span * q for q in (a, a + 0.25))) for a in (0.5, 0.75)
     )
-    falling = False
+    fall = 0.0
     if min(len(third), len(fourth)) >= 3:
         noise = math.sqrt(third.var(ddof=1) / len(third) + fourth.var(ddof=1) / len(fourth))
-        falling = bool(third.mean() - fourth.mean() > max(3 * noise, 0.002 * abs(third.mean())))
+        drop = third.mean() - fourth.mean()
+        fall = float(drop / abs(third.mean())) if drop > 3 * noise else 0.0
     start = median(values[: int(np.clip(len(values) // 8, 1, 9))])
     late = median(fourth if len(fourth) else values[-1:])
-    return Progress(float(span), float(values[0]), start, late, _to_baseline(run), falling)
+    return Progress(float(span), float(values[0]), start, late, _to_baseline(run, fourth), fall)
 
 
-def _to_baseline(run: Run) -> float:
+def _to_baseline(run: Run, late: Floats) -> float:
     """On the last three looks, and on more where the batches are small."""
     loss = baseline = rows = 0.0
-    for looks, (_, fit) in enumerate(reversed(run.before_nan("fit"))):
-        if looks >= 3 and rows >= _ROWS_COMPARED:
+    steps: list[int] = []
+    for step, fit in reversed(run.before_nan("fit")):
+        if len(steps) >= 3 and rows >= _ROWS_COMPARED:
             break
         loss += fit["loss"] * float(fit["rows"])
         baseline += fit["baseline"] * float(fit["rows"])
         rows += fit["rows"]
-    return loss / baseline if baseline > 0 and loss >= 0 else math.nan
+        steps.append(step)
+    if not (baseline > 0 and loss >= 0):
+        return math.nan
+    # Those looks lie some way back, so the losses of all steps say what has happened since.
+    reach = max(4, (run.losses.steps[-1] - run.losses.steps[0]) / 20)
+    then = np.concatenate([run.losses.between(step - reach, step + reach) for step in steps])
+    if len(then) and len(late) and then.mean() > 0:
+        loss *= float(late.mean() / then.mean())
+    return loss / baseline
+
+
+def alignment(run: Run, since: float = -math.inf) -> float:
+    """Gradients of different batches agree as long as there is something left to learn."""
+    return median([cosine for step, cosine in run.before_nan("alignment") if step > since])
+
+
+def update_ratios(run: Run, looks: slice) -> dict[int, float]:
+    """The typical one of the weight matrices, for each step that the optimizer took."""
+    stepped = {s for s, u in run.seen("update") if u["moved"] or u["optimizer_steps"]}
+    found = (look for look in run.by_tensor("update_ratios", looks) if look.step in stepped)
+    return {k.step: median(k.values[k.matrices] if k.matrices.any() else k.values) for k in found}
+
+
+def is_creeping(run: Run, span: float) -> bool:
+    """Small steps in a steady direction: the run is slow, and not stuck."""
+    ratio = median(list(update_ratios(run, slice(-5, None)).values()))
+    return ratio < _SMALL_UPDATE and alignment(run, run.losses.steps[-1] - 0.75 * span) > 0.05
 
 
 def is_warming_up(run: Run) -> bool:

@@ -4,8 +4,9 @@ import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from cockpit.diagnosis.schema import FORMS
 from cockpit.log import Log
 
 Floats = NDArray[np.float64]
+T = TypeVar("T")
 
 HELD_OUT_METRIC = re.compile(
     r"(val|valid|validation|eval|dev|test)[_/ .-].*|.*[_/](val|valid|validation|test)", re.I
@@ -61,6 +63,17 @@ def median(values: Any) -> float:
     return ordered[middle] / 2 + ordered[~middle] / 2 if ordered else math.nan
 
 
+def once_per_run(derive: Callable[["Run"], T]) -> Callable[["Run"], T]:
+    """For what several rules need."""
+
+    def remembered(run: "Run") -> T:
+        if derive not in run.derived:
+            run.derived[derive] = derive(run)
+        return run.derived[derive]
+
+    return remembered
+
+
 class Run:
     """Sorted by step, and without the observations that have the wrong form."""
 
@@ -71,6 +84,7 @@ class Run:
             for key, value in log.observations[step].items():
                 self._raw[key].append((step, value))
         self._checked: dict[str, list[tuple[int, Any]]] = {}
+        self.derived: dict[Any, Any] = {}
 
     def seen(self, key: str) -> list[tuple[int, Any]]:
         """The steps and values of an observation."""

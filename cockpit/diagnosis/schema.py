@@ -57,6 +57,12 @@ _dead, _saturated = (
     _fields(kind=_text, units=_count, rows=_count, **{share: _number})
     for share in ("dead", "saturated")
 )
+_overlap = _fields(
+    **dict.fromkeys(("rows", "distinct", "equal_pairs", "shared", "training_rows"), _count),
+    coverage=_number,
+    bits=_optional(_number),
+    one_batch=_flag,
+)
 
 FORMS: dict[str, Check] = {
     "losses": _columns(steps=_list(int), values=_list(int, float), rates=_numbers),
@@ -94,14 +100,8 @@ FORMS: dict[str, Check] = {
     "broadcast": _fields(prediction=_list(int), result=_list(int)),
     "in_eval": _by_name(_text),
     **{f"evaluation_{phase}": _evaluation for phase in ("validation", "test", "sanity", "unnamed")},
-    "overlap": _by_name(
-        _fields(
-            **dict.fromkeys(("rows", "distinct", "equal_pairs", "shared", "training_rows"), _count),
-            coverage=_number,
-            bits=_optional(_number),
-            one_batch=_flag,
-        )
-    ),
+    "overlap_validation": _overlap,
+    "overlap_test": _overlap,
     "non_finite": _fields(
         what=_text, kind=_text, where=_maybe_text, operation=_maybe_text, file=_maybe_text
     ),

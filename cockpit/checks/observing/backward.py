@@ -1,65 +1,68 @@
-"""Stand between the user's `backward` call and autograd's engine."""
+"""The block around the user's backward pass, which stands between it and autograd's engine."""
 
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import autograd
+from torch._C import _current_graph_task_id
 
-from cockpit.capture.graph import in_backward_pass
+from cockpit.checks.observing.observer import Observer
 from cockpit.meter import Meter
 
 
-class Listener(Protocol):
-    def before_backward(self, roots: Sequence[Tensor]) -> None: ...
+class Block:
+    """Like `capture.watcher`, but built once and flat, since it is entered at every step.
 
-    def after_backward(self) -> None: ...
+    Attributes:
+        step: Set it, and `last`, before entering.
+        depth: How many times it is open. Only the outermost counts.
+        has_news: Call `on_news` on leaving, with whether an exception is on its way.
+    """
 
-    def backward_failed(self, error: RuntimeError) -> None: ...
-
-
-class BackwardWatcher:
-    """Like `capture.watcher`, but built once, since it is switched on at every step."""
-
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._listener: Listener | None = None
-        self._run: Callable[..., Any] = torch.autograd._engine_run_backward
+    def __init__(self, observer: Observer, meter: Meter, on_news: Callable[[bool], None]) -> None:
+        self.step, self.last, self.depth, self.has_news = 0, True, 0, False
+        self._observer, self._meter, self._on_news = observer, meter, on_news
+        self._run: Callable[..., Any] = autograd._engine_run_backward
         self._thread = 0
-        self._undisturbed: Callable[..., Any] | None = None
+        self._untraced: Callable[..., Any] | None = None
 
-    @property
-    def is_on(self) -> bool:
-        return self._listener is not None
+    def __enter__(self) -> None:
+        if not self.depth:
+            self._observer.enter(self.step)
+            watched: Any = self._watched
+            if self._observer.may_be_compiled and "torch._dynamo" in sys.modules:
+                watched = self._untraced = self._untraced or torch.compiler.disable(watched)
+            self._thread, self._run = get_ident(), autograd._engine_run_backward
+            autograd._engine_run_backward = watched
+        self.depth += 1
 
-    def on(self, listener: Listener) -> None:
-        if self._undisturbed is None and "torch._dynamo" in sys.modules:
-            self._undisturbed = torch.compiler.disable(self._watched)
-        self._listener, self._thread = listener, threading.get_ident()
-        self._run = torch.autograd._engine_run_backward
-        torch.autograd._engine_run_backward = self._undisturbed or self._watched  # type: ignore[assignment]
-
-    def off(self) -> None:
-        torch.autograd._engine_run_backward, self._listener = self._run, None  # type: ignore[assignment]
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.depth -= 1
+        if self.depth:
+            return
+        autograd._engine_run_backward = self._run
+        if kind is None and self.last:
+            self._observer.end_step()
+        if self.has_news:
+            self._on_news(kind is not None)
 
     def _watched(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        listener = self._listener
-        # Cockpit's own passes all run on one of the meter's accounts.
-        is_the_users = kwargs.get("accumulate_grad") and not self._meter.is_running
+        # Not `autograd.grad`, nor the inner pass of a checkpoint, nor one of Cockpit's own.
         if (
-            listener is None
-            or not is_the_users
-            or threading.get_ident() != self._thread
-            or in_backward_pass()
+            not kwargs.get("accumulate_grad")
+            or get_ident() != self._thread
+            or _current_graph_task_id() != -1
+            or self._meter.is_running
         ):
             return self._run(roots, *args, **kwargs)
-        listener.before_backward(roots)
+        self._observer.before_backward(roots)
         try:
             result = self._run(roots, *args, **kwargs)
         except RuntimeError as error:
-            listener.backward_failed(error)
+            self._observer.backward_failed(error)
             raise
-        listener.after_backward()
+        self._observer.after_backward()
         return result

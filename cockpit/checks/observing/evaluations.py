@@ -24,40 +24,40 @@ class Evaluations:
     def __init__(self, watcher: ForwardWatcher, modes: Modes, rows: Rows, attempt: Attempt) -> None:
         self.named: tuple[int, str] | None = None
         self._watcher, self._modes, self._rows = watcher, modes, rows
-        self._live: dict[tuple[int, str] | None, tuple[Pass, Layers] | None] = {}
+        self.pending: dict[tuple[int, str] | None, tuple[Pass, Layers] | None] = {}
         self._attempt, self._last_unnamed = attempt, -1
         self._written: Counter[Any] = Counter()
-
-    @property
-    def pending(self) -> bool:
-        return bool(self._live)
 
     def before(self, call: Pass) -> None:
         if self.named is None and call.module is not self._watcher.model:
             return  # a frozen part of a training pass
         if self.named is not None and self.named[1] in ("validation", "test"):
-            tensors = batch_tensors(call) if self._watcher.takes_batches(call) else []
+            tensors = (
+                batch_tensors(call.args, call.kwargs) if self._watcher.takes_batches(call) else []
+            )
             if tensors:
                 self._rows.held_out(*self.named, tensors)
         layers = self._modes.read(call.module, training=True)
         if self.named is None and not layers:
-            self._live[None] = None  # one sound pass speaks for the stretch
-        elif self.named not in self._live or (layers and self.named and not self._live[self.named]):
-            self._live[self.named] = (call, layers) if layers else None
+            self.pending[None] = None  # one sound pass speaks for the stretch
+        elif self.named not in self.pending or (
+            layers and self.named and not self.pending[self.named]
+        ):
+            self.pending[self.named] = (call, layers) if layers else None
             if layers and self.named is not None:
                 self._modes.prepare(call, layers, training=True)
 
     def after(self, call: Pass) -> None:
         """Random numbers drawn without a live layer may be `F.dropout` with its default."""
-        if self.named is None or self._live.get(self.named, ()) is not None:
+        if self.named is None or self.pending.get(self.named, ()) is not None:
             return
         if not call.random.matches(RandomState(self._watcher.devices, torch_only=True)):
             self._modes.prepare(call, {}, training=True)
-            self._live[self.named] = call, {}
+            self.pending[self.named] = call, {}
 
     def take(self, step: int, scored: bool) -> list[tuple[int, dict[str, Any]]]:
         """`scored` says that a held-out metric was logged after them."""
-        live, self._live, records = self._live, {}, []
+        live, self.pending, records = self.pending, {}, []
         for named, found in live.items():
             at, phase = named or (step, "unnamed")
             gap = None

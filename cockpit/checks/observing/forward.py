@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from cockpit.capture.compiled import wrappers_of
 from cockpit.capture.graph import Edge, Node, in_backward_pass
@@ -43,6 +44,36 @@ class Result(NamedTuple):
     value: Tensor
 
 
+class _Entering(Hook):
+    """An ordinary step runs on cold caches, where each Python call costs microseconds."""
+
+    def __init__(self, module: nn.Module, method: Any) -> None:
+        super().__init__(module, method)
+        self._watcher = weakref.ref(method.__self__)
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:  # type: ignore[override]
+        if is_dynamo_compiling() or (watcher := self._watcher()) is None:
+            return
+        like = watcher.usual
+        if (
+            like is not None
+            and not (watcher.armed or watcher.evaluating)
+            and like.module is module
+            and module.training is watcher.was_training
+            and torch.is_grad_enabled()
+        ):
+            random = RandomState(watcher.devices, torch_only=True) if watcher.draws else like.random
+            watcher.latest = args, kwargs, random
+        else:
+            super().__call__(module, args, kwargs)
+
+
+class _Leaving(_Entering):
+    def __call__(self, module: nn.Module, args: Any, result: Any) -> None:  # type: ignore[override]
+        if not is_dynamo_compiling() and (watcher := self._watcher()) and watcher.open is module:
+            Hook.__call__(self, module, args, result)
+
+
 def _remove(handles: list[Unseen]) -> None:
     while handles:
         handles.pop().remove()
@@ -62,6 +93,9 @@ class ForwardWatcher:
     Attributes:
         armed: The coming step will be looked at, so outputs are labelled in its graph.
         evaluating: Passes are not for training, whatever the gradient mode.
+        usual: The last pass of the whole model that was looked at, without its arguments.
+        latest: What differed in the last pass like it: arguments, keywords and random state.
+        draws: Whether a pass was seen to draw random numbers.
     """
 
     def __init__(
@@ -72,17 +106,20 @@ class ForwardWatcher:
     ) -> None:
         self.model = unwrapped(model)
         self.armed, self.evaluating = True, False
-        self.passes: deque[Pass] = deque(maxlen=_PARTS_KEPT)
+        self.usual: Pass | None = None
+        self.latest: tuple[Any, Any, RandomState] | None = None
+        self.draws = False
+        self._passes: deque[Pass] = deque(maxlen=_PARTS_KEPT)
         self.devices: list[torch.device] = []
         self._kinds: list[str] = []
         self.find_devices()
         self._on_training, self._on_evaluation = on_training, on_evaluation
         self._key = object()
-        self._open: nn.Module | None = None
+        self.open: nn.Module | None = None
         self._current: Pass | None = None
-        self._trains = self._was_training = True
+        self._trains = self.was_training = True
         self._extra_looks, self._searches = _EXTRA_LOOKS, 2
-        self._first_part: nn.Module | None = None
+        self.first_part: nn.Module | None = None
         self._whole: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[Unseen] = []
         self._part_handles: list[Unseen] = []
@@ -95,6 +132,16 @@ class ForwardWatcher:
         if door is self.model and driven_by_parts:
             self._watch_parts()
 
+    @property
+    def passes(self) -> list[Pass]:
+        if self.latest is None or self.usual is None:
+            return list(self._passes)
+        return [Pass(self.model, *self.latest, self.usual.autocast)]
+
+    def let_go(self) -> None:
+        self.latest = None
+        self._passes.clear()
+
     def find_devices(self) -> None:
         self.devices = list({parameter.device for parameter in self.model.parameters()})
         kinds = {device.type for device in self.devices}
@@ -105,7 +152,7 @@ class ForwardWatcher:
         return next((call for call in reversed(self.passes) if self.takes_batches(call)), None)
 
     def takes_batches(self, call: Pass) -> bool:
-        return call.module is self.model or call.module is self._first_part
+        return call.module is self.model or call.module is self.first_part
 
     def take_results(self, nodes: list[Node]) -> dict[Edge, Result]:
         """The outputs in a graph. Their labels go, since the user may keep that graph."""
@@ -124,7 +171,8 @@ class ForwardWatcher:
                 self._watch_whole(wrapper)
 
     def close(self) -> None:
-        self.passes.clear()
+        self.let_go()
+        self.usual = None
         _remove(self._handles)
         _remove(self._part_handles)
 
@@ -138,7 +186,7 @@ class ForwardWatcher:
             self._part_handles += self._watch(part, self._before_part)
 
     def _watch(self, module: nn.Module, method: Callable[..., None]) -> list[Unseen]:
-        before, after = Hook(module, method), Hook(module, self._after)
+        before, after = _Entering(module, method), _Leaving(module, self._after)
         return [
             Unseen(module.register_forward_pre_hook(before, with_kwargs=True)),
             Unseen(module.register_forward_hook(after, prepend=True, always_call=True)),
@@ -146,48 +194,52 @@ class ForwardWatcher:
 
     def _before_whole(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._begin(module, self.model, args, kwargs):
-            if len(self.passes) > _CALLS_KEPT:
-                self.passes.popleft()
+            if len(self._passes) > _CALLS_KEPT:
+                self._passes.popleft()
             if self._part_handles and module is self.model:
                 _remove(self._part_handles)
 
     def _before_part(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         part = unwrapped(module)
-        if self._begin(module, part, args, kwargs) and self._first_part is None:
-            self._first_part = part
+        if self._begin(module, part, args, kwargs) and self.first_part is None:
+            self.first_part = part
 
     def _begin(self, hooked: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Returns whether this is an outermost pass for training."""
         # A KeyboardInterrupt skips the hook that closes a call, so the same module reopens it.
-        if (self._open is not None and self._open is not hooked) or in_backward_pass():
+        if (self.open is not None and self.open is not hooked) or in_backward_pass():
             return False
         autocast = {
             kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             for kind in self._kinds
         }
         call = Pass(module, args, kwargs, RandomState(self.devices, torch_only=True), autocast)
-        self._open, self._current = hooked, call
+        self.open, self._current = hooked, call
         self._trains = torch.is_grad_enabled() and not self.evaluating
         if not self._trains:
             self._on_evaluation(call, False)
             return False
-        if self._was_training is not self.model.training:
-            self._was_training = self.model.training
-            if self._extra_looks and not self._was_training:
+        if self.was_training is not self.model.training:
+            self.was_training = self.model.training
+            if self._extra_looks and not self.was_training:
                 self.armed, self._extra_looks = True, self._extra_looks - 1
-        self.passes.append(call)
+        self.latest = None
+        self._passes.append(call)
         if self.armed:
             self._on_training(call)
         return True
 
     def _after(self, module: nn.Module, _args: Any, result: Any) -> None:
         call = self._current
-        if module is not self._open or call is None:
+        if module is not self.open or call is None:
             return
-        self._open = self._current = None
+        self.open = self._current = None
         if not self._trains:
             self._on_evaluation(call, True)
         elif self.armed:
+            self.draws |= not call.random.matches(RandomState(self.devices, torch_only=True))
+            if module is self.model:
+                self.usual = Pass(module, (), {}, call.random, call.autocast)
             for position, tensor in enumerate(tensors_in(result)):
                 if tensor.grad_fn is not None:
                     label = tensor.grad_fn.metadata.setdefault(self._key, {})

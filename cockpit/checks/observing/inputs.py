@@ -14,9 +14,9 @@ _MOST_LAYERS = 4
 _NOT_FEATURES = ("mask", "label", "target", "weight", "length", "position", "time")
 
 
-def batch_tensors(call: Pass) -> list[Tensor]:
+def batch_tensors(args: Any, kwargs: Any) -> list[Tensor]:
     """The inputs that have a row for each example."""
-    tensors = [t for t in tensors_in((call.args, call.kwargs)) if is_plain(t) and t.ndim]
+    tensors = [t for t in tensors_in((args, kwargs)) if is_plain(t) and t.ndim]
     return [tensor for tensor in tensors if len(tensor) == len(tensors[0])]
 
 

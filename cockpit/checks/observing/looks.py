@@ -23,8 +23,8 @@ Attempt = Callable[[str, Callable[[], Any]], Any]
 
 
 def steps_to_next_look(steps: int) -> int:
-    """Every step at first, every 50th from the 200th, and ever fewer from the 2,500th."""
-    return max(1, min(steps // 4, max(50, steps // 50), 1000))
+    """Every step at first, then a quarter further each time, up to 200 steps or 2% of the run."""
+    return max(1, min(steps // 4, max(200, steps // 50), 1000))
 
 
 class Looks:

@@ -1,8 +1,7 @@
 """The life of a step as diagnosis sees it. Most steps give their loss and nothing else."""
 
-import cmath
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ from cockpit.checks.observing.following import Follower
 from cockpit.checks.observing.forward import ForwardWatcher, Pass
 from cockpit.checks.observing.guard import Guard
 from cockpit.checks.observing.incidents import Incidents, risky_operations
-from cockpit.checks.observing.inputs import batch_tensors
 from cockpit.checks.observing.looks import Looks, Observations, all_finite, steps_to_next_look
 from cockpit.checks.observing.losses import LossTrace
 from cockpit.checks.observing.modes import Modes
-from cockpit.checks.observing.rows import Rows
+from cockpit.checks.observing.rows import Rows, version_of
 from cockpit.checks.observing.step_graph import StepGraph
 from cockpit.checks.observing.subject import is_sharded, unwrapped
 
@@ -46,7 +44,7 @@ class Observer:
         log_path: Path | None,
     ) -> None:
         self.optimizer: Any = None
-        self.step, self.steps = -1, 0
+        self.step, self.steps, self.may_be_compiled = -1, 0, True
         self._write_record, self._guard, self._losses = write, guard, losses
         sharded = is_sharded(unwrapped(model))
         self._watcher = ForwardWatcher(model, self._training_pass, self._evaluation_pass)
@@ -93,13 +91,18 @@ class Observer:
             if ended is not None:
                 self._write(*ended)
         graph = self._guard("graph", lambda: self._begin_look(roots)) if begins_look else None
+        if is_first:
+            self.rows.batches += 1
         try:
-            loss = self._losses.read(roots, now=self._looking)
-            if is_first:
-                self._keep_batch()
+            if len(roots) == 1 and self._losses.scale is None and roots[0].is_cpu:
+                loss: Any = roots[0].item()
+            else:
+                loss = self._losses.read(roots, now=self._looking)
         except Exception:
-            return  # such as a loss on the meta device, or an edge in place of a tensor
-        if loss is not None and self._is_open:
+            loss = None  # such as several losses in one tensor, or an edge in place of a tensor
+        if is_first and len(self.rows.held) < self.rows.room:
+            self._keep_batch()
+        if loss is not None and self._is_open and not isinstance(loss, complex):
             self._losses.add(self.step, loss, self.optimizer)
         if isinstance(loss, float) and not math.isfinite(loss) and not self.incidents.met_nan:
             self._guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(roots)))
@@ -111,18 +114,15 @@ class Observer:
         if self._looking and self._passes == 1:
             self._found |= self._guard("gradients", self._read_gradients) or {}
         gradient = None if self._sentinel is None else self._sentinel.grad
-        if (
-            gradient is not None
-            and not gradient.is_sparse
-            and not cmath.isfinite(gradient.sum().item())
-        ):
+        # The cheapest test for NaN that there is.
+        if gradient is not None and not gradient.is_sparse and not gradient.equal(gradient):
             self._meet_bad_gradient()
-        self._watcher.passes.clear()
+        self._watcher.let_go()
 
     def backward_failed(self, error: RuntimeError) -> None:
-        passes = list(self._watcher.passes)
+        passes = self._watcher.passes
         found = self._guard("error", lambda: self.incidents.failure(error, passes)) or {}
-        self._watcher.passes.clear()
+        self._watcher.let_go()
         self._follower.drop()
         self._losses.withdraw(self.step)
         self._write(self.step, found)
@@ -136,20 +136,38 @@ class Observer:
     def end_evaluation(self, step: int, scored: bool) -> None:
         for record in self._guard("evaluation", lambda: self._evaluations.take(step, scored)) or ():
             self._write(*record)
-        if self.rows.changed and self.step >= 0:
-            self._write(self.step, {"overlap": self._guard("batches", self.rows.overlap)})
+        if self.rows.changed:
+            self._guard("batches", self.rows.hash_held)
+            self._write(
+                max(self.step, self.rows.evaluated_at),
+                self._guard("batches", self.rows.overlap) or {},
+            )
 
     def flush(self) -> None:
         """Write what has gathered since the last look."""
         found, self._found = self._found, {}
         found["losses"] = self._guard("losses", self._losses.take)
-        found["overlap"] = self._guard("batches", self.rows.overlap)
+        self._guard("batches", self.rows.hash_held)
+        found |= self._guard("batches", self.rows.overlap) or {}
         found["unobserved"], self._guard.failures = self._guard.failures or None, {}
         self._write(self.step, found)
 
-    def rewind(self, steps: int) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        part = self._watcher.first_part
+        names = (name for name, module in self._watcher.model.named_modules() if module is part)
+        return {
+            "steps": self.steps,
+            "rows": self.rows.state_dict(),
+            "first_part": next(names, None),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a checkpoint, with a look."""
-        self.step, self.steps, self._next_look = -1, steps, 0
+        self.rows.load_state_dict(state["rows"])
+        self._watcher.first_part = dict(self._watcher.model.named_modules()).get(
+            state["first_part"]
+        )
+        self.step, self.steps, self._next_look = -1, state["steps"], 0
         self._is_open = self._looking = self.incidents.met_nan = False
         self._watcher.armed, self._found = True, {}
         self._losses.forget()
@@ -159,6 +177,7 @@ class Observer:
     def close(self) -> None:
         self._watcher.close()
         self._follower.forget()
+        self.rows.held.clear()
         self._looks.tensors = self._sentinel = None
 
     def _write(self, step: int, found: Observations) -> None:
@@ -169,13 +188,19 @@ class Observer:
         return StepGraph(roots, self._watcher.take_results)
 
     def _keep_batch(self) -> None:
-        call = self._watcher.batch_pass() if self.rows.has_room else None
-        self.rows.trained_on(call and batch_tensors(call))
+        latest = self._watcher.latest
+        if latest is None and (call := self._watcher.batch_pass()) is not None:
+            latest = call.args, call.kwargs, call.random
+        if latest is not None:
+            args, kwargs, _ = latest
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            self.rows.held.append((args, kwargs, first, version_of(first)))
 
     def _begin_look(self, roots: Sequence[Tensor]) -> StepGraph:
         self._watcher.find_devices()
         self._losses.find_scale(roots)
         graph = self._graph(roots)
+        self.may_be_compiled = graph.compiled or self._watcher.usual is None
         self.incidents.risky = risky_operations(graph)
         self._found = self._looks.before_backward(graph, self.optimizer)
         if (tensors := self._looks.tensors) is not None:
@@ -202,7 +227,7 @@ class Observer:
             self._guard("NaN", lambda: self._meet_nan("gradient", None))
 
     def _meet_nan(self, what: str, graph: StepGraph | None) -> None:
-        passes = (graph and graph.passes()) or list(self._watcher.passes)
+        passes = (graph and graph.passes()) or self._watcher.passes
         record = self.incidents.non_finite(self.step, what, passes, graph)
         self._write(self.step, {"non_finite": record})
 
@@ -210,7 +235,6 @@ class Observer:
         self._found |= self._follower.complete_gradient()
         self._found["loss_scale"] = self._losses.scale
         self._modes.refresh()
-        self._guard("batches", self.rows.hash_held)
 
     def _training_pass(self, call: Pass) -> None:
         self._guard("modes", lambda: self._modes.note_training_pass(call))

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cockpit.checks.observing.inputs import batch_tensors
 from cockpit.checks.observing.moments import first_rows
 
 Hashes = NDArray[np.uint64]
 
 _MOST_TRAINING_ROWS, _MOST_HELD_OUT_ROWS = 2**17, 2**14
-# Between two looks, batches are held by reference, and hashed together later.
 _HELD_BYTES, _HELD_BATCHES = 2**22, 64
 _MOST_COLUMNS = 1024
 
@@ -42,6 +42,10 @@ def hash_rows(tensors: list[Tensor]) -> Hashes:
     return hashes
 
 
+def version_of(value: Any) -> int | None:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
 def _bits(tensor: Tensor) -> float:
     """The columns' entropies, summed: how much it takes for two rows to agree by chance."""
     table = first_rows(_table(tensor), 2**15).float().cpu().numpy()
@@ -58,28 +62,23 @@ class _HeldOut:
 
 
 class Rows:
+    """Training batches are held by reference between two looks, and hashed together.
+
+    Attributes:
+        held: The arguments and keywords of each, its first argument, and that one's version.
+        room: How many may be held.
+        batches: How many were trained on since the last look.
+    """
+
     def __init__(self) -> None:
-        self._held: list[tuple[list[Tensor], int]] = []
-        self._held_bytes = 0
+        self.held: list[tuple[Any, Any, Any, int | None]] = []
+        self.room, self.batches = 1, 0
+        self.changed, self.evaluated_at = False, 0
         self._training: list[Hashes] = []
-        self._hashed = self._trained_on = self._last_size = 0
+        self._hashed = self._trained_on = 0
         self._phases: dict[str, _HeldOut] = {}
         self._reported: dict[str, Any] = {}
-        self._batches: set[bytes] = set()
-        self.changed = False
-
-    @property
-    def has_room(self) -> bool:
-        waiting = self._held_bytes < _HELD_BYTES and len(self._held) < _HELD_BATCHES
-        return waiting and self._hashed < _MOST_TRAINING_ROWS
-
-    def trained_on(self, tensors: list[Tensor] | None) -> None:
-        """None for a batch that there is no room for."""
-        if tensors:
-            self._last_size = len(tensors[0])
-            self._held.append(([tensor.detach() for tensor in tensors], tensors[0]._version))
-            self._held_bytes += sum(tensor.nbytes for tensor in tensors)
-        self._trained_on += self._last_size
+        self._first_batches: set[bytes] = set()
 
     def held_out(self, step: int, phase: str, tensors: list[Tensor]) -> None:
         """Only the first evaluation of each phase is read."""
@@ -90,23 +89,31 @@ class Rows:
             hashes = hash_rows(tensors)
             known.batches[hashes.tobytes()] = hashes
             known.rows += len(hashes)
-            self.changed = True
+            self.changed, self.evaluated_at = True, step
 
     def hash_held(self) -> None:
-        held, self._held, self._held_bytes = self._held, [], 0
-        for tensors, version in held:
+        held, batches = self.held, self.batches
+        self.held, self.batches, self.room = [], 0, 1
+        rows = size = 0
+        for args, kwargs, first, version in held:
+            tensors = batch_tensors(args, kwargs)
             # A buffer that was filled again may now hold anything.
-            if tensors[0]._version == version:
+            if tensors and version_of(first) == version:
                 self._training.append(hashes := hash_rows(tensors))
-                self._hashed += len(hashes)
-                self.changed = True
-                if len(self._batches) < 2:
-                    self._batches.add(hashes.tobytes())
+                rows, size = rows + len(hashes), max(size, sum(t.nbytes for t in tensors))
+                if len(self._first_batches) < 2:
+                    self._first_batches.add(hashes.tobytes())
+        if rows:
+            self._hashed, self.changed = self._hashed + rows, True
+            self._trained_on += rows * max(batches, len(held)) // len(held)
+            self.room = min(_HELD_BATCHES, max(1, _HELD_BYTES // size))
+        if self._hashed >= _MOST_TRAINING_ROWS:
+            self.room = 0
 
-    def overlap(self) -> dict[str, Any] | None:
-        """By phase, if it differs from the last report."""
+    def overlap(self) -> dict[str, Any]:
+        """The observations that differ from the last ones."""
         if not (self.changed and self._phases and self._training):
-            return None
+            return {}
         self.changed = False
         self._training = [np.concatenate(self._training)]
         trained, times = np.unique(self._training[0], return_counts=True)
@@ -118,7 +125,7 @@ class Rows:
                 np.concatenate(list(known.batches.values())), return_counts=True
             )
             places = np.searchsorted(trained, rows).clip(max=len(trained) - 1)
-            found[phase] = {
+            found[f"overlap_{phase}"] = {
                 "rows": int(repeats.sum()),
                 "distinct": len(rows),
                 "equal_pairs": int((repeats * (repeats - 1) // 2).sum()),
@@ -127,10 +134,12 @@ class Rows:
                 "coverage": round(min(float(coverage), 1.0), 2),
                 "bits": known.bits,
                 # As on a graph, where masks in the loss make the split.
-                "one_batch": len(self._batches) == 1 and self._batches == set(known.batches),
+                "one_batch": len(self._first_batches) == 1
+                and self._first_batches == set(known.batches),
             }
-        found, self._reported = None if found == self._reported else found, found  # type: ignore[assignment]
-        return found
+        new = {key: record for key, record in found.items() if record != self._reported.get(key)}
+        self._reported = found
+        return new
 
     def state_dict(self) -> dict[str, Any]:
         self.hash_held()
@@ -139,7 +148,7 @@ class Rows:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         hashes = state["hashes"].cpu().numpy().view(np.uint64)
-        self._held, self._held_bytes = [], 0
+        self.held, self.batches = [], 0
         self._training = [hashes] if len(hashes) else []
         self._hashed, self._trained_on = len(hashes), state["trained_on"]
         self._reported, self.changed = {}, True

@@ -9,7 +9,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 def _inside(module: nn.Module) -> nn.Module | None:
     if isinstance(module, (DataParallel, DistributedDataParallel)):
         return module.module
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -22,7 +22,7 @@ _SQUASHERS = {"TanhBackward0": ("tanh", 0.0, 0.99), "SigmoidBackward0": ("sigmoi
 _KEEP_UNITS = ("Add", "Mul", "NativeDropout", "MaxPool", "AvgPool")
 _CHANNELS_FIRST = ("Convolution", "BatchNorm", "GroupNorm")
 # A unit is dead once it was silent for this many inputs in a row.
-_WINDOW = 256
+_WINDOW = 128
 _MOST_USES = 8
 
 

@@ -133,16 +133,17 @@ def _leaked_share(overlap: dict[str, Any]) -> float:
 
 
 def data_leakage(run: Run) -> Finding | None:
-    seen = run.seen("overlap")
-    for phase, overlap in seen[-1][1].items() if seen else ():
-        if (share := _leaked_share(overlap)) >= _LEAKED_SHARE:
-            step = next(
-                s for s, r in seen if phase in r and _leaked_share(r[phase]) >= _LEAKED_SHARE
-            )
-            shared, distinct = overlap["shared"], overlap["distinct"]
-            message = f"{shared} of {distinct} {phase} examples were in training batches too."
-            if share > shared / distinct + 0.1:
-                message += f" That is in a sample of the training set: about {share:.0%} may be."
-            evidence = {"shared": shared, "examples": distinct, "share": shared / distinct}
-            return finding("data_leakage", "error", step, phase, message, **evidence)
+    for phase in ("validation", "test"):
+        seen = run.seen(f"overlap_{phase}")
+        # A session that resumed without its state knows fewer training rows.
+        overlap = max((r for _, r in seen), key=lambda r: r["training_rows"], default=None)
+        if overlap is None or not (share := _leaked_share(overlap)) >= _LEAKED_SHARE:
+            continue
+        step = next(step for step, record in seen if _leaked_share(record) >= _LEAKED_SHARE)
+        shared, distinct = overlap["shared"], overlap["distinct"]
+        message = f"{shared} of {distinct} {phase} examples were in training batches too."
+        if share > shared / distinct + 0.1:
+            message += f" That is in a sample of the training set: about {share:.0%} may be."
+        evidence = {"shared": shared, "examples": distinct, "share": shared / distinct}
+        return finding("data_leakage", "error", step, phase, message, **evidence)
     return None

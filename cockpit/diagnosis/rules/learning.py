@@ -5,14 +5,13 @@ import re
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import is_warming_up, progress
+from cockpit.diagnosis.progress import PLATEAU, is_creeping, is_warming_up, progress
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import HELD_OUT_METRIC, Run, median
 
-_PLATEAU = 120
 _AT_BASELINE = 0.94
 # Of the best held-out loss, and of the loss before training. A converged run creeps up a little.
-_RISE, _RISE_OF_START = 0.12, 0.04
+_RISE, _RISE_OF_START, _SOLVED = 0.12, 0.035, 0.12
 
 
 def _held_out_loss(run: Run) -> str | None:
@@ -28,7 +27,7 @@ def overfitting(run: Run) -> Finding | None:
     steps, values = held_out.where(held_out.steps < run.first_nan)
     if len(values) < 5 or len(training.steps) < 4:
         return None
-    width = max(2, len(values) // 10)
+    width = max(2, len(values) // 6)
     means = np.convolve(values, np.ones(width) / width, "valid")
     lowest = int(means.argmin())
     best = lowest + int(values[lowest : lowest + width].argmin())
@@ -36,10 +35,14 @@ def overfitting(run: Run) -> Finding | None:
         return None
     low, late = float(means[lowest]), median(values[-max(3, width) :])
     noise = median(np.abs(np.diff(values[best:], 2))) / 2
-    # Where the training loss is a sum or has other terms, only the held-out one has the right unit.
-    start = min(max(values[0], training.values[0]), 20 * values[0])
+    # The training loss may be a sum, or have other terms.
+    fits = run.before_nan("fit")
+    untrained = min(fits[0][1]["loss"], training.values[0]) if fits else training.values[0]
+    start = min(max(values[0], untrained), 20 * values[0])
     rise = late - low
-    if not (low > 0 and rise > max(_RISE * low, _RISE_OF_START * start, 3 * noise)):
+    if not (low > 0 and rise > max(_RISE * low, _RISE_OF_START * start, 3.5 * noise / width**0.5)):
+        return None
+    if late < min(_SOLVED * start, 2.5 * low):
         return None
     reach = (steps[-1] - steps[best]) / 5
     then = median(training.between(steps[best] - reach, steps[best] + reach))
@@ -63,9 +66,14 @@ def overfitting(run: Run) -> Finding | None:
 
 def no_better_than_baseline(run: Run) -> Finding | None:
     state = progress(run)
-    if state.span < _PLATEAU or not state.to_baseline >= _AT_BASELINE:
+    if state.span < PLATEAU or not state.to_baseline >= _AT_BASELINE:
         return None
-    if state.falling or is_warming_up(run):
+    # A network that only memorises random labels also lowers its loss a little.
+    if (
+        state.fall > (0.025 if state.span >= 200 else 0.002)
+        or is_warming_up(run)
+        or is_creeping(run, state.span)
+    ):
         return None
     kind = run.before_nan("fit")[-1][1]["kind"]
     guess = "the frequencies of the labels" if kind in ("classes", "binary") else "the mean target"

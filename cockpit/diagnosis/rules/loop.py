@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import is_warming_up
+from cockpit.diagnosis.progress import is_warming_up, progress
 from cockpit.diagnosis.rules.wording import finding, layers_of, listed
 from cockpit.diagnosis.run import Run, median
 
-_LOST_SHARE = 0.8
+_LOST, _LOST_IF_STALLED = 0.8, 0.6
 
 
 def zero_grad_missing(run: Run) -> Finding | None:
@@ -130,7 +130,13 @@ def updates_lost(run: Run) -> Finding | None:
             shares[look.step] = (look.values * sizes)[counted].sum() / sizes[counted].sum()
             dtypes |= set(np.array(look.table["dtypes"])[counted].tolist())
     share = median(list(shares.values()))
-    if len(shares) < 5 or not share >= _LOST_SHARE or is_warming_up(run):
+    state = progress(run)
+    stalled = state.span >= 100 and state.is_stalled(0.8)
+    if (
+        len(shares) < 5
+        or not share >= (_LOST_IF_STALLED if stalled else _LOST)
+        or is_warming_up(run)
+    ):
         return None
     message = (
         f"{share:.0%} of the weights that have a gradient do not change in a step: the updates are "

@@ -13,7 +13,7 @@ from cockpit.diagnosis.run import Look, Run, median
 
 _IDENTICAL = 0.95
 # Half of a sound layer's units may be silent, and more once it has learned.
-_DEAD, _DEAD_AT_START, _DEAD_IF_STALLED = 0.9, 0.7, 0.75
+_DEAD, _DEAD_AT_START, _DEAD_IF_STALLED = 0.95, 0.65, 0.75
 _SATURATED, _SATURATED_AT_START = 0.9, 0.5
 _VANISHED = 1e-3
 
@@ -89,15 +89,14 @@ def _about_units(
 def dead_units(run: Run) -> Finding | None:
     stalled, found = progress(run).is_stalled(0.7), {}
     for name, history in _histories(run, "dead").items():
-        lately, layer = min(seen["dead"] for _, seen in history[-3:]), history[-1][1]
+        lately, layer = min(seen["dead"] for _, seen in history[-2:]), history[-1][1]
         # By chance, a narrow layer can lose a larger share.
-        born_dead = (
-            layer["units"] >= 16 and median([s["dead"] for _, s in history[:5]]) >= _DEAD_AT_START
-        )
-        least = _DEAD_AT_START if born_dead else _DEAD_IF_STALLED if stalled else _DEAD
+        unusual = max(_DEAD_AT_START, 0.5 + 1.25 / math.sqrt(layer["units"] or 1))
+        born_dead = median([seen["dead"] for _, seen in history[:5]]) >= unusual
+        least = unusual if born_dead else max(unusual, _DEAD_IF_STALLED if stalled else _DEAD)
+        least = min(least, 1.0)
         if lately >= least and layer["rows"] >= 64:
             found[name] = history
-    found = dict(sorted(found.items(), key=lambda item: -round(item[1][-1][1]["dead"] >= _DEAD)))
     return _about_units("dead_units", "dead", found, _DEAD_AT_START, "never fire")
 
 

@@ -5,21 +5,22 @@ import math
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import Progress, is_warming_up, progress
+from cockpit.diagnosis.progress import (
+    PLATEAU,
+    Progress,
+    alignment,
+    is_creeping,
+    is_warming_up,
+    progress,
+    update_ratios,
+)
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run, median
 
-_TINY_UPDATE, _HUGE_UPDATE = 1e-4, 0.25
+_HUGE_UPDATE = 0.25
+# After a jump by this factor, the loss must come back below this share of a constant guess's.
+_FORGIVEN = ((1.3, 0.7), (5, 0.5), (50, 0.2))
 _COLLAPSED = 0.02
-
-
-def _update_ratios(run: Run, looks: slice) -> dict[int, float]:
-    """The typical one of the weight matrices, for each step that the optimizer took."""
-    stepped = {
-        s for s, update in run.seen("update") if update["moved"] or update["optimizer_steps"]
-    }
-    found = (look for look in run.by_tensor("update_ratios", looks) if look.step in stepped)
-    return {k.step: median(k.values[k.matrices] if k.matrices.any() else k.values) for k in found}
 
 
 def _tracked(run: Run, last: float) -> dict[str, float]:
@@ -38,6 +39,25 @@ def _untrained_loss(run: Run, state: Progress) -> float:
     )
 
 
+def _is_ruined(run: Run, state: Progress, growth: float, second: float, ratio: float) -> bool:
+    """The higher the loss has jumped, the better the model must be by now to be let off.
+
+    `growth` and `second` are the two highest losses over the untrained one. One outlier among the
+    targets makes one high loss, so that counts only with a huge update.
+    """
+    huge = ratio >= _HUGE_UPDATE
+    if second >= 3 and (state.late > 3 * state.first or not ratio < 0.02) and state.is_stalled(0.6):
+        return True
+    if huge and any(growth >= jump and state.is_stalled(left) for jump, left in _FORGIVEN):
+        return True
+    if growth < 1.2 or not state.is_stalled(0.75):
+        return False
+    # It had learned, and a jump has undone that.
+    before = run.losses.values[: run.losses.values.argmax() + 1]
+    best = min(map(median, np.array_split(before, max(1, min(20, len(before) // 10)))))
+    return state.late > 1.5 * best and (ratio >= 0.05 or second >= 1.2) and len(before) >= 20
+
+
 def lr_too_high(run: Run) -> Finding | None:
     state, (steps, losses) = progress(run), run.losses
     level, diverged = _untrained_loss(run, state), math.isfinite(run.first_nan)
@@ -50,19 +70,14 @@ def lr_too_high(run: Run) -> Finding | None:
     growth, second = np.sort(losses)[:-3:-1] / level
     lately = median(losses[-3:]) / level
     ratio = max(
-        filter(math.isfinite, _update_ratios(run, slice(None, 60)).values()), default=math.nan
+        filter(math.isfinite, update_ratios(run, slice(None, 60)).values()), default=math.nan
     )
     exploded = lately > 100 or (diverged and losses[-2:].max() > 10 * level)
     if has_baseline:
-        # One outlier among the targets makes one high loss.
-        jumped = second >= 3 or (growth >= 1.3 and ratio >= _HUGE_UPDATE and second >= 1.15)
-        jumped = jumped or (growth >= 5 and ratio >= _HUGE_UPDATE)
-        jumped = jumped and (ratio >= 0.02 or math.isnan(ratio) or state.late > 3 * level)
-        ruined = jumped and state.is_stalled(0.6)
+        ruined = _is_ruined(run, state, growth, second, ratio)
     else:
-        ruined = state.late > 5 * level or (
-            second >= 10 and state.late > 0.8 * level and ratio >= 0.05
-        )
+        never_back = second >= 10 and state.late > 0.8 * level and ratio >= 0.05
+        ruined = state.late > 5 * level or never_back
     if not (exploded or (ruined and state.span >= 20)):
         return None
     step = steps[np.argmax(losses >= level * min(growth, 3) * 0.999)]
@@ -95,28 +110,26 @@ def _leverage(run: Run, loss: float) -> float:
     return median(products) / loss if loss > 0 else math.nan
 
 
-def _alignment(run: Run, since: float = -math.inf) -> float:
-    """Gradients of different batches agree as long as there is something left to learn."""
-    return median([cosine for step, cosine in run.before_nan("alignment") if step > since])
-
-
 def lr_too_low(run: Run) -> Finding | None:
     state = progress(run)
     if state.span < 25 or is_warming_up(run) or not state.is_stalled(0.85):
         return None
-    ratios = _update_ratios(run, slice(-60, None))
+    ratios = update_ratios(run, slice(-60, None))
     rates = dict(zip(*(column.tolist() for column in run.rates), strict=True))
     peak = max(rates.values(), default=math.nan)
     at_peak = [ratio for step, ratio in ratios.items() if not rates.get(step, peak) < peak / 2]
     ratio = median(at_peak or list(ratios.values()))
-    could_learn = _alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
-    if not (ratio < _TINY_UPDATE and state.remaining > 0.7 and could_learn):
+    could_learn = alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
+    # The longer nothing has happened, the less tiny the steps need to be.
+    tiny = ratio < np.clip(1.5e-6 * state.span, 3e-5, 2.5e-4)
+    slow = state.span >= PLATEAU and state.is_stalled(0.94) and is_creeping(run, state.span)
+    if not ((tiny or slow) and state.remaining > 0.7 and could_learn):
         return None
     if len(ratios) < 5 or not _leverage(run, state.late) > 0.03:
         return None
     return finding(
         "lr_too_low",
-        "warning",
+        "warning" if tiny else "info",
         run.losses.steps[0],
         None,
         f"The loss went from {state.start:.3g} to {state.late:.3g} in {state.span:.0f} steps. "
@@ -142,8 +155,10 @@ def scheduler_misconfigured(run: Run) -> Finding | None:
         return None
     left = state.late / state.first if state.first > 0 else math.nan
     left = left if math.isnan(state.to_baseline) else state.to_baseline
-    unfinished = alive <= 60 or _alignment(run, collapse) > 0.1
-    if state.falling and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
+    agreement = alignment(run, collapse)
+    unfinished = agreement > 0.15 or (alive <= 60 and not agreement < 0.03)
+    unfinished = unfinished and not _leverage(run, state.late) < 0.05
+    if state.fall > 0 and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
         return None
     if not (left >= 0.85 or (left >= 0.12 and unfinished)):
         return None
