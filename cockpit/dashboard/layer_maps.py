@@ -1,6 +1,7 @@
 """The health of the layers as two heat maps of layer by step, and as a table."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import ClassVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from cockpit.instruments.palette import ORANGE, RED
 from cockpit.instruments.series import buckets
 
 _COLUMNS = 160
-_MARKED_COLUMNS = 24
+_MARKED_COLUMNS, _MARKED_ROWS = 24, 24
 
 _Verdict = tuple[str, Mask, str, Symbol]
 
@@ -44,14 +45,18 @@ class LayerMap(Instrument):
         cells = np.fmax.reduceat(norms, starts)
         edges = _edges(steps, starts)
         marks: list[Mark] = [Heatmap(edges, np.arange(-0.5, len(table.layers)), cells)]
+        # Where a norm is not finite, its colour says so, and only the start needs a mark.
+        stays_broken = np.zeros(norms.shape, dtype=bool)
+        stays_broken[1:] = np.isinf(norms[1:]) & np.isinf(norms[:-1])
         counts = []
         for name, mask, color, symbol in verdicts:
             if mask[shown].any():
-                x, y = _marked(steps, mask[shown], run.log_steps)
+                x, y = _marked(steps, mask[shown] & ~stays_broken, run.log_steps)
                 marks.append(Points(x, y, color=color, symbol=symbol, size=6, label=name))
                 counts.append(f"{mask[shown].any(axis=0).sum():,} {name}")
-        rows = Axis(limits=(len(table.layers) - 0.5, -0.5), names=table.layers)
-        readout = ", ".join(counts) or ("none marked" if verdicts else "")
+        rows = Axis(limits=(len(table.layers) - 0.5, -0.5), names=_short(table.layers))
+        unmarked = "none marked" if verdicts else f"until step {steps[-1]:,.0f}"
+        readout = ", ".join(counts) or unmarked
         return Chart(marks, step_axis_with(run, steps), rows, color=colors, readout=readout)
 
 
@@ -82,7 +87,7 @@ class WeightMap(LayerMap):
         return replace(chart, readout="distance from start")
 
 
-def layer_table(health: Health) -> list[Json]:
+def layer_table(health: Health) -> Json:
     """Each layer's first and latest norms, and the steps at which it was marked."""
     gradients, weights = health.gradients, health.weights
     rows = []
@@ -96,7 +101,9 @@ def layer_table(health: Health) -> list[Json]:
                     marks.append({"name": name, **span})
         norms = [*_ends(gradients, layer), *_ends(weights, layer)]
         rows.append({"layer": plain(layer), "norms": norms, "marks": marks})
-    return rows
+    # Weights are measured less often than gradients, so "latest" may be another step for each.
+    until = [int(table.steps[-1]) if table.steps.size else None for table in (gradients, weights)]
+    return {"rows": rows, "until": until}
 
 
 def _ends(table: LayerNorms, layer: str) -> list[str]:
@@ -106,19 +113,28 @@ def _ends(table: LayerNorms, layer: str) -> list[str]:
     return [number(norm) if np.isfinite(norm) else "not finite" for norm in norms[[0, -1]]]
 
 
+def _short(layers: tuple[str, ...]) -> tuple[str, ...]:
+    """Without the leading parts, such as "model.encoder.", that all of them have."""
+    levels = zip(*(layer.split(".")[:-1] for layer in layers), strict=False)
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels)]
+    is_worth_it = len(layers) > 1 and len(".".join(shared)) > 8
+    return tuple("…" + n.split(".", len(shared))[-1] for n in layers) if is_worth_it else layers
+
+
 def _edges(steps: Array, starts: np.ndarray) -> Array:
     """Halfway between the steps of neighbouring cells."""
     if len(steps) == 1:
         return steps + np.array([-0.5, 0.5])
     borders = (steps[starts[1:]] + steps[starts[1:] - 1]) / 2
-    first, last = steps[0] - (steps[1] - steps[0]) / 2, steps[-1] + (steps[-1] - steps[-2]) / 2
-    return np.concatenate([[first], borders, [last]])
+    reach = np.diff(steps).min() / 2
+    return np.concatenate([[steps[0] - reach], borders, [steps[-1] + reach]])
 
 
 def _marked(steps: Array, mask: Mask, log_steps: bool) -> tuple[Array, Array]:
-    """For each layer, the first marked step of each stretch."""
+    """The first marked step and layer in each cell of a grid that leaves room for the symbols."""
     positions = np.sign(steps) * np.log1p(np.abs(steps)) if log_steps else steps
     stretches = np.floor((positions - positions[0]) / (np.ptp(positions) or 1) * _MARKED_COLUMNS)
     rows, layers = np.nonzero(mask)
-    firsts = np.unique(stretches[rows] * mask.shape[1] + layers, return_index=True)[1]
+    bands = layers * _MARKED_ROWS // mask.shape[1]
+    firsts = np.unique(stretches[rows] * _MARKED_ROWS + bands, return_index=True)[1]
     return steps[rows[firsts]], layers[firsts].astype(float)

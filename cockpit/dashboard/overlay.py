@@ -15,7 +15,6 @@ from cockpit.dashboard.wire import Json, panel_json, style_json
 from cockpit.dashboard.wishes import Window
 from cockpit.instruments import Line, Readings, Screen
 from cockpit.instruments.labels import plain
-from cockpit.log import Log
 
 
 def overlay_json(runs: Mapping[str, Readings], log_steps: bool) -> Json:
@@ -34,14 +33,14 @@ def zoomed_overlay_json(runs: Mapping[str, Readings], window: Window, log_steps:
 
 
 def _screen(runs: Mapping[str, Readings], window: Window | None, log_steps: bool) -> Screen:
-    settings = tuple(
-        Setting((_run(name, run, excerpt(run, window) if window else run.log),))
-        for name, run in runs.items()
-    )
+    settings = tuple(Setting((_run(name, run, window),)) for name, run in runs.items())
     return Comparison("", settings, settings, Selection("valid_loss", (), ())).screen(log_steps)
 
 
-def _run(name: str, run: Readings, shown: Log) -> Run:
+def _run(name: str, run: Readings, window: Window | None) -> Run:
+    shown = excerpt(run, window) if window else run.log
+    # In a window, a run that diverges only later has not yet.
+    run = run.until(int(window[1])) if window else run
     found = {key: run.series(key) for key in ("mini_batch_loss", *LOSSES, *ACCURACIES)}
     final = {
         key: float(series.values[-1])
@@ -58,7 +57,7 @@ def _panels(screen: Screen) -> Json:
     panels: Json = {}
     for panel in screen.panels:
         name = f"overlay:{panel.title}"
-        sent = panel_json(panel) | {"caption": caption_of_overlay(panel.title)}
+        sent: Json = panel_json(panel) | {"caption": caption_of_overlay(panel.title)}
         panels[f"own-{name}" if name in panels else name] = sent
         for mark in (mark for chart in sent["charts"] for mark in chart["marks"]):
             if mark["kind"] == "line":

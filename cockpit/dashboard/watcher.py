@@ -15,6 +15,7 @@ from cockpit.log.reader import _collector_paused
 
 _READING = {"tone": "info", "text": "Reading the log…"}
 _UNKNOWN = {"tone": "warning", "text": "There is no such run in this folder."}
+_NO_STEPS = {"tone": "info", "text": "This log holds no steps yet."}
 _NO_RUNS = {"tone": "info", "text": "Waiting for a log. Runs appear here once training starts."}
 
 
@@ -65,6 +66,8 @@ class Watcher:
             state["status"] = run.status
             if run.edition is not None:
                 state["head"] = run.edition.head
+                if not state["head"]["span"] and not state["status"]["text"]:
+                    state["status"] |= _NO_STEPS
                 state |= {} if wish.view == "compare" else self._one_run(run.edition, wish)
         if wish.view == "compare":
             state |= self._several_runs(runs, wish)
@@ -87,7 +90,8 @@ class Watcher:
         from cockpit.dashboard.overlay import overlay_json, zoomed_overlay_json
 
         readings: dict[str, Readings] = {}
-        table, ends = [], []
+        table: list[Json] = []
+        ends: list[int] = []
         for name, run in runs.items():
             with run.lock:
                 row = {"run": name, "status": run.status["text"]}

@@ -16,7 +16,7 @@ def with_norms(norms_at, steps=20):
 
 
 def marks(log):
-    rows = Edition(log).view("layers", False)["layers"]
+    rows = Edition(log).view("layers", False)["layers"]["rows"]
     return {
         row["layer"]: [(mark["name"], mark["first"], mark["last"]) for mark in row["marks"]]
         for row in rows

@@ -1,5 +1,7 @@
 """The page in headless Chromium."""
 
+import re
+
 import pytest
 
 from cockpit.dashboard import evidence, write_report
@@ -90,6 +92,7 @@ def test_real_training_is_followed_to_its_fault(page, tmp_path, served):
     expect_steps(page, 0, 14)
     expect(page.locator(".finding-title").first).to_have_text("zero_grad missing")
     expect(page.locator(".finding .fix")).to_contain_text("zero_grad")
+    expect(page.locator(".finding .plot").first).to_have_attribute("aria-busy", "false")
     open_view(page, "Layers")
     assert figure(page, "layers:weight")["layout"]["yaxis"]["ticktext"] == ["0", "2"]
 
@@ -104,10 +107,12 @@ def test_zoom_is_linked_and_the_slider_moves_the_histograms(page, training, serv
     page.mouse.down()
     page.mouse.move(box["x"] + 0.6 * box["width"], box["y"] + 20)
     page.mouse.up()
-    first, last = figure(page, "gauge:max_ev")["layout"]["xaxis"]["range"]
+    limits = figure(page, "gauge:max_ev")["layout"]["xaxis"]["range"]
+    first, last = map(int, re.search(r"from=(\d+)&to=(\d+)", page.url).groups())
+    assert limits == pytest.approx([first - 0.02 * (last - first), last + 0.02 * (last - first)])
     assert (first, last) == pytest.approx((1000, 1208), abs=8)
     expect(page.locator("#slider")).to_have_attribute("max", str(last - first))
-    assert figure(page, "gauge:grad_norm")["layout"]["xaxis"]["range"] == [first, last]
+    assert figure(page, "gauge:grad_norm")["layout"]["xaxis"]["range"] == limits
     assert drawn_losses(page)[0] == list(range(first - 1, last + 2))
 
     page.locator("#slider").focus()
@@ -147,6 +152,17 @@ def test_the_keyboard_reaches_views_axes_and_themes(page, training, served):
     page.get_by_role("button", name="checkpoint · 101").press("Enter")
     expect(page.get_by_role("button", name="checkpoint · 101")).to_be_focused()
     expect(page.locator("tbody tr").first).to_contain_text("1000.pt")
+
+
+def test_a_new_token_is_asked_for(browser, training, served):
+    server = served(training.path, token="first")
+    with browser.new_context() as context:  # Not `page`, which takes the refusal for an error.
+        page = context.new_page()
+        page.goto(server.url)
+        expect_steps(page, 0, 39)
+        server.stop()
+        served(training.path, port=server.port, token="second")
+        expect(page.locator("#connection")).to_have_text("Token needed")
 
 
 def test_runs_of_a_folder_are_chosen_and_overlaid(page, training, served):
@@ -208,6 +224,7 @@ def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
     )
     expect(page).to_have_title(f"{name} · Cockpit")
     expect(page.locator(".account > p").first).to_have_text(MARKUP)
+    expect(page.locator(".account code")).to_have_text(MARKUP)
     for view in ("Overview", "Details", "Summary", "Events", "Layers"):
         open_view(page, view)
         expect(page.locator("#view")).to_contain_text(MARKUP)

@@ -4,7 +4,7 @@ import { element, fill, setText } from "./dom.js";
 import { colorKey, legendKey } from "./legend.js";
 import { received } from "./numbers.js";
 import { Plot } from "./plot.js";
-import { canPlace, fitted } from "./scales.js";
+import { canPlace, fitted, forward, inverse } from "./scales.js";
 
 const ROW_PIXELS = 19;
 const logChoices = new Map();
@@ -31,7 +31,13 @@ function visibleValues(chart, [first, last]) {
 
 function framed(chart, { window, logSteps, isLog, isFitted }) {
   if (!chart.timed) return chart;
-  const x = { ...chart.x, scale: logSteps ? "symlog" : "linear", limits: window ?? chart.x.limits };
+  const x = { ...chart.x, scale: logSteps ? "symlog" : "linear" };
+  if (window) {
+    // A spike on the window's last step must not be cut in half by the frame.
+    const [first, last] = window.map((step) => forward(x, step));
+    const room = 0.02 * (last - first);
+    x.limits = [inverse(x, first - room), inverse(x, last + room)];
+  }
   const wasLog = chart.y.scale !== "linear";
   if (!hasValueAxis(chart) || ((isLog ?? wasLog) === wasLog && (!window || isFitted)))
     return { ...chart, x };

@@ -47,7 +47,7 @@ function headline(finding, isOpen, actions) {
       { "aria-expanded": String(isOpen), "data-focus": "head", onclick: toggle },
       element("span.badge", {}, finding.severity),
       element("span.finding-title", {}, titleOf(finding.code)),
-      finding.where && element("code.where", {}, finding.where),
+      finding.where && element("code.where", { title: finding.where }, finding.where),
       finding.step !== null && element("span.muted", {}, `step ${whole(finding.step)}`),
       element("span.teaser", {}, !isOpen && finding.message.replaceAll("`", "")),
       element("span.chevron", { "aria-hidden": "true" }, "›"),
@@ -127,7 +127,7 @@ export function findingsNode(deck, state, wish) {
     arrange(item, parts);
     return item;
   });
-  if (!findings.length && !remark)
+  if (!findings.length && !remark && state.head.span)
     items.push(deck.built("all clear", { is_observed: state.head.is_observed }, allClear));
   const note = [remark, more_findings && `And ${counted(more_findings, "more finding")}.`]
     .filter(Boolean)

@@ -25,7 +25,7 @@ export function storedSource(text, { onState, onLink, onError }) {
       view,
       log_steps,
       head,
-      status: { tone: "", text: "" },
+      status: { tone: "info", text: head.span ? "" : "This log holds no steps." },
       sheet: (log_steps && log_sheet) || sheet,
       zoomed: zoom ? { window, panels: zoom.panels } : undefined,
       moment: moment || undefined,

@@ -63,7 +63,10 @@ export function factsNode(facts) {
   );
 }
 
-export function layersNode(layers) {
+export function layersNode({ rows, until }) {
+  const [gradient, weight] = until.map((step) =>
+    step === null ? "" : ` (to step ${whole(step)})`,
+  );
   const verdict = ({ name, first, last, count }) =>
     element(
       `span.verdict.${name === "exploding" ? "error" : "warning"}`,
@@ -76,8 +79,15 @@ export function layersNode(layers) {
   return table({
     title: "Layers",
     numeric: 4,
-    columns: ["Layer", "First ‖g‖", "Latest ‖g‖", "First ‖θ‖", "Latest ‖θ‖", "Gradient"],
-    rows: layers.map(({ layer, norms, marks }) => [
+    columns: [
+      "Layer",
+      "First ‖g‖",
+      `Latest ‖g‖${gradient}`,
+      "First ‖θ‖",
+      `Latest ‖θ‖${weight}`,
+      "Gradient",
+    ],
+    rows: rows.map(({ layer, norms, marks }) => [
       element("code", {}, layer),
       ...norms,
       marks.map(verdict),

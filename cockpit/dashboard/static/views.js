@@ -77,7 +77,7 @@ export function viewNodes(deck, state, wish) {
     hasFacts && deck.built("facts", head.facts, factsNode),
     view === "compare" && comparison(deck, state, wish, theme),
     deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, wish),
-    sheet.layers?.length > 0 && deck.built("layers", sheet.layers, layersNode),
+    sheet.layers?.rows.length > 0 && deck.built("layers", sheet.layers, layersNode),
     sheet.events && events(deck, state, wish),
     (sheet.tables ?? []).map((data) => deck.built(`table ${data.title}`, data, table)),
     sheet.footnotes.length > 0 &&
