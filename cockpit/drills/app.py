@@ -30,7 +30,8 @@ def drill_app(most_clients: int = 64) -> FastAPI:
 
     @app.websocket("/ws")
     async def connect(socket: WebSocket) -> None:
-        with suppress(WebSocketDisconnect):
+        # A server that stops while a run trains cancels this, which is no cause for a traceback.
+        with suppress(WebSocketDisconnect, asyncio.CancelledError):
             await socket.accept()
             if len(clients) >= most_clients:
                 await socket.send_json(error_message("busy", f"{most_clients} clients are playing"))

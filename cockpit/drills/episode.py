@@ -101,5 +101,5 @@ class Episode:
     def _diagnose(self, diagnosis: str) -> tuple[float, str]:
         self.diagnosis = diagnosis
         if diagnosis == self.task.diagnosis:
-            return rewards.RIGHT_DIAGNOSIS, f"{diagnosis} is right."
-        return rewards.WRONG_DIAGNOSIS, f"{diagnosis} is wrong: it was {self.task.diagnosis}."
+            return rewards.RIGHT_DIAGNOSIS, f"Right: it was {diagnosis}."
+        return rewards.WRONG_DIAGNOSIS, f"It was {self.task.diagnosis}, not {diagnosis}."

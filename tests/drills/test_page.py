@@ -96,7 +96,7 @@ def test_an_episode_survives_a_restart_of_the_server(page):
         press(page, "Patch data loader")
         expect(page.locator("#timeline .badge")).to_have_count(2)
     expect(page.locator("#connection")).to_have_text("Reconnecting")
-    press(page, "Restart run")
+    page.get_by_role("button", name="Restart run").dblclick()
     with Server(drill_app(), port=server.port):
-        expect(page.locator("#timeline .badge")).to_have_text(["+0.05", "0.00", "+0.40"])
         expect(page.locator("#connection")).to_have_text("Connected")
+        expect(page.locator("#timeline .badge")).to_have_text(["+0.05", "0.00", "+0.40"])

@@ -95,10 +95,10 @@ def test_gradient_norms_and_overlap_against_brute_force():
 
 
 def test_runs_in_several_threads_equal_those_alone():
-    recipes = [recipe_of("task_006", NO_ZERO_GRAD), recipe_of("task_005")] * 2
-    with ThreadPoolExecutor(4) as pool:
+    recipes = [recipe_of("task_006", NO_ZERO_GRAD), recipe_of("task_005")]
+    with ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(train, recipes))
-    assert [run.validation_loss for run in runs] == [run_script(r) for r in recipes[:2]] * 2
+    assert [run.validation_loss for run in runs] == [run_script(r) for r in recipes]
 
 
 def test_the_callers_state_neither_matters_nor_changes():

@@ -17,12 +17,15 @@ export function drawCurves(now, first) {
   const losses = [...both("training_loss_history", "training", TRAINING), ...both("val_loss_history", "validation", VALIDATION)];
   const accuracies = both("val_accuracy_history", "validation", VALIDATION);
   const epochs = (first ?? now).val_loss_history.length;
-  draw("loss", losses, epochs, lossAxis(losses, now), lostEpochs(now.training_loss_history));
+  const axis = lossAxis(losses, now);
+  draw("loss", losses, epochs, axis, lostEpochs(now.training_loss_history));
   draw("accuracy", accuracies, epochs, { range: [0, 1.04], tickformat: ".0%", dtick: 0.25 });
 
-  const past = first && key("first run", themed("muted"), "dotted");
-  fill(byId("loss-legend"), key("training", markColor(TRAINING)), key("validation", markColor(VALIDATION)), past);
-  fill(byId("accuracy-legend"), past?.cloneNode(true));
+  const isOffScale = first?.val_loss_history.every((loss) => loss === null || loss > axis.range?.[1]);
+  const past = (name) => first && key(name, themed("muted"), "dotted");
+  const pastLoss = past(isOffScale ? "first run, off scale" : "first run");
+  fill(byId("loss-legend"), key("training", markColor(TRAINING)), key("validation", markColor(VALIDATION)), pastLoss);
+  fill(byId("accuracy-legend"), past("first run"));
 }
 
 function key(name, color, style = "solid") {

@@ -22,6 +22,8 @@ export class Link {
 
   /** Requests are answered in order, so none is lost while a run trains. */
   send(request) {
+    const isDoubleClick = JSON.stringify(this.#queue.at(-1)?.request) === JSON.stringify(request);
+    if (isDoubleClick) return;
     this.#queue.push({ request });
     if (this.#queue.length === 1) this.#sendNext();
   }
