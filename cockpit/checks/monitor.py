@@ -83,7 +83,7 @@ class Monitor:
         self._observer.optimizer = optimizer
         self._block = Block(self._observer, self._meter, self._after_block)
         self._is_urgent = self._closed = False
-        self._next_review = 0
+        self._next_review, self._traced_at = 0, -1
         self._keys_seen: set[str] = set()
 
     @classmethod
@@ -168,9 +168,15 @@ class Monitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._observer.load_state_dict(state)
-        self._next_review = 0
+        self._next_review, self._traced_at = 0, -1
 
     def _write(self, step: int, observations: dict[str, Any]) -> None:
+        earlier = self.log.observations.get(step, {}).get("losses")
+        if "losses" in observations and self._traced_at == step and earlier:
+            # A step that was flushed half-way must not lose the steps before it.
+            observations["losses"] = {k: earlier[k] + v for k, v in observations["losses"].items()}
+        if "losses" in observations:
+            self._traced_at = step
         self._add({"step": step, "observations": observations})
         self._block.has_news = True
         self._is_urgent |= not _URGENT.isdisjoint(observations)

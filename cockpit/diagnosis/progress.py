@@ -46,7 +46,7 @@ class Progress(NamedTuple):
 def progress(run: Run) -> Progress:
     steps, values = run.losses
     if not len(steps):
-        return Progress(0, *[math.nan] * 4, 0.0)
+        return Progress(0, math.nan, math.nan, math.nan, math.nan, 0)
     span = steps[-1] - steps[0] + 1
     third, fourth = (
         run.losses.between(*(steps[0] + span * q for q in (a, a + 0.25))) for a in (0.5, 0.75)

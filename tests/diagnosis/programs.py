@@ -287,6 +287,16 @@ FAULTY = [
     ("not_in_optimizer", "new head", "2", dict(prepare=replace_head)),
     ("not_in_optimizer", "plain list", "2.layers[0]", dict(model=lambda: mlp(Listed()))),
     ("not_in_optimizer", "of a copy", "0", dict(optimizer=lambda _: SGD(mlp().parameters(), 0.1))),
+    ("detached_graph", "rounding", "0", dict(model=lambda: mlp(Apply(torch.round)))),
+    (
+        "zero_grad_missing",
+        "from step 42",
+        None,
+        dict(
+            body=lambda run, loss: (never_clearing if run.step > 41 else ordinary)(run, loss),
+            steps=58,
+        ),
+    ),
     ("detached_graph", "inside", "0", dict(model=lambda: mlp(Apply(lambda x: x.data)))),
     (
         "detached_graph",
@@ -385,6 +395,12 @@ FAULTY = [
 
 HEALTHY = {
     "plain": dict(evaluate=validating()),
+    "ids as floats": dict(
+        model=lambda: nn.Sequential(
+            Apply(torch.Tensor.long), nn.Embedding(200, 1), nn.Flatten(), mlp()
+        ),
+        data=inputs(lambda x: (x * 30 + 50).round()),
+    ),
     "log_softmax": dict(model=lambda: mlp().append(nn.LogSoftmax(1))),
     "one zero factor": dict(model=lambda: mlp(Factors(0.1))),
     "zero last layer": dict(model=lambda: filled(mlp(), {"2.weight": 0, "2.bias": 0})),

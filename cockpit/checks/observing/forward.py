@@ -51,7 +51,7 @@ class _Entering(Hook):
         super().__init__(module, method)
         self._watcher = weakref.ref(method.__self__)
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:  # type: ignore[override]
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if is_dynamo_compiling() or (watcher := self._watcher()) is None:
             return
         like = watcher.usual
@@ -69,7 +69,7 @@ class _Entering(Hook):
 
 
 class _Leaving(_Entering):
-    def __call__(self, module: nn.Module, args: Any, result: Any) -> None:  # type: ignore[override]
+    def __call__(self, module: nn.Module, args: Any, result: Any) -> None:
         if not is_dynamo_compiling() and (watcher := self._watcher()) and watcher.open is module:
             Hook.__call__(self, module, args, result)
 
@@ -241,6 +241,7 @@ class ForwardWatcher:
             if module is self.model:
                 self.usual = Pass(module, (), {}, call.random, call.autocast)
             for position, tensor in enumerate(tensors_in(result)):
-                if tensor.grad_fn is not None:
-                    label = tensor.grad_fn.metadata.setdefault(self._key, {})
+                node: Node = tensor.grad_fn
+                if node is not None:
+                    label = node.metadata.setdefault(self._key, {})
                     label.setdefault(tensor.output_nr, Result(call, position, tensor.detach()))

@@ -97,7 +97,12 @@ class Incidents:
         if "modified by an inplace operation" in text and "inplace" not in self._errors:
             self._errors.add("inplace")
             shape, operation = overwritten_shape(text), re.search(r"output \d+ of (\w+)", text)
-            record = {"module": None, "saved_by": None, "problem": None, "shape": shape}
+            record: dict[str, Any] = {
+                "module": None,
+                "saved_by": None,
+                "problem": None,
+                "shape": shape,
+            }
             record["operation"] = operation and operation[1]
             for call in passes if self._may_rerun else ():
                 rerun = Rerun(self._model, call)

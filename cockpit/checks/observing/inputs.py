@@ -20,6 +20,13 @@ def batch_tensors(args: Any, kwargs: Any) -> list[Tensor]:
     return [tensor for tensor in tensors if len(tensor) == len(tensors[0])]
 
 
+def _holds_ids(batch: Tensor, graph: StepGraph) -> bool:
+    """A table of floats may have columns that the model looks up in an embedding."""
+    if batch.ndim > 2 or not any(node.name().startswith("Embedding") for node in graph.data):
+        return False
+    return bool((batch == batch.round()).all(0).any())
+
+
 def observe_inputs(
     call: Pass | None, graph: StepGraph, names: dict[Any, str], has_frozen: bool
 ) -> dict[str, Any]:
@@ -28,6 +35,7 @@ def observe_inputs(
     if call is not None:
         named = [v for k, v in call.kwargs.items() if not any(w in k for w in _NOT_FEATURES)]
         batch = next((t for t in tensors_in((call.args, named)) if is_plain(t) and t.ndim), None)
+    is_numeric = batch is not None and batch.is_floating_point() and not _holds_ids(batch, graph)
     layers: dict[str, Any] = {}
     for node, weights in graph.weights.items():
         is_first = weights and not graph.data[node]
@@ -45,7 +53,7 @@ def observe_inputs(
             layers[name] = moments(values)
     return {
         "rows": None if batch is None else len(batch),
-        "batch": moments(batch) if batch is not None and batch.is_floating_point() else None,
+        "batch": moments(batch) if batch is not None and is_numeric else None,
         "first_layers": layers,
         "frozen_layers": has_frozen,
     }

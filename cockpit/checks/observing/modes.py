@@ -66,7 +66,8 @@ class Modes:
 
     def note_training_pass(self, call: Pass) -> None:
         layers = self.read(call.module, training=False)
-        if layers or not call.module.training:
+        trainable = {p for p in self._model.parameters() if p.requires_grad} if layers else set()
+        if not call.module.training or (layers and self.not_frozen(layers, trainable)):
             call.in_eval = layers
             self.prepare(call, layers, training=False)
 

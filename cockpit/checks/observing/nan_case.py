@@ -52,7 +52,8 @@ class NanCase:
     def capture(cls, step: int, model: nn.Module, call: Pass, target: Tensor | None) -> "NanCase":
         """Copy a pass and the model's present state."""
         modules = dict(model.named_modules())
-        generators = {"cpu": call.random.cpu, **call.random.accelerators}
+        generators: dict[Any, Tensor] = {"cpu": call.random.cpu}
+        generators |= call.random.accelerators
         return cls(
             step,
             next(name for name, module in modules.items() if module is call.module),

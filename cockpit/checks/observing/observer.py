@@ -54,6 +54,7 @@ class Observer:
         self._follower = Follower(guard)
         self.incidents = Incidents(self._watcher.model, not sharded, log_path)
         self._next_look = self._passes = 0
+        self._second_looks = 4
         self._is_open = self._looking = False
         self._found: Observations = {}
         self._sentinel: nn.Parameter | None = None
@@ -80,6 +81,8 @@ class Observer:
             self._looking = False
             self._next_look = self.steps - 1 + steps_to_next_look(self.steps - 1)
             self._guard("gradients", self._end_look)
+            if "in_eval" in self._found or "cut_off" in self._found:
+                self._look_again()
             self.flush()
         self._watcher.armed = self.steps >= self._next_look
 
@@ -90,6 +93,8 @@ class Observer:
             ended = self._guard("update", lambda: self._follower.next_pass(is_first, begins_look))
             if ended is not None:
                 self._write(*ended)
+                if ended[1]["update"]["survived"] or ended[1]["update"]["discarded"]:
+                    self._look_again()
         graph = self._guard("graph", lambda: self._begin_look(roots)) if begins_look else None
         if is_first:
             self.rows.batches += 1
@@ -183,6 +188,11 @@ class Observer:
     def _write(self, step: int, found: Observations) -> None:
         if found := {key: value for key, value in found.items() if value is not None}:
             self._write_record(max(step, 0), found)
+
+    def _look_again(self) -> None:
+        """The rules want to see a fault more than once, and the next look may be far off."""
+        if self._second_looks and self._next_look > self.steps + 1:
+            self._second_looks, self._next_look = self._second_looks - 1, 0
 
     def _graph(self, roots: Sequence[Tensor]) -> StepGraph:
         return StepGraph(roots, self._watcher.take_results)

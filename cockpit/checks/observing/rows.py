@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cockpit.checks.observing.inputs import batch_tensors
-from cockpit.checks.observing.moments import first_rows
 
 Hashes = NDArray[np.uint64]
 
 _MOST_TRAINING_ROWS, _MOST_HELD_OUT_ROWS = 2**17, 2**14
 _HELD_BYTES, _HELD_BATCHES = 2**22, 64
-_MOST_COLUMNS = 1024
+_MOST_COLUMNS, _ROWS_FOR_BITS = 1024, 128
 
 
 @lru_cache(maxsize=16)
@@ -46,19 +45,34 @@ def version_of(value: Any) -> int | None:
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
-def _bits(tensor: Tensor) -> float:
-    """The columns' entropies, summed: how much it takes for two rows to agree by chance."""
-    table = first_rows(_table(tensor), 2**15).float().cpu().numpy()
-    counts = (np.unique(column, return_counts=True)[1] / len(table) for column in table.T[:256])
-    return float(sum(-(shares * np.log2(shares)).sum() for shares in counts))
-
-
 class _HeldOut:
-    def __init__(self, step: int, first: Tensor) -> None:
+    def __init__(self, step: int) -> None:
         self.step, self.rows = step, 0
-        self.bits = _bits(first) if first.is_floating_point() else None
         # By content, so that a second pass over the same loader adds nothing.
         self.batches: dict[bytes, Hashes] = {}
+        self.has_floats = False
+        self._first_rows: list[NDArray[np.float32]] = []
+        self._bits: float | None = None
+
+    def add(self, tensors: list[Tensor]) -> None:
+        if self.rows < _ROWS_FOR_BITS:
+            self.has_floats, self._bits = tensors[0].is_floating_point(), None
+            table = _table(tensors[0][:_ROWS_FOR_BITS])
+            self._first_rows.append(
+                table[:, :: 1 + table.shape[1] // 256].float().cpu().numpy().copy()
+            )
+        hashes = hash_rows(tensors)
+        self.batches[hashes.tobytes()] = hashes
+        self.rows += len(hashes)
+
+    def bits(self) -> float:
+        """The columns' entropies, summed: how much it takes for two rows to agree by chance."""
+        if self._bits is None:
+            width = min(part.shape[1] for part in self._first_rows)
+            table = np.concatenate([part[:, :width] for part in self._first_rows])
+            shares = (np.unique(column, return_counts=True)[1] / len(table) for column in table.T)
+            self._bits = float(sum(-(share * np.log2(share)).sum() for share in shares))
+        return self._bits
 
 
 class Rows:
@@ -83,12 +97,10 @@ class Rows:
     def held_out(self, step: int, phase: str, tensors: list[Tensor]) -> None:
         """Only the first evaluation of each phase is read."""
         if phase not in self._phases:
-            self._phases[phase] = _HeldOut(step, tensors[0])
+            self._phases[phase] = _HeldOut(step)
         known = self._phases[phase]
         if known.step == step and known.rows < _MOST_HELD_OUT_ROWS:
-            hashes = hash_rows(tensors)
-            known.batches[hashes.tobytes()] = hashes
-            known.rows += len(hashes)
+            known.add(tensors)
             self.changed, self.evaluated_at = True, step
 
     def hash_held(self) -> None:
@@ -132,7 +144,8 @@ class Rows:
                 "shared": int((trained[places] == rows).sum()),
                 "training_rows": len(trained),
                 "coverage": round(min(float(coverage), 1.0), 2),
-                "bits": known.bits,
+                # Tokens depend on each other far more than their columns' entropies say.
+                "bits": known.bits() if known.has_floats or repeats.max() == 1 else None,
                 # As on a graph, where masks in the loss make the split.
                 "one_batch": len(self._first_batches) == 1
                 and self._first_batches == set(known.batches),

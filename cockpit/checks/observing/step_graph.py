@@ -21,6 +21,7 @@ from cockpit.checks.observing.forward import Pass, Result
 REARRANGEMENTS = RESHAPES | {
     f"{name}Backward0" for name in ("T", "Transpose", "Permute", "Slice", "Select", "Expand")
 }
+_STEP_FUNCTIONS = tuple(f"{name}Backward" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign"))
 _PRODUCTS = ("AddmmBackward", "MmBackward", "BmmBackward", "MvBackward", "LinearBackward")
 
 
@@ -51,7 +52,7 @@ class StepGraph:
         self, roots: Sequence[Tensor], take_results: Callable[[list[Node]], dict[Edge, Result]]
     ) -> None:
         tops = [Edge(root.grad_fn, root.output_nr) for root in roots if root.grad_fn is not None]
-        self.nodes = walk(tops)
+        self._tops, self.nodes = tops, walk(tops)
         self.results = take_results(self.nodes)
         self.weights: dict[Node, list[nn.Parameter]] = {}
         self.data: dict[Node, list[Edge]] = {}
@@ -85,6 +86,12 @@ class StepGraph:
             for weight in weights:
                 depths[weight] = max(depths.get(weight, 0), self.depth[node])
         return depths
+
+    def reached(self) -> set[nn.Parameter]:
+        """The parameters to which a gradient can flow. None passes a step function."""
+        steps = {node for node in self.nodes if node.name().startswith(_STEP_FUNCTIONS)}
+        nodes = walk(self._tops, lambda edge: edge.node in steps) if steps else self.nodes
+        return {node.variable for node in nodes if node.name() == LEAF}
 
     def passes(self) -> list[Pass]:
         """Those that the loss depends on."""

@@ -63,7 +63,7 @@ class Tensors:
         if strangers := [p for p in depths if p not in registered]:
             self.names |= _names_of_strangers(model, strangers, graph)
         self.parameters = list(self.names)
-        self.reached = set(depths)
+        self.reached = graph.reached()
         groups = () if optimizer is None else optimizer.param_groups
         self.optimized = {p for group in groups for p in group["params"]}
         self.knows_optimizer = optimizer is not None

@@ -46,6 +46,11 @@ def _is_ruined(run: Run, state: Progress, growth: float, second: float, ratio: f
     targets makes one high loss, so that counts only with a huge update.
     """
     huge = ratio >= _HUGE_UPDATE
+    # The batches of a regression differ by that much anyway.
+    late = run.losses.values[len(run.losses.values) // 2 :]
+    scatter = median(abs(late / state.late - 1)) if run.seen("targets") else 0
+    if state.late < 1.5 * state.first and growth < min(1 + 8 * scatter, 10):
+        return False
     if second >= 3 and (state.late > 3 * state.first or not ratio < 0.02) and state.is_stalled(0.6):
         return True
     if huge and any(growth >= jump and state.is_stalled(left) for jump, left in _FORGIVEN):
