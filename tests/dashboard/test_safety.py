@@ -8,7 +8,7 @@ import httpx
 import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from cockpit.dashboard import serve
 from cockpit.dashboard.access import Access
@@ -114,6 +114,15 @@ def test_bad_messages_get_an_error_and_the_connection_carries_on(training, serve
             answer = client.receive()
             assert (answer["type"], answer["data"]["code"]) == ("error", code)
         assert client.watch().until_step(39)
+
+
+def test_a_huge_message_closes_only_its_own_connection(training, served):
+    server = served(training.path)
+    with client_of(server) as sender, client_of(server) as other:
+        with pytest.raises(ConnectionClosed):
+            sender.socket.send(" " * (16 * 2**20 + 1))
+            sender.receive()
+        assert other.watch().until_step(39)
 
 
 def test_a_client_that_takes_nothing_holds_up_nobody_and_builds_no_queue(training):
