@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from cockpit.integrations.curves import numbers
+from cockpit.integrations.lightning_module import SilentReplays
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.session import Session
 
@@ -61,7 +62,9 @@ class TrainerHistory:
             at = self._step() if self.batch_step is None else self.batch_step
             if not per_batch:
                 session.current.events.flush()
-            session.record_metrics(at, numbers(metrics), phase=phase, per_batch=per_batch)
+            # Diagnosis may now run a suspect evaluation again.
+            with SilentReplays(self._trainer.lightning_module):
+                session.record_metrics(at, numbers(metrics), phase=phase, per_batch=per_batch)
             if (shown := numbers(self._trainer.progress_bar_metrics)) != self._shown:
                 self._shown = shown
                 session.record_metrics(at, shown, source="progress_bar", per_batch=per_batch)

@@ -102,7 +102,7 @@ class Stage:
             self._session.close(self.step())
 
     def end(self) -> None:
-        with self._patches:
+        with self._patches, self._silent_replays:
             self._session.close()
 
     def fail(self, exception: BaseException) -> None:
