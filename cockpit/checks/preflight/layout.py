@@ -137,7 +137,7 @@ def _parts(batch: Any) -> dict[Any, Any]:
 
 
 def _named(parts: Mapping[Key, Any], role: str) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, value in parts.items():
         name = key if isinstance(key, str) else role if len(parts) == 1 else f"{role} {key}"
         if isinstance(value, Mapping):

@@ -54,10 +54,8 @@ def optimizer_for(twin: Twin, optimizer: Optimizer, rate: float | None) -> Optim
         if not any(rates):  # A warm-up starts at zero.
             rates = [float(group.get("initial_lr", 0)) or 1.0 for group in own.param_groups]
         for group, share in zip(own.param_groups, rates, strict=True):
-            value = rate * (share / max(rates))
-            if isinstance(group["lr"], Tensor):
-                value = group["lr"].new_tensor(value)
-            group["lr"] = value
+            value, held = rate * (share / max(rates)), group["lr"]
+            group["lr"] = held.new_tensor(value) if isinstance(held, Tensor) else value
     return own
 
 

@@ -91,7 +91,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.cell_contents
     if has_plain_state(value):
         yield from list(vars(value).values())
-        yield from _methods(type(value))
+        kind: Any = type(value)
+        yield from _methods(kind)
 
 
 def _is_filled(cell: CellType) -> bool:

@@ -48,7 +48,8 @@ def as_html(report: "Report") -> str:
     if report.range_test.rates:
         picture = base64.b64encode(report.plot().encode("png", dpi=150)).decode()
         parts.append(
-            '<img alt="Loss against learning rate" width="640" style="max-width:100%;margin-top:1em" '
+            '<img alt="Loss against learning rate" width="640" '
+            'style="max-width:100%;margin-top:1em" '
             f'src="data:image/png;base64,{picture}">'
         )
     # These classes keep a notebook from reading dollar signs in a name as a formula.

@@ -113,7 +113,7 @@ def _findings(
     excuse: Callable[[Callable[[Tensor], Tensor]], str],
 ) -> list[Finding]:
     values = values[:: max(values.numel() // _MOST_VALUES, 1)].double()
-    (whole,) = _measured(values.reshape(-1, 1), [key]) or [None]
+    whole = next(iter(_measured(values.reshape(-1, 1), [key])), None)
     if whole is None:
         return []
     is_table = names is not None or (values.ndim <= 2 and values.shape[1:].numel() <= WIDEST_TABLE)
@@ -139,7 +139,8 @@ def _findings(
     places = [index for index, label in enumerate(labels) if label in far_names]
     reason = excuse(partial(_shuffled, axis, places)) if far else ""
     severity = "info" if reason else "warning"
-    if is_table:
+    is_one_fault = names is None and len(far) > max(_MOST_CHANNELS, 0.8 * len(columns))
+    if is_table and not is_one_fault:
         far.sort(key=lambda column: -abs(math.log(math.hypot(column.mean, column.std))))
         found = [_finding(code, severity, column, "far", reason) for column in far]
         return found + [_finding(code, "info", column, "near") for column in off]
