@@ -18,6 +18,11 @@ _SEED = re.compile(r"[-_. ]*(?<![a-z])(?:random_)?seed[-_=]*(\d{1,18})", re.IGNO
 def run_of_log(path: Path) -> Run:
     """The final values of a log. `name_by_path` gives it a name among others."""
     readings = Readings(read_log(path))
+    return Run(path, log_stem(path), *outcome(readings), log_file=path, log=readings.log)
+
+
+def outcome(readings: Readings) -> tuple[dict[str, float], bool]:
+    """The last losses and accuracies, and whether the run has diverged."""
     found = {key: readings.series(key) for key in ("mini_batch_loss", *LOSSES, *ACCURACIES)}
     final = {
         key: float(series.values[-1])
@@ -25,7 +30,7 @@ def run_of_log(path: Path) -> Run:
         if series and (key not in ACCURACIES or series.values.any())
     }
     diverged = not np.isfinite([v for key, v in final.items() if key not in ACCURACIES]).all()
-    return Run(path, log_stem(path), final, diverged, log_file=path, log=readings.log)
+    return final, diverged
 
 
 def name_by_path(runs: Sequence[Run]) -> list[Run]:

@@ -10,7 +10,7 @@ from cockpit.dashboard.catalogue import Catalogue, is_log_there
 from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.follower import Follower
 from cockpit.dashboard.wire import Json
-from cockpit.log.reader import _collector_paused
+from cockpit.log.reader import collector_paused
 
 POLL_SECONDS = 0.25
 
@@ -125,7 +125,7 @@ class Board:
             raise ValueError(f"{self.catalogue.path}: {text.partition(': ')[2]}")
         return f"{self.catalogue.path}: no log yet; waiting for one" if tone == "info" else ""
 
-    @_collector_paused()
+    @collector_paused()
     def prepare_overviews(self) -> None:
         """Get the first view of each log that has been read ready for a page to come."""
         for run in list(self._runs.values()):

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from cockpit.comparison import Comparison, Run, Setting
-from cockpit.comparison.run import ACCURACIES, LOSSES
+from cockpit.comparison.plain_logs import outcome
 from cockpit.comparison.selection import Selection
 from cockpit.dashboard.captions import caption_of_overlay
 from cockpit.dashboard.excerpt import excerpt
@@ -41,14 +39,7 @@ def _run(name: str, run: Readings, window: Window | None) -> Run:
     shown = excerpt(run, window) if window else run.log
     # In a window, a run that diverges only later has not yet.
     run = run.until(int(window[1])) if window else run
-    found = {key: run.series(key) for key in ("mini_batch_loss", *LOSSES, *ACCURACIES)}
-    final = {
-        key: float(series.values[-1])
-        for key, series in found.items()
-        if series and (key not in ACCURACIES or series.values.any())
-    }
-    diverged = not np.isfinite([v for key, v in final.items() if key not in ACCURACIES]).all()
-    return Run(Path(name), name, final, diverged, log_file=Path(name), log=shown)
+    return Run(Path(name), name, *outcome(run), log_file=Path(name), log=shown)
 
 
 def _panels(screen: Screen) -> Json:

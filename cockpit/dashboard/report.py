@@ -20,7 +20,7 @@ from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import run_name
 from cockpit.log import Log, read_log
 from cockpit.log.paths import expand_home
-from cockpit.log.reader import _collector_paused
+from cockpit.log.reader import collector_paused
 
 _STATIC = Path(__file__).parent / "static"
 _IMPORT = re.compile(r'^import \{([^}]*)\} from "\./([\w.-]+)";$', re.MULTILINE)
@@ -60,7 +60,7 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
     return file
 
 
-@_collector_paused()
+@collector_paused()
 def _data(name: str, edition: Edition) -> Json:
     """The answers that a server would give, to as many questions as are worth their room."""
     steps = edition.readings().steps

@@ -11,7 +11,7 @@ from cockpit.dashboard.patches import difference
 from cockpit.dashboard.wire import Json, dumps
 from cockpit.dashboard.wishes import Wish
 from cockpit.instruments import Readings
-from cockpit.log.reader import _collector_paused
+from cockpit.log.reader import collector_paused
 
 _READING = {"tone": "info", "text": "Reading the log…"}
 _UNKNOWN = {"tone": "warning", "text": "There is no such run in this folder."}
@@ -36,7 +36,7 @@ class Watcher:
     def update(self, wish: Wish) -> str | None:
         """The message that brings the page up to date, or None if it is."""
         # Each search for cycles goes through every number of the log, and there are none.
-        with _collector_paused():
+        with collector_paused():
             state = self._state(wish)
         patch, self._sent = difference(self._sent, state), state
         return dumps({"type": "patch", "data": patch}) if patch else None

@@ -1,5 +1,7 @@
 """Instruments on what the gradient's noise says about batch size, stopping and single samples."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cockpit.instruments.axis import LARGEST, Axis
@@ -11,7 +13,6 @@ from cockpit.instruments.readings import Readings, as_numbers
 
 MEAN_GSNR = SeriesInstrument("mean_gsnr", "Mean GSNR", label="signal / noise", color=GREEN)
 CABS = SeriesInstrument("cabs", "CABS", label="suggested batch size", color=GREEN)
-NOISE_SCALE = SeriesInstrument("noise_scale", "Noise scale", label="samples", color=GREEN)
 EARLY_STOPPING = SeriesInstrument(
     "early_stopping",
     "Early stopping",
@@ -21,6 +22,25 @@ EARLY_STOPPING = SeriesInstrument(
 )
 
 _MOST_SAMPLES = 8
+
+
+class NoiseScaleGauge(SeriesInstrument):
+    """A negative estimate means no signal, so it stands for a scale beyond any, not a small one."""
+
+    def __init__(self) -> None:
+        super().__init__("noise_scale", "Noise scale", label="samples", color=GREEN)
+
+    def prepare(self, run: Readings) -> Chart:
+        series = run.series(self.keys[0])
+        if not series:
+            raise self.unreadable()
+        no_signal = series.values < 0
+        shown = replace(series, values=np.where(no_signal, np.inf, series.values))
+        readout = "too large to tell" if no_signal[-1] else series.readout
+        return Chart(shown.marks(self.color), run.step_axis, self.axis, readout=readout)
+
+
+NOISE_SCALE = NoiseScaleGauge()
 
 
 class TopSamplesGauge(Instrument):

@@ -40,7 +40,7 @@ def read_log(path: str | os.PathLike[str]) -> Log:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     # Records hold no cycles, and searching them again and again costs more than parsing them.
     was_enabled = gc.isenabled()
     gc.disable()
@@ -51,7 +51,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def read_records(logpath: str | os.PathLike[str]) -> Reading:
     """As `read_log`, but with every record as it stands, those of unknown kinds too."""
     path = Path(logpath)

@@ -40,6 +40,14 @@ def test_a_full_run_fills_every_instrument():
     assert pickle.loads(pickle.dumps(primary)).panels[0].readout == primary.panels[0].readout
 
 
+def test_a_noise_scale_without_signal_does_not_pull_the_trend_down():
+    gauge = panel(
+        series_log("noise_scale", [500.0, 500.0, -900.0] * 20), "Noise scale", "secondary"
+    )
+    assert marks(gauge, Line)[0].y == pytest.approx(500)
+    assert gauge.readout == "too large to tell"
+
+
 def test_totals_hold_while_lists_change_their_length():
     lists = {0: [3.0, 4.0], 1: [1.0, 2.0, 2.0], 2: [3e200, 4e200]}
     log = log_of({step: {"grad_norm": v, "trace": v} for step, v in lists.items()})
