@@ -140,6 +140,21 @@ def test_the_language_model_fills_the_panel(run):
     assert empty_instruments(log) == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "phases"),
+    [
+        ("11_lightning.py", "--epochs 1", {"sanity", "training", "validation", "test"}),
+        ("12_transformers.py", "--steps 2", {"training", "validation"}),
+        ("13_sinks.py", "--steps 20", set()),
+    ],
+)
+def test_the_ecosystem_examples_track_and_keep_a_history(run, name, options, phases):
+    log, _ = run(name, options)
+    assert "norm_test" in log.steps[0]
+    assert log.batches_seen().keys() == phases
+
+
 def test_the_language_model_reads_a_text_from_windows(run, tmp_path):
     pytest.importorskip("transformers")
     text = "\r\n\r\n".join(f"Größe {n}:\r\nit is{' very' * n} large." for n in range(10))

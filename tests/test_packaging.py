@@ -11,8 +11,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
-# Imported only by code that says what to install, and only inside a notebook.
-OPTIONAL_IMPORTS = {"pandas", "distributed", "IPython"}
+# Imported only by code that says which extra to install, or only inside a notebook.
+OPTIONAL_IMPORTS = {"pandas", "distributed", "IPython", "mlflow", "transformers", "wandb"}
+OPTIONAL_IMPORTS |= {"fastapi", "starlette", "uvicorn"}
 
 
 def requirements(text):
