@@ -65,7 +65,7 @@ class Announcer:
         self._since = {_identity(f): self._since.get(_identity(f), step) for f in findings}
         settled = [finding for finding in findings if final or self._is_settled(finding, step)]
         self.record(step, findings, settled, refresh=final)
-        return [finding for finding in settled if _identity(finding) not in self._announced]
+        return [finding for finding in settled if not self._was_announced(finding)]
 
     def record(
         self, step: int, findings: list[Finding], settled: list[Finding], refresh: bool
@@ -104,6 +104,12 @@ class Announcer:
             raise FindingError(finding)
         elif self._on_finding == "breakpoint" and finding.severity != "info":
             breakpoint()  # `finding` says why. Go `up` to reach the training loop.
+
+    def _was_announced(self, finding: Finding) -> bool:
+        """A built-in rule finds one fault, even if its place shifts."""
+        if _identity(finding) in self._own:
+            return _identity(finding) in self._announced
+        return any(code == finding.code for code, _ in self._announced)
 
     def _is_settled(self, finding: Finding, step: int) -> bool:
         if finding.severity == "error" or _identity(finding) in self._own:

@@ -73,6 +73,7 @@ class Monitor:
     ) -> None:
         rules = check_options(rules, on_finding)
         self.log, self._add, self._meter = log, add, meter or Meter()
+        self._has_own_rules = bool(rules)
         self._reviews = announce or log.path is not None
         self._announcer = Announcer(log, add, rules, on_finding, strict, announce)
         guard, losses = (
@@ -130,7 +131,8 @@ class Monitor:
         scored = any(map(HELD_OUT_METRIC.fullmatch, self.log.metrics.get(step, ())))
         if scored:
             self._observer.end_evaluation(step, scored=True)
-        self._block.has_news |= scored or "replicas" in self.log.observations.get(step, ())
+        compared = "replicas" in self.log.observations.get(step, ())
+        self._block.has_news |= scored or compared or self._has_own_rules
         if self._block.has_news and not self._block.depth:
             self._review()
 

@@ -98,6 +98,7 @@ def _with_symptoms(cause: Finding, symptoms: list[Finding]) -> Finding:
     listed = _folded_into(cause)
     for symptom in symptoms:
         evidence = {key: value for key, value in symptom.evidence.items() if key != "symptoms"}
-        listed += [replace(symptom, evidence=evidence).as_dict(), *_folded_into(symptom)]
+        found = [replace(symptom, evidence=evidence).as_dict(), *_folded_into(symptom)]
+        listed += [item for item in found if item not in listed]
     severity = min((f.severity for f in (cause, *symptoms)), key=SEVERITIES.index)
     return replace(cause, severity=severity, evidence={**cause.evidence, "symptoms": listed})

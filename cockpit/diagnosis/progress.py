@@ -61,6 +61,15 @@ def progress(run: Run) -> Progress:
     return Progress(float(span), float(values[0]), start, late, _to_baseline(run, fourth), fall)
 
 
+def has_one_target(run: Run) -> bool:
+    """As a generator has, whose loss says more of its opponent than of itself."""
+    labels = [seen for _, seen in run.seen("labels")[-24:]]
+    targets = [seen for _, seen in run.seen("targets")[-24:]]
+    if labels:
+        return len({label for seen in labels for label in seen["commonest"]}) == 1
+    return len({seen[end] for seen in targets for end in ("min", "max")}) == 1
+
+
 def _to_baseline(run: Run, late: Floats) -> float:
     """On the last three looks, and on more where the batches are small."""
     loss = baseline = rows = 0.0
@@ -72,7 +81,7 @@ def _to_baseline(run: Run, late: Floats) -> float:
         baseline += fit["baseline"] * float(fit["rows"])
         rows += fit["rows"]
         steps.append(step)
-    if not (baseline > 0 and loss >= 0):
+    if not (baseline > 0 and loss >= 0) or has_one_target(run):
         return math.nan
     # Those looks lie some way back, so the losses of all steps say what has happened since.
     reach = max(4, (run.losses.steps[-1] - run.losses.steps[0]) / 20)

@@ -401,6 +401,12 @@ HEALTHY = {
         ),
         data=inputs(lambda x: (x * 30 + 50).round()),
     ),
+    "one target, as for a generator": dict(
+        lossfunc=lambda o, y: F.binary_cross_entropy_with_logits(
+            o[:, 0].tanh(), torch.ones(len(y))
+        ),
+        steps=130,
+    ),
     "log_softmax": dict(model=lambda: mlp().append(nn.LogSoftmax(1))),
     "one zero factor": dict(model=lambda: mlp(Factors(0.1))),
     "zero last layer": dict(model=lambda: filled(mlp(), {"2.weight": 0, "2.bias": 0})),

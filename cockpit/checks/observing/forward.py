@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from cockpit.capture.compiled import wrappers_of
 from cockpit.capture.graph import Edge, Node, in_backward_pass
-from cockpit.capture.hooks import Hook, Unseen
+from cockpit.capture.hooks import Unseen
 from cockpit.capture.module_state import ModuleState
 from cockpit.capture.randomness import RandomState
 from cockpit.capture.trees import tensors_in
+from cockpit.checks.observing.forward_hooks import Entering, Leaving
 from cockpit.checks.observing.subject import entrance, unwrapped
 
 _CALLS_KEPT, _PARTS_KEPT = 2, 32
@@ -42,36 +42,6 @@ class Result(NamedTuple):
     call: Pass
     position: int
     value: Tensor
-
-
-class _Entering(Hook):
-    """An ordinary step runs on cold caches, where each Python call costs microseconds."""
-
-    def __init__(self, module: nn.Module, method: Any) -> None:
-        super().__init__(module, method)
-        self._watcher = weakref.ref(method.__self__)
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling() or (watcher := self._watcher()) is None:
-            return
-        like = watcher.usual
-        if (
-            like is not None
-            and not (watcher.armed or watcher.evaluating)
-            and like.module is module
-            and module.training is watcher.was_training
-            and torch.is_grad_enabled()
-        ):
-            random = RandomState(watcher.devices, torch_only=True) if watcher.draws else like.random
-            watcher.latest = args, kwargs, random
-        else:
-            super().__call__(module, args, kwargs)
-
-
-class _Leaving(_Entering):
-    def __call__(self, module: nn.Module, args: Any, result: Any) -> None:
-        if not is_dynamo_compiling() and (watcher := self._watcher()) and watcher.open is module:
-            Hook.__call__(self, module, args, result)
 
 
 def _remove(handles: list[Unseen]) -> None:
@@ -186,7 +156,7 @@ class ForwardWatcher:
             self._part_handles += self._watch(part, self._before_part)
 
     def _watch(self, module: nn.Module, method: Callable[..., None]) -> list[Unseen]:
-        before, after = _Entering(module, method), _Leaving(module, self._after)
+        before, after = Entering(module, method), Leaving(module, self._after)
         return [
             Unseen(module.register_forward_pre_hook(before, with_kwargs=True)),
             Unseen(module.register_forward_hook(after, prepend=True, always_call=True)),

@@ -9,6 +9,7 @@ from cockpit.diagnosis.progress import (
     PLATEAU,
     Progress,
     alignment,
+    has_one_target,
     is_creeping,
     is_warming_up,
     progress,
@@ -78,7 +79,9 @@ def lr_too_high(run: Run) -> Finding | None:
         filter(math.isfinite, update_ratios(run, slice(None, 60)).values()), default=math.nan
     )
     exploded = lately > 100 or (diverged and losses[-2:].max() > 10 * level)
-    if has_baseline:
+    if has_one_target(run):
+        ruined = False
+    elif has_baseline:
         ruined = _is_ruined(run, state, growth, second, ratio)
     else:
         never_back = second >= 10 and state.late > 0.8 * level and ratio >= 0.05
@@ -146,6 +149,16 @@ def lr_too_low(run: Run) -> Finding | None:
     )
 
 
+def _still_points_downhill(run: Run, since: float, errors: int) -> bool:
+    """Whether the gradients of different batches agree, by so many standard errors."""
+    cosines = np.array([c for step, c in run.before_nan("alignment") if step > since], dtype=float)
+    if len(cosines) < 2:
+        return False
+    return bool(
+        cosines.mean() - errors * max(cosines.std(ddof=1), 0.2) / len(cosines) ** 0.5 > 0.05
+    )
+
+
 def scheduler_misconfigured(run: Run) -> Finding | None:
     state, (steps, rates) = progress(run), run.rates
     if state.span < 20 or len(rates) < 3 or not rates.max() > 0:
@@ -160,8 +173,10 @@ def scheduler_misconfigured(run: Run) -> Finding | None:
         return None
     left = state.late / state.first if state.first > 0 else math.nan
     left = left if math.isnan(state.to_baseline) else state.to_baseline
-    agreement = alignment(run, collapse)
-    unfinished = agreement > 0.15 or (alive <= 60 and not agreement < 0.03)
+    early = alive <= 60
+    unfinished = (early or left >= 0.25) and _still_points_downhill(
+        run, collapse, 1 if early else 2
+    )
     unfinished = unfinished and not _leverage(run, state.late) < 0.05
     if state.fall > 0 and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
         return None
