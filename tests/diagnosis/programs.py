@@ -209,6 +209,7 @@ FAULTY = [
         None,
         dict(optimizer=lambda m: Adam(m.parameters(), 3.0), steps=40),
     ),
+    ("lr_too_high", "in one step", None, dict(optimizer=sgd(1e30))),
     ("lr_too_low", "sgd", None, dict(optimizer=sgd(1e-5), steps=40)),
     (
         "vanishing_gradients",

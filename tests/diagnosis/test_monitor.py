@@ -193,6 +193,18 @@ def test_overflow_under_a_scaler_is_no_fault():
     assert [v for row in observations.values() for v in row["losses"]["values"]] == run.losses
 
 
+def test_a_scale_that_overflows_the_loss_is_no_fault():
+    scaler = torch.amp.GradScaler("cpu", 2.0**127)
+
+    def body(run, loss):
+        run.optimizer.zero_grad()
+        run.backward(scaler.scale(loss() * 8))
+        scaler.step(run.optimizer)
+        scaler.update()
+
+    assert Training(body=body, scaler=scaler).train(20).findings() == []
+
+
 def test_hooks_do_not_follow_the_model_and_go_on_closing():
     run = Training().train(3)
     assert not copy.deepcopy(run.model)._forward_pre_hooks

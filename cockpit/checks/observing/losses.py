@@ -53,6 +53,8 @@ class LossTrace:
             factor = None if self.scale is None else scale_of(root)
             if root.is_cpu or now or self.waits:
                 loss: Any = root.item() / (1.0 if factor is None else factor.item() or math.nan)
+                if factor is not None and math.isinf(loss) and factor.item() > 1:
+                    return None  # the scale itself may have overflowed
             else:
                 loss = wide(root.detach()).reshape(()) / (1.0 if factor is None else factor.sum())
             total = loss if total is None else total + loss

@@ -87,6 +87,10 @@ def _about_units(
 
 
 def dead_units(run: Run) -> Finding | None:
+    # For one and the same input, any layer is half silent.
+    batches = [inputs["batch"] for _, inputs in run.seen("inputs")[-3:]]
+    if batches and all(batch and batch["min"] == batch["max"] for batch in batches):
+        return None
     stalled, found = progress(run).is_stalled(0.7), {}
     for name, history in _histories(run, "dead").items():
         lately, layer = min(seen["dead"] for _, seen in history[-2:]), history[-1][1]

@@ -67,18 +67,20 @@ def _is_ruined(run: Run, state: Progress, growth: float, second: float, ratio: f
 def lr_too_high(run: Run) -> Finding | None:
     state, (steps, losses) = progress(run), run.losses
     level, diverged = _untrained_loss(run, state), math.isfinite(run.first_nan)
-    if len(losses) < 2 or not level > 0:
+    if not len(losses) or not level > 0:
         return None
     has_baseline = not math.isnan(state.to_baseline)
     if not has_baseline:
         # One lucky batch must not set the level, and an explosion must not either.
         level = max(level, min(state.start, 10 * level))
-    growth, second = np.sort(losses)[:-3:-1] / level
+    second, growth = np.sort(np.append(losses, 0))[-2:] / level
     lately = median(losses[-3:]) / level
     ratio = max(
         filter(math.isfinite, update_ratios(run, slice(None, 60)).values()), default=math.nan
     )
-    exploded = lately > 100 or (diverged and losses[-2:].max() > 10 * level)
+    last_ratio = update_ratios(run, slice(-1, None)).get(int(steps[-1]), 0)
+    overshot = losses[-2:].max() > 10 * level or last_ratio > 100
+    exploded = lately > 100 or (diverged and overshot)
     if has_one_target(run):
         ruined = False
     elif has_baseline:
@@ -91,6 +93,8 @@ def lr_too_high(run: Run) -> Finding | None:
     step = steps[np.argmax(losses >= level * min(growth, 3) * 0.999)]
     outcome = "and then to NaN" if diverged else f"and is {median(losses[-3:]):.3g} now"
     message = f"The loss rose from {state.first:.3g} to {growth * level:.3g}, {outcome}."
+    if growth <= 1:
+        message = f"The loss went from {state.first:.3g} straight to NaN."
     if ratio >= _HUGE_UPDATE:
         message += f" A single step changed the weights by {ratio:.2g} times their size."
     return finding(
