@@ -59,7 +59,7 @@ class _Tally:
         self.count += other.count
         if other.fired is not None:
             same_units = self.fired is not None and self.fired.shape == other.fired.shape
-            self.fired = other.fired | self.fired if same_units else other.fired  # type: ignore[operator]
+            self.fired = other.fired | self.fired if same_units else other.fired
         if other.flat is not None:
             self.flat = (self.flat or 0) + other.flat
 

@@ -137,7 +137,7 @@ class Log:
         identity = finding["code"], finding.get("where")
         places = (i for i, f in enumerate(self.findings) if (f["code"], f["where"]) == identity)
         place = next(places, len(self.findings))
-        blank = {"step": step, "where": None, "message": "", "evidence": {}, "fix": ""}
+        blank: Record = {"step": step, "where": None, "message": "", "evidence": {}, "fix": ""}
         self.findings[place : place + 1] = [] if finding.get("withdrawn") else [blank | finding]
 
     def _withdraw_skips(self, step: int, values: dict[str, Any]) -> None:

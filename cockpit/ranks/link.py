@@ -60,7 +60,7 @@ class Link:
     def reduce(self, values: Tensor, largest: bool = False) -> None:
         """Replace the values with their sum over the ranks, or with their maximum."""
         options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM  # type: ignore[assignment]
+        options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         self._gloo.allreduce([values], options).wait()
 
     def _decide(self, key: str, proposal: str) -> bool:

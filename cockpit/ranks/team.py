@@ -90,7 +90,7 @@ class Ranks:
             first = self._exchange(name, compute, ends_section=True)[0]
         finally:
             self._depth -= 1
-        return first if shared else kept[0]  # type: ignore[return-value]
+        return first if shared else kept[0]
 
     @contextmanager
     def silent(self, reason: str) -> Iterator[None]:

@@ -9,7 +9,7 @@ from urllib.error import URLError
 import pytest
 from torchvision.datasets import MNIST
 
-from cockpit.data import DataError, load_mnist, mnist
+from cockpit.data import DataError, load_mnist
 from tests.data.idx_samples import ARRAYS, TEST_IMAGES, encode, write_folder
 
 FILES = {f"{name}.gz": gzip.compress(encode(array)) for name, array in ARRAYS.items()}
