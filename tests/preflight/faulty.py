@@ -226,6 +226,12 @@ def cannot_overfit__tanh_on_logits():
 
 
 @case
+def cannot_overfit__a_line_for_exclusive_or():
+    x = torch.randn(256, 2)
+    return classifier(nn.Linear(2, 2), batches(x, (x.prod(1) > 0).long()))
+
+
+@case
 def device_mismatch__one_layer():
     model = mlp(64, 32, 10)
     model[2].to("meta")

@@ -152,6 +152,12 @@ def logistic_regression_on_overlapping_classes():
 
 
 @case
+def logistic_regression_on_a_weak_signal():
+    x, y = table(2048, columns=2)
+    return classifier(nn.Linear(2, 2), batches(x, (y + 1.5 * torch.randn_like(y) > 0).long()[:, 0]))
+
+
+@case
 def heavy_label_smoothing():
     lossfunc = nn.CrossEntropyLoss(label_smoothing=0.5)
     return program(mlp(64, 32, 10), lossfunc, batches(*digits()))

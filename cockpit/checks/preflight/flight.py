@@ -82,7 +82,8 @@ def preflight(
     constant_loss = constant.values.get("baseline_loss")
     rates = attempt(RangeTest(), partial(range_test, subject, constant_loss, 0.55))
     training = run("training", rehearsal, _safe_rate(subject, rates), 0.25)
-    results += [training, run("memorising", memorising, 0.15), rates]
+    learns_nothing = bool(constant_loss and min(rates.losses, default=0) > 0.97 * constant_loss)
+    results += [training, run("memorising", memorising, learns_nothing, 0.15), rates]
     samples = subject.samples
     return Report(
         findings=cause_first(_distinct(results)),

@@ -42,12 +42,12 @@ def check_memorising(
         A result whose `values` hold `rows`, `initial_loss` and `final_loss`.
     """
     subject = Subject(model, lossfunc, train_loader, max_seconds=max_seconds)
-    return attempt(Result("memorising"), partial(memorising, subject, 1.0), subject)
+    return attempt(Result("memorising"), partial(memorising, subject, False, 1.0), subject)
 
 
-def memorising(subject: Subject, time_share: float, result: Result) -> None:
+def memorising(subject: Subject, learns_nothing: bool, time_share: float, result: Result) -> None:
     is_late = subject.timer(time_share)
-    batch, rows, is_small = small_batch(subject)
+    batch, rows, is_small = small_batch(subject, learns_nothing)
     with subject.trial() as trial:
         start, term = loss_and_term(subject, _without_dropout(trial), batch)
     if not math.isfinite(start):

@@ -23,7 +23,8 @@ class SmallBatch(NamedTuple):
     is_small: bool
 
 
-def small_batch(subject: Subject) -> SmallBatch:
+def small_batch(subject: Subject, learns_nothing: bool) -> SmallBatch:
+    """A classifier that `learns_nothing` gets no allowance for its size."""
     batch, axis = subject.usable_batches[0], subject.train.batch_axis(subject.layout) or 0
     with subject.trial() as trial:
         term = loss_and_term(subject, trial, batch)[1]
@@ -36,6 +37,8 @@ def small_batch(subject: Subject) -> SmallBatch:
     is_one_label = term is not None and term.kind == "classes" and term.target.shape == (size,)
     # A classifier that is too narrow for its input is a fault. A small head on a backbone is not.
     rows = _rows_within_capacity(term, inputs, None if is_one_label and is_all_trained else weights)
+    if learns_nothing and term is not None and term.kind != "values":
+        rows = _MOST_ROWS if term.target.numel() == size else rows
     pool = _merged(subject.usable_batches[: 1 + _CHOSEN_FROM // size], size, axis)
     chosen = _varied_rows(subject, pool, axis, rows)
     pooled = len(_inputs(subject, pool, axis)[0])
