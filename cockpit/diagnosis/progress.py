@@ -9,6 +9,8 @@ from cockpit.diagnosis.run import Floats, Run, median, once_per_run
 
 # A sound run may stand still for a hundred steps.
 PLATEAU = 120
+# Below it, the gradient has nothing left to offer.
+LEAST_LEVERAGE = 0.03
 _ROWS_COMPARED = 96
 _SMALL_UPDATE = 1e-3
 
@@ -51,14 +53,11 @@ def progress(run: Run) -> Progress:
     third, fourth = (
         run.losses.between(*(steps[0] + span * q for q in (a, a + 0.25))) for a in (0.5, 0.75)
     )
-    fall = 0.0
-    if min(len(third), len(fourth)) >= 3:
-        noise = math.sqrt(third.var(ddof=1) / len(third) + fourth.var(ddof=1) / len(fourth))
-        drop = third.mean() - fourth.mean()
-        fall = float(drop / abs(third.mean())) if drop > 3 * noise else 0.0
     start = median(values[: int(np.clip(len(values) // 8, 1, 9))])
     late = median(fourth if len(fourth) else values[-1:])
-    return Progress(float(span), float(values[0]), start, late, _to_baseline(run, fourth), fall)
+    return Progress(
+        float(span), float(values[0]), start, late, _to_baseline(run, fourth), _fall(third, fourth)
+    )
 
 
 def has_one_target(run: Run) -> bool:
@@ -103,10 +102,36 @@ def update_ratios(run: Run, looks: slice) -> dict[int, float]:
     return {k.step: median(k.values[k.matrices] if k.matrices.any() else k.values) for k in found}
 
 
-def is_creeping(run: Run, span: float) -> bool:
+def leverage(run: Run, loss: float) -> float:
+    """The share of the loss that the gradient promises for a move as long as the weights."""
+    gradients, weights = (
+        run.by_tensor(k, slice(-5, None)) for k in ("gradient_norms", "weight_norms")
+    )
+    pairs = zip(gradients, weights, strict=False)
+    products = [np.nansum(g.values * w.values) for g, w in pairs if g.table is w.table]
+    return median(products) / loss if loss > 0 else math.nan
+
+
+def trend(run: Run) -> float:
+    """The share by which the loss fell within the last three quarters, or 0 within the noise."""
+    span = progress(run).span
+    first, middle, last = (run.losses.steps[-1] - span * share for share in (0.75, 0.375, 0))
+    return _fall(run.losses.between(first, middle), run.losses.between(middle, last), 2)
+
+
+def is_creeping(run: Run) -> bool:
     """Small steps in a steady direction: the run is slow, and not stuck."""
-    ratio = median(list(update_ratios(run, slice(-5, None)).values()))
-    return ratio < _SMALL_UPDATE and alignment(run, run.losses.steps[-1] - 0.75 * span) > 0.05
+    state, ratio = progress(run), median(list(update_ratios(run, slice(-5, None)).values()))
+    steady = trend(run) > 0 or alignment(run, run.losses.steps[-1] - 0.75 * state.span) > 0.05
+    return ratio < _SMALL_UPDATE and steady and leverage(run, state.late) > LEAST_LEVERAGE
+
+
+def _fall(earlier: Floats, later: Floats, errors: float = 3) -> float:
+    if min(len(earlier), len(later)) < 3:
+        return 0.0
+    noise = math.sqrt(earlier.var(ddof=1) / len(earlier) + later.var(ddof=1) / len(later))
+    drop = earlier.mean() - later.mean()
+    return float(drop / abs(earlier.mean())) if drop > errors * noise else 0.0
 
 
 def is_warming_up(run: Run) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cockpit.diagnosis.schema import FORMS
+from cockpit.diagnosis.schema import FORMS, in_form
 from cockpit.log import Log
 
 Floats = NDArray[np.float64]
@@ -89,7 +89,8 @@ class Run:
     def seen(self, key: str) -> list[tuple[int, Any]]:
         """The steps and values of an observation."""
         if key not in self._checked:
-            self._checked[key] = [pair for pair in self._raw.get(key, ()) if FORMS[key](pair[1])]
+            pairs = ((step, in_form(key, value)) for step, value in self._raw.get(key, ()))
+            self._checked[key] = [pair for pair in pairs if pair[1] is not None]
         return self._checked[key]
 
     def before_nan(self, key: str) -> list[tuple[int, Any]]:

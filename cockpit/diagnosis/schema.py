@@ -109,3 +109,21 @@ FORMS: dict[str, Check] = {
     "loss_without_graph": _flag,
     "replicas": _fields(world_size=_count, drifted=_by_name(_number)),
 }
+
+
+def in_form(key: str, value: Any) -> Any:
+    """The value, or None if it has the wrong form. Some JSON tools write 3.0 for 3."""
+    if FORMS[key](value):
+        return value
+    value = _with_integers(value)
+    return value if FORMS[key](value) else None
+
+
+def _with_integers(value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _with_integers(item) for name, item in value.items()}
+    if type(value) is list:
+        return [_with_integers(item) for item in value]
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    )

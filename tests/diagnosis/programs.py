@@ -168,6 +168,15 @@ def leaking(rows):
     return lambda x, y, hx, hy: (x[:200], y[:200], torch.cat([x[:rows], hx[rows:]]), hy)
 
 
+def one_batch(x, y, *_):
+    return x[:32], y[:32], x[:32], y[:32]
+
+
+def xor(*_):
+    x = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
+    return x, torch.tensor([0, 1, 1, 0]), None, None
+
+
 def deep_sigmoids():
     return mlp(
         *(m for _ in range(6) for m in (nn.Linear(32, 32), nn.Sigmoid())), activation=nn.Sigmoid
@@ -210,6 +219,18 @@ FAULTY = [
         dict(optimizer=lambda m: Adam(m.parameters(), 3.0), steps=40),
     ),
     ("lr_too_high", "in one step", None, dict(optimizer=sgd(1e30))),
+    (
+        "data_leakage",
+        "one batch",
+        "validation",
+        dict(data=one_batch, shuffle=False, evaluate=validating()),
+    ),
+    (
+        "no_better_than_baseline",
+        "linear xor",
+        None,
+        dict(model=lambda: nn.Linear(2, 2), data=xor, shuffle=False, optimizer=sgd(0.5), steps=130),
+    ),
     ("lr_too_low", "sgd", None, dict(optimizer=sgd(1e-5), steps=40)),
     (
         "vanishing_gradients",
@@ -407,6 +428,16 @@ HEALTHY = {
             o[:, 0].tanh(), torch.ones(len(y))
         ),
         steps=130,
+    ),
+    "at the optimum of an unknown loss": dict(
+        model=lambda: filled(nn.Linear(64, 1), {"weight": 0, "bias": 1e-3}),
+        lossfunc=lambda o, y: o.pow(4).mean(),
+    ),
+    "a graph split by a mask": dict(
+        data=one_batch,
+        shuffle=False,
+        evaluate=validating(),
+        lossfunc=lambda o, y: F.cross_entropy(o[:20], y[:20]),
     ),
     "log_softmax": dict(model=lambda: mlp().append(nn.LogSoftmax(1))),
     "one zero factor": dict(model=lambda: mlp(Factors(0.1))),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from cockpit import read_log
 from cockpit.diagnosis import Finding, cause_first, diagnose
@@ -14,8 +15,8 @@ from cockpit.diagnosis.report import as_json, as_text
 from cockpit.diagnosis.schema import FORMS
 from cockpit.diagnosis.sizes import tensor_sizes
 from cockpit.log import Log
-from tests.diagnosis.programs import FAULTY, HEALTHY
-from tests.diagnosis.training import Training
+from tests.diagnosis.programs import FAULTY, HEALTHY, sgd
+from tests.diagnosis.training import Training, mlp, validating
 
 ROOT = Path(__file__).parents[2]
 SHOWCASES = sorted((ROOT.parent / "shared" / "logs").glob("2020_*.json.gz"))
@@ -47,6 +48,12 @@ def test_the_first_finding_is_the_fault(code, form, where, program, tmp_path):
     seen = [pair for row in log.observations.values() for pair in row.items()]
     assert all(FORMS[key](value) for key, value in seen if key in FORMS)
 
+    respelled = tmp_path / "respelled.json"
+    respelled.write_text(json.dumps(json.loads(log.path.read_text(), parse_int=float)))
+    assert [(f.code, f.step, f.where) for f in diagnose(respelled)] == [
+        (code, findings[0].step, where)
+    ]
+
     draw = random.Random(0)
     for chance in (0.003, 0.01, 0.03, 0.1):
         edited = Log()
@@ -68,6 +75,19 @@ def test_a_sound_run_is_quiet_and_unchanged(name, caplog):
     plain = Training(**HEALTHY[name], observed=False).train()
     assert torch.equal(random_state, torch.get_rng_state())
     torch.testing.assert_close(watched.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("evaluate", [None, validating()])
+@pytest.mark.parametrize("rate", [0.01, 0.02])
+def test_a_slow_start_gets_a_remark_at_most(rate, evaluate):
+    run = Training(
+        model=lambda: mlp(nn.Linear(32, 32), nn.ReLU()),
+        optimizer=sgd(rate),
+        evaluate=evaluate,
+        steps=130,
+    ).train()
+    assert sum(run.losses[-10:]) > 0.85 * sum(run.losses[:10])
+    assert {finding.severity for finding in run.findings()} <= {"info"}
 
 
 def test_every_code_has_a_fix_and_an_entry():

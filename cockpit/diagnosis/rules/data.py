@@ -121,7 +121,7 @@ def unshuffled_data(run: Run) -> Finding | None:
 def _leaked_share(overlap: dict[str, Any]) -> float:
     """The share of held-out rows that training has, or 0 where chance explains them."""
     rows, distinct, shared = overlap["rows"], overlap["distinct"], overlap["shared"]
-    if overlap["one_batch"] or shared < min(_LEAKED_ROWS, distinct) or min(rows, distinct) < 4:
+    if shared < min(_LEAKED_ROWS, distinct) or min(rows, distinct) < 4:
         return 0.0
     # How often held-out rows agree with each other says how often they would with training rows.
     by_chance = (overlap["equal_pairs"] + 1) / (rows * (rows - 1) / 2) * overlap["training_rows"]
@@ -132,12 +132,20 @@ def _leaked_share(overlap: dict[str, Any]) -> float:
     return min(1.0, shared / distinct / max(0.01, overlap["coverage"]))
 
 
+def _loss_covers_the_batch(run: Run) -> bool:
+    """On a graph, every pass gets all nodes, and a mask in the loss makes the split."""
+    fits, inputs = run.seen("fit"), run.seen("inputs")
+    return bool(fits and inputs) and fits[-1][1]["rows"] >= (inputs[-1][1]["rows"] or 0)
+
+
 def data_leakage(run: Run) -> Finding | None:
     for phase in ("validation", "test"):
         seen = run.seen(f"overlap_{phase}")
         # A session that resumed without its state knows fewer training rows.
         overlap = max((r for _, r in seen), key=lambda r: r["training_rows"], default=None)
         if overlap is None or not (share := _leaked_share(overlap)) >= _LEAKED_SHARE:
+            continue
+        if overlap["one_batch"] and not _loss_covers_the_batch(run):
             continue
         step = next(step for step, record in seen if _leaked_share(record) >= _LEAKED_SHARE)
         shared, distinct = overlap["shared"], overlap["distinct"]

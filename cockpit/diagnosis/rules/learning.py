@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import PLATEAU, is_creeping, is_warming_up, progress
+from cockpit.diagnosis.progress import PLATEAU, is_creeping, is_warming_up, progress, trend
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import HELD_OUT_METRIC, Run, median
 
@@ -64,26 +64,31 @@ def overfitting(run: Run) -> Finding | None:
     )
 
 
+def _held_out_improves(run: Run) -> bool | None:
+    """It is measured on the same rows each time, so it shows a trend that batches hide."""
+    key = _held_out_loss(run)
+    values = run.series(key).finite().values if key else np.zeros(0)
+    return None if len(values) < 3 else bool(values[-1] < 0.997 * values[(len(values) - 1) // 2])
+
+
 def no_better_than_baseline(run: Run) -> Finding | None:
     state = progress(run)
     if state.span < PLATEAU or not state.to_baseline >= _AT_BASELINE:
         return None
-    # A network that only memorises random labels also lowers its loss a little.
-    if (
-        state.fall > (0.025 if state.span >= 200 else 0.002)
-        or is_warming_up(run)
-        or is_creeping(run, state.span)
-    ):
+    improves = _held_out_improves(run)
+    if improves or state.fall > 0.025 or is_warming_up(run) or is_creeping(run):
         return None
+    # A slow start looks like the memorising of random labels, until held-out data tells them apart.
+    sinks = max(trend(run), state.fall) > 0.002
     kind = run.before_nan("fit")[-1][1]["kind"]
     guess = "the frequencies of the labels" if kind in ("classes", "binary") else "the mean target"
     return finding(
         "no_better_than_baseline",
-        "warning",
+        "info" if sinks and improves is None else "warning",
         run.losses.steps[-1],
         None,
         f"After {state.span:.0f} steps the loss is {state.to_baseline:.2f} times that of guessing "
-        f"{guess}, and no longer falls.",
+        f"{guess}, and {'falls only slowly' if sinks else 'no longer falls'}.",
         loss_over_baseline=state.to_baseline,
         loss=state.late,
         keys=["mini_batch_loss"],

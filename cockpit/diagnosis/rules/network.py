@@ -130,7 +130,7 @@ def _profile(look: Look) -> list[tuple[str, float]]:
 
 def vanishing_gradients(run: Run) -> Finding | None:
     state = progress(run)
-    if state.span < 25 or not state.is_stalled(0.8):
+    if state.span < 25 or state.fall > 0.05 or not state.is_stalled(0.8):
         return None
     looks = run.by_tensor("gradient_norms", slice(None, 24))
     profiles = [(look.step, profile) for look in looks if len(profile := _profile(look)) >= 3]

@@ -6,12 +6,14 @@ import numpy as np
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import (
+    LEAST_LEVERAGE,
     PLATEAU,
     Progress,
     alignment,
     has_one_target,
     is_creeping,
     is_warming_up,
+    leverage,
     progress,
     update_ratios,
 )
@@ -72,7 +74,8 @@ def lr_too_high(run: Run) -> Finding | None:
     has_baseline = not math.isnan(state.to_baseline)
     if not has_baseline:
         # One lucky batch must not set the level, and an explosion must not either.
-        level = max(level, min(state.start, 10 * level))
+        # Nor does a model that starts at its optimum explode by leaving it a little.
+        level = max(level, min(state.start, 10 * level), 0.01)
     second, growth = np.sort(np.append(losses, 0))[-2:] / level
     lately = median(losses[-3:]) / level
     ratio = max(
@@ -91,7 +94,7 @@ def lr_too_high(run: Run) -> Finding | None:
     if not (exploded or (ruined and state.span >= 20)):
         return None
     step = steps[np.argmax(losses >= level * min(growth, 3) * 0.999)]
-    outcome = "and then to NaN" if diverged else f"and is {median(losses[-3:]):.3g} now"
+    outcome = "and then to NaN" if diverged else f"and is about {median(losses[-3:]):.3g} now"
     message = f"The loss rose from {state.first:.3g} to {growth * level:.3g}, {outcome}."
     if growth <= 1:
         message = f"The loss went from {state.first:.3g} straight to NaN."
@@ -112,19 +115,9 @@ def lr_too_high(run: Run) -> Finding | None:
     )
 
 
-def _leverage(run: Run, loss: float) -> float:
-    """The share of the loss that the gradient promises for a move as long as the weights."""
-    gradients, weights = (
-        run.by_tensor(k, slice(-5, None)) for k in ("gradient_norms", "weight_norms")
-    )
-    pairs = zip(gradients, weights, strict=False)
-    products = [np.nansum(g.values * w.values) for g, w in pairs if g.table is w.table]
-    return median(products) / loss if loss > 0 else math.nan
-
-
 def lr_too_low(run: Run) -> Finding | None:
     state = progress(run)
-    if state.span < 25 or is_warming_up(run) or not state.is_stalled(0.85):
+    if state.span < 18 or is_warming_up(run) or not state.is_stalled(0.85):
         return None
     ratios = update_ratios(run, slice(-60, None))
     rates = dict(zip(*(column.tolist() for column in run.rates), strict=True))
@@ -133,11 +126,11 @@ def lr_too_low(run: Run) -> Finding | None:
     ratio = median(at_peak or list(ratios.values()))
     could_learn = alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
     # The longer nothing has happened, the less tiny the steps need to be.
-    tiny = ratio < np.clip(1.5e-6 * state.span, 3e-5, 2.5e-4)
-    slow = state.span >= PLATEAU and state.is_stalled(0.94) and is_creeping(run, state.span)
+    tiny = ratio < min(1.5e-6 * state.span, 2.5e-4)
+    slow = state.span >= PLATEAU and state.is_stalled(0.94) and is_creeping(run)
     if not ((tiny or slow) and state.remaining > 0.7 and could_learn):
         return None
-    if len(ratios) < 5 or not _leverage(run, state.late) > 0.03:
+    if len(ratios) < 5 or not leverage(run, state.late) > LEAST_LEVERAGE:
         return None
     return finding(
         "lr_too_low",
@@ -181,7 +174,7 @@ def scheduler_misconfigured(run: Run) -> Finding | None:
     unfinished = (early or left >= 0.25) and _still_points_downhill(
         run, collapse, 1 if early else 2
     )
-    unfinished = unfinished and not _leverage(run, state.late) < 0.05
+    unfinished = unfinished and not leverage(run, state.late) < 0.05
     if state.fall > 0 and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
         return None
     if not (left >= 0.85 or (left >= 0.12 and unfinished)):
