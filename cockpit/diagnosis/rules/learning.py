@@ -5,7 +5,14 @@ import re
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import PLATEAU, is_creeping, is_warming_up, progress, trend
+from cockpit.diagnosis.progress import (
+    PLATEAU,
+    alignment,
+    is_creeping,
+    is_warming_up,
+    progress,
+    trend,
+)
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import HELD_OUT_METRIC, Run, median
 
@@ -79,7 +86,8 @@ def no_better_than_baseline(run: Run) -> Finding | None:
     if improves or state.fall > 0.025 or is_warming_up(run) or is_creeping(run):
         return None
     # A slow start looks like the memorising of random labels, until held-out data tells them apart.
-    sinks = max(trend(run), state.fall) > 0.002
+    on_its_way = state.to_baseline > 1.05 and alignment(run, run.losses.steps[-1] / 4) > 0.05
+    sinks = on_its_way or max(trend(run), state.fall) > 0.002
     kind = run.before_nan("fit")[-1][1]["kind"]
     guess = "the frequencies of the labels" if kind in ("classes", "binary") else "the mean target"
     return finding(

@@ -126,7 +126,7 @@ def lr_too_low(run: Run) -> Finding | None:
     ratio = median(at_peak or list(ratios.values()))
     could_learn = alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
     # The longer nothing has happened, the less tiny the steps need to be.
-    tiny = ratio < min(1.5e-6 * state.span, 2.5e-4)
+    tiny = ratio < min(1.5e-6 * state.span, 1.5e-4)
     slow = state.span >= PLATEAU and state.is_stalled(0.94) and is_creeping(run)
     if not ((tiny or slow) and state.remaining > 0.7 and could_learn):
         return None
