@@ -12,7 +12,7 @@ _ORIGINS = {
     "parameter": " {where} was not finite already, so an earlier update broke it.",
     "forward": " Module {where} made it from finite input.",
     "backward": " {operation} in module {where} made it from a finite gradient.",
-    "loss": " The model is not at fault: it arises in the code of the loss.",
+    "loss": " The model's output is finite, so it arises in the code of the loss.",
 }
 
 
