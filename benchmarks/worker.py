@@ -21,15 +21,10 @@ from workloads import WORKLOADS, Workload
 TakeStep = Callable[[int, Tensor, Tensor], None]
 
 
-def loss_of(workload: Workload, x: Tensor, y: Tensor) -> Tensor:
-    model, lossfunc, _ = workload
-    return model(x, labels=y).loss if lossfunc is None else lossfunc(model(x), y)
-
-
 def stepping(workload: Workload, block: Callable[[int], Any], optimizer: Any) -> TakeStep:
     def take_step(step: int, x: Tensor, y: Tensor) -> None:
         optimizer.zero_grad()
-        loss = loss_of(workload, x, y)
+        loss = workload.loss(x, y)
         with block(step):
             loss.backward()
         optimizer.step()
@@ -83,7 +78,7 @@ def opacus(workload: Workload, optimizer: Any, _folder: Path, ghost: bool) -> Ta
 
     def take_step(_step: int, x: Tensor, y: Tensor) -> None:
         model.zero_grad(set_to_none=True)
-        loss_of(workload._replace(model=model), x, y).backward()
+        workload._replace(model=model).loss(x, y).backward()
         if ghost:
             norms = model.get_norm_sample()
         else:

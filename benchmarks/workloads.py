@@ -13,6 +13,10 @@ class Workload(NamedTuple):
     lossfunc: nn.Module | None
     draw_batch: Callable[[], tuple[Tensor, Tensor]]
 
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        model, lossfunc, _ = self
+        return model(x, labels=y).loss if lossfunc is None else lossfunc(model(x), y)
+
 
 def _classification(model: nn.Module, size: int, *shape: int) -> Workload:
     """Noise around a pattern per class, so that there is something to learn."""

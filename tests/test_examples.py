@@ -1,3 +1,4 @@
+import logging
 import runpy
 import subprocess
 import sys
@@ -153,6 +154,16 @@ def test_the_ecosystem_examples_track_and_keep_a_history(run, name, options, pha
     log, _ = run(name, options)
     assert "norm_test" in log.steps[0]
     assert log.batches_seen().keys() == phases
+
+
+def test_the_diagnosis_example_names_each_mistake(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["08", "--steps", "25", "--out", str(tmp_path)])
+    monkeypatch.setattr(logging.getLogger("cockpit.diagnosis"), "disabled", False)
+    runpy.run_path(str(EXAMPLES / "08_diagnosis.py"), run_name="__main__")
+    verdicts = capsys.readouterr().out.split("--- ")[1:]
+    expected = ["No findings", "zero_grad_missing", "eval_mode", "not_in_optimizer"]
+    for verdict, words in zip(verdicts, expected, strict=True):
+        assert words in verdict.splitlines()[1]
 
 
 def test_the_language_model_reads_a_text_from_windows(run, tmp_path):

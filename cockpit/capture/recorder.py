@@ -184,6 +184,8 @@ class Recorder:
                 self._label(edge.node).outputs.setdefault(edge.slot, output)
 
     def _after_loss(self, module: nn.Module, args: Any, kwargs: Any, value: Any) -> None:
+        if not self.armed and type(module).__module__ == nn.modules.loss.__name__:
+            return  # should the step be wanted after all, PyTorch's own losses show in the graph
         if isinstance(value, Tensor) and value.grad_fn is not None and not in_backward_pass():
             dtypes = autocast_dtypes(self.devices)
             loss = LossCall(module, (args, kwargs), value.detach().clone(), dtypes)

@@ -119,7 +119,7 @@ def test_a_diverged_run_stops_and_holds_only_measured_values(tmp_path, lr):
     assert len(result["test_losses"]) == 1 + (step - 1) // 7
     assert all(map(math.isfinite, result["test_losses"] + result["minibatch_train_losses"]))
     assert json.loads(runner.result_file.read_text(), parse_constant=pytest.fail) == result
-    assert not list(tmp_path.rglob("*.pt"))
+    assert [path.suffixes[-2:] for path in tmp_path.rglob("*.pt")] == [[".nan", ".pt"]]
 
 
 def test_divergence_in_the_very_last_update_is_seen():

@@ -20,11 +20,16 @@ from cockpit.checks.observing.wiring import broadcast_over_the_batch, probabilit
 Observations = dict[str, Any]
 # Runs a named part of the work, and gives None if that fails.
 Attempt = Callable[[str, Callable[[], Any]], Any]
+_LARGE = 500_000
 
 
-def steps_to_next_look(steps: int) -> int:
-    """Every step at first, then a quarter further each time, up to 200 steps or 2% of the run."""
-    return max(1, min(steps // 4, max(200, steps // 50), 1000))
+def steps_to_next_look(steps: int, parameter_count: int) -> int:
+    """Every step at first, then a quarter further each time, up to 200 steps or 2% of the run.
+
+    A large model goes twice as far each time, since its runs are long enough to wait for.
+    """
+    gap = steps if parameter_count >= _LARGE and steps >= 8 else steps // 4
+    return max(1, min(gap, max(200, steps // 50), 1000))
 
 
 class Looks:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from cockpit.checks.observing.evaluations import Evaluations
 from cockpit.checks.observing.following import Follower
@@ -79,7 +80,8 @@ class Observer:
         self.steps += 1
         if self._looking and self._passes:
             self._looking = False
-            self._next_look = self.steps - 1 + steps_to_next_look(self.steps - 1)
+            size = sum(p.numel() for p in self._watcher.model.parameters() if not is_lazy(p))
+            self._next_look = self.steps - 1 + steps_to_next_look(self.steps - 1, size)
             self._guard("gradients", self._end_look)
             if "in_eval" in self._found or "cut_off" in self._found:
                 self._look_again()
