@@ -51,7 +51,7 @@ class Announcer:
         self._failed: set[int] = set()
 
     def findings(self) -> list[Finding]:
-        """Before folding. Those of an earlier session's own rules stay, if this one has none."""
+        """Before folding. Those of own rules from before a resume stay, if there are none now."""
         own = [] if self._rules else recorded_findings(self._log)
         for position, rule in enumerate(self._rules):
             own += self._apply(position, rule)

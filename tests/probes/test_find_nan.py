@@ -133,7 +133,7 @@ def test_a_fault_in_the_loss(x):
     "loss",
     [
         lambda output: F.binary_cross_entropy(output.sigmoid(), torch.ones(8, 2)),
-        lambda output: torch.distributions.Normal(output, 1).entropy().sum(),
+        lambda output: torch.distributions.Normal(output, 1, validate_args=True).entropy().sum(),
     ],
 )
 def test_code_that_refuses_the_nan_does_not_hide_its_origin(x, loss):
