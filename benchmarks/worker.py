@@ -21,6 +21,19 @@ from workloads import WORKLOADS, Workload
 TakeStep = Callable[[int, Tensor, Tensor], None]
 
 
+class Stopwatch:
+    """Runs during steps only. A budget would take the other workers' turns for training time."""
+
+    def __init__(self) -> None:
+        self.past = self.started = 0.0
+
+    def __call__(self) -> float:
+        return self.past + time.perf_counter() - self.started
+
+
+STOPWATCH = Stopwatch()
+
+
 def stepping(workload: Workload, block: Callable[[int], Any], optimizer: Any) -> TakeStep:
     def take_step(step: int, x: Tensor, y: Tensor) -> None:
         optimizer.zero_grad()
@@ -37,8 +50,9 @@ def plain(workload: Workload, optimizer: Any, _folder: Path) -> TakeStep:
 
 
 def ours(workload: Workload, optimizer: Any, folder: Path, **options: Any) -> TakeStep:
-    from cockpit import Cockpit, quantities
+    from cockpit import Cockpit, meter, quantities
 
+    meter.now = STOPWATCH
     if options.get("quantities") == "norms":
         options["quantities"] = [quantities.NormTest]
     target = [workload.model, workload.lossfunc]
@@ -112,11 +126,12 @@ def serve(job: dict[str, Any], folder: Path, answer: Callable[[dict[str, Any]], 
         times: list[float] = []
         while sum(times) < seconds or len(times) < fewest_steps:
             x, y = (tensor.to(device) for tensor in workload.draw_batch())
-            start = time.perf_counter()
+            start = STOPWATCH.started = time.perf_counter()
             take_step(step, x, y)
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
             times.append(time.perf_counter() - start)
+            STOPWATCH.past += times[-1]
             step += 1
         answer({"seconds": sum(times), "steps": len(times), "peak": peak_megabytes(device)})
 

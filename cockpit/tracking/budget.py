@@ -45,6 +45,8 @@ class Budget:
         self._debts = {a: 0.0 for lists in self._accounts.values() for some in lists for a in some}
         self._last_costs = dict(self._debts)
         self._fixed_debt = 0.0
+        # Income is put aside until it would clear a debt, so that most steps need no sums.
+        self._savings = self._next_payoff = 0.0
         self._settled_at: float | None = None
         self.due = set(self._accounts)
 
@@ -57,13 +59,18 @@ class Budget:
         for account, seconds in spent.items():
             if account in self._debts:
                 self._debts[account] += seconds
-                self._last_costs[account] = seconds
+                self._last_costs[account], self._next_payoff = seconds, 0.0
         self._fixed_debt += spent.get(meter.FIXED, 0.0)
         income = self._share * max(training, 0.0)
         # At most half, or a short run would spend its whole budget on starting up.
         repaid = min(self._fixed_debt, income / 2)
         self._fixed_debt -= repaid
-        self._pay(income - repaid)
+        self._savings += income - repaid
+        if self._savings < self._next_payoff:
+            return
+        self._pay(self._savings)
+        open_debts = [debt for debt in self._debts.values() if debt]
+        self._savings, self._next_payoff = 0.0, len(open_debts) * min(open_debts, default=0.0)
         self.due = {key for key, accounts in self._accounts.items() if self._is_paid(*accounts)}
 
     def _pay(self, income: float) -> None:
