@@ -19,6 +19,7 @@ from cockpit.checks.monitor import Monitor, check_options
 from cockpit.diagnosis import Finding, diagnose
 from cockpit.engines.answers import Engines
 from cockpit.log import Log, plain
+from cockpit.meter import FIXED, USER
 from cockpit.quantities.basic import Loss
 from cockpit.quantities.configurations import Choice, resolve
 from cockpit.ranks import join_job, without_ddp
@@ -210,14 +211,14 @@ class Cockpit:
 
     @contextmanager
     def _block(self, step: int, info: Info, last: bool) -> Iterator[None]:
-        tracker, monitor = self._tracker, self._monitor
+        tracker, monitor, meter = self._tracker, self._monitor, self._engines.meter
         if tracker.optimizer is None and info.optimizer is not None:
             tracker.optimizer = info.optimizer
             if monitor is not None:
                 monitor.optimizer = info.optimizer
         self.events.end_evaluation()
         observed = monitor.block(step, info, last) if monitor else nullcontext()
-        with observed, tracker.block(step, info, last):
+        with meter(FIXED), observed, tracker.block(step, info, last), meter(USER):
             yield
         if info.loss is not None:
             self.track(step, info.loss)

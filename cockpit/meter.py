@@ -8,6 +8,8 @@ from collections.abc import Hashable
 STEP, SAMPLES = "step", "samples"
 # What tracking less often would not save: imports, the first self-check, untracked steps.
 FIXED = "fixed"
+# The user's own code, where Cockpit's work surrounds it. It is not booked.
+USER = "user"
 
 
 def now() -> float:
@@ -19,7 +21,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._spent: dict[Hashable, float] = defaultdict(float)
-        self._open: list[Hashable] = []
+        self._open: list[Hashable] = [USER]
         self._next: Hashable = FIXED
         self._since = 0.0
 
@@ -38,7 +40,7 @@ class Meter:
     @property
     def is_running(self) -> bool:
         """Whether what runs now is Cockpit's work, not the user's."""
-        return bool(self._open)
+        return self._open[-1] is not USER
 
     def take(self) -> dict[Hashable, float]:
         """The seconds per account since the last call."""
@@ -48,5 +50,5 @@ class Meter:
 
     def _book(self) -> None:
         started, self._since = self._since, now()
-        if self._open:
-            self._spent[self._open[-1]] += self._since - started
+        if (account := self._open[-1]) is not USER:
+            self._spent[account] += self._since - started

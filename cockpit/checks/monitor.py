@@ -18,7 +18,7 @@ from cockpit.diagnosis import Finding, Rule, cause_first
 from cockpit.diagnosis.run import HELD_OUT_METRIC
 from cockpit.diagnosis.verdict import checked_rules
 from cockpit.log import Log
-from cockpit.meter import FIXED, Meter
+from cockpit.meter import FIXED, USER, Meter
 
 __all__ = ["Monitor", "NanCase", "check_options"]
 
@@ -210,4 +210,5 @@ class Monitor:
         )
         with self._meter(FIXED):
             due = self._announcer.review(observer.step, final=False)
-        self._announcer.announce(due, may_raise)
+        with self._meter(USER):  # `on_finding` may sit at a breakpoint for an hour
+            self._announcer.announce(due, may_raise)

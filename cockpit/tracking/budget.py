@@ -2,7 +2,8 @@
 
 Each kind of work runs up a debt of the seconds that it took. Training pays off the budget's share
 of its own seconds, equally to all who are in debt, and work is due again once its debt is paid. So
-cheap work comes often and dear work rarely, and the total is right without any forecast.
+cheap work comes often and dear work rarely, and the total is right without any forecast. The first
+step is also owed as a fixed cost, so each later measurement is in effect paid for in advance.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,6 +14,8 @@ from cockpit.quantities.base import Quantity
 from cockpit.quantities.step import as_need
 
 DEFAULT_SHARE = 0.1
+# Not all, or a short run, or one with very short steps, would measure nothing after its first step.
+_MOST_FOR_FIXED_COSTS = 0.75
 
 
 def checked_share(budget: object) -> float:
@@ -60,10 +63,9 @@ class Budget:
             if account in self._debts:
                 self._debts[account] += seconds
                 self._last_costs[account], self._next_payoff = seconds, 0.0
-        self._fixed_debt += spent.get(meter.FIXED, 0.0)
+        self._fixed_debt += sum(spent.values()) if started is None else spent.get(meter.FIXED, 0.0)
         income = self._share * max(training, 0.0)
-        # At most half, or a short run would spend its whole budget on starting up.
-        repaid = min(self._fixed_debt, income / 2)
+        repaid = min(self._fixed_debt, _MOST_FOR_FIXED_COSTS * income)
         self._fixed_debt -= repaid
         self._savings += income - repaid
         if self._savings < self._next_payoff:

@@ -19,7 +19,6 @@ from cockpit.capture.step import CapturedStep, Wanted
 from cockpit.capture.watcher import watching_backward
 from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import Skip
-from cockpit.meter import FIXED
 from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.tracking.evaluation import (
     WHOLE_WITHOUT_SAMPLES,
@@ -91,8 +90,7 @@ class Tracker:
             yield
             self._recorder.end_step()
             return
-        with self._meter(FIXED):
-            step = self._open or self._begin(number)
+        step = self._open or self._begin(number)
         if step.interrupted and self._gradients_are_cleared():
             step.interrupted, step.blocks = False, 0  # the whole step is tried again
         around = partial(step.captured.backward, info, last) if step.captured else None

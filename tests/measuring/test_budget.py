@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from cockpit import Cockpit, meter
 from cockpit import quantities as q
+from cockpit.diagnosis import Finding
 from tests.measuring.loops import network, observed
 
 
@@ -63,14 +64,32 @@ def test_the_share_is_met_and_split_equally(clock, options, share):
     for quantity in quantities:
         steps = cockpit.history.series(quantity.key).steps
         assert np.diff(steps).mean() == pytest.approx(3 * quantity.cost / share, rel=0.15)
-        # The first gap is a step longer, since the clock starts at the end of step 0.
-        assert np.diff(steps)[1:].max() <= 3 * quantity.cost / share + 1
+        after_start_up = [step for step in steps if step > 5.2 / (0.75 * share)]
+        assert np.diff(after_start_up).max() <= 3 * quantity.cost / share + 1
 
 
 def test_what_costs_little_comes_every_step_and_leaves_its_part_to_the_rest(clock):
-    cockpit, taken = run(clock, [Costly("cheap", 0.001), Costly("dear", 2)], 600)
-    assert len(cockpit.history.series("cheap").steps) >= 599
+    cockpit, taken = run(clock, [Costly("cheap", 0.001), Costly("dear", 2)], 1200)
+    assert len(cockpit.history.series("cheap").steps) >= 1199
     assert taken == pytest.approx(0.1, rel=0.05)
+
+
+@pytest.mark.parametrize("steps", [150, 200, 250, 300, 350])
+def test_once_the_first_step_is_paid_for_the_share_is_not_exceeded(clock, steps):
+    _, taken = run(clock, [Costly("cheap", 0.05), Costly("dear", 10)], steps)
+    assert 0.06 < taken <= 0.1
+
+
+def test_the_time_spent_on_a_finding_is_not_cockpits(clock):
+    def always(log):
+        return Finding("custom", "warning", 0, message="Look here")
+
+    def wait(finding):
+        clock.seconds += 10_000
+
+    cockpit, _ = run(clock, [Costly("dear", 2)], 200, rules=[always], on_finding=wait)
+    assert clock.seconds > 10_000
+    assert np.diff(cockpit.history.series("dear").steps)[-1] <= 21
 
 
 def test_the_step_after_an_alpha_step_counts(clock):
