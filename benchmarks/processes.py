@@ -75,7 +75,6 @@ class Comparison(NamedTuple):
     quartiles: tuple[float, float]
     extra_megabytes: float
     plain_seconds: float
-    seconds: float
 
 
 def compare(
@@ -100,5 +99,4 @@ def compare(
         (low, high),
         own[-1].peak - baseline[-1].peak,
         statistics.median(turn.per_step for turn in baseline),
-        statistics.median(turn.per_step for turn in own),
     )

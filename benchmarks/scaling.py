@@ -8,13 +8,28 @@ from benchmarks.workloads import WORKLOADS
 
 # Small enough that ten times the batch fits in memory.
 _BATCH = 0.25
+_TURNS = 10
 
 
 def own_cost(job: Job) -> tuple[float, float]:
     """Seconds per step and megabytes, beyond those of plain training."""
     with Worker(replace(job, tool="plain", options={})) as plain:
-        found = compare(plain, job, turns=3, seconds=0.3)
-    return found.seconds - found.plain_seconds, found.extra_megabytes
+        found = compare(plain, job, _TURNS, seconds=0.5)
+    return (found.ratio - 1) * found.plain_seconds, found.extra_megabytes
+
+
+def growth_with_steps(job: Job, steps: int) -> str:
+    """Time counts in plain steps taken alongside, because the machine drifts over a long run."""
+    costs, peaks = [], []
+    with Worker(replace(job, tool="plain", options={})) as plain, Worker(job) as ours:
+        for worker in (plain, ours):
+            worker.train(0, 3)
+        for _ in range(10 * _TURNS):
+            without, tracked = (w.train(0, max(steps // _TURNS, 1)) for w in (plain, ours))
+            costs.append(tracked.seconds / without.seconds - 1)
+            peaks.append(tracked.peak)
+    growth = sum(costs) / sum(costs[:_TURNS])
+    return f"time x{growth:.1f}, {peaks[-1] - peaks[_TURNS - 1]:+.0f} MB"
 
 
 def parameter_count(workload: str, width: float) -> int:
@@ -30,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--quantities", default="economy")
-    parser.add_argument("--steps", type=int, default=20, help="of the shorter run")
+    parser.add_argument("--steps", type=int, default=100, help="of the shorter run")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
@@ -44,11 +59,7 @@ def main() -> None:
             more_seconds, more_megabytes = own_cost(larger)
             growth = f"time x{more_seconds / seconds:.1f}, memory x{more_megabytes / megabytes:.1f}"
             print(f"{workload:5} {name:11} {growth}", flush=True)
-        with Worker(job) as worker:
-            worker.train(0, 3)
-            short, rest = (worker.train(0, count * options.steps) for count in (1, 9))
-        time_growth = 1 + rest.seconds / short.seconds
-        print(f"{workload:5} steps       time x{time_growth:.1f}, {rest.peak - short.peak:+.0f} MB")
+        print(f"{workload:5} steps       {growth_with_steps(job, options.steps)}", flush=True)
 
 
 if __name__ == "__main__":
