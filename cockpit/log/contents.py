@@ -4,8 +4,9 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cockpit.log.columns import Table, spread_columns
+from cockpit.log.columns import Column, Table, spread_columns
 from cockpit.log.records import Record, header, is_header
+from cockpit.log.vitals import from_other_records
 
 if TYPE_CHECKING:
     import pandas
@@ -41,6 +42,7 @@ class Log:
         self.findings: list[dict[str, Any]] = []
         self.meta: dict[str, Any] = header([])
         self.path = path
+        self._vitals: dict[str, Column] = {}
         self._finding_records: list[tuple[int, dict[str, Any]]] = []
         self._first_parameters: list[dict[str, Any]] = []
         self._parameter_changes: dict[int, list[dict[str, Any]]] = {}
@@ -71,6 +73,9 @@ class Log:
             self._add_note(step, key, note)
         if record.get("metrics"):
             self.metrics.setdefault(step, {}).update(record["metrics"])
+        for key, values in record.get("vitals", {}).items():
+            known = ((at, value) for at, value in enumerate(values, step) if value is not None)
+            self._vitals.setdefault(key, {}).update(known)
         if "event" in record:
             data = record.get("data", {})
             self.events.append({"step": step, "event": record["event"], "data": data})
@@ -79,6 +84,21 @@ class Log:
         if "finding" in record:
             self._finding_records.append((step, record["finding"]))
             self._add_finding(step, record["finding"])
+
+    @property
+    def vitals(self) -> dict[str, Series]:
+        """`loss`, `learning_rate` and `grad_norm` at every step, whatever was tracked.
+
+        Further parameter groups have `learning_rate_1` and so on. For the steps of a log that has
+        no record of them, these are the best values that it holds. It is built on each access.
+        """
+        columns = from_other_records(self.steps, self.metrics, self.observations, self.events)
+        for key, column in self._vitals.items():
+            columns.setdefault(key, {}).update(column)
+        return {
+            key: Series(steps := sorted(column), [column[step] for step in steps])
+            for key, column in columns.items()
+        }
 
     def parameters_at(self, step: int) -> list[dict[str, Any]]:
         """The tensors that a list at `step` describes. Empty where the log does not name them."""
@@ -154,7 +174,7 @@ class Log:
     def _void_from(self, first: int) -> None:
         # In place, because a live Cockpit hands these containers to its user.
         tables = (self.steps, self.notes, self.metrics, self.observations, self._parameter_changes)
-        for table in tables:
+        for table in (*tables, *self._vitals.values()):
             for step in [step for step in table if step >= first]:
                 del table[step]
         self.events[:] = [event for event in self.events if event["step"] < first]

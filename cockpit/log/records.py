@@ -5,6 +5,7 @@ from typing import Any
 
 from cockpit.log.keys import NUMERIC
 from cockpit.log.values import MAX_DEPTH, is_numbers, plain, restore_non_finite, spell_non_finite
+from cockpit.log.vitals import as_float32, shortened
 
 FORMAT = "cockpit-log"
 VERSION = 1
@@ -13,6 +14,7 @@ Record = dict[str, Any]
 
 _STEP_FIELDS = frozenset(
     {"values", "notes", "metrics", "event", "parameters", "resume", "observations", "finding"}
+    | {"vitals"}
 )
 _KINDS = {
     dict: "an object",
@@ -44,6 +46,8 @@ def encode(record: Record) -> bytes:
     """
     record = {field: _plain_field(content) for field, content in record.items()}
     decode(record)
+    if "vitals" in record:
+        record |= shortened(record["vitals"])
     try:
         return _encode(record).encode()
     except ValueError:
@@ -111,11 +115,13 @@ def _integer(number: Any, what: str) -> int:
 
 
 def _check_fields(record: Record, raw: Record) -> None:
-    for field in ("values", "notes", "metrics", "observations", "finding", "resume"):
+    for field in ("values", "notes", "metrics", "observations", "finding", "vitals", "resume"):
         if field in raw:
             _expect(raw[field], bool if field == "resume" else dict, f'"{field}"')
     if "finding" in raw:
         record["finding"] = _finding(record["finding"], raw["finding"])
+    if "vitals" in raw:
+        record["vitals"] = _vitals(record["vitals"], record.pop("float32", []))
     if "event" in raw:
         _expect(raw["event"], str, '"event"')
         _expect(raw.get("data", {}), dict, '"data"')
@@ -137,6 +143,15 @@ def _finding(finding: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:
     if raw.get("step") is not None:
         finding["step"] = _integer(raw["step"], 'the "step" of a finding')
     return finding
+
+
+def _vitals(columns: dict[str, Any], narrow: Any) -> dict[str, Any]:
+    _expect_list(narrow, str, '"float32"')
+    for key, values in columns.items():
+        _expect(values, list, f"the vital {_quote(key)}")
+        if not is_numbers(values):
+            _expect_list([x for x in values if x is not None], float, f"the vital {_quote(key)}")
+    return {key: as_float32(values) if key in narrow else values for key, values in columns.items()}
 
 
 def _check_numeric(key: str, value: Any) -> None:
