@@ -24,12 +24,11 @@ from cockpit.quantities.basic import Loss
 from cockpit.quantities.configurations import Choice, resolve
 from cockpit.ranks import join_job, without_ddp
 from cockpit.sinks import Sinks
-from cockpit.tracking.budget import DEFAULT_SHARE
 from cockpit.tracking.events import Events, Loader, detail_wanted
 from cockpit.tracking.explanation import explain
-from cockpit.tracking.journal import Journal
-from cockpit.tracking.lockstep import Lockstep
-from cockpit.tracking.timetable import Timetable
+from cockpit.tracking.log_sink import LogSink
+from cockpit.tracking.rank_agreement import RankAgreement
+from cockpit.tracking.scheduler import DEFAULT_SHARE, Scheduler
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
 
@@ -117,7 +116,7 @@ class Cockpit:
         if resume and logpath is None:
             raise ValueError("resume=True needs the logpath of the log to continue")
         self.quantities = resolve(quantities)
-        timetable = Timetable(self.quantities, track_interval, budget)
+        scheduler = Scheduler(self.quantities, track_interval, budget)
         self._engines = Engines(engine, curvature)
         keep_initial = any(quantity.wants.initial_weights for quantity in self.quantities)
         self._parameters = TrackedParameters(model, parameters, keep_initial)
@@ -131,29 +130,29 @@ class Cockpit:
             logpath, outlets = None, Sinks()
 
         # Only now, with every argument checked, are the log and the model touched.
-        self._journal = journal = Journal(
+        self._sink = sink = LogSink(
             logpath, self._parameters.describe(), resume, strict, outlets, quiet=ranks.rank > 0
         )
-        self._parameters.from_the_start = not journal.log.steps
+        self._parameters.from_the_start = not sink.log.steps
         recorder = Recorder(model, lossfunc, self._engines.meter)
         self._tracker = Tracker(
-            timetable,
+            scheduler,
             self._parameters,
             recorder,
             LossScale(scaler),
             self._engines,
-            journal,
-            Lockstep(ranks, wrapped, self._parameters, journal),
+            sink,
+            RankAgreement(ranks, wrapped, self._parameters, sink),
         )
         self._tracker.optimizer = optimizer
-        self.events = Events(journal.add, lambda: recorder.calls, ranks.rank, detailed)
+        self.events = Events(sink.add, lambda: recorder.calls, ranks.rank, detailed)
         self._monitor: Monitor | None = None
         if diagnosis:
             self._monitor = Monitor(
                 model,
                 lossfunc,
-                journal.log,
-                journal.add,
+                sink.log,
+                sink.add,
                 optimizer=optimizer,
                 scaler=scaler,
                 meter=self._engines.meter,
@@ -172,23 +171,23 @@ class Cockpit:
     @property
     def output(self) -> dict[int, dict[str, Any]]:
         """`{step: {key: value}}`. Alpha and the update sizes of step s arrive during step s+1."""
-        return self._journal.log.steps
+        return self._sink.log.steps
 
     @property
     def notes(self) -> dict[int, dict[str, Any]]:
         """`{step: {key: note}}`: how a value is not exact, or why it is absent."""
-        return self._journal.log.notes
+        return self._sink.log.notes
 
     @property
     def metrics(self) -> dict[int, dict[str, Any]]:
         """`{step: {name: value}}`, from `log` and the optimizer."""
-        return self._journal.log.metrics
+        return self._sink.log.metrics
 
     @property
     def history(self) -> Log:
         """The run so far, as `read_log` would return it. Its `path` is the log's file."""
         self.events.flush()
-        return self._journal.log
+        return self._sink.log
 
     @property
     def first_nan(self) -> "NanCase | None":
@@ -227,7 +226,7 @@ class Cockpit:
         """Optional: the block has measured the step. This supplies the loss if that saw none."""
         note = self.notes.get(whole_number(step, "step", 0), {}).get(Loss.key, {})
         if loss is not None and "skipped" in note:
-            self._journal.add({"step": step, "values": {Loss.key: float(plain(loss))}})
+            self._sink.add({"step": step, "values": {Loss.key: float(plain(loss))}})
 
     def log(self, step: int, **metrics: Any) -> None:
         """Record anything else, such as `valid_loss`, `test_accuracy` or `epoch_count`."""
@@ -236,7 +235,7 @@ class Cockpit:
         if isinstance(metrics.get("epoch_count"), (int, float)):
             self.events.epoch = metrics["epoch_count"]
         if metrics:
-            self._journal.add({"step": step, "metrics": metrics})
+            self._sink.add({"step": step, "metrics": metrics})
             if self._monitor is not None:
                 self._monitor.logged(step)
 
@@ -269,14 +268,14 @@ class Cockpit:
 
     def explain(self) -> str:
         """Print, and return, which engine serves each parameter and curvature quantity, and why."""
-        text = explain(self.quantities, self._engines, self._journal.log)
+        text = explain(self.quantities, self._engines, self._sink.log)
         print(text)
         return text
 
     def write(self) -> None:
         """Make sure that the log is on the disk now, not within the next seconds."""
         self.events.flush()
-        self._journal.flush()
+        self._sink.flush()
 
     def plot(
         self, show_plot: bool = True, save_plot: bool = False, *args: Any, **options: Any
@@ -296,7 +295,7 @@ class Cockpit:
             self._closed = True
             # In reverse order, and each whatever the one before has raised.
             with ExitStack() as closing:
-                closing.callback(self._journal.close)
+                closing.callback(self._sink.close)
                 if self._monitor is not None:
                     closing.callback(self._monitor.close)
                 closing.callback(self.events.close)
@@ -334,7 +333,7 @@ class Cockpit:
             if quantity.key in state["quantities"]:
                 quantity.load_state_dict(state["quantities"][quantity.key])
         self._tracker.rewind(state["update"] and SavedUpdate(state["update"]))
-        self._journal.rewind()
+        self._sink.rewind()
 
     @property
     def _shard(self) -> list[int] | None:
@@ -344,7 +343,7 @@ class Cockpit:
     def _plotter(self) -> "CockpitPlotter":
         from cockpit.plotter import CockpitPlotter
 
-        return CockpitPlotter(self._journal.log, **self._screens)  # type: ignore[arg-type]
+        return CockpitPlotter(self._sink.log, **self._screens)  # type: ignore[arg-type]
 
     def _require_open(self) -> None:
         if self._closed:

@@ -9,9 +9,9 @@ from cockpit.capture.calls import Call, Output
 from cockpit.capture.closure import Closure
 from cockpit.capture.info import Info
 from cockpit.capture.module_state import ModuleState
-from cockpit.capture.objective import Glue, Objective
+from cockpit.capture.objective import Objective, OpaqueCode
+from cockpit.capture.reader import have_equal_inputs
 from cockpit.capture.sample_losses import LossParts
-from cockpit.capture.structure import have_equal_inputs
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class MicroBatch:
         return calls[0].input_shapes if calls else []
 
     @property
-    def rows(self) -> list[Output | Glue]:
+    def rows(self) -> list[Output | OpaqueCode]:
         rows = self.objective.rows
         return (
             [r for r in rows if isinstance(r, Output) and r.call is self.focus]
@@ -74,7 +74,7 @@ class MicroBatch:
         else:
             apart = len({call.module for call in calls}) == 1 and not self.by_row
             apart = apart and not have_equal_inputs(calls)
-        if not apart or objective.has_glue_below_rows:
+        if not apart or objective.has_opaque_below_rows:
             return [self]
         alone = {"info": Info(), "loss_parts": None, "observed": None}
         return [

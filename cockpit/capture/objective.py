@@ -8,8 +8,7 @@ from cockpit.capture.calls import Call, Output
 from cockpit.capture.chain import Chain, follow
 from cockpit.capture.expansion import Expansion
 from cockpit.capture.graph import Edge, edge_of, inputs_of, walk
-from cockpit.capture.reader import GraphReader
-from cockpit.capture.rows import find_rows
+from cockpit.capture.reader import GraphReader, find_rows
 from cockpit.capture.terms import Term, summands
 
 
@@ -18,14 +17,14 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Glue:
+class OpaqueCode:
     """Code of the user's between the calls or after them. It has derivatives, but no value."""
 
     expansion: Expansion
     sources: list["Source"]
 
 
-Source = Output | Weight | Glue
+Source = Output | Weight | OpaqueCode
 
 
 class KnownTerm(NamedTuple):
@@ -42,10 +41,10 @@ class Objective:
 
     terms: list[KnownTerm] = field(default_factory=list)
     returned: list[tuple[float, Output]] = field(default_factory=list)
-    remainders: list[Glue] = field(default_factory=list)
+    remainders: list[OpaqueCode] = field(default_factory=list)
     # Per call, where each of its tensors comes from. None stands for data.
     inputs: dict[Call, list[tuple[Chain, Source] | None]] = field(default_factory=dict)
-    rows: list[Output | Glue] = field(default_factory=list)
+    rows: list[Output | OpaqueCode] = field(default_factory=list)
     has_penalty: bool = False
     entangled: bool = False
 
@@ -55,12 +54,14 @@ class Objective:
 
     @property
     def lacks_curvature(self) -> bool:
-        return any(glue.expansion.no_curvature for glue in self.remainders)
+        return any(opaque.expansion.no_curvature for opaque in self.remainders)
 
     @property
-    def has_glue_below_rows(self) -> bool:
+    def has_opaque_below_rows(self) -> bool:
         links = (link for links in self.inputs.values() for link in links if link is not None)
-        return any(isinstance(source, Glue) for source in (*self.rows, *(s for _, s in links)))
+        return any(
+            isinstance(source, OpaqueCode) for source in (*self.rows, *(s for _, s in links))
+        )
 
 
 class ObjectiveBuilder:
@@ -109,13 +110,13 @@ class ObjectiveBuilder:
         cut = find_rows([edge for edge, _ in targets], reader.is_output, reader.is_parameter)
         ends = [edge for edge in cut.rows if self._add_row(edge)] + cut.shared
         if ends:
-            objective.remainders.append(self._glue(targets, ends))
+            objective.remainders.append(self._opaque(targets, ends))
         objective.has_penalty |= bool(cut.shared)
         objective.entangled |= cut.entangled
 
     def _add_row(self, edge: Edge) -> bool:
         source = self._source(edge)
-        if isinstance(source, (Output, Glue)) and source not in self._objective.rows:
+        if isinstance(source, (Output, OpaqueCode)) and source not in self._objective.rows:
             self._objective.rows.append(source)
         return source is not None
 
@@ -146,8 +147,8 @@ class ObjectiveBuilder:
             return Weight(position)
         below = (e for node in walk([edge], reader.is_source) for e in inputs_of(node))
         ends = list(dict.fromkeys(filter(reader.is_source, below)))
-        return self._glue([(edge, 1.0)], ends) if ends else None
+        return self._opaque([(edge, 1.0)], ends) if ends else None
 
-    def _glue(self, targets: Sequence[tuple[Edge, float]], ends: list[Edge]) -> Glue:
+    def _opaque(self, targets: Sequence[tuple[Edge, float]], ends: list[Edge]) -> OpaqueCode:
         expansion = Expansion(targets, dict.fromkeys(ends), self._second_order)
-        return Glue(expansion, [s for edge in expansion.sources if (s := self._source(edge))])
+        return OpaqueCode(expansion, [s for edge in expansion.sources if (s := self._source(edge))])

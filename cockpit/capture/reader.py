@@ -1,15 +1,136 @@
-"""Answer what an edge of the user's graph is."""
+"""Read the user's graph: what an edge is, and where the loss splits into samples.
 
-from collections.abc import Sequence
+*Rows* are the last tensors before the loss in which the model has a hand: usually its output.
+Whatever reaches a parameter without passing through them belongs to no sample.
+"""
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from cockpit.capture.calls import Output
-from cockpit.capture.graph import Edge, inputs_of, leaf_of
+from cockpit.capture.calls import Call, Output
+from cockpit.capture.graph import Edge, Node, inputs_of, leaf_of, signed, walk
 from cockpit.capture.recorder import Recorder
-from cockpit.capture.rows import reads_data
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term
+from cockpit.capture.trees import tensors_in
+
+_LOOKUPS = ("EmbeddingBackward", "EmbeddingBagBackward", "IndexBackward", "IndexSelectBackward")
+_SUMS = ("AddBackward", "SubBackward")
+
+
+class Cut(NamedTuple):
+    rows: list[Edge]
+    shared: list[Edge]  # parameters that are also reached past the rows: a penalty
+    entangled: bool  # such a parameter scales the samples' loss, and is not just added to it
+
+
+def reads_data(node: Node) -> bool:
+    """Whether an operation's result takes its shape from an operand that needs no gradient."""
+    # TorchScript's fused nodes have no edge at all for such an operand.
+    if node.name().startswith(_LOOKUPS) or node.name().endswith("DifferentiableGraphBackward"):
+        return True
+    if all(source is not None for source, _ in node.next_functions):
+        return False
+    shape = Edge(node, 0).shape
+    return bool(shape) and all(edge.shape != shape for edge in inputs_of(node))
+
+
+def find_rows(
+    roots: Sequence[Edge], is_output: Callable[[Edge], bool], is_parameter: Callable[[Edge], bool]
+) -> Cut:
+    """Descend from the roots to known outputs, or to where a parameter meets the data."""
+    nodes = walk(roots, is_output)
+    edges = [*roots, *(edge for node in nodes for edge in inputs_of(node))]
+    batch_sizes = {size for edge in edges if is_output(edge) for size in edge.shape[:2]}
+    per_sample: set[Node] = set()
+    trainable: set[Node] = set()
+    meetings: set[Node] = set()
+
+    def has_samples(edge: Edge) -> bool:
+        return is_output(edge) or edge.node in per_sample
+
+    def has_weights(edge: Edge) -> bool:
+        return is_parameter(edge) or edge.node in trainable
+
+    for node in nodes:
+        operands = inputs_of(node)
+        if any(has_weights(edge) for edge in operands):
+            trainable.add(node)
+        if any(has_samples(edge) for edge in operands) or (
+            operands
+            and reads_data(node)
+            and (not batch_sizes or Edge(node, 0).shape[0] in batch_sizes)
+        ):
+            per_sample.add(node)
+            if any(has_weights(edge) and not has_samples(edge) for edge in operands):
+                meetings.add(node)
+
+    def is_row(edge: Edge) -> bool:
+        return is_output(edge) or (edge.node in meetings and not edge.is_scalar)
+
+    above = walk(roots, is_row)
+    reached = dict.fromkeys([*roots, *(edge for node in above for edge in inputs_of(node))])
+    return Cut(
+        rows=[edge for edge in reached if is_row(edge)],
+        shared=[edge for edge in reached if is_parameter(edge)],
+        entangled=any(node in meetings and not node.name().startswith(_SUMS) for node in above),
+    )
+
+
+_BY_INDICES = ("IndexBackward", "IndexPutBackward", "IndexPutImplBackward")
+_BY_INDEX = ("IndexSelect", "IndexAdd", "IndexCopy", "Gather", "Scatter")
+
+
+def _keeps_order(index: Tensor | None) -> bool:
+    if index is None:
+        return True
+    if index.dtype == torch.bool:
+        return bool(index.all())
+    return torch.equal(index.flatten().long(), torch.arange(index.numel(), device=index.device))
+
+
+def _may_move_samples(node: Node) -> bool:
+    name, source = node.name(), node.next_functions[0][0] if node.next_functions else None
+    if source is not None and leaf_of(source) is not None:
+        return False  # a lookup in a table of weights
+    if name.startswith(_BY_INDICES):
+        return not _keeps_order(node._saved_indices[0])
+    if name.startswith(_BY_INDEX):
+        axis = signed(node._saved_dim) % max(len(Edge(node, 0).shape), 1)
+        return axis <= name.startswith("IndexSelect") and not _keeps_order(node._saved_index)
+    return name.startswith(("MaskedSelect", "MaskedScatter"))
+
+
+def routes_by_data(nodes: Iterable[Node]) -> bool:
+    """Whether indices decide where a sample goes, so that the next batch may differ."""
+    return any(map(_may_move_samples, nodes))
+
+
+def joins_calls_by_row(root: Edge, output_at: Callable[[Edge], Output | None]) -> bool:
+    """Whether the outputs of two calls meet row by row, as in a Siamese network."""
+    below: dict[Node, frozenset[Call]] = {}
+
+    def calls_of(edge: Edge) -> frozenset[Call]:
+        output = output_at(edge)
+        return below.get(edge.node, frozenset()) if output is None else frozenset({output.call})
+
+    for node in walk([root], lambda edge: output_at(edge) is not None):
+        operands = [edge for edge in inputs_of(node) if calls_of(edge)]
+        groups = set(map(calls_of, operands))
+        below[node] = frozenset().union(*groups)
+        stacked = node.name() in ("CatBackward0", "StackBackward0") and node._saved_dim == 0
+        if len(groups) > 1 and not stacked and not all(edge.is_scalar for edge in operands):
+            return True
+    return False
+
+
+def have_equal_inputs(calls: Sequence[Call]) -> bool:
+    first, *others = (tensors_in(call.arguments) for call in calls)
+    return all(len(first) == len(other) and all(map(torch.equal, first, other)) for other in others)
+
 
 _SHORT = 8
 # Their result can have samples in it and still have the shape of an operand.

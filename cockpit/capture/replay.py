@@ -1,21 +1,233 @@
 """Run a micro-batch again, and trust the result only if it is what the user computed."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cockpit.capture import routes
+from cockpit.capture.calls import Call, Output, autocast
+from cockpit.capture.closure import run_closure
+from cockpit.capture.graph import Edge, Node, anchor, edge_of, leading_to, leaf_of, walk
 from cockpit.capture.heap import release_free_memory
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.precision import differing_sketches, sketch
-from cockpit.capture.replayed import Replay
+from cockpit.capture.module_state import ModuleState, sandbox
+from cockpit.capture.objective import OpaqueCode, Source, Weight
+from cockpit.capture.precision import differing_sketches, sketch, tolerance
+from cockpit.capture.randomness import RandomState
+from cockpit.capture.reader import find_rows
 from cockpit.capture.step import CapturedStep
+from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.errors import Skip, reason_of, without_frames
+
+
+class Row(NamedTuple):
+    """A tensor in which the loss splits into samples, and its shape as the user sees it."""
+
+    edge: Edge
+    shape: tuple[int, ...]
+
+
+class Replay:
+    """A forward pass that was run again. `replay()` builds one and checks it against the user's."""
+
+    def __init__(self, step: CapturedStep, batch: MicroBatch) -> None:
+        self.batch = batch
+        self.stand_ins = dict(step.untracked_weights)
+        self.weights: list[Tensor] = [
+            nn.Parameter(weight, position in batch.sketches)
+            for position, weight in enumerate(step.weights)
+        ]
+        self.stand_ins.update(zip(map(id, step.parameters), self.weights, strict=True))
+        self.active = sorted(batch.sketches)
+        self.loss = step.weights[0].new_zeros(())
+        self.rows: list[Row] = []
+        self.tops: list[Edge] = []
+        self.other_rows: list[Row] = []  # of the calls that the batch's focus leaves out
+        self.has_penalty = self.entangled = self.resampled = self.drew_randomness = False
+        self.gradient: dict[int, Tensor] = {}
+        self.row_gradients: list[Tensor] = []
+        # Forward hooks for every module, which an engine may add before the pass.
+        self.forward_hooks: list[Callable[..., Any]] = []
+        self._positions = {id(weight): i for i, weight in enumerate(self.weights)}
+        self._module_outputs: dict[Edge, tuple[int, ...]] = {}
+
+    def position(self, edge: Edge) -> int | None:
+        return self._positions.get(id(leaf_of(edge.node)))
+
+    def is_parameter(self, edge: Edge) -> bool:
+        return self.position(edge) is not None
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The model's part of the graph, as far as it leads to a tracked parameter."""
+        return leading_to(walk(self.tops), self.is_parameter)
+
+    @cached_property
+    def tolerance(self) -> float:
+        return tolerance(walk([edge_of(self.loss)]))
+
+    def differentiate(
+        self,
+        outputs: Sequence[Any],
+        seeds: Sequence[Tensor],
+        *,
+        create_graph: bool = False,
+        last: bool = False,
+    ) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """The gradients of the parameters that get one, and those of the rows."""
+        inputs: list[Any] = [self.weights[i] for i in self.active]
+        inputs += [GradientEdge(*row.edge) for row in self.rows]
+        found = torch.autograd.grad(
+            outputs,
+            inputs,
+            seeds,
+            retain_graph=not last,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+        by_weight = zip(self.active, found, strict=False)
+        by_row = zip(self.rows, found[len(self.active) :], strict=True)
+        return (
+            {i: g.to_dense() for i, g in by_weight if g is not None},
+            [row.edge.filled(0) if g is None else g for row, g in by_row],
+        )
+
+    @contextmanager
+    def running(self, state: ModuleState, call: Call | None, **options: bool) -> Iterator[None]:
+        """Put the modules, generators and autocast as they were at the start of a call."""
+        with sandbox(state, self.stand_ins, **options), autocast(call.autocast if call else {}):
+            if call is not None:
+                call.random.restore()
+            devices = {weight.device for weight in self.weights}
+            before = RandomState(devices, torch_only=True)
+            for hook in (*self.forward_hooks, self._note_outputs):
+                nn.modules.module.register_module_forward_hook(hook)
+            yield
+            self.drew_randomness |= not before.matches(RandomState(devices, torch_only=True))
+
+    def _note_outputs(self, module: nn.Module, _args: Any, result: Any) -> None:
+        if next(module.parameters(), None) is not None:
+            for tensor in tensors_in(result):
+                if tensor.grad_fn is not None and not (edge := edge_of(anchor(tensor))).is_scalar:
+                    self._module_outputs[edge] = tuple(tensor.shape)
+
+    def find_rows_below(self, scalar: Tensor) -> None:
+        """For a loss that was computed where Cockpit cannot see: in the model or a closure."""
+        cut = find_rows([edge_of(scalar)], self._module_outputs.__contains__, self.is_parameter)
+        for edge in cut.rows:
+            self.add_row(Row(edge, self._module_outputs.get(edge, edge.shape)))
+        if not cut.rows and any(shape[0] == 1 for shape in self.batch.input_shapes[:1]):
+            self.add_row(Row(edge_of(scalar), (1,)))  # one sample, with one output
+        else:
+            self.has_penalty |= bool(cut.shared)
+            self.entangled |= cut.entangled
+
+    def add_row(self, row: Row) -> None:
+        if all(row.edge != known.edge for known in self.rows):
+            self.rows.append(row)
+
+    def forget_modules(self) -> None:
+        self._module_outputs.clear()
+        self.forward_hooks.clear()
+
+
+class _Values:
+    """The tensors of a replay that stand for the objective's sources."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._weights, self._inputs = replay.weights, replay.batch.objective.inputs
+        self.results: dict[Call, list[Tensor]] = {}
+        self._opaque_results: dict[OpaqueCode, Tensor] = {}
+        self._copies: dict[Output, Tensor] = {}
+
+    def __call__(self, source: Source) -> Tensor:
+        if isinstance(source, Weight):
+            return self._weights[source.position]
+        if isinstance(source, Output):
+            return self._output(source)
+        if source not in self._opaque_results:
+            self._opaque_results[source] = source.expansion(map(self, source.sources))
+        return self._opaque_results[source]
+
+    def _output(self, output: Output) -> Tensor:
+        results = self.results[output.call]
+        if output.copied and output not in self._copies:
+            self._copies[output] = results[output.position].clone()
+        return self._copies[output] if output.copied else anchor(results[output.position])
+
+    def arguments_of(self, call: Call) -> Any:
+        links = iter(zip(self._inputs[call], call.edges, strict=True))
+
+        def rebuild(recorded: Tensor) -> Tensor:
+            link, edge = next(links)
+            if link is None:
+                return recorded.detach().requires_grad_(edge is not None).clone()
+            chain, source = link
+            linked = chain(self(source))
+            return recorded + linked if isinstance(source, OpaqueCode) else linked.clone()
+
+        return map_tensors(call.arguments, rebuild)
+
+
+def from_objective(replay: Replay) -> bool:
+    """Rerun the recorded calls. Returns whether the terms of the loss came out as before."""
+    objective, value = replay.batch.objective, _Values(replay)
+    if replay.batch.problem is not None:
+        raise replay.batch.problem
+    for call in objective.calls:
+        args, kwargs = value.arguments_of(call)
+        with replay.running(call.preserve(), call):
+            value.results[call] = tensors_in(call.function(*args, **kwargs))
+
+    replay.has_penalty, replay.entangled = objective.has_penalty, objective.entangled
+    own = replay.batch.rows
+    # Those of other calls come first, and are then set aside.
+    for source in sorted(objective.rows, key=own.__contains__):
+        if own and source is own[0]:
+            replay.other_rows, replay.rows, replay.tops = replay.rows, [], []
+        edge = edge_of(value(source))
+        replay.tops.append(edge)
+        if edge.is_scalar:
+            replay.find_rows_below(value(source))
+        else:
+            replay.add_row(Row(edge, source.shape if isinstance(source, Output) else edge.shape))
+
+    if replay.batch.focus not in (None, objective.calls[0] if objective.calls else None):
+        replay.has_penalty = False  # it is counted with the first call
+    terms = [
+        (known, known.term.value(known.chain(value(known.output)))) for known in objective.terms
+    ]
+    parts = [known.weight * term for known, term in terms]
+    parts += [weight * value(output).sum() for weight, output in objective.returned]
+    replay.loss = sum([*parts, *map(value, objective.remainders)], replay.loss)
+    return all(
+        abs(float(term.detach()) - known.value) <= replay.tolerance * max(abs(known.value), 1e-3)
+        for known, term in terms
+    )
+
+
+def from_closure(step: CapturedStep, user_hooks: bool, replay: Replay) -> bool:
+    batch = replay.batch
+    assert batch.closure is not None
+    closure, state = batch.closure
+    first = next(iter(batch.objective.calls), None)
+    if first is not None and first.module is step.model:
+        state = first.preserve()
+    parameters = list(step.model.parameters())
+    with replay.running(state, first, user_hooks=user_hooks):
+        loss = run_closure(closure, replay.stand_ins, parameters)
+    replay.tops.append(edge_of(loss))
+    replay.find_rows_below(loss)
+    # Under accumulation a closure may leave out the division by the number of micro-batches.
+    ratio = float(loss.detach()) / batch.loss if batch.loss else 1
+    replay.loss = loss / round(ratio) if ratio > 1.5 else loss
+    return True
+
 
 _USE_CLOSURE = "pass info={'closure': ...}, a function that reruns the forward pass to the loss"
 
@@ -37,11 +249,9 @@ def replay(
     itself saves the backward pass, unless it takes one to choose a route or to find other masks.
     With `one_pass`, that backward pass is all that is wanted: graph and gradient are not kept.
     """
-    candidates: list[Callable[[Replay], bool]] = [routes.from_objective]
+    candidates: list[Callable[[Replay], bool]] = [from_objective]
     if batch.closure is not None:
-        candidates += [
-            partial(routes.from_closure, step, user_hooks) for user_hooks in (False, True)
-        ]
+        candidates += [partial(from_closure, step, user_hooks) for user_hooks in (False, True)]
         if second_order and batch.objective.lacks_curvature:
             del candidates[0]
     failure: Exception = Skip("nothing to replay")
@@ -57,9 +267,7 @@ def replay(
             if forward_only and same_loss and len(candidates) == 1 and not batch.may_be_resampled:
                 return attempt
             with during_backward(attempt):
-                _check(
-                    attempt, step, same_loss, second_order, route is routes.from_objective, one_pass
-                )
+                _check(attempt, step, same_loss, second_order, route is from_objective, one_pass)
         except Exception as error:
             failure = without_frames(error)
         else:
@@ -75,7 +283,7 @@ def _check(
     step: CapturedStep,
     same_loss: bool,
     second_order: bool,
-    from_objective: bool,
+    recorded: bool,
     one_pass: bool,
 ) -> None:
     batch = attempt.batch
@@ -108,12 +316,12 @@ def _check(
     on_gpu = any(device.type != "cpu" for device in step.devices)
     other_masks = attempt.drew_randomness and (batch.may_be_resampled or (second_order and on_gpu))
     # An expansion holds at the user's outputs only, and other masks give other outputs.
-    expanded = batch.objective.remainders or batch.objective.has_glue_below_rows
-    if other_masks and not (from_objective and expanded):
+    expanded = batch.objective.remainders or batch.objective.has_opaque_below_rows
+    if other_masks and not (recorded and expanded):
         attempt.resampled = True
         return
     what = f"gradient for {step.names[differing[0]]}" if differing else "loss"
-    if not from_objective:
+    if not recorded:
         raise Skip(f"`closure` gives another {what} than the step did; it must repeat that pass")
     raise Skip(
         f"a replay gives another {what} than the step did, perhaps through a hook or randomness "

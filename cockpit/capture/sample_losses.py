@@ -6,8 +6,7 @@ from torch import Tensor
 
 from cockpit.capture.chain import Chain, follow
 from cockpit.capture.graph import Edge, edge_of
-from cockpit.capture.reader import GraphReader
-from cockpit.capture.rows import find_rows
+from cockpit.capture.reader import GraphReader, find_rows
 from cockpit.capture.terms import summands
 
 _LAYERS = ("AddmmBackward", "MmBackward", "ConvolutionBackward")

@@ -28,11 +28,10 @@ from cockpit.capture.objective import ObjectiveBuilder
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import sketch
 from cockpit.capture.randomness import randomness_kept
-from cockpit.capture.reader import GraphReader
+from cockpit.capture.reader import GraphReader, joins_calls_by_row, routes_by_data
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sample_losses import read_loss_parts
 from cockpit.capture.sharding import local_part
-from cockpit.capture.structure import joins_calls_by_row, routes_by_data
 from cockpit.capture.terms import summands
 from cockpit.capture.watcher import differentiated
 from cockpit.errors import CockpitWarning, Skip
@@ -42,7 +41,7 @@ from cockpit.ranks.guard import collectives_refused
 from cockpit.vectors import Vector, wide
 
 
-class Wanted(NamedTuple):
+class CaptureNeeds(NamedTuple):
     """What the step's quantities will ask for. Nothing else is captured."""
 
     replay: bool = False
@@ -51,8 +50,8 @@ class Wanted(NamedTuple):
     curvature: bool = False
     initial_weights: bool = False
 
-    def __or__(self, other: "Wanted") -> "Wanted":
-        return Wanted(*(a or b for a, b in zip(self, other, strict=True)))
+    def __or__(self, other: "CaptureNeeds") -> "CaptureNeeds":
+        return CaptureNeeds(*(a or b for a, b in zip(self, other, strict=True)))
 
 
 class Observer(Protocol):
@@ -84,7 +83,7 @@ class CapturedStep:
         tracked: TrackedParameters,
         recorder: Recorder,
         loss_scale: LossScale,
-        wanted: Wanted,
+        wanted: CaptureNeeds,
         observer: Observer,
         ranks: Ranks,
     ) -> None:
@@ -232,7 +231,7 @@ class CapturedStep:
             batch.loss_parts = None if parts is None else batch.loss_parts + parts
 
         watchable = first_pass and len(batch.parts()) == 1 and not batch.problem
-        if not watchable or batch.objective.has_glue_below_rows:
+        if not watchable or batch.objective.has_opaque_below_rows:
             return batch, None
         tops = [builder.output_edges[row] for row in batch.objective.rows]  # type: ignore[index]
         return batch, leading_to(walk(tops), reader.is_parameter)

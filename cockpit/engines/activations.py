@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.compiled import eager_module
-from cockpit.capture.replay import replay
-from cockpit.capture.replayed import Replay
-from cockpit.capture.step import Wanted
+from cockpit.capture.replay import Replay, replay
+from cockpit.capture.step import CaptureNeeds
 from cockpit.capture.trees import tensors_in
-from cockpit.engines.needs import Need
+from cockpit.engines.answers import Answers, Need
 from cockpit.engines.notes import Answer, Note
 from cockpit.errors import Skip
 from cockpit.vectors import wide
-
-if TYPE_CHECKING:
-    from cockpit.engines.answers import Answers
 
 # A unit of these fires where its output is positive.
 _RECTIFIERS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "elu", "selu", "mish", "hardswish")
@@ -135,9 +131,9 @@ class _Listener(TorchFunctionMode):
 class LayerOutputs(Need):
     """Per layer: mean, spread, and the shares of dead units and of saturated outputs."""
 
-    wants = Wanted(replay=True)
+    wants = CaptureNeeds(replay=True)
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         step, resampled = answers.step, False
         listener = _Listener(eager_module(step.model))
         for batch in (batch for batch in step.batches if batch.sketches):

@@ -2,21 +2,22 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import or_
+from typing import Any, ClassVar
 
 import torch
 
 from cockpit.arguments import one_of
 from cockpit.capture.heap import release_free_memory
-from cockpit.capture.step import CapturedStep
-from cockpit.engines.curvature import CHOICES
+from cockpit.capture.step import CapturedStep, CaptureNeeds
+from cockpit.engines.blocks import Piece
 from cockpit.engines.hessian import Hessian
-from cockpit.engines.needs import Need, Projections, Statistic
 from cockpit.engines.notes import Answer
-from cockpit.engines.plan import Service
+from cockpit.engines.plan import EngineChoice
 from cockpit.engines.planner import Planner, release_large_observations
 from cockpit.engines.samples import Samples
 from cockpit.errors import Skip, without_frames
@@ -24,6 +25,50 @@ from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import Vector
 
 ENGINES = ("auto", "backpack", "layers", "autograd")
+CURVATURES = ("auto", "diag_h", "diag_ggn_exact", "diag_ggn_mc", "hutchinson")
+PER_SAMPLE = CaptureNeeds(replay=True, sample_gradients=True)
+
+
+@dataclass(frozen=True)
+class Need:
+    wants: ClassVar[CaptureNeeds] = CaptureNeeds()
+    # Whether it is skipped once the loss or the gradient is NaN or infinite.
+    finite_only: ClassVar[bool] = True
+
+    @property
+    def account(self) -> Hashable:
+        """Under which name a budget books the time that the answer takes."""
+        return type(self).__name__
+
+    def answer(self, answers: "Answers") -> Answer:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Statistic(Need):
+    """A reduction of the per-sample gradients. All that a step needs share one sweep."""
+
+    wants = PER_SAMPLE
+    # Whether it calls `squares` or `peak`, which most factors cannot give.
+    needs_rows: ClassVar[bool] = False
+    # Whether it needs more of a block than `project`.
+    needs_pieces: ClassVar[bool] = True
+
+    @property
+    def account(self) -> Hashable:
+        return SAMPLES
+
+    def start(self, answers: "Answers") -> Any:
+        """The state before any sample."""
+        raise NotImplementedError
+
+    def add(self, state: Any, position: int, rows: slice, piece: Piece) -> None:
+        """Take in some samples' shares of one parameter's gradient."""
+        raise NotImplementedError
+
+    def finish(self, state: Any, answers: "Answers") -> Answer:
+        """The answer. gₙ is a share times `answers.samples.factor`."""
+        raise NotImplementedError
 
 
 class Engines:
@@ -31,12 +76,12 @@ class Engines:
 
     def __init__(self, engine: str, curvature: str) -> None:
         self.engine = one_of(engine, "engine", ENGINES)
-        self.curvature = one_of(curvature, "curvature", CHOICES)
+        self.curvature = one_of(curvature, "curvature", CURVATURES)
         self.meter = Meter()
         self.planner = Planner(engine, self.meter)
         # Who served the curvature needs, and each parameter by name, when last asked.
-        self.services: dict[str, Service] = {}
-        self.parameter_services: dict[str, Service] = {}
+        self.services: dict[str, EngineChoice] = {}
+        self.parameter_services: dict[str, EngineChoice] = {}
 
 
 class Answers:
@@ -147,7 +192,7 @@ class Answers:
         dear = {statistic: statistic.account != SAMPLES for statistic in statistics}
         states = {statistic: statistic.start(self) for statistic in statistics}
         as_rows = any(statistic.needs_rows for statistic in statistics)
-        only_projections = all(isinstance(statistic, Projections) for statistic in statistics)
+        only_projections = not any(statistic.needs_pieces for statistic in statistics)
         for position, rows, block in samples.blocks():
             pieces = [(slice(0, block.count), block)] if only_projections else block.pieces(as_rows)
             for part, piece in pieces:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.module_state import replaced
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay
 from cockpit.engines.blocks import Block, Dense
 from cockpit.engines.plan import Plan
 from cockpit.engines.row_passes import RowPasses

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.layers.sites import Survey, survey
 from cockpit.engines.layout import Layout, possible_layouts
 from cockpit.engines.plan import size_candidates
-from cockpit.engines.probe import Findings, Probe
+from cockpit.engines.sample_axes import AxisProbe, AxisReport
 from cockpit.errors import Skip
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
@@ -22,7 +22,7 @@ class Guess(NamedTuple):
     size: int
     time_first: bool
     layouts: list[Layout]
-    findings: Findings | None = None
+    axes: AxisReport | None = None
     survey: Survey | None = None
     samples_interact: bool = False
     on_features: bool = False  # it puts the samples on an output's last axis
@@ -100,22 +100,22 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
     if guesses[0].from_outputs and replay.batch.input_shapes and max(map(len, shapes)) == 1:
         return Guess(_NO_SOURCE, 1, False, guesses[0].layouts)  # one sample, without a batch axis
 
-    probe, mixed_at_first = Probe(replay, generator), 0
+    probe, mixed_at_first = AxisProbe(replay, generator), 0
     tried: list[Guess] = []
     for guess in (guess for guess in guesses if guess.size > 1):
         # The classes of a last layer are always kept apart, so they need a reason to be tried.
         if guess.on_features and not all(earlier.samples_interact for earlier in tried):
             continue
-        findings = probe.run(guess.size, guess.layouts, guess.time_first)
+        axes = probe.run(guess.size, guess.layouts, guess.time_first)
         # A less likely guess has to explain more of the graph than the likeliest.
-        if tried and len(findings.mixed) >= mixed_at_first:
+        if tried and len(axes.mixed) >= mixed_at_first:
             continue
-        mixed_at_first = mixed_at_first if tried else len(findings.mixed)
-        found = survey(replay, findings, guess.size)
+        mixed_at_first = mixed_at_first if tried else len(axes.mixed)
+        found = survey(replay, axes, guess.size)
         meet = bool(found.scrambled) and probe.samples_meet_in(
             found.scrambled, guess.size, guess.layouts
         )
-        tried.append(guess._replace(findings=findings, survey=found, samples_interact=meet))
+        tried.append(guess._replace(axes=axes, survey=found, samples_interact=meet))
         if not (found.unserved or found.scrambled):
             return tried[-1]
     best = min(tried, key=lambda guess: guess.samples_interact)

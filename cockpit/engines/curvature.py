@@ -4,23 +4,18 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 
-from cockpit.capture.step import Wanted
-from cockpit.engines.needs import Need
+from cockpit.capture.step import CaptureNeeds
+from cockpit.engines.answers import Answers, Need
 from cockpit.engines.notes import Answer, Note
-from cockpit.engines.plan import Service
+from cockpit.engines.plan import EngineChoice
 from cockpit.errors import Skip, reason_of
 from cockpit.meter import FIXED
 from cockpit.vectors import Vector, floats, wide
 
-if TYPE_CHECKING:
-    from cockpit.engines.answers import Answers
-
-CHOICES = ("auto", "diag_h", "diag_ggn_exact", "diag_ggn_mc", "hutchinson")
-CURVATURE = Wanted(replay=True, curvature=True)
+CURVATURE = CaptureNeeds(replay=True, curvature=True)
 # Where BackPACK cannot help, a model this small gets its diagonal from one product per element.
 _BY_PRODUCTS = {"auto": 32, "diag_h": 4096}
 
@@ -31,7 +26,7 @@ class HessianProducts(Need):
 
     wants = CURVATURE
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         hessian = answers.hessian
         hessian.prepare()
         return Answer(hessian, Note.of(resampled=hessian.resampled, estimate=hessian.rounded))
@@ -43,7 +38,7 @@ class HessianDiagonal(Need):
 
     wants = CURVATURE
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         choice, engine = answers.engines.curvature, answers.engines.engine
         if choice == "hutchinson":
             raise Skip("Hutchinson probes give no true diagonal; choose another `curvature=`")
@@ -54,18 +49,18 @@ class HessianDiagonal(Need):
                 advice = "with `engine` and `curvature` at 'auto', the trace and TICTrace need none"
                 raise Skip(f"{refusal}; {advice}") from refusal
             why = f"one Hessian product per element, since {refusal}"
-        answers.engines.services["diagonal"] = Service("autograd", why)
+        answers.engines.services["diagonal"] = EngineChoice("autograd", why)
         return _by_products(answers)
 
 
-def _over_ranks(answers: "Answers", kind: str) -> Answer:
+def _over_ranks(answers: Answers, kind: str) -> Answer:
     """If BackPACK fails on one rank, all take the other route."""
     found = answers.ranks.section("diagonal", partial(_from_backpack, answers, kind))
     answers.ranks.average("diagonal", found.value)
     return found
 
 
-def _from_backpack(answers: "Answers", kind: str) -> Answer:
+def _from_backpack(answers: Answers, kind: str) -> Answer:
     with answers.engines.meter(FIXED):  # BackPACK loads torchvision, which takes a second
         from cockpit.engines.backpack.diagonal import diagonal
         from cockpit.engines.backpack.twin import Unsupported, UnsupportedBatch
@@ -89,11 +84,11 @@ def _from_backpack(answers: "Answers", kind: str) -> Answer:
     except Exception as error:
         why = str(error) if isinstance(error, Unsupported) else reason_of(error)
         raise Skip(f"BackPACK gives no diagonal here: {why}") from error
-    answers.engines.services["diagonal"] = Service("backpack", found.extension)
+    answers.engines.services["diagonal"] = EngineChoice("backpack", found.extension)
     return Answer(total, note | Note.of(estimate=kind == "diag_ggn_mc"))
 
 
-def _by_products(answers: "Answers") -> Answer:
+def _by_products(answers: Answers) -> Answer:
     hessian, note = answers[HessianProducts()]
     zeros = answers.step.weights.zeros()
     unit, found = (Vector(part.contiguous().clone() for part in zeros) for _ in range(2))
@@ -116,7 +111,7 @@ class HessianTrace(Need):
     def account(self) -> Hashable:
         return HessianDiagonal().account
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         engines = answers.engines
         why = "curvature='hutchinson'"
         if engines.curvature != "hutchinson":
@@ -132,11 +127,11 @@ class HessianTrace(Need):
         # A small model can afford the probes that make the standard error itself reliable.
         probes = self.probes or max(3, min(32, 2**21 // answers.step.weights.size))
         found = _hutchinson(answers, probes)
-        engines.services["trace"] = Service("autograd", f"{probes} Hutchinson probes: {why}")
+        engines.services["trace"] = EngineChoice("autograd", f"{probes} Hutchinson probes: {why}")
         return found
 
 
-def _hutchinson(answers: "Answers", probes: int) -> Answer:
+def _hutchinson(answers: Answers, probes: int) -> Answer:
     """The mean of vᵀHv over random signs v (Hutchinson, 1989)."""
     hessian, note = answers[HessianProducts()]
     generator = answers.generator("hutchinson")

@@ -5,19 +5,16 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cockpit.engines.answers import Answers, Statistic
 from cockpit.engines.blocks import Piece
-from cockpit.engines.needs import Statistic
 from cockpit.engines.notes import Answer, Note
 from cockpit.vectors import floats, wide
-
-if TYPE_CHECKING:
-    from cockpit.engines.answers import Answers
 
 # Up to this many values, a histogram is exact.
 EXACT_VALUES = 2**22
@@ -34,7 +31,7 @@ class Draw(NamedTuple):
 class _Drawer:
     """Takes all elements, or a share of them that is the same for each parameter and sample."""
 
-    def __init__(self, answers: "Answers", limit: int | None, per_tensor: bool) -> None:
+    def __init__(self, answers: Answers, limit: int | None, per_tensor: bool) -> None:
         self._weights, self._factor = answers.step.weights, answers.samples.factor
         self._phases = random.Random(answers.seed("elements"))
         sizes = [w.numel() if per_tensor else self._weights.size for w in self._weights]
@@ -73,14 +70,14 @@ class Elements(Statistic):
     def account(self) -> Hashable:
         return Elements, self.with_weights
 
-    def start(self, answers: "Answers") -> tuple[_Drawer, list[Draw]]:
+    def start(self, answers: Answers) -> tuple[_Drawer, list[Draw]]:
         return _Drawer(answers, self.limit, per_tensor=False), []
 
     def add(self, state: Any, position: int, rows: slice, piece: Piece) -> None:
         drawer, draws = state
         draws.extend(drawer.draws(position, piece, self.with_weights))
 
-    def finish(self, state: Any, answers: "Answers") -> Answer:
+    def finish(self, state: Any, answers: Answers) -> Answer:
         drawer, draws = state
         by_device = defaultdict(list)
         for draw in draws:
@@ -106,13 +103,13 @@ class Peaks(Statistic):
 
     needs_rows = True
 
-    def start(self, answers: "Answers") -> list[Tensor]:
+    def start(self, answers: Answers) -> list[Tensor]:
         return [wide(weight.new_zeros(())) for weight in answers.step.weights]
 
     def add(self, state: list[Tensor], position: int, rows: slice, piece: Piece) -> None:
         state[position] = torch.maximum(state[position], piece.peak())
 
-    def finish(self, state: list[Tensor], answers: "Answers") -> Answer:
+    def finish(self, state: list[Tensor], answers: Answers) -> Answer:
         answers.ranks.total("peaks", state, largest=True)
         return Answer([peak * answers.samples.factor for peak in floats(state)])
 
@@ -128,7 +125,7 @@ class Counts(Statistic):
     limit: int | None
     with_weights: bool
 
-    def start(self, answers: "Answers") -> tuple[_Drawer, dict[int, Any]]:
+    def start(self, answers: Answers) -> tuple[_Drawer, dict[int, Any]]:
         return _Drawer(answers, self.limit, per_tensor=True), defaultdict(int)
 
     def add(self, state: Any, position: int, rows: slice, piece: Piece) -> None:
@@ -136,7 +133,7 @@ class Counts(Statistic):
         for draw in drawer.draws(position, piece, self.with_weights):
             counts[position] += self.count(position, draw)
 
-    def finish(self, state: Any, answers: "Answers") -> Answer:
+    def finish(self, state: Any, answers: Answers) -> Answer:
         drawer, counts = state
         ordered = dict(sorted(counts.items()))
         answers.ranks.total("counts", ordered.values())

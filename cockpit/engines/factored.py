@@ -16,7 +16,7 @@ from cockpit.vectors import wide
 _LARGE = 2**22
 
 
-class Term(NamedTuple):
+class OuterProduct(NamedTuple):
     """Σₜ left[n, t] ⊗ right[n, t]. An integer `left`, shape (B, T), stands for one-hot vectors."""
 
     left: Tensor
@@ -32,7 +32,7 @@ class Term(NamedTuple):
             return (self.left[:, :, None] == rows[:, None]).to(wide(self.right[:0]).dtype)
         return _entries(self.left, rows)
 
-    def overlap(self, other: "Term") -> Tensor:
+    def overlap(self, other: "OuterProduct") -> Tensor:
         """Each sample's inner product of the two matrices, from their T x T Gram matrices."""
         if other.is_lookup:
             lefts = self.left_at(other.left)
@@ -59,7 +59,7 @@ def _entries(vectors: Tensor, places: Tensor) -> Tensor:
 class Factored(Piece):
     """Row n is a sum of terms: one for a linear layer or an embedding, more if they are shared."""
 
-    def __init__(self, terms: Sequence[Term], height: int) -> None:
+    def __init__(self, terms: Sequence[OuterProduct], height: int) -> None:
         self.terms, self.shape = list(terms), (height, terms[0].right.shape[-1])
         self.count, self.size = len(terms[0].left), math.prod(self.shape)
         self._is_rank_one = len(terms) == 1 and terms[0].left.shape[1:] == (1, height)
@@ -90,10 +90,10 @@ class Factored(Piece):
         return reduce(torch.add, (term.project(direction.view(self.shape)) for term in self.terms))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        def joined(term: Term) -> Term:
+        def joined(term: OuterProduct) -> OuterProduct:
             right = wide(term.right)
             weighted = right * weights.to(right)[:, None, None]
-            return Term(term.left.flatten(0, 1)[None], weighted.flatten(0, 1)[None])
+            return OuterProduct(term.left.flatten(0, 1)[None], weighted.flatten(0, 1)[None])
 
         return Factored([joined(term) for term in self.terms], self.shape[0]).rows(slice(1))[0]
 
@@ -112,7 +112,7 @@ class Factored(Piece):
     def transposed(self, shape: Sequence[int]) -> Block:
         if tuple(shape) != self.shape or any(term.is_lookup for term in self.terms):
             return super().transposed(shape)
-        return Factored([Term(right, left) for left, right in self.terms], self.shape[1])
+        return Factored([OuterProduct(right, left) for left, right in self.terms], self.shape[1])
 
     def shifted(self, offset: Tensor) -> Block:
         return RankOne(self, offset) if self._is_rank_one else super().shifted(offset)
@@ -168,7 +168,7 @@ def _scatter(
 
 def outer(left: Tensor, right: Tensor) -> Factored:
     """Row n is Σₜ left[n, t] ⊗ right[n, t]."""
-    return Factored([Term(left, right)], left.shape[-1])
+    return Factored([OuterProduct(left, right)], left.shape[-1])
 
 
 def zero_block(count: int, like: Tensor) -> Block:
@@ -197,7 +197,9 @@ def added(blocks: Sequence[Block]) -> Block:
     return Factored([_concatenated(terms) for terms in kinds if terms], factored[0].shape[0])
 
 
-def _concatenated(terms: list[Term]) -> Term:
+def _concatenated(terms: list[OuterProduct]) -> OuterProduct:
     if len(terms) == 1:
         return terms[0]
-    return Term(torch.cat([t.left for t in terms], 1), torch.cat([t.right for t in terms], 1))
+    return OuterProduct(
+        torch.cat([t.left for t in terms], 1), torch.cat([t.right for t in terms], 1)
+    )

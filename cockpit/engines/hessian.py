@@ -8,8 +8,7 @@ from torch import Tensor
 
 from cockpit.capture.graph import Node, edge_of, walk
 from cockpit.capture.precision import HALF_PRECISION
-from cockpit.capture.replay import replay
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.errors import Skip
 from cockpit.vectors import Vector

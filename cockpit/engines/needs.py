@@ -4,12 +4,13 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import add
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cockpit.capture.step import Wanted
+from cockpit.capture.step import CaptureNeeds
+from cockpit.engines.answers import PER_SAMPLE, Answers, Need, Statistic
 from cockpit.engines.blocks import Block, Piece
 from cockpit.engines.notes import Answer, Note
 from cockpit.engines.sample_losses import sample_losses
@@ -17,35 +18,15 @@ from cockpit.errors import Skip
 from cockpit.meter import SAMPLES
 from cockpit.vectors import Vector, wide
 
-if TYPE_CHECKING:
-    from cockpit.engines.answers import Answers
-
-PER_SAMPLE = Wanted(replay=True, sample_gradients=True)
-
-
-@dataclass(frozen=True)
-class Need:
-    wants: ClassVar[Wanted] = Wanted()
-    # Whether it is skipped once the loss or the gradient is NaN or infinite.
-    finite_only: ClassVar[bool] = True
-
-    @property
-    def account(self) -> Hashable:
-        """Under which name a budget books the time that the answer takes."""
-        return type(self).__name__
-
-    def answer(self, answers: "Answers") -> Answer:
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class InitialWeights(Need):
     """θ at the first step seen, as a `Vector`."""
 
-    wants = Wanted(initial_weights=True)
+    wants = CaptureNeeds(initial_weights=True)
     finite_only = False
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         weights, from_the_start = answers.step.initial
         return Answer(weights, Note.of(partial=not from_the_start))
 
@@ -54,9 +35,9 @@ class InitialWeights(Need):
 class BatchSize(Need):
     """B, over all micro-batches."""
 
-    wants = Wanted(replay=True)
+    wants = CaptureNeeds(replay=True)
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         return Answer(answers.samples.count)
 
 
@@ -64,9 +45,9 @@ class BatchSize(Need):
 class SampleIds(Need):
     """What the user passed as `info["sample_ids"]`, one per sample, or None."""
 
-    wants = Wanted(replay=True)
+    wants = CaptureNeeds(replay=True)
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         sizes = answers.samples.sizes.items()
         own = [(batch.info.sample_ids or [], size) for batch, size in sizes if size]
         batches = answers.ranks.merge("sample ids", own, add)
@@ -78,9 +59,9 @@ class SampleIds(Need):
 class SampleLosses(Need):
     """ℓₙ, shape (B,), or None where the loss code does not reveal them."""
 
-    wants = Wanted(replay=True, sample_losses=True)
+    wants = CaptureNeeds(replay=True, sample_losses=True)
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         return Answer(sample_losses(answers.samples, answers.loss))
 
 
@@ -90,7 +71,7 @@ class MeanGradient(Need):
 
     wants = PER_SAMPLE
 
-    def answer(self, answers: "Answers") -> Answer:
+    def answer(self, answers: Answers) -> Answer:
         replayed = answers.samples.replayed_gradient()
         return Answer(replayed or answers.gradient, Note.of(resampled=replayed is not None))
 
@@ -99,32 +80,7 @@ class MeanGradient(Need):
         return SAMPLES
 
 
-@dataclass(frozen=True)
-class Statistic(Need):
-    """A reduction of the per-sample gradients. All that a step needs share one sweep."""
-
-    wants = PER_SAMPLE
-    # Whether it calls `squares` or `peak`, which most factors cannot give.
-    needs_rows: ClassVar[bool] = False
-
-    @property
-    def account(self) -> Hashable:
-        return SAMPLES
-
-    def start(self, answers: "Answers") -> Any:
-        """The state before any sample."""
-        raise NotImplementedError
-
-    def add(self, state: Any, position: int, rows: slice, piece: Piece) -> None:
-        """Take in some samples' shares of one parameter's gradient."""
-        raise NotImplementedError
-
-    def finish(self, state: Any, answers: "Answers") -> Answer:
-        """The answer. gₙ is a share times `answers.samples.factor`."""
-        raise NotImplementedError
-
-
-def _per_sample_sums(answers: "Answers") -> dict[Any, Tensor]:
+def _per_sample_sums(answers: Answers) -> dict[Any, Tensor]:
     """A running sum per sample on each device that holds parameters."""
     return {w.device: wide(w.new_zeros(answers.samples.own_count)) for w in answers.step.weights}
 
@@ -135,14 +91,14 @@ def squares_vanish(squared_norm: float, like: Vector, batch_size: int) -> bool:
     return 0 < squared_norm < 1e3 * smallest * like.size * batch_size**2
 
 
-def _require_squares_to_fit(answers: "Answers", result: float) -> None:
+def _require_squares_to_fit(answers: Answers, result: float) -> None:
     gradient = answers[MeanGradient()].value
     vanish = squares_vanish(gradient.squared_norm, gradient, answers.samples.count)
     if vanish or not math.isfinite(result):
         raise Skip("the squares of the gradients are outside the range of their dtype")
 
 
-def _joined(sums: dict[Any, Tensor], answers: "Answers") -> Tensor:
+def _joined(sums: dict[Any, Tensor], answers: Answers) -> Tensor:
     own = torch.stack([part.cpu().double() for part in sums.values()]).sum(0)
     return answers.ranks.joined("per sample", own)
 
@@ -151,14 +107,14 @@ def _joined(sums: dict[Any, Tensor], answers: "Answers") -> Tensor:
 class SquaredNorms(Statistic):
     """‖gₙ‖², shape (B,), in float64 on the CPU."""
 
-    def start(self, answers: "Answers") -> dict[Any, Tensor]:
+    def start(self, answers: Answers) -> dict[Any, Tensor]:
         return _per_sample_sums(answers)
 
     def add(self, state: dict[Any, Tensor], position: int, rows: slice, piece: Piece) -> None:
         norms = piece.squared_norms()
         state[norms.device][rows] += norms
 
-    def finish(self, state: dict[Any, Tensor], answers: "Answers") -> Answer:
+    def finish(self, state: dict[Any, Tensor], answers: Answers) -> Answer:
         norms = _joined(state, answers) * answers.samples.factor**2
         _require_squares_to_fit(answers, float(norms.sum()))
         return Answer(norms)
@@ -175,9 +131,10 @@ class Direction:
 class Projections(Statistic):
     """gₙ · v, shape (B,), in float64 on the CPU. Without a direction, v is the mean gradient."""
 
+    needs_pieces = False
     direction: Direction | None = None
 
-    def start(self, answers: "Answers") -> tuple[Vector, dict[Any, Tensor]]:
+    def start(self, answers: Answers) -> tuple[Vector, dict[Any, Tensor]]:
         vector = self.direction.vector if self.direction else answers[MeanGradient()].value
         return vector, _per_sample_sums(answers)
 
@@ -186,7 +143,7 @@ class Projections(Statistic):
         found = piece.project(wide(vector[position]).reshape(-1))
         sums[found.device][rows] += found
 
-    def finish(self, state: Any, answers: "Answers") -> Answer:
+    def finish(self, state: Any, answers: Answers) -> Answer:
         projections = _joined(state[1], answers) * answers.samples.factor
         if self.direction is None:
             _require_squares_to_fit(answers, float(projections.sum()))
@@ -203,13 +160,13 @@ class SecondMoment(Statistic):
     def account(self) -> Hashable:
         return "SecondMoment"
 
-    def start(self, answers: "Answers") -> Vector:
+    def start(self, answers: Answers) -> Vector:
         return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)
 
     def add(self, state: Vector, position: int, rows: slice, piece: Piece) -> None:
         state[position].view(-1).add_(piece.squares())
 
-    def finish(self, state: Vector, answers: "Answers") -> Answer:
+    def finish(self, state: Vector, answers: Answers) -> Answer:
         factor = answers.samples.factor**2 / answers.samples.count
         answers.ranks.total("second moment", state)
         moment = Vector(part.mul_(factor) for part in state)

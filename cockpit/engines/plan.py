@@ -9,7 +9,7 @@ from cockpit.engines.layers.sites import SitePlan
 from cockpit.engines.layout import Layout
 
 
-class Service(NamedTuple):
+class EngineChoice(NamedTuple):
     """Which engine serves something, and why."""
 
     engine: str
@@ -25,7 +25,7 @@ class Plan:
     row_layouts: list[Layout] = field(default_factory=list)
     norms: dict[int, Layout] = field(default_factory=dict)
     sites: list[SitePlan] = field(default_factory=list)
-    services: dict[int, Service] = field(default_factory=dict)
+    services: dict[int, EngineChoice] = field(default_factory=dict)
     coupled: bool = False
     has_penalty: bool = False
     # Some rule or engine calls on the graph after the backward pass.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from cockpit.capture.graph import Node
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay
 from cockpit.engines.layout import Layout
 
 _BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0")

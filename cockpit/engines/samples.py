@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.replay import replay
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
 from cockpit.engines.backpack import batch_grad
@@ -19,7 +18,7 @@ from cockpit.engines.blocks import Block
 from cockpit.engines.factored import zero_block
 from cockpit.engines.layers.tap import Tap
 from cockpit.engines.notes import Note
-from cockpit.engines.plan import Plan, Service
+from cockpit.engines.plan import EngineChoice, Plan
 from cockpit.engines.planner import Planner
 from cockpit.engines.row_passes import penalty_gradient
 from cockpit.errors import Skip
@@ -54,9 +53,9 @@ class Samples:
         coupled = any(plan.coupled for plan in self.plans.values())
         return Note.of(coupled=coupled, resampled=self._resampled)
 
-    def services(self) -> dict[str, Service]:
+    def services(self) -> dict[str, EngineChoice]:
         """Per parameter, the slowest engine that any micro-batch needed."""
-        found = dict.fromkeys(self._step.names, Service("none", "it got no gradient"))
+        found = dict.fromkeys(self._step.names, EngineChoice("none", "it got no gradient"))
         for plan in self.plans.values():
             for position, service in plan.services.items():
                 if found[self._step.names[position]].engine != "autograd":

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from cockpit.capture.step import Wanted
-from cockpit.engines.needs import Direction, Need, Projections, SampleLosses
+from cockpit.capture.step import CaptureNeeds
+from cockpit.engines.answers import Need
+from cockpit.engines.needs import Direction, Projections, SampleLosses
 from cockpit.errors import Skip
 from cockpit.quantities.base import TwoStepQuantity
 from cockpit.quantities.step import Step
@@ -26,7 +27,7 @@ class Alpha(TwoStepQuantity):
     needs = (SampleLosses,)
 
     @cached_property
-    def wants(self) -> Wanted:
+    def wants(self) -> CaptureNeeds:
         return super().wants | Projections.wants
 
     def needs_along(self, update: Direction) -> Sequence[Need]:

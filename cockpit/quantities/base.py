@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from cockpit.capture.step import Wanted
-from cockpit.engines.needs import Direction, Need
+from cockpit.capture.step import CaptureNeeds
+from cockpit.engines.answers import Need
+from cockpit.engines.needs import Direction
 from cockpit.quantities.step import Step, as_need
 from cockpit.schedules import Schedule, linear
 from cockpit.vectors import Vector
@@ -42,8 +43,8 @@ class Quantity:
         raise NotImplementedError(f"{type(self).__name__} does not define compute()")
 
     @cached_property
-    def wants(self) -> Wanted:
-        wanted = Wanted() if self.fallback is None else self.fallback.wants
+    def wants(self) -> CaptureNeeds:
+        wanted = CaptureNeeds() if self.fallback is None else self.fallback.wants
         for need in self.needs:
             wanted |= as_need(need).wants
         return wanted

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from cockpit.arguments import whole_number
+from cockpit.engines.answers import Need
 from cockpit.engines.elements import EXACT_VALUES, Counts, Draw, Elements, Peaks
-from cockpit.engines.needs import Need
 from cockpit.quantities.base import Entries, Quantity
 from cockpit.quantities.bins import (
     Range,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from cockpit.arguments import one_of
-from cockpit.engines.answers import Answers
-from cockpit.engines.needs import BatchSize, MeanGradient, Need
+from cockpit.engines.answers import Answers, Need
+from cockpit.engines.needs import BatchSize, MeanGradient
 from cockpit.engines.notes import Note
 from cockpit.errors import Skip
 from cockpit.vectors import Vector

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cockpit.engines.answers import Answers
-from cockpit.engines.needs import Direction, Need
+from cockpit.engines.answers import Answers, Need
+from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
 from cockpit.log import plain
 from cockpit.log.records import decode
 from cockpit.meter import SAMPLES
 from cockpit.quantities.base import Entries, Quantity, TwoStepQuantity, UpdateQuantity
 from cockpit.quantities.step import Step, as_need
-from cockpit.tracking.budget import account_of
-from cockpit.tracking.journal import Results
+from cockpit.tracking.log_sink import Results
+from cockpit.tracking.scheduler import account_of
 
 Optimizer = torch.optim.Optimizer | None
 # These are the same whichever samples a step has seen.
@@ -34,7 +34,7 @@ class Start(NamedTuple):
     note: Note
 
 
-class Crossing(NamedTuple):
+class PendingUpdate(NamedTuple):
     """An update whose first end has been measured, waiting for the next step."""
 
     step: int
@@ -90,7 +90,7 @@ def evaluate_step(
 
 def evaluate_update(
     answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer, update: Direction
-) -> tuple[Results, Crossing | None]:
+) -> tuple[Results, PendingUpdate | None]:
     results, starts = Results(answers.step.number), {}
     for quantity in quantities:
         with _view(answers, quantity, optimizer) as view:
@@ -105,26 +105,26 @@ def evaluate_update(
                     results.skip(quantity.key, error)
                 else:
                     starts[quantity.key] = Start(measured, view.accumulated_note)
-    return results, Crossing(results.step, answers.step.names, update, starts) if starts else None
+    return results, PendingUpdate(
+        results.step, answers.step.names, update, starts
+    ) if starts else None
 
 
-def evaluate_crossing(
+def evaluate_pending(
     answers: Answers,
     quantities: Sequence[TwoStepQuantity],
     optimizer: Optimizer,
-    crossing: Crossing,
+    pending: PendingUpdate,
 ) -> Results:
-    results = Results(crossing.step)
+    results = Results(pending.step)
     for quantity in quantities:
-        start = crossing.starts[quantity.key]
+        start = pending.starts[quantity.key]
         with _view(answers, quantity, optimizer) as view:
             view.accumulated_note |= start.note
-            _enter(
-                results, quantity.key, view, partial(_both_ends, quantity, view, start, crossing)
-            )
+            _enter(results, quantity.key, view, partial(_both_ends, quantity, view, start, pending))
     return results
 
 
-def _both_ends(quantity: TwoStepQuantity, view: Step, start: Start, crossing: Crossing) -> Any:
-    end = quantity.measure(view, crossing.update)
-    return quantity.combine(start.measured, end, crossing.update.vector)
+def _both_ends(quantity: TwoStepQuantity, view: Step, start: Start, pending: PendingUpdate) -> Any:
+    end = quantity.measure(view, pending.update)
+    return quantity.combine(start.measured, end, pending.update.vector)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cockpit.engines.answers import Engines
 from cockpit.engines.curvature import HessianDiagonal, HessianTrace
-from cockpit.engines.plan import Service
+from cockpit.engines.plan import EngineChoice
 from cockpit.log import Log
 from cockpit.quantities.base import Quantity
 from cockpit.quantities.step import as_need
@@ -27,17 +27,17 @@ def _last_skip(log: Log, key: str) -> str | None:
     return "it has not been due yet"
 
 
-def _curvature_service(quantity: Quantity, engines: Engines, log: Log) -> Service:
+def _curvature_service(quantity: Quantity, engines: Engines, log: Log) -> EngineChoice:
     if reason := _last_skip(log, quantity.key):
-        return Service("none", reason)
+        return EngineChoice("none", reason)
     for need in map(as_need, quantity.needs):
         if isinstance(need, (HessianDiagonal, HessianTrace)):
             name = "trace" if isinstance(need, HessianTrace) else "diagonal"
-            return engines.services.get(name, Service("none", "it has not been due yet"))
-    return Service("autograd", "Hessian products on a replay")
+            return engines.services.get(name, EngineChoice("none", "it has not been due yet"))
+    return EngineChoice("autograd", "Hessian products on a replay")
 
 
-def _table(title: str, rows: dict[str, Service]) -> list[str]:
+def _table(title: str, rows: dict[str, EngineChoice]) -> list[str]:
     width = max(map(len, [title, *rows]))
     lines = [(title, "engine", "why"), *((name, *service) for name, service in rows.items())]
     return [f"{name:<{width}}  {engine:<8}  {why}" for name, engine, why in lines]

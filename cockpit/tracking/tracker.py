@@ -15,22 +15,22 @@ from cockpit.capture.precision import fingerprint
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sharded_step import ShardedStep
 from cockpit.capture.sharding import local_part
-from cockpit.capture.step import CapturedStep, Wanted
+from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.capture.watcher import watching_backward
 from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.tracking.evaluation import (
     WHOLE_WITHOUT_SAMPLES,
-    Crossing,
     Optimizer,
-    evaluate_crossing,
+    PendingUpdate,
+    evaluate_pending,
     evaluate_step,
     follows_update,
 )
-from cockpit.tracking.journal import Journal, Results
-from cockpit.tracking.lockstep import Lockstep
-from cockpit.tracking.timetable import Timetable
+from cockpit.tracking.log_sink import LogSink, Results
+from cockpit.tracking.rank_agreement import RankAgreement
+from cockpit.tracking.scheduler import Scheduler
 from cockpit.tracking.updates import AwaitedUpdate, SavedUpdate, skipped
 
 _NEEDS_WHOLE_MODEL = (
@@ -45,7 +45,7 @@ class _OpenStep:
     due: list[Quantity]
     # Only a step that something is measured on is captured.
     captured: CapturedStep | None = None
-    crossing: Crossing | None = None
+    pending: PendingUpdate | None = None
     blocks: int = 0
     interrupted: bool = False
 
@@ -61,20 +61,20 @@ class _FinishedStep:
 class Tracker:
     def __init__(
         self,
-        timetable: Timetable,
+        scheduler: Scheduler,
         parameters: TrackedParameters,
         recorder: Recorder,
         loss_scale: LossScale,
         engines: Engines,
-        journal: Journal,
-        lockstep: Lockstep,
+        sink: LogSink,
+        agreement: RankAgreement,
     ) -> None:
         self.optimizer: Optimizer = None
         self.awaited: AwaitedUpdate | SavedUpdate | None = None
-        self._timetable, self._meter = timetable, engines.meter
+        self._scheduler, self._meter = scheduler, engines.meter
         self._parameters, self._recorder, self._loss_scale = parameters, recorder, loss_scale
-        self._engines, self._journal = engines, journal
-        self._lockstep, self._ranks = lockstep, lockstep.ranks
+        self._engines, self._sink = engines, sink
+        self._agreement, self._ranks = agreement, agreement.ranks
         self._open: _OpenStep | None = None
         self._finished: _FinishedStep | None = None
         self._in_block = False
@@ -113,14 +113,14 @@ class Tracker:
         unfinished = self._open if self._open and self._open.blocks and not self._in_block else None
         needs_ranks = unfinished is not None or bool(self.awaited and self._parameters.sharded)
         try:
-            with self._lockstep.closing(needs_ranks, str(ended)):
+            with self._agreement.closing(needs_ranks, str(ended)):
                 if unfinished is not None:
                     self._finish(unfinished)
                 if self.awaited is not None:
-                    results, crossing = self.awaited.settle(if_moved=True)
-                    for key in crossing.starts if crossing else ():
+                    results, pending = self.awaited.settle(if_moved=True)
+                    for key in pending.starts if pending else ():
                         results.skip(key, ended)
-                    self._journal.report(results)
+                    self._sink.report(results)
         finally:
             self._open = self.awaited = None
             self._recorder.close()
@@ -131,24 +131,24 @@ class Tracker:
         self._recorder.armed = True
 
     def _begin(self, number: int) -> _OpenStep:
-        step = _OpenStep(number, self._lockstep.due(self._timetable, number))
-        self._journal.begin(number)
-        self._lockstep.share_origin()
+        step = _OpenStep(number, self._agreement.due(self._scheduler, number))
+        self._sink.begin(number)
+        self._agreement.share_origin()
         before = self._parameters.by_name
         if self._parameters.refresh():
-            self._journal.set_parameters(number, self._parameters.describe())
+            self._sink.set_parameters(number, self._parameters.describe())
         now = self._parameters.by_name
         replaced = now is not before and any(before.get(n, p) is not p for n, p in now.items())
-        self._lockstep.compare_replicas(number, tracked=bool(step.due))
+        self._agreement.compare_replicas(number, tracked=bool(step.due))
         results = self._settle_update(step, replaced)
         if self._parameters.sharded:
             refused = [quantity.key for quantity in step.due if not quantity.works_on_shards]
             results.append(skipped(number, refused, Skip(_NEEDS_WHOLE_MODEL)))
             step.due = [quantity for quantity in step.due if quantity.works_on_shards]
         self._recorder.armed = False
-        if step.due or step.crossing:
-            quantities = *step.due, *self._crossing_quantities(step)
-            wanted = reduce(or_, (quantity.wants for quantity in quantities), Wanted())
+        if step.due or step.pending:
+            quantities = *step.due, *self._pending_quantities(step)
+            wanted = reduce(or_, (quantity.wants for quantity in quantities), CaptureNeeds())
             self._recorder.armed = wanted.replay
             step.captured = (ShardedStep if self._parameters.sharded else CapturedStep)(
                 number,
@@ -161,7 +161,7 @@ class Tracker:
             )
         self._open = step
         if results:
-            self._journal.report(*results)
+            self._sink.report(*results)
         return step
 
     def _settle_update(self, step: _OpenStep, replaced: bool) -> list[Results]:
@@ -174,19 +174,19 @@ class Tracker:
             )
             reason += "0, 1, 2, ... and enter `with cockpit(step):` for each"
             return [skipped(awaited.step, awaited.keys, Skip(reason))]
-        results, crossing = awaited.settle()
-        if crossing is not None and (replaced or crossing.names != list(self._parameters.by_name)):
-            for key in crossing.starts:
+        results, pending = awaited.settle()
+        if pending is not None and (replaced or pending.names != list(self._parameters.by_name)):
+            for key in pending.starts:
                 results.skip(key, Skip("the tracked parameters changed", expected=True))
         else:
-            step.crossing = crossing
+            step.pending = pending
         return [results]
 
-    def _crossing_quantities(self, step: _OpenStep) -> list[TwoStepQuantity]:
-        keys = step.crossing.starts if step.crossing else ()
+    def _pending_quantities(self, step: _OpenStep) -> list[TwoStepQuantity]:
+        keys = step.pending.starts if step.pending else ()
         return [
             q
-            for q in self._timetable.quantities
+            for q in self._scheduler.quantities
             if isinstance(q, TwoStepQuantity) and q.key in keys
         ]
 
@@ -201,10 +201,10 @@ class Tracker:
                     keys += [(step.number, q.key) for q in step.due if follows_update(q)]
                     self._finished.keys = tuple(keys)
                     self._finished.fingerprint = fingerprint(step.captured.weights)
-                    self._journal.report(*results)
+                    self._sink.report(*results)
         finally:
-            foreseen = self._timetable.look_ahead(step.number + stride, self._meter.take())
-            armed = self._lockstep.decide("foreseen", foreseen) or self.awaited is not None
+            foreseen = self._scheduler.look_ahead(step.number + stride, self._meter.take())
+            armed = self._agreement.decide("foreseen", foreseen) or self.awaited is not None
             self._recorder.armed = armed and not self._parameters.sharded
 
     def _measure_together(self, step: _OpenStep, captured: CapturedStep) -> list[Results]:
@@ -224,14 +224,14 @@ class Tracker:
             )
         if not captured.parameters:
             captured.problem = Skip("none of the tracked parameters is trainable")
-        answers, ends = Answers(captured, self._engines), self._crossing_quantities(step)
+        answers, ends = Answers(captured, self._engines), self._pending_quantities(step)
         along = (
-            [n for q in ends for n in q.needs_along(step.crossing.update)] if step.crossing else []
+            [n for q in ends for n in q.needs_along(step.pending.update)] if step.pending else []
         )
         now = [quantity for quantity in step.due if not follows_update(quantity)]
         results = [evaluate_step(answers, now, self.optimizer, along)]
-        if step.crossing is not None:
-            results.insert(0, evaluate_crossing(answers, ends, self.optimizer, step.crossing))
+        if step.pending is not None:
+            results.insert(0, evaluate_pending(answers, ends, self.optimizer, step.pending))
         if step.due:
             self._log_learning_rates(step.number)
         if later := [quantity for quantity in step.due if follows_update(quantity)]:
@@ -241,14 +241,14 @@ class Tracker:
 
     def _log_learning_rates(self, number: int) -> None:
         groups = self.optimizer.param_groups if self.optimizer else []
-        logged = self._journal.log.metrics.get(number, {})
+        logged = self._sink.log.metrics.get(number, {})
         rates = {
             f"learning_rate_{i}" if i else "learning_rate": float(group["lr"])
             for i, group in enumerate(groups)
             if group.get("lr") is not None
         }
         if rates := {name: rate for name, rate in rates.items() if name not in logged}:
-            self._journal.add({"step": number, "metrics": rates})
+            self._sink.add({"step": number, "metrics": rates})
 
     def _abandon(self, step: _OpenStep) -> None:
         """After an exception the user may try the step again, as on running out of memory."""
@@ -262,7 +262,7 @@ class Tracker:
 
     def _enter_again(self, number: int, finished: _FinishedStep) -> None:
         if number < finished.number:
-            self._journal.warn(
+            self._sink.warn(
                 "steps go back",
                 f"Step {number} comes after step {finished.number}, so Cockpit measures nothing. "
                 "Count steps over the whole run, not per epoch.",
@@ -275,8 +275,8 @@ class Tracker:
                 return
             for step, key in keys:
                 if key not in WHOLE_WITHOUT_SAMPLES and not key.endswith("edges"):
-                    self._journal.add({"step": step, "notes": {key: {"method": ["partial"]}}})
-            self._journal.warn(
+                    self._sink.add({"step": step, "notes": {key: {"method": ["partial"]}}})
+            self._sink.warn(
                 "entered twice",
                 f"Step {number} was entered again before the parameters moved, so its values cover "
                 "only the first backward pass. To accumulate gradients, pass last=False for every "

@@ -9,11 +9,11 @@ from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity
-from cockpit.tracking.evaluation import Crossing, Optimizer, Start, evaluate_update
-from cockpit.tracking.journal import Results
+from cockpit.tracking.evaluation import Optimizer, PendingUpdate, Start, evaluate_update
+from cockpit.tracking.log_sink import Results
 from cockpit.vectors import Vector
 
-Settled = tuple[Results, Crossing | None]
+Settled = tuple[Results, PendingUpdate | None]
 
 
 def skipped(step: int, keys: Sequence[str], reason: Exception) -> Results:
@@ -69,21 +69,23 @@ class SavedUpdate:
             key: Start(measured, Note(frozenset(methods), stderr))
             for key, (measured, methods, stderr) in state["starts"].items()
         }
-        crossing = Crossing(self.step, state["names"], Direction(Vector(state["update"])), starts)
-        return Results(self.step, state["values"], state["notes"]), crossing if starts else None
+        pending = PendingUpdate(
+            self.step, state["names"], Direction(Vector(state["update"])), starts
+        )
+        return Results(self.step, state["values"], state["notes"]), pending if starts else None
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
 
 
-def _as_state(results: Results, crossing: Crossing | None) -> dict[str, Any]:
-    starts = crossing.starts if crossing else {}
+def _as_state(results: Results, pending: PendingUpdate | None) -> dict[str, Any]:
+    starts = pending.starts if pending else {}
     return {
         "step": results.step,
         "values": results.values,
         "notes": results.notes,
-        "names": crossing.names if crossing else [],
-        "update": list(crossing.update.vector) if crossing else [],
+        "names": pending.names if pending else [],
+        "update": list(pending.update.vector) if pending else [],
         "starts": {
             k: [s.measured, sorted(s.note.methods), s.note.stderr] for k, s in starts.items()
         },

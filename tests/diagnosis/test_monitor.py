@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from cockpit import Cockpit, CockpitWarning, read_log
-from cockpit.checks import announcer
-from cockpit.checks.monitor import Monitor, NanCase
+from cockpit.checks.monitor import Monitor, NanCase, announcer
 from cockpit.diagnosis import Finding, FindingError, diagnose
 from cockpit.diagnosis.sizes import tensor_sizes
 from tests.diagnosis import programs

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cockpit.checks import probes
+from cockpit import probes
 from tests.probes.samples import odd_tensors
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from cockpit.checks import probes
+from cockpit import probes
 from tests.probes.samples import Apply, TwoTowers, odd_tensors, two_towers_batch
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from cockpit.checks import probes
+from cockpit import probes
 from tests.probes.samples import odd_tensors
 
 

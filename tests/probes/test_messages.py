@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cockpit.checks import probes
+from cockpit import probes
 
 LINE = "float32[2] cpu | all 1\n"
 
@@ -60,7 +60,7 @@ def test_trouble_is_a_warning_from_the_users_line(caplog):
 def test_a_notebook_shows_each_result_once():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     sources = [
-        "import torch; from cockpit.checks import probes; x = torch.ones(2)",
+        "import torch; from cockpit import probes; x = torch.ones(2)",
         "probes.summary(x)",
         "probes.summary(x)\nx = x",
         "probes.summary({'a': x})",

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from cockpit.checks import probes
+from cockpit import probes
 from tests.probes.samples import Apply, InAList, TwoTowers, odd_tensors, two_towers_batch
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from cockpit.checks import probes
-from cockpit.checks.probes import moments
+from cockpit import probes
+from cockpit.probes import moments
 from tests.probes.samples import odd_tensors
 
 LINES = {

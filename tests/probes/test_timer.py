@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cockpit.checks import probes
-from cockpit.checks.probes import timing
+from cockpit import probes
+from cockpit.probes import timing
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from cockpit import Cockpit
-from cockpit.checks import probes
+from cockpit import Cockpit, probes
 
 RUNNING = {
     "shapes": probes.shapes,

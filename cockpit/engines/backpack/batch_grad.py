@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.module_state import without_global_hooks
-from cockpit.capture.replay import replay
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors
 from cockpit.engines.backpack.extended import extended, quietly

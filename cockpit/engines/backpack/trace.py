@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.calls import output_edge
 from cockpit.capture.graph import Edge
-from cockpit.capture.replayed import Replay
+from cockpit.capture.replay import Replay
 from cockpit.capture.trees import map_tensors, tensors_in
 
 

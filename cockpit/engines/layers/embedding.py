@@ -4,7 +4,7 @@ from torch import Tensor
 
 from cockpit.capture.graph import Node, operand, signed
 from cockpit.engines.blocks import Block
-from cockpit.engines.factored import Factored, Term
+from cockpit.engines.factored import Factored, OuterProduct
 from cockpit.engines.layers.registry import Site, register_rule
 
 
@@ -13,7 +13,9 @@ def lookup(node: Node, ids: Tensor, gradients: Tensor) -> Block:
     if node._saved_scale_grad_by_freq:
         raise NotImplementedError
     kept = ids != signed(node._saved_padding_idx)
-    return Factored([Term(ids.long(), gradients * kept[..., None])], operand(node, 0).shape[0])
+    return Factored(
+        [OuterProduct(ids.long(), gradients * kept[..., None])], operand(node, 0).shape[0]
+    )
 
 
 @register_rule("EmbeddingBackward0")

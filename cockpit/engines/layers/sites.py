@@ -1,14 +1,14 @@
-"""From a probe's findings to the operations at which weights meet the samples."""
+"""From a probe's axes to the operations at which weights meet the samples."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cockpit.capture.graph import Edge, Node, inputs_of, operand, walk
-from cockpit.capture.replayed import Replay
-from cockpit.capture.rows import reads_data
+from cockpit.capture.reader import reads_data
+from cockpit.capture.replay import Replay
 from cockpit.engines.layers.weight_side import EMBEDDING, only_rearranges, parameters_below
 from cockpit.engines.layout import Layout
-from cockpit.engines.probe import Findings
+from cockpit.engines.sample_axes import AxisReport
 
 # More operations than this between a site and its parameters are a network, not a weight.
 _LARGEST_WEIGHT_GRAPH = 48
@@ -32,13 +32,13 @@ class Survey(NamedTuple):
     provisional: bool
 
 
-def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
+def survey(replay: Replay, axes: AxisReport, batch_size: int) -> Survey:
     nodes, known = replay.nodes, set(replay.nodes)
-    weight_side = _weight_side(nodes, findings)
+    weight_side = _weight_side(nodes, axes)
     sites: list[SitePlan] = []
     unserved: dict[int, str] = {}
     for place, node in enumerate(nodes):
-        if node in weight_side or not (node in findings.apart or node in findings.mixed):
+        if node in weight_side or not (node in axes.apart or node in axes.mixed):
             continue
         for index in range(len(node.next_functions)):
             edge = operand(node, index)
@@ -47,30 +47,30 @@ def survey(replay: Replay, findings: Findings, batch_size: int) -> Survey:
             below = frozenset(parameters_below(edge, replay.position))
             if not below:
                 continue
-            if node in findings.mixed or len(walk([edge])) > _LARGEST_WEIGHT_GRAPH:
+            if node in axes.mixed or len(walk([edge])) > _LARGEST_WEIGHT_GRAPH:
                 why = "no axis keeps the samples apart where it is used"
                 unserved |= dict.fromkeys(below, why)
             else:
-                sites.append(SitePlan(place, index, findings.apart[node], below))
-    mixed = weight_side & findings.mixed
+                sites.append(SitePlan(place, index, axes.apart[node], below))
+    mixed = weight_side & axes.mixed
     # If some lookup keeps the samples apart, the others are of positions, whatever their shape.
-    looks_up_samples = any(node.name() == EMBEDDING for node in findings.apart)
+    looks_up_samples = any(node.name() == EMBEDDING for node in axes.apart)
     shapes = [] if looks_up_samples else replay.batch.input_shapes
     return Survey(
         sites,
         unserved,
         [n for n in nodes if n in mixed and _holds_samples(n, batch_size, shapes)],
-        any(n.name().startswith(_MIXERS) or _uses_a_parameter(n, replay) for n in findings.silent),
+        any(n.name().startswith(_MIXERS) or _uses_a_parameter(n, replay) for n in axes.silent),
     )
 
 
-def _weight_side(nodes: Sequence[Node], findings: Findings) -> set[Node]:
+def _weight_side(nodes: Sequence[Node], axes: AxisReport) -> set[Node]:
     """Nodes in and below which no sample is to be seen."""
     found: set[Node] = set()
     known = set(nodes)
     for node in nodes:
         below = all(edge.node in found or edge.node not in known for edge in inputs_of(node))
-        if below and (node not in findings.apart or only_rearranges(node)):
+        if below and (node not in axes.apart or only_rearranges(node)):
             found.add(node)
     return found
 

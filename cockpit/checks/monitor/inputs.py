@@ -1,0 +1,59 @@
+"""The numbers that go into the model, and into its first trainable layers."""
+
+from typing import Any
+
+from torch import Tensor
+
+from cockpit.capture.trees import tensors_in
+from cockpit.checks.monitor.forward import Pass
+from cockpit.checks.monitor.moments import is_plain, moments
+from cockpit.checks.monitor.step_graph import StepGraph, is_product, saved
+from cockpit.checks.monitor.subject import layer_of
+
+_MOST_LAYERS = 4
+_NOT_FEATURES = ("mask", "label", "target", "weight", "length", "position", "time")
+
+
+def batch_tensors(args: Any, kwargs: Any) -> list[Tensor]:
+    """The inputs that have a row for each example."""
+    tensors = [t for t in tensors_in((args, kwargs)) if is_plain(t) and t.ndim]
+    return [tensor for tensor in tensors if len(tensor) == len(tensors[0])]
+
+
+def _holds_ids(batch: Tensor, graph: StepGraph) -> bool:
+    """A table of floats may have columns that the model looks up in an embedding."""
+    if batch.ndim > 2 or not any(node.name().startswith("Embedding") for node in graph.data):
+        return False
+    return bool((batch == batch.round()).all(0).any())
+
+
+def observe_inputs(
+    call: Pass | None, graph: StepGraph, names: dict[Any, str], has_frozen: bool
+) -> dict[str, Any]:
+    """`first_layers` matters more than `batch`: a model may well scale its inputs itself."""
+    batch = None
+    if call is not None:
+        named = [v for k, v in call.kwargs.items() if not any(w in k for w in _NOT_FEATURES)]
+        batch = next((t for t in tensors_in((call.args, named)) if is_plain(t) and t.ndim), None)
+    is_numeric = batch is not None and batch.is_floating_point() and not _holds_ids(batch, graph)
+    layers: dict[str, Any] = {}
+    for node, weights in graph.weights.items():
+        is_first = weights and not graph.data[node]
+        if not is_first or weights[0] not in names or len(layers) == _MOST_LAYERS:
+            continue
+        name, values = layer_of(names[weights[0]]), None
+        if is_product(node):
+            operand = "mat1" if node.name().startswith("Addmm") else "self"
+            values = saved(node, operand)
+        elif "Convolution" in node.name() or "Rnn" in node.name():
+            values = saved(node, "input")
+        elif "Norm" in node.name():
+            layers.setdefault(name, None)
+        if values is not None and is_plain(values) and name not in layers:
+            layers[name] = moments(values)
+    return {
+        "rows": None if batch is None else len(batch),
+        "batch": moments(batch) if batch is not None and is_numeric else None,
+        "first_layers": layers,
+        "frozen_layers": has_frozen,
+    }

@@ -1,0 +1,123 @@
+"""The layers that behave differently in training and evaluation, and the mode that each is in."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from cockpit.capture.module_state import ModuleState
+from cockpit.checks.monitor.forward import Pass
+from cockpit.checks.monitor.rerun import Rerun
+from cockpit.checks.monitor.subject import module_names
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
+_MOST_RERUNS = 6
+
+# By name, "dropout" or "batch_norm".
+Layers = dict[str, str]
+
+
+def _kind(module: nn.Module) -> str | None:
+    if isinstance(module, nn.modules.batchnorm._NormBase):
+        return "batch_norm" if module.track_running_stats else None
+    rate, name = None, type(module).__name__
+    if isinstance(module, nn.MultiheadAttention):
+        rate = module.dropout
+    elif isinstance(module, nn.RNNBase):
+        rate = module.dropout if module.num_layers > 1 else 0
+    elif "Drop" in name or name == "StochasticDepth":
+        rate = getattr(module, "p", getattr(module, "drop_prob", None))
+    return "dropout" if isinstance(rate, (int, float)) and rate > 0 else None
+
+
+class _SeeDropout(TorchFunctionMode):
+    def __init__(self, stack: list[str]) -> None:
+        super().__init__()
+        self._stack = stack
+        self.training: dict[str, bool] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS and kwargs.get("p") and self._stack:
+            self.training[self._stack[-1]] = bool(kwargs.get("training"))
+        return func(*args, **kwargs)
+
+
+class Modes:
+    """Flags are read at every look. A rerun then says which layers run, and finds `F.dropout`."""
+
+    def __init__(self, model: nn.Module, may_rerun: bool) -> None:
+        self._model = model
+        self._reruns = _MOST_RERUNS if may_rerun else 0
+        self._below: dict[nn.Module, list[tuple[nn.Module, str, str]]] = {}
+        self._confirmed: dict[Any, Layers] = {}
+
+    def refresh(self) -> None:
+        self._below = {}
+
+    def read(self, root: nn.Module, training: bool) -> Layers:
+        """The layers of a module that are in the given mode."""
+        if root not in self._below:
+            names = module_names(self._model)
+            kinds = ((module, _kind(module)) for module in root.modules())
+            self._below[root] = [(m, names.get(m, ""), kind) for m, kind in kinds if kind]
+        return {name: kind for m, name, kind in self._below[root] if m.training == training}
+
+    def note_training_pass(self, call: Pass) -> None:
+        layers = self.read(call.module, training=False)
+        trainable = {p for p in self._model.parameters() if p.requires_grad} if layers else set()
+        if not call.module.training or (layers and self.not_frozen(layers, trainable)):
+            call.in_eval = layers
+            self.prepare(call, layers, training=False)
+
+    def prepare(self, call: Pass, layers: Layers, training: bool) -> None:
+        """Keep the modes for `confirm`, since the user may switch them before that."""
+        if self._reruns and (call.module, training, *layers) not in self._confirmed:
+            call.state = ModuleState(call.module)
+
+    def confirm(self, call: Pass, layers: Layers, training: bool) -> Layers:
+        key = (call.module, training, *layers)
+        if key not in self._confirmed and call.state is not None and self._reruns:
+            self._reruns -= 1
+            self._confirmed[key] = layers  # which stands if the rerun fails
+            self._confirmed[key] = self._in_use(call, layers, training)
+        return self._confirmed.get(key, layers)
+
+    def _in_use(self, call: Pass, layers: Layers, training: bool) -> Layers:
+        stack: list[str] = []
+        ran: set[str] = set()
+
+        def enter(name: str, _arguments: Any) -> None:
+            stack.append(name)
+            ran.add(name)
+
+        def leave(_name: str, _result: Any) -> None:
+            stack.pop()
+
+        with Rerun(self._model, call).running(enter, leave) as run, _SeeDropout(stack) as seen:
+            run()
+        functional = {name: "dropout" for name, on in seen.training.items() if on == training}
+        return {name: kind for name, kind in layers.items() if name in ran} | functional
+
+    def not_frozen(self, layers: Layers, trained: set[Any]) -> Layers:
+        """Without those in a part that is not trained, where eval mode is meant."""
+        modules = {name: module for module, name in module_names(self._model).items()}
+        # A layer without weights goes with the last one before it, or else with the first.
+        owners = [
+            m for m in modules.values() if next(m.parameters(recurse=False), None) is not None
+        ]
+        owner, has_weights, kept = next(iter(owners), None), set(owners), {}
+        for name, module in modules.items():
+            if module in has_weights:
+                owner = module
+            if name in layers:
+                judged = list(module.parameters())
+                if not judged and owner is not None:
+                    parent = modules.get(name.rpartition(".")[0], self._model)
+                    siblings = list(parent.parameters())
+                    parent_is_frozen = siblings and trained.isdisjoint(siblings)
+                    judged = [] if parent_is_frozen else list(owner.parameters(recurse=False))
+                if not trained.isdisjoint(judged):
+                    kept[name] = layers[name]
+        return kept

@@ -1,0 +1,113 @@
+"""The user's graph, read before the backward pass frees what it saved."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from cockpit.capture.graph import (
+    CHECKPOINT,
+    COMPILED,
+    LEAF,
+    RESHAPES,
+    Edge,
+    Node,
+    inputs_of,
+    unpacks_lazily,
+    walk,
+)
+from cockpit.checks.monitor.forward import Pass, Result
+
+REARRANGEMENTS = RESHAPES | {
+    f"{name}Backward0" for name in ("T", "Transpose", "Permute", "Slice", "Select", "Expand")
+}
+_STEP_FUNCTIONS = tuple(f"{name}Backward" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign"))
+_PRODUCTS = ("AddmmBackward", "MmBackward", "BmmBackward", "MvBackward", "LinearBackward")
+
+
+def saved(node: Node, name: str) -> Tensor | None:
+    """None where reading it would recompute, or where it was overwritten."""
+    try:
+        tensor = None if unpacks_lazily(node) else getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None
+    return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_nested else None
+
+
+def is_product(node: Node) -> bool:
+    return node.name().startswith(_PRODUCTS)
+
+
+class StepGraph:
+    """The nodes below the loss, operands first.
+
+    Attributes:
+        weights: The parameters that a node takes, as they are or rearranged.
+        data: Its other operands that need a gradient.
+        depth: The most weight matrices on a path from a node to the loss, without its own.
+        results: What the model returned, by its place in the graph.
+    """
+
+    def __init__(
+        self, roots: Sequence[Tensor], take_results: Callable[[list[Node]], dict[Edge, Result]]
+    ) -> None:
+        tops = [Edge(root.grad_fn, root.output_nr) for root in roots if root.grad_fn is not None]
+        self._tops, self.nodes = tops, walk(tops)
+        self.results = take_results(self.nodes)
+        self.weights: dict[Node, list[nn.Parameter]] = {}
+        self.data: dict[Node, list[Edge]] = {}
+        self.consumers: dict[Node, list[Node]] = defaultdict(list)
+        self.depth: dict[Node, int] = dict.fromkeys(self.nodes, 0)
+        self._link()
+        names = {node.name() for node in self.nodes}
+        self.compiled = COMPILED in names
+        self.opaque = self.compiled or CHECKPOINT in names
+
+    def _link(self) -> None:
+        stands_for: dict[Node, nn.Parameter] = {}
+        for node in self.nodes:
+            name, operands = node.name(), inputs_of(node)
+            if name == LEAF and isinstance(node.variable, nn.Parameter):
+                stands_for[node] = node.variable
+            elif name in REARRANGEMENTS and operands and operands[0].node in stands_for:
+                stands_for[node] = stands_for[operands[0].node]
+            else:
+                self.weights[node] = [stands_for[e.node] for e in operands if e.node in stands_for]
+                self.data[node] = [edge for edge in operands if edge.node not in stands_for]
+        for node in reversed(self.data):
+            below = self.depth[node] + any(weight.ndim > 1 for weight in self.weights[node])
+            for edge in self.data[node]:
+                self.consumers[edge.node].append(node)
+                self.depth[edge.node] = max(self.depth[edge.node], below)
+
+    def parameter_depths(self) -> dict[nn.Parameter, int]:
+        depths: dict[nn.Parameter, int] = {}
+        for node, weights in self.weights.items():
+            for weight in weights:
+                depths[weight] = max(depths.get(weight, 0), self.depth[node])
+        return depths
+
+    def reached(self) -> set[nn.Parameter]:
+        """The parameters to which a gradient can flow. None passes a step function."""
+        steps = {node for node in self.nodes if node.name().startswith(_STEP_FUNCTIONS)}
+        nodes = walk(self._tops, lambda edge: edge.node in steps) if steps else self.nodes
+        return {node.variable for node in nodes if node.name() == LEAF}
+
+    def passes(self) -> list[Pass]:
+        """Those that the loss depends on."""
+        return list(dict.fromkeys(result.call for result in self.results.values()))
+
+    def source(self, edge: Edge) -> Edge:
+        """The tensor that this one only rearranges."""
+        while edge.node.name() in REARRANGEMENTS and self.data.get(edge.node):
+            edge = self.data[edge.node][0]
+        return edge
+
+    def value_at(self, edge: Edge) -> Tensor | None:
+        """Known if it is an output of the model, in the same order."""
+        shape = edge.shape
+        while edge not in self.results:
+            if edge.node.name() not in RESHAPES or not self.data.get(edge.node):
+                return None
+            edge = self.data[edge.node][0]
+        return self.results[edge].value.reshape(shape)

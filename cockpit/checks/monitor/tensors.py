@@ -1,0 +1,159 @@
+"""The trainable tensors: who holds them, how large they are, and what gradient they get."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cockpit.capture.graph import walk
+from cockpit.capture.trees import tensors_in
+from cockpit.checks.monitor.step_graph import StepGraph, is_product
+from cockpit.vectors import Vector, wide
+
+_SAMPLED = 2**13
+_SENTINEL = 2**12
+_COMPARED = 128
+_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
+
+
+@lru_cache(maxsize=1024)
+def _stride(size: int) -> int:
+    """One without a common factor, which would meet the same few columns in every row."""
+    return next(s for s in count(math.ceil(size / _SAMPLED) or 1) if math.gcd(s, size) == 1)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return (
+        torch.view_as_real(tensor.detach().resolve_conj())
+        if tensor.is_complex()
+        else tensor.detach()
+    )
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of evenly spaced elements, in at least float32."""
+    flat = _real(tensor if tensor.layout == torch.strided else tensor.to_dense()).reshape(-1)
+    return wide(flat[:: _stride(len(flat))]).clone()
+
+
+def norms(tensors: list[Tensor | None]) -> list[float | None]:
+    present = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
+    found = iter(
+        Vector(_real(t if t.layout == torch.strided else t.values()) for t in present).norms
+    )
+    return [None if tensor is None else next(found) for tensor in tensors]
+
+
+class Tensors:
+    """The model's trainable parameters, and those that it uses without having registered them."""
+
+    def __init__(self, model: nn.Module, graph: StepGraph, optimizer: Any) -> None:
+        registered = {p: name for name, p in model.named_parameters()}
+        depths = graph.parameter_depths()
+        self.has_frozen = not all(p.requires_grad for p in registered)
+        self.names = {
+            p: name
+            for p, name in registered.items()
+            if p.requires_grad and not nn.parameter.is_lazy(p) and p.numel()
+        }
+        if strangers := [p for p in depths if p not in registered]:
+            self.names |= _names_of_strangers(model, strangers, graph)
+        self.parameters = list(self.names)
+        self.reached = graph.reached()
+        groups = () if optimizer is None else optimizer.param_groups
+        self.optimized = {p for group in groups for p in group["params"]}
+        self.knows_optimizer = optimizer is not None
+        self._registered = registered
+        self._depths = _depths_by_order(self.parameters) if graph.opaque else depths
+        self._in_layers = {w for node, ws in graph.weights.items() if is_product(node) for w in ws}
+        for module in model.modules():
+            if isinstance(module, _LAYERS) and getattr(module, "groups", 1) == 1:
+                self._in_layers.update(module.parameters(recurse=False))
+
+    def describe(self) -> dict[str, list[Any]]:
+        parameters, known = self.parameters, self.knows_optimizer
+        return {
+            "names": list(self.names.values()),
+            "shapes": [list(p.shape) for p in parameters],
+            "dtypes": [str(p.dtype).removeprefix("torch.") for p in parameters],
+            "depths": [self._depths.get(p) for p in parameters],
+            "in_layer": [p.ndim > 1 and p in self._in_layers for p in parameters],
+            "registered": [p in self._registered for p in parameters],
+            "optimized": [p in self.optimized if known else None for p in parameters],
+        }
+
+    def sentinel(self) -> nn.Parameter | None:
+        """A small tensor near the input. A NaN anywhere in the backward pass flows down to it."""
+        small = [p for p in self.parameters if p.numel() <= _SENTINEL and p in self.reached]
+        return max(small, key=lambda p: (self._depths.get(p, 0), -p.numel()), default=None)
+
+    def identical_units(self, names: set[str] | None) -> dict[str, float]:
+        """The share of a layer's units that repeat another, among `names` or all, from a half."""
+        shares = {
+            name: _repeated_rows(p)
+            for p, name in self.names.items()
+            if (names is None or name in names) and p.ndim > 1 and p in self._in_layers
+        }
+        return {name: share for name, share in shares.items() if share >= 0.5}
+
+
+def _repeated_rows(weight: Tensor) -> float:
+    rows = _real(weight).flatten(1)[:_COMPARED, :1024].cpu().double()
+    if rows.any():
+        rows = rows[rows.any(1)]  # pruned units are no copies
+    if min(rows.shape) < 2:
+        return 0.0
+    keys = (
+        (rows @ torch.arange(1, rows.shape[1] + 1, dtype=rows.dtype, device="cpu").sin())
+        .sort()
+        .values
+    )
+    return float((keys.diff() <= 1e-5 * rows.abs().max()).double().mean())
+
+
+def _depths_by_order(parameters: list[nn.Parameter]) -> dict[nn.Parameter, int]:
+    """Where the graph hides the layers, they are taken to run in the order of registration."""
+    matrices = [p for p in reversed(parameters) if p.ndim > 1]
+    return {p: depth for depth, p in enumerate(matrices)}
+
+
+def _names_of_strangers(
+    model: nn.Module, strangers: list[nn.Parameter], graph: StepGraph
+) -> dict[nn.Parameter, str]:
+    """Those of another network, such as a discriminator, are left out."""
+    held = dict(_in_plain_containers(model))
+    inside = _used_inside_the_model(graph)
+    return {
+        p: held.get(p, f"unregistered[{index}]")
+        for index, p in enumerate(strangers)
+        if p in held or p in inside
+    }
+
+
+def _in_plain_containers(model: nn.Module) -> Iterator[tuple[nn.Parameter, str]]:
+    for prefix, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            if attribute not in ("_modules", "_parameters", "_buffers"):
+                yield from _contents(value, f"{prefix}.{attribute}".lstrip("."), 3)
+
+
+def _contents(value: Any, name: str, depth: int) -> Iterator[tuple[nn.Parameter, str]]:
+    if isinstance(value, nn.Parameter):
+        yield value, name
+    elif isinstance(value, nn.Module):
+        yield from ((p, own) for own, p in value.named_parameters(name))
+    elif depth and isinstance(value, (list, tuple, dict)) and len(value) <= 1024:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _contents(item, f"{name}[{key!r}]", depth - 1)
+
+
+def _used_inside_the_model(graph: StepGraph) -> set[nn.Parameter]:
+    """Only if the inputs need no gradient does all below the outputs belong to the model."""
+    arguments = [(call.args, call.kwargs) for call in graph.passes()]
+    if any(tensor.requires_grad for tensor in tensors_in(arguments)):
+        return set()
+    return {weight for node in walk(graph.results) for weight in graph.weights.get(node, ())}

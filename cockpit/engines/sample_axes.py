@@ -1,0 +1,173 @@
+"""Find out by experiment which tensors of a graph keep the samples apart, and along which axis.
+
+Two backward passes start from the same random gradient, the second with each sample's rows
+scaled by a weight. A tensor keeps the samples apart along an axis if, slice by slice, its second
+gradient is its first times the owner's weight.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cockpit.capture.graph import Edge, Node
+from cockpit.capture.replay import Replay
+from cockpit.engines.layout import Layout, possible_layouts, sample_weights
+from cockpit.engines.row_passes import RowPasses, uses_batch_statistics
+from cockpit.errors import Skip
+from cockpit.vectors import dot, wide
+
+_CHANNELS = 1
+
+
+class AxisReport(NamedTuple):
+    """Of the nodes that a pass from the rows reaches."""
+
+    apart: dict[Node, dict[int, Layout]]  # the layout of each output that has a gradient
+    mixed: set[Node]
+    silent: set[Node]  # their gradient is zero, so nothing can be said
+
+    def norm_layout(self, node: Node) -> Layout | None:
+        """Where a BatchNorm mixes samples. InstanceNorm is one that has them as its channels."""
+        layout = self.apart.get(node, {}).get(0)
+        return None if layout is None or layout.axis == _CHANNELS else layout
+
+
+def _slice_energies(gradient: Tensor, unit: Tensor) -> list[Tensor]:
+    """Per axis, the sum of squares of each slice."""
+    squares = (wide(gradient) / unit).square_()
+    axes = range(squares.ndim)
+    if squares.ndim == 1:
+        return [squares]
+    return [squares.sum([other for other in axes if other != axis]) for axis in axes]
+
+
+class AxisProbe:
+    def __init__(self, replay: Replay, generator: torch.Generator) -> None:
+        self._replay, self._generator = replay, generator
+        self._first: dict[Edge, tuple[Tensor, list[Tensor]]] = {}
+        # Of the real gradient's size, or less, so that float16 can hold it all the way down.
+        for size in (1, 2**-5, 2**-10):
+            self._first.clear()
+            noise = [self._noise_like(gradient).mul_(size) for gradient in replay.row_gradients]
+            self._passes = RowPasses(replay, noise)
+            with self._watching(self._record):
+                self._passes.whole()
+            if all(unit.isfinite() for unit, _ in self._first.values()):
+                return
+        raise Skip("the self-check overflowed; compute in bfloat16 or float32")
+
+    def run(self, batch_size: int, rows: Sequence[Layout], time_first: bool) -> AxisReport:
+        """Test one guess at where the samples are in the rows."""
+        weights = sample_weights(batch_size, self._generator)
+        axes = AxisReport({}, set(), set())
+
+        def judge(node: Node, gradients: tuple[Any, ...]) -> None:
+            layouts = {
+                slot: self._layout(Edge(node, slot), gradient, weights, time_first)
+                for slot, gradient in enumerate(gradients)
+                if Edge(node, slot) in self._first
+            }
+            if not layouts:
+                axes.silent.add(node)
+            elif None in layouts.values():
+                axes.mixed.add(node)
+            else:
+                axes.apart[node] = layouts  # type: ignore[assignment]
+
+        with self._watching(judge):
+            self._passes.weighted(weights, rows, axes.norm_layout)
+        return axes
+
+    def samples_meet_in(
+        self, nodes: Collection[Node], batch_size: int, rows: Sequence[Layout]
+    ) -> bool:
+        """Whether some element at these nodes gets a gradient from both halves of the batch."""
+        reached: dict[Node, list[Tensor]] = {node: [] for node in nodes}
+
+        def note(node: Node, gradients: tuple[Any, ...]) -> None:
+            if node in reached and gradients[0] is not None:
+                reached[node].append(gradients[0] != 0)
+
+        half = torch.arange(batch_size) < batch_size // 2
+        with self._watching(note):
+            for weights in (half, ~half):
+                self._passes.weighted(weights, rows, lambda _: None)
+        return any(len(masks) == 2 and (masks[0] & masks[1]).any() for masks in reached.values())
+
+    def _noise_like(self, gradient: Tensor) -> Tensor:
+        """Random, so that no sample and no output is left out."""
+        noise = torch.empty(gradient.shape).uniform_(-1, 1, generator=self._generator)
+        typical = math.sqrt(float(dot(gradient, gradient)) / max(gradient.numel(), 1))
+        return noise.mul_(typical or 1).to(gradient)
+
+    def _watching(self, hook: Callable[[Node, tuple[Any, ...]], None]) -> ExitStack:
+        stack = ExitStack()
+        rows = {row.edge.node for row in self._replay.rows}
+        for node in self._replay.nodes:
+            # At a row, the gradient that counts is the one that `RowPasses` puts in its place.
+            if node in rows:
+                stack.enter_context(node.register_hook(partial(_after, hook, node)))
+            else:
+                stack.enter_context(node.register_prehook(partial(hook, node)))
+        return stack
+
+    def _record(self, node: Node, gradients: tuple[Any, ...]) -> None:
+        for slot, gradient in enumerate(gradients):
+            if gradient is not None and gradient.numel() and not gradient.is_sparse:
+                unit = wide(gradient.abs().max())
+                if unit != 0:
+                    self._first[Edge(node, slot)] = unit, _slice_energies(gradient, unit)
+
+    def _layout(
+        self, edge: Edge, gradient: Tensor, weights: Tensor, time_first: bool
+    ) -> Layout | None:
+        unit, first = self._first[edge]
+        second = _slice_energies(gradient, unit)
+        for layout in possible_layouts(gradient.shape, len(weights), time_first):
+            before, after = first[layout.axis], second[layout.axis]
+            expected = before * layout.along_axis(weights.to(before), len(before)).square()
+            if (after - expected).abs().sum() <= self._replay.tolerance / 10 * expected.sum():
+                return layout
+        return None
+
+
+def _after(hook: Callable[..., None], node: Node, _inputs: Any, outputs: tuple[Any, ...]) -> None:
+    hook(node, outputs)
+
+
+def mixing_norms(axes: AxisReport) -> dict[Node, Layout]:
+    layouts = {n: axes.norm_layout(n) for n in axes.apart if uses_batch_statistics(n)}
+    return {node: layout for node, layout in layouts.items() if layout is not None}
+
+
+def loss_couples_samples(replay: Replay, rows: Sequence[Layout], weights: Tensor) -> bool:
+    """Whether the loss's Hessian by the rows links samples, as a contrastive loss's does."""
+    edges = [torch.autograd.graph.GradientEdge(*row.edge) for row in replay.rows]
+    with torch.enable_grad():
+        slopes = torch.autograd.grad(replay.loss, edges, create_graph=True)
+
+    def weighted(tensors: Sequence[Tensor]) -> list[Tensor]:
+        triples = zip(tensors, replay.rows, rows, strict=True)
+        return [at.weigh(t.reshape(row.shape), weights).reshape(t.shape) for t, row, at in triples]
+
+    def product(directions: Sequence[Tensor]) -> list[Tensor]:
+        pairs = [(s, v) for s, v in zip(slopes, directions, strict=True) if s.requires_grad]
+        outputs, seeds = [s for s, _ in pairs], [v for _, v in pairs]
+        found = torch.autograd.grad(outputs, edges, seeds, retain_graph=True, allow_unused=True)
+        return [torch.zeros_like(s) if h is None else h for s, h in zip(slopes, found, strict=True)]
+
+    if not any(slope.requires_grad for slope in slopes):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    directions = [torch.empty(s.shape).uniform_(-1, 1, generator=generator).to(s) for s in slopes]
+    expected = weighted(product(directions))
+    found = product(weighted(directions))
+    return any(
+        not (a - b).abs().max() <= replay.tolerance * b.abs().max()
+        for a, b in zip(found, expected, strict=True)
+    )

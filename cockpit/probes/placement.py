@@ -1,0 +1,124 @@
+"""On which devices the model, the batch and the optimizer's state lie."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from cockpit.probes import text
+from cockpit.probes.contents import named_arguments, named_tensors
+from cockpit.probes.messages import Report, announced
+from cockpit.probes.rehearsal import all_modules, checked_model
+
+_REMEDIES = {
+    "parameter": "Move the model with model.to(device), unless it is split on purpose.",
+    "buffer": "Move the model with model.to(device), unless it is split on purpose.",
+    "attribute": "model.to() passes over plain attributes: use register_buffer.",
+    "unregistered": "model.to() passes over layers in a plain list or dict: use nn.ModuleList.",
+    "batch": "Move the batch with x = x.to(device), which returns a new tensor.",
+    "optimizer": "Move the model before the optimizer is made or its state is loaded.",
+}
+
+
+class Placed(NamedTuple):
+    """`role` is "parameter", "buffer", "attribute", "unregistered", "batch" or "optimizer"."""
+
+    role: str
+    name: str
+    device: torch.device
+
+
+@dataclass(frozen=True, repr=False)
+class Devices(Report):
+    """Where each tensor lies.
+
+    Attributes:
+        tensors: All but scalars on the CPU, which PyTorch accepts beside any device.
+        device: That of most of the model's parameters. None if there is no tensor.
+    """
+
+    tensors: list[Placed]
+    device: torch.device | None
+
+    @property
+    def strays(self) -> list[Placed]:
+        """The tensors that lie elsewhere."""
+        return [placed for placed in self.tensors if placed.device != self.device]
+
+    @property
+    def ok(self) -> bool:
+        """Whether all tensors share one device."""
+        return not self.strays
+
+    def __repr__(self) -> str:
+        if self.device is None:
+            return "There is no tensor to place."
+        if self.ok:
+            roles = ", ".join(dict.fromkeys(placed.role for placed in self.tensors))
+            return f"All on {self.device}: {text.counted(len(self.tensors), 'tensor')} ({roles})."
+        groups: dict[tuple[str, str], list[str]] = {}
+        for role, name, device in self.tensors:
+            groups.setdefault((str(device), role), []).append(name)
+        rows = [(*key, text.some(names)) for key, names in groups.items()]
+        remedies = dict.fromkeys(_REMEDIES[placed.role] for placed in self.strays)
+        verdict = f"{text.counted(len(self.strays), 'tensor')} not on {self.device}:"
+        return "\n".join([verdict, text.table(rows), *remedies])
+
+
+def _in_the_model(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    registered = set(model.modules())
+    for module, prefix in all_modules(model).items():
+        plain = {k: v for k, v in vars(module).items() if k not in ("_parameters", "_buffers")}
+        for role, tensors in {
+            "parameter": module.named_parameters(prefix, recurse=False),
+            "buffer": module.named_buffers(prefix, recurse=False),
+            "attribute": named_tensors(plain, prefix, depth=2),
+        }.items():
+            for name, tensor in tensors:
+                yield role if module in registered else "unregistered", name, tensor
+
+
+def _in_the_optimizer(optimizer: Any, model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for g, group in enumerate(optimizer.param_groups):
+        for index, parameter in enumerate(group["params"]):
+            owner = names.get(parameter, f"param_groups[{g}][{index}]")
+            yield "optimizer", owner, parameter
+            for name, tensor in named_tensors(optimizer.state.get(parameter), owner):
+                yield "optimizer", name, tensor
+
+
+def devices(
+    model: nn.Module,
+    /,
+    *args: Any,
+    optimizer: torch.optim.Optimizer | None = None,
+    quiet: bool = False,
+    **kwargs: Any,
+) -> Devices:
+    """Check that the model, a batch and the optimizer's state share a device. Nothing is run.
+
+    Args:
+        model: Its plain tensor attributes, and layers in plain lists, count too.
+        *args: The batch, in any nesting.
+        optimizer: Adds its parameters and its state.
+        quiet: Log nothing.
+        **kwargs: More of the batch.
+    """
+    model = checked_model(model)
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer= must be a torch optimizer, got {type(optimizer).__name__}")
+    found = [*_in_the_model(model), *(("batch", *named) for named in named_arguments(args, kwargs))]
+    found += [] if optimizer is None else _in_the_optimizer(optimizer, model)
+    placed: dict[int, Placed] = {}
+    sizes: dict[torch.device, int] = {}
+    for role, name, tensor in found:
+        if is_lazy(tensor) or tensor.ndim or not tensor.is_cpu:
+            placed.setdefault(id(tensor), Placed(role, name, tensor.device))
+            weight = 0 if role != "parameter" else 1 if is_lazy(tensor) else tensor.numel()
+            sizes[tensor.device] = sizes.get(tensor.device, 0) + weight
+    home = max(sizes, key=sizes.__getitem__, default=None)
+    return announced(Devices(list(placed.values()), home), quiet)

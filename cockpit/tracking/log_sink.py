@@ -1,0 +1,114 @@
+"""Pass results to the log, its file and the sinks, and tell the user once what was skipped."""
+
+import os
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from cockpit.errors import CockpitWarning, Skip, reason_of, without_frames
+from cockpit.log import Log, LogWriter, header, log_path
+from cockpit.sinks import Sinks
+
+
+@dataclass
+class Results:
+    """What some quantities gave for one step."""
+
+    step: int
+    values: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Skips that the user should hear of.
+    failures: dict[str, Exception] = field(default_factory=dict)
+
+    def skip(self, key: str, error: Exception) -> None:
+        self.notes[key] = {"skipped": reason_of(error)}
+        if not (isinstance(error, Skip) and error.expected):
+            self.failures[key] = error
+
+
+class LogSink:
+    def __init__(
+        self,
+        logpath: str | os.PathLike[str] | None,
+        parameters: list[dict[str, Any]],
+        resume: bool,
+        strict: bool,
+        sinks: Sinks,
+        quiet: bool,
+    ) -> None:
+        first_record = header(parameters)
+        self._writer = (
+            None if logpath is None else LogWriter(log_path(logpath), first_record, resume)
+        )
+        earlier = self._writer.earlier if self._writer else None
+        self.log = earlier or Log(self._writer.path if self._writer else None)
+        if earlier is None:
+            self.log.add(first_record)
+        self.resumed = earlier is not None
+        # Logged between resuming and the first step, which voids the log from there on.
+        self._before_resume: list[dict[str, Any]] | None = [] if self.resumed else None
+        self._strict, self._quiet, self._sinks = strict, quiet, sinks
+        self._warned: set[str] = set()
+        sinks.open(self.log)
+
+    def begin(self, step: int) -> None:
+        if self._before_resume is not None:
+            logged, self._before_resume = self._before_resume, None
+            self.add({"step": step, "resume": True})
+            for record in logged:
+                if record["step"] >= step:
+                    self.add(record)
+
+    def set_parameters(self, step: int, parameters: list[dict[str, Any]]) -> None:
+        if parameters != self.log.meta["parameters"]:
+            self.add({"step": step, "parameters": parameters})
+
+    def rewind(self) -> None:
+        """The next step continues from a checkpoint."""
+        if self._before_resume is None and (self.log.steps or self.log.metrics):
+            self._before_resume = []
+
+    def add(self, record: dict[str, Any]) -> None:
+        if self._writer is not None:
+            self._writer.append(record)
+        self.log.add(record)
+        self._sinks.write(record)
+        if self._before_resume is not None:
+            self._before_resume.append(record)
+
+    def report(self, *all_results: Results) -> None:
+        """Log everything first, since warning of a failure may raise."""
+        failures: dict[str, Exception] = {}
+        for results in all_results:
+            self._log(results)
+            failures |= results.failures
+        if failures and self._strict:
+            raise next(iter(failures.values()))
+        keys_by_reason = defaultdict(list)
+        for key, error in failures.items():
+            keys_by_reason[reason_of(without_frames(error))].append(key)
+        for reason, keys in keys_by_reason.items():
+            # The digits in a reason, such as shapes, may differ at every step.
+            topic = "".join(character for character in reason if not character.isdigit())
+            self.warn(topic, f"Cockpit skips {', '.join(keys)}: {reason}")
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned and not self._quiet:
+            self._warned.add(topic)
+            warnings.warn(message, CockpitWarning, stacklevel=2)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+        self._sinks.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        self._sinks.close()
+
+    def _log(self, results: Results) -> None:
+        parts = {"values": results.values, "notes": results.notes}
+        if any(parts.values()):
+            self.add({"step": results.step, **{name: part for name, part in parts.items() if part}})

@@ -1,0 +1,95 @@
+"""What the ranks of a job settle at the start of a step."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TypeVar
+
+from torch import nn
+
+from cockpit.capture.parameters import TrackedParameters
+from cockpit.errors import Skip
+from cockpit.quantities.base import Quantity
+from cockpit.ranks import Ranks
+from cockpit.ranks.job import connect
+from cockpit.ranks.replicas import drifted
+from cockpit.tracking.log_sink import LogSink
+from cockpit.tracking.scheduler import Scheduler
+
+T = TypeVar("T")
+_CLOSING_PATIENCE = 10.0
+
+
+class RankAgreement:
+    def __init__(
+        self, ranks: Ranks, model: nn.Module, parameters: TrackedParameters, sink: LogSink
+    ) -> None:
+        self.ranks = ranks
+        self._model, self._parameters, self._sink = model, parameters, sink
+        self._steps = 0
+
+    def due(self, scheduler: Scheduler, step: int) -> list[Quantity]:
+        due = scheduler.due(step)
+        if self.ranks.link is None:
+            return due
+        if obstacle := connect(self.ranks, self._model):
+            self._warn_of_going_alone(obstacle)
+        keys = self.decide("due", [quantity.key for quantity in due])
+        return [quantity for quantity in scheduler.quantities if quantity.key in keys]
+
+    def closing(self, needs_ranks: bool, reason: str) -> AbstractContextManager[None]:
+        """A program may close on one rank only, so nothing is sent unless all are seen to."""
+        link = self.ranks.link
+        if link is None or (needs_ranks and link.meet("close", _CLOSING_PATIENCE)):
+            return nullcontext()
+        return self.ranks.silent(reason)
+
+    def decide(self, topic: Hashable, own: T) -> T:
+        """Rank 0's choice. Clocks differ, and so would the budgets."""
+        if self.ranks.link is None or self.ranks.is_silent:
+            return own
+        try:
+            return self.ranks.gather(topic, lambda: own)[0]
+        except Skip as skip:
+            self._warn_of_going_alone(str(skip))
+            return own
+
+    def share_origin(self) -> None:
+        """After resuming, distances count from the start only if every shard's start is known."""
+        parameters = self._parameters
+        if self.ranks.link is None or not parameters.sharded:
+            return
+        own = parameters.from_the_start, bool(parameters.state_dict())
+        with suppress(Skip):
+            if len(set(self.ranks.gather("origin", lambda: own))) > 1:
+                parameters.load_state_dict({})
+                parameters.from_the_start = False
+
+    def compare_replicas(self, step: int, tracked: bool) -> None:
+        """On tracked steps, and ever more rarely on others."""
+        self._steps += 1
+        if self.ranks.link is None or not (tracked or self._steps.bit_count() == 1):
+            return
+        ranks, parameters = self.ranks, self._parameters
+        try:
+            described = ranks.gather("parameters", parameters.describe)
+            if any(other != described[0] for other in described):
+                ranks.go_alone()
+                raise Skip("the ranks track different parameters")
+            if parameters.sharded:
+                return
+            found = ranks.section("replicas", lambda: drifted(ranks, parameters.by_name))
+        except Skip as skip:
+            if ranks.link is None:
+                self._warn_of_going_alone(str(skip))
+            return
+        if found or ranks.drifted or self._steps == 1:
+            replicas = {"world_size": ranks.size, "drifted": found}
+            self._sink.add({"step": step, "observations": {"replicas": replicas}})
+        ranks.drifted = bool(found)
+
+    def _warn_of_going_alone(self, obstacle: str) -> None:
+        self._sink.warn(
+            "alone",
+            f"Cockpit measures this rank's batch alone, and marks its values as partial: "
+            f"{obstacle}. If that is what you want, pass distributed=False.",
+        )
