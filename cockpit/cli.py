@@ -16,7 +16,7 @@ from cockpit.drills.commands import add_drill_arguments, drill_command
 from cockpit.log import log_stem, read_log
 from cockpit.log.paths import expand_home, find_log
 from cockpit.log.printable import printable
-from cockpit.runners.commands_arguments import add_run_arguments, add_sweep_arguments
+from cockpit.runners import commands as runs
 
 _Command = Callable[[argparse.Namespace], int | None]
 
@@ -117,10 +117,11 @@ def _parser() -> argparse.ArgumentParser:
         help="the table to write",
     )
 
-    command("problems", _problems, "list the test problems", takes_log=False)
-    add_run_arguments(command("run", _run, "train a test problem under Cockpit", takes_log=False))
+    command("problems", runs.problems_command, "list the test problems", takes_log=False)
+    purpose = "train a test problem under Cockpit"
+    runs.add_run_arguments(command("run", runs.run_command, purpose, takes_log=False))
     purpose = "train test problems over optimizers, grids and seeds"
-    add_sweep_arguments(command("sweep", _sweep, purpose, takes_log=False))
+    runs.add_sweep_arguments(command("sweep", runs.sweep_command, purpose, takes_log=False))
     purpose = "overlay the instruments of several runs, and tabulate their final results"
     _add_compare_arguments(command("compare", _compare, purpose, takes_log=False))
     return parser
@@ -211,24 +212,6 @@ def _export(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise OSError(f"{output}: cannot be written: {error.strerror or error}") from error
     _announce(output)
-
-
-def _problems(_: argparse.Namespace) -> None:
-    from cockpit.runners.commands import problems_command
-
-    problems_command()
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    from cockpit.runners.commands import run_command
-
-    run_command(arguments)
-
-
-def _sweep(arguments: argparse.Namespace) -> None:
-    from cockpit.runners.commands import sweep_command
-
-    sweep_command(arguments)
 
 
 def _compare(arguments: argparse.Namespace) -> None:

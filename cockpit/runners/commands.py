@@ -1,30 +1,75 @@
-"""What `cockpit problems`, `cockpit run` and `cockpit sweep` do."""
+"""`cockpit problems`, `run` and `sweep`. Torch loads late, so that the help comes at once."""
 
 import argparse
+import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import joblib
-
-from cockpit.comparison import compare
 from cockpit.log.printable import printable
-from cockpit.runners.commands_values import read_optimizer, read_seeds
-from cockpit.runners.problems import describe_problems
-from cockpit.runners.sweep import sweep
-from cockpit.runners.sweep_jobs import plan_jobs
+from cockpit.runners.flags import DEFAULTS, FLAGS, SWEPT, RaisingParser, add_flag
 
-_OPTIONS = (
-    *("num_epochs", "batch_size", "l2_reg", "lr_sched_epochs", "lr_sched_factors"),
-    *("quantities", "track_interval", "device", "data_dir", "output_dir"),
+_FURTHER_FLAGS = (
+    "Any other flag, such as --momentum 0.9 or --nesterov, goes to the optimizer. "
+    "--wd and --weight-decay stand for --l2-reg if it has no such hyperparameter. "
 )
+_VALUES = "A hyperparameter's values are written 0.1,0.3 or, for five on a log scale, 1e-4..1:5."
+_L2_ALIASES = ("wd", "weight_decay")
+_NOT_IN_A_SWEEP = ("random_seed", "no_logs", "show_plots", "save_final_plot")
+_SEED_RANGE = re.compile(r"(\d{1,10})(?:\.\.(\d{1,10}))?")
+_MOST_SEEDS = 10_000
 _CONNECTION_SECONDS = 10
 
 
-def problems_command() -> None:
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _FURTHER_FLAGS
+    parser.usage = "%(prog)s PROBLEM --optimizer NAME [KEY=VALUE ...] [options]"
+    parser.add_argument("problem", metavar="PROBLEM", help="see `cockpit problems`")
+    _add_optimizer(parser)
+    for name in FLAGS:
+        add_flag(parser, name, _L2_ALIASES)
+
+
+def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _FURTHER_FLAGS + _VALUES
+    parser.usage = "%(prog)s PROBLEM... --optimizer NAME [KEY=VALUES ...]... [options]"
+    parser.add_argument("problems", nargs="+", metavar="PROBLEM", help="see `cockpit problems`")
+    _add_optimizer(parser)
+    for name in FLAGS:
+        if name in SWEPT:
+            add_flag(parser, name, _L2_ALIASES, nargs="+")
+        elif name not in _NOT_IN_A_SWEEP:
+            add_flag(parser, name)
+    seed = str(DEFAULTS["random_seed"])
+    purpose = f"the seeds themselves, as in 1 2 3 or 1..3 (default: {seed})"
+    parser.add_argument("--seeds", nargs="+", default=[seed], metavar="SEED", help=purpose)
+    add_flag(parser, "random_seed", dest="seeds", type=str, nargs="+", help=argparse.SUPPRESS)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-j", "--jobs", type=int, metavar="N", help="runs at a time (default: 1)")
+    where.add_argument("--dask", metavar="ADDRESS", help="send the runs to this Dask scheduler")
+    parser.add_argument("--dry-run", "--dry_run", action="store_true", help="only list the runs")
+
+
+def _add_optimizer(parser: argparse.ArgumentParser) -> None:
+    # An abbreviation would take a flag of the optimizer's for one of ours.
+    parser.allow_abbrev = False
+    parser.set_defaults(optimizer_flags=[])
+    parser.add_argument(
+        "--optimizer",
+        action="append",
+        nargs="+",
+        required=True,
+        metavar=("NAME", "KEY=VALUE"),
+        help="one of torch.optim, or module:Class; then its hyperparameters",
+    )
+
+
+def problems_command(_: argparse.Namespace) -> None:
+    from cockpit.runners.problems import describe_problems
+
     rows = [("Problem", "Data", "Parameters", "Batch", "Epochs", "Network")]
     for name, dataset, *counts, description in describe_problems():
         size, batch, epochs = ("-" if count is None else f"{count:,}" for count in counts)
@@ -37,24 +82,31 @@ def problems_command() -> None:
 
 
 def run_command(arguments: argparse.Namespace) -> None:
-    _import_from_here()
+    from cockpit.comparison import compare
+    from cockpit.runners.sweep_jobs import plan_jobs
+
     if len(arguments.optimizer) > 1:
         raise ValueError("`cockpit run` takes one optimizer; `cockpit sweep` takes several")
-    optimizer, grid = read_optimizer(arguments.optimizer[0], arguments.optimizer_flags)
-    if several := [name for name, values in grid.items() if len(values) > 1]:
+    grids, options = _read(arguments)
+    if several := [name for name, values in grids[0][1].items() if len(values) > 1]:
         raise ValueError(f"{several[0]} has several values; `cockpit sweep` tries each")
-    seed = 42 if arguments.random_seed is None else arguments.random_seed
-    plots = {"show_plots": arguments.show, "save_final_plot": not arguments.no_plot}
-    (job,) = plan_jobs(arguments.problem, [(optimizer, grid)], [seed], _options(arguments) | plots)
-    print(*compare(job()))
+    seed, no_logs = (
+        options.pop("random_seed", DEFAULTS["random_seed"]),
+        options.pop("no_logs", False),
+    )
+    (job,) = plan_jobs(arguments.problem, grids, [seed], options)
+    if result_file := job(no_logs):
+        print(*compare(result_file))
 
 
 def sweep_command(arguments: argparse.Namespace) -> None:
-    _import_from_here()
+    from cockpit.runners.sweep import sweep
+    from cockpit.runners.sweep_jobs import plan_jobs
+
     if arguments.jobs is not None and arguments.jobs < 1 and arguments.jobs != -1:
         raise ValueError(f"--jobs must be 1 or more, or -1 for every core, got {arguments.jobs}")
-    grids = [read_optimizer(words, arguments.optimizer_flags) for words in arguments.optimizer]
-    plan, options = (arguments.problems, grids, read_seeds(arguments.seeds)), _options(arguments)
+    grids, options = _read(arguments, nargs="+")
+    plan = arguments.problems, grids, read_seeds(arguments.seeds)
     if arguments.dry_run:
         for job in plan_jobs(*plan, options):
             print(printable(f"{'done' if job.find_result() else 'to do':5}  {job.label}"))
@@ -63,24 +115,45 @@ def sweep_command(arguments: argparse.Namespace) -> None:
         report = sweep(*plan, n_jobs=arguments.jobs, **options)
     print(report)
     if report.result_files:
-        print(printable(f"To see them: cockpit compare {shlex.quote(arguments.output_dir)}"))
+        folder = options.get("output_dir", DEFAULTS["output_dir"])
+        print(printable(f"To see them: cockpit compare {shlex.quote(folder)}"))
     if report.failed:
         sys.stdout.flush()
         raise ValueError(f"{len(report.failed)} of the runs failed; the same command retries them")
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in _OPTIONS}
+def read_seeds(words: Sequence[str]) -> list[int]:
+    seeds: list[int] = []
+    for part in ",".join(words).split(","):
+        match = _SEED_RANGE.fullmatch(part)
+        found = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(found) <= _MOST_SEEDS:
+            raise ValueError(f"a seed is a whole number or a range such as 1..5, got {part!r}")
+        seeds += found
+    return seeds
 
 
-def _import_from_here() -> None:
-    """`python -m cockpit` finds modules in the working folder, and so should `cockpit`."""
+def _read(arguments: argparse.Namespace, **l2_options: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Each optimizer with its grid, and the options for the runner."""
+    from cockpit.runners.grids import find_optimizer, read_optimizer, takes
+
+    # `python -m cockpit` finds modules in the working folder, and so should `cockpit`.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
+    # Only now is it known whether the aliases of --l2-reg are an optimizer's.
+    optimizers = [find_optimizer(words[0]) for words in arguments.optimizer]
+    taken = [name for name in _L2_ALIASES if any(takes(kind, name) for kind in optimizers)]
+    parser = RaisingParser(add_help=False, allow_abbrev=False)
+    add_flag(parser, "l2_reg", taken, **l2_options)
+    _, flags = parser.parse_known_args(arguments.optimizer_flags, arguments)
+    grids = [read_optimizer(words, flags) for words in arguments.optimizer]
+    return grids, {name: value for name, value in vars(arguments).items() if name in FLAGS}
 
 
 @contextmanager
 def _dask_cluster(address: str) -> Iterator[None]:
+    import joblib
+
     try:
         from distributed import Client
     except ImportError as error:

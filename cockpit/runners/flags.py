@@ -1,34 +1,58 @@
-"""DeepOBS's command line: what is not given in code becomes a flag."""
+"""The flags of a run, for a script that calls the runner and for `cockpit run` and `sweep`."""
 
 import argparse
 import re
 import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from cockpit.errors import CockpitWarning
 
 Declarations = Mapping[str, Mapping[str, Any]]
 
-_SWITCH = {"action": "store_true"}
-# By argument of `run`: further spellings, the help, and what argparse needs.
-_FLAGS: dict[str, tuple[tuple[str, ...], str, Mapping[str, Any]]] = {
-    "batch_size": (("--bs",), "default: the problem's", {"type": int}),
-    "num_epochs": (("-N",), "default: the problem's", {"type": int}),
-    "random_seed": (("-r",), "default: 42", {"type": int}),
-    "data_dir": ((), "where the data sets are (default: data_deepobs)", {}),
-    "output_dir": ((), "where the results go (default: results)", {}),
-    "l2_reg": (("--wd", "--weight_decay"), "default: the problem's", {"type": float}),
-    "no_logs": ((), "write no files", _SWITCH),
-    "train_log_interval": ((), "steps between recorded batch losses (default: 10)", {"type": int}),
-    "print_train_iter": ((), "print each recorded batch loss", _SWITCH),
-    "tb_log": ((), "write losses and accuracies for TensorBoard", _SWITCH),
-    "tb_log_dir": ((), "default: the run's folder", {}),
-    "lr_sched_epochs": ((), "epochs at which the rate changes", {"type": int, "nargs": "+"}),
-    "lr_sched_factors": ((), "factors on the base rate from then", {"type": float, "nargs": "+"}),
+DEFAULTS: dict[str, Any] = {
+    "random_seed": 42,
+    "data_dir": "data_deepobs",
+    "output_dir": "results",
+    "train_log_interval": 10,
 }
-ARGUMENTS_WITH_FLAGS = ("testproblem", *_FLAGS)
+
+
+class Flag(NamedTuple):
+    spellings: str
+    help: str
+    options: Mapping[str, Any]
+
+
+_INT, _FLOAT = {"type": int, "metavar": "N"}, {"type": float, "metavar": "X"}
+_DIR, _SWITCH = {"metavar": "DIR"}, {"action": "store_true"}
+# By argument of `ScheduleCockpitRunner.run`.
+FLAGS = {
+    "num_epochs": Flag("--num-epochs --epochs -N", "default: the problem's", _INT),
+    "batch_size": Flag("--batch-size --bs", "default: the problem's", _INT),
+    "l2_reg": Flag("--l2-reg --wd --weight-decay", "default: the problem's", _FLOAT),
+    "random_seed": Flag("--random-seed --seed -r", "of the weights and the batches", _INT),
+    "lr_sched_epochs": Flag("--lr-sched-epochs", "when the rate changes", _INT | {"nargs": "+"}),
+    "lr_sched_factors": Flag("--lr-sched-factors", "to what share", _FLOAT | {"nargs": "+"}),
+    "quantities": Flag(
+        "--quantities", "default: full", {"choices": ("economy", "business", "full")}
+    ),
+    "track_interval": Flag("--track-interval", "steps between measurements", _INT),
+    "device": Flag("--device", "default: cuda if there is one, else cpu", {}),
+    "data_dir": Flag("--data-dir", "where the data sets are", _DIR),
+    "output_dir": Flag("--output-dir", "where the results go", _DIR),
+    "no_logs": Flag("--no-logs", "write no files", _SWITCH),
+    "train_log_interval": Flag("--train-log-interval", "steps between recorded losses", _INT),
+    "print_train_iter": Flag("--print-train-iter", "print each recorded batch loss", _SWITCH),
+    "tb_log": Flag("--tb-log", "write losses and accuracies for TensorBoard", _SWITCH),
+    "tb_log_dir": Flag("--tb-log-dir", "default: the run's folder", _DIR),
+    "show_plots": Flag("--show", "follow the run in a window", _SWITCH),
+    "save_final_plot": Flag("--no-plot", "do not save the final panel", {"action": "store_false"}),
+}
+
+SWEPT = ("batch_size", "num_epochs", "l2_reg")
+"""Those of which a sweep takes several values."""
 
 # sys.argv[0] of programs that run the user's code and have a command line of their own.
 _HOST = re.compile(
@@ -37,11 +61,41 @@ _HOST = re.compile(
 )
 
 
-class _QuietParser(argparse.ArgumentParser):
+class RaisingParser(argparse.ArgumentParser):
     """Raises, where exiting would end a notebook's kernel or a sweep."""
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
+
+
+def add_flag(
+    parser: argparse.ArgumentParser,
+    name: str,
+    reserved: Collection[str] = (),
+    short: bool = True,
+    **changes: Any,
+) -> None:
+    """Add the flag for an argument of `run`. Where it is not given, nothing is set.
+
+    Args:
+        reserved: Names that are the optimizer's, so that its `weight_decay` never sets `l2_reg`.
+        short: Whether to add spellings of one letter.
+        changes: For `add_argument`, in place of the table's.
+    """
+    flag = FLAGS[name]
+    shown = [
+        spelling
+        for spelling in flag.spellings.split()
+        if (spelling[2:].replace("-", "_") not in reserved if spelling[1] == "-" else short)
+    ]
+    # DeepOBS's spellings.
+    hidden = [s[:2] + s[2:].replace("-", "_") for s in shown if "-" in s[2:]]
+    purpose = flag.help + (f" (default: {DEFAULTS[name]})" if name in DEFAULTS else "")
+    options = {"dest": name, "default": argparse.SUPPRESS, "help": purpose, **flag.options}
+    if shown:
+        parser.add_argument(*shown, **options | changes)
+    if hidden:
+        parser.add_argument(*hidden, **options | changes | {"help": argparse.SUPPRESS})
 
 
 def read_flags(
@@ -53,31 +107,27 @@ def read_flags(
     """The values that the command line has for the `wanted` arguments and the hyperparameters.
 
     Args:
-        reserved: Names that are the optimizer's, so that its `weight_decay` never sets `l2_reg`.
+        reserved: As for `add_flag`.
         argv: The command line without the program's name. None stands for `sys.argv`.
     """
     hosted = argv is None and bool(_HOST.fullmatch(sys.argv[0] if sys.argv else ""))
     script = argv is None and not hosted
-    parser = (argparse.ArgumentParser if script else _QuietParser)(
+    parser = (argparse.ArgumentParser if script else RaisingParser)(
         prog=None if script else "runner",
         description="Train a test problem and track it with Cockpit.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
         add_help=script,
+        conflict_handler="resolve",
     )
     # A host's short flags and paths look like ours: pytest -rA tests/
     if "testproblem" in wanted and not hosted:
         parser.add_argument("testproblem", nargs=None if script else "?", help="a problem's name")
+    for name in FLAGS:
+        if name in wanted:
+            add_flag(parser, name, reserved, short=not hosted)
     for name, declaration in hyperparameters.items():
         _add_hyperparameter(parser, name, declaration, script)
-    for name, (aliases, purpose, options) in _FLAGS.items():
-        spellings = [
-            flag
-            for flag in (f"--{name}", *aliases)
-            if flag[2:] not in reserved and (flag.startswith("--") or not hosted)
-        ]
-        if name in wanted and spellings:
-            parser.add_argument(*spellings, dest=name, help=purpose, **options)
 
     found, foreign = parser.parse_known_args(sys.argv[1:] if argv is None else argv)
     if foreign and not hosted:
@@ -104,7 +154,7 @@ def _add_hyperparameter(
     if optional:
         purpose += f" (default: {declaration['default']})"
     parser.add_argument(
-        f"--{name}",
+        *dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]),
         dest=_key(name),
         required=script and not optional,
         help=purpose.replace("%", "%%"),

@@ -58,8 +58,13 @@ def find_result(
 
 
 def newest_result(folder: Path, random_seed: int) -> Path | None:
+    return next(iter(result_files(folder, random_seed)), None)
+
+
+def result_files(folder: Path, random_seed: int) -> list[Path]:
+    """The newest first."""
     files = folder.glob(f"random_seed__{random_seed}__*.json")
-    return max((file for file in files if not file.name.endswith("__log.json")), default=None)
+    return sorted((file for file in files if not file.name.endswith("__log.json")), reverse=True)
 
 
 def log_of(result_file: StrPath) -> Path:

@@ -11,14 +11,18 @@ from cockpit.arguments import whole_number
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities.configurations import Choice, resolve
-from cockpit.runners import hyperparameters
-from cockpit.runners.flags import ARGUMENTS_WITH_FLAGS, Declarations, read_flags
-from cockpit.runners.learning_rates import LrSchedule
+from cockpit.runners.flags import FLAGS, Declarations, read_flags
 from cockpit.runners.plots import PlotOptions
 from cockpit.runners.problems.registry import find_problem
 from cockpit.runners.results import StrPath, newest_result
 from cockpit.runners.run import OptimizerClass, Run
-from cockpit.runners.settings import resolve_settings
+from cockpit.runners.settings import (
+    LrSchedule,
+    check_declarations,
+    check_declared,
+    complete,
+    resolve_settings,
+)
 from cockpit.runners.tensorboard_log import summary_writer_class
 from cockpit.schedules import Schedule
 
@@ -61,7 +65,7 @@ class ScheduleCockpitRunner:
         self.result_file: Path | None = None
         self.cockpit: Cockpit | None = None
         self._optimizer_class, self._optimizer_name = optimizer_class, named.__name__
-        self._declarations = hyperparameters.check_declarations(hyperparameter_names)
+        self._declarations = check_declarations(hyperparameter_names)
         self._quantities = resolve("full" if quantities is None else quantities)
         self._plot, self._plot_schedule = plot, plot_schedule
         self._secondary_screen = secondary_screen
@@ -102,8 +106,8 @@ class ScheduleCockpitRunner:
     ) -> dict[str, Any] | None:
         """Train, write the result and the log, and return the result.
 
-        The arguments up to `tb_log_dir` are DeepOBS's: one that is None is looked for on the
-        command line, and then takes its default. docs/runner.md lists them.
+        The arguments up to `tb_log_dir` are DeepOBS's. An argument that is left out is looked for
+        on the command line, and then takes its default. docs/runner.md lists the flags.
 
         Args:
             testproblem: A name, a `Problem`, or a DeepOBS-style class or object.
@@ -125,9 +129,11 @@ class ScheduleCockpitRunner:
         arguments = locals()
         given = {
             name: arguments[name]
-            for name in (*ARGUMENTS_WITH_FLAGS, "lr_schedule")
+            for name in ("testproblem", "lr_schedule", *FLAGS)
             if arguments[name] is not None
         }
+        if save_final_plot:  # The default, which leaves the choice to the command line.
+            del given["save_final_plot"]
         self.result_file = self.cockpit = None
         given, hyperparams = self._with_flags(given, hyperparams or {}, argv)
         problem = find_problem(given["testproblem"])
@@ -138,24 +144,24 @@ class ScheduleCockpitRunner:
                 return None
         if settings.tb_log_dir is not None:
             summary_writer_class()  # Better to miss it now than after loading the data.
-        if track_interval is not None:
+        if (track_interval := given.get("track_interval")) is not None:
             track_interval = whole_number(track_interval, "track_interval", 1)
         plot_options = PlotOptions(
             plot_interval,
             self._plot_schedule if plot_schedule is None else plot_schedule,
-            show_plots,
+            given.get("show_plots"),
             save_plots,
-            save_final_plot,
+            given.get("save_final_plot", save_final_plot),
             save_animation,
         )
         run = Run(
             problem=problem,
             optimizer_class=self._optimizer_class,
             settings=settings,
-            device=_pick_device(device),
+            device=_pick_device(given.get("device")),
             # Copies, since a quantity remembers things such as its histogram's range.
             quantities=copy.deepcopy(
-                self._quantities if quantities is None else resolve(quantities)
+                resolve(given["quantities"]) if "quantities" in given else self._quantities
             ),
             track_interval=track_interval,
             cockpit_options={"secondary_screen": self._secondary_screen, **(cockpit_options or {})},
@@ -169,16 +175,16 @@ class ScheduleCockpitRunner:
     def _with_flags(
         self, given: dict[str, Any], hyperparams: Mapping[str, Any], argv: Sequence[str] | None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        hyperparameters.check_declared(hyperparams, self._declarations)
+        check_declared(hyperparams, self._declarations)
         flags, tuned = read_flags(
-            [name for name in ARGUMENTS_WITH_FLAGS if name not in given],
+            [name for name in ("testproblem", *FLAGS) if name not in given],
             {name: d for name, d in self._declarations.items() if name not in hyperparams},
             self._declarations,
             argv,
         )
         if "testproblem" not in given and "testproblem" not in flags:
             raise ValueError('which problem? Pass one, as in run(testproblem="digits_mlp")')
-        return flags | given, hyperparameters.complete({**tuned, **hyperparams}, self._declarations)
+        return flags | given, complete({**tuned, **hyperparams}, self._declarations)
 
 
 def _pick_device(asked: str | torch.device | None) -> torch.device:

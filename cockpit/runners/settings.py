@@ -1,25 +1,22 @@
 """The settings of one run, with defaults filled in and every value checked."""
 
 import math
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cockpit.arguments import whole_number
 from cockpit.log.paths import expand_home
-from cockpit.runners.learning_rates import epoch_factors
+from cockpit.runners.flags import DEFAULTS, Declarations
 from cockpit.runners.problems.problem import Recipe
 from cockpit.runners.results import run_folder
 
-_DEFAULTS = {
-    "random_seed": 42,
-    "data_dir": "data_deepobs",
-    "output_dir": "results",
-    "train_log_interval": 10,
-    "tb_log_dir": "none",
-}
+LrSchedule = Callable[[int], Callable[[int], float]]
 
 
 class NoDefaultError(ValueError, RuntimeError):
@@ -49,7 +46,7 @@ def resolve_settings(
 ) -> Settings:
     """`given` holds those arguments of `run` that the code or the command line has set."""
     values = {
-        **_DEFAULTS,
+        **DEFAULTS,
         "batch_size": problem.batch_size,
         "num_epochs": problem.num_epochs,
         **given,
@@ -68,7 +65,9 @@ def resolve_settings(
         num_epochs,
         l2_reg,
     )
-    tb_log_dir = folder if values["tb_log_dir"] == "none" else expand_home(values["tb_log_dir"])
+    # "none" is DeepOBS's default.
+    tb_log_dir = values.get("tb_log_dir", "none")
+    tb_log_dir = folder if tb_log_dir == "none" else expand_home(tb_log_dir)
     return Settings(
         testproblem=problem.name,
         optimizer_name=optimizer_name,
@@ -101,3 +100,85 @@ def _checked_seed(value: Any) -> int:
     if (seed := whole_number(value, "random_seed", 0)) >= 2**32:
         raise ValueError(f"random_seed must be below 2**32, which is NumPy's limit, got {seed}")
     return seed
+
+
+def epoch_factors(
+    num_epochs: int,
+    lr_schedule: LrSchedule | None,
+    epochs: Sequence[int] | None,
+    factors: Sequence[float] | None,
+) -> list[float] | None:
+    """From either of DeepOBS's two ways to state a schedule. None if there is no schedule."""
+    if epochs is not None or factors is not None:
+        if lr_schedule is not None:
+            raise ValueError("give lr_schedule or lr_sched_epochs and lr_sched_factors, not both")
+        factor_at = _staircase(list(epochs or ()), list(factors or ()))
+    elif lr_schedule is None:
+        return None
+    elif not callable(lr_schedule) or not callable(factor_at := lr_schedule(num_epochs)):
+        raise TypeError(
+            "lr_schedule takes the number of epochs and returns a function from the epoch to a "
+            "factor, like `lambda num_epochs: lambda epoch: 0.95**epoch`"
+        )
+    return [_checked_factor(factor_at(epoch), epoch) for epoch in range(num_epochs)]
+
+
+def _staircase(epochs: list[int], factors: list[float]) -> Callable[[int], float]:
+    if len(epochs) != len(factors) or epochs != sorted(set(epochs)):
+        raise ValueError(
+            "lr_sched_epochs must rise and lr_sched_factors must have a factor for each, "
+            f"got {epochs} and {factors}"
+        )
+    return lambda epoch: [1.0, *factors][bisect_right(epochs, epoch)]
+
+
+def _checked_factor(factor: Any, epoch: int) -> float:
+    if not (hasattr(factor, "__float__") and 0 <= float(factor) < math.inf):
+        raise ValueError(
+            f"the learning-rate schedule gives {factor!r} for epoch {epoch}; "
+            "a factor is a finite number, 0 or more"
+        )
+    return float(factor)
+
+
+def check_declarations(declarations: Declarations) -> Declarations:
+    example = '{"lr": {"type": float}, "momentum": {"type": float, "default": 0.9}}'
+    if not isinstance(declarations, Mapping):
+        raise TypeError(f"hyperparameter_names is a dict like {example}, got {declarations!r}")
+    for name, declaration in declarations.items():
+        if not (isinstance(declaration, Mapping) and callable(declaration.get("type"))):
+            raise TypeError(f"the hyperparameter {name!r} needs a type, as in {example}")
+    return declarations
+
+
+def check_declared(given: Mapping[str, Any], declarations: Declarations) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"hyperparams is a dict of values, got {given!r}")
+    if undeclared := [name for name in given if name not in declarations]:
+        raise ValueError(
+            f"hyperparams has {undeclared[0]!r}, which the runner's hyperparameter_names does not "
+            f"declare; it declares {', '.join(declarations) or 'nothing'}"
+        )
+
+
+def complete(given: Mapping[str, Any], declarations: Declarations) -> dict[str, Any]:
+    """A value for every declared hyperparameter, with defaults for those not given."""
+    values = {}
+    for name, declaration in declarations.items():
+        if name not in given and "default" not in declaration:
+            raise ValueError(
+                f"the hyperparameter {name!r} has no value: pass hyperparams={{{name!r}: ...}} "
+                f"or --{name}, or declare a default"
+            )
+        value = _without_numpy(given.get(name, declaration.get("default")))
+        if declaration["type"] is tuple and isinstance(value, list):
+            value = tuple(value)
+        values[name] = value
+    return values
+
+
+def _without_numpy(value: Any) -> Any:
+    """A rate from np.logspace would end up in the checkpoint, which holds plain data only."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_numpy, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

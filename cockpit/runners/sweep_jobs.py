@@ -11,16 +11,16 @@ from typing import Any
 from cockpit.arguments import whole_number
 from cockpit.log.paths import expand_home
 from cockpit.quantities.configurations import resolve
+from cockpit.runners.flags import DEFAULTS, SWEPT
+from cockpit.runners.grids import OptimizerClass, alternatives, expand, find_optimizer
 from cockpit.runners.problems import find_problem
-from cockpit.runners.results import COCKPIT_FOLDER
+from cockpit.runners.results import COCKPIT_FOLDER, result_files
 from cockpit.runners.scheduled_runner import ScheduleCockpitRunner
 from cockpit.runners.settings import Settings, resolve_settings
-from cockpit.runners.sweep_grids import OptimizerClass, alternatives, expand, find_optimizer
 
 Grid = Mapping[str, Any]
 Optimizers = Mapping[str | OptimizerClass, Grid] | Iterable[tuple[str | OptimizerClass, Grid]]
 
-_SWEPT_OPTIONS = ("batch_size", "num_epochs", "l2_reg")
 _NOT_OPTIONS = {"self", "testproblem", "hyperparams", "random_seed"}
 _NOT_OPTIONS |= {"no_logs", "skip_if_exists", "argv"}
 
@@ -35,12 +35,12 @@ class Job:
     options: Mapping[str, Any]
     label: str
 
-    def __call__(self) -> str:
+    def __call__(self, no_logs: bool = False) -> Path | None:
         hyperparams = self.settings.hyperparams
         declarations = {name: {"type": type(value)} for name, value in hyperparams.items()}
         runner = ScheduleCockpitRunner(self.optimizer, declarations)
-        runner.run(self.problem, hyperparams, argv=[], **self.options)
-        return str(runner.result_file)
+        runner.run(self.problem, hyperparams, argv=[], no_logs=no_logs, **self.options)
+        return runner.result_file
 
     @property
     def folder(self) -> Path:
@@ -56,8 +56,7 @@ class Job:
 
     def find_result(self) -> tuple[Path, dict[str, Any]] | None:
         """The newest whole result of this very run. Other schedules share its folder."""
-        pattern = f"random_seed__{self.settings.random_seed}__*.json"
-        for file in sorted(self.folder.glob(pattern), reverse=True):
+        for file in result_files(self.folder, self.settings.random_seed):
             try:
                 result = json.loads(file.read_bytes())
                 schedule = (result.get("training_params") or {}).get("lr_schedule")
@@ -83,7 +82,7 @@ def plan_jobs(
     pairs = optimizers.items() if isinstance(optimizers, Mapping) else optimizers
     grids = [(find_optimizer(given), grid) for given, grid in pairs]
     candidates = [(kind, values) for kind, grid in grids for values in expand(kind, grid)]
-    swept = {name: alternatives(options[name], name) for name in _SWEPT_OPTIONS if name in options}
+    swept = {name: alternatives(options[name], name) for name in SWEPT if name in options}
     variants = [dict(zip(swept, row, strict=True)) for row in product(*swept.values())]
 
     jobs: dict[tuple[Path, int], Job] = {}
@@ -115,6 +114,6 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if "track_interval" in checked:
         whole_number(checked["track_interval"], "track_interval", 1)
     # A cluster's workers start in folders of their own.
-    for name, default in (("output_dir", "results"), ("data_dir", "data_deepobs")):
-        checked[name] = expand_home(checked.get(name, default)).absolute()
+    for name in ("output_dir", "data_dir"):
+        checked[name] = expand_home(checked.get(name, DEFAULTS[name])).absolute()
     return checked

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from cockpit.cli import main
-from cockpit.runners.commands_values import read_optimizer, read_seeds
+from cockpit.runners.commands import read_seeds
+from cockpit.runners.grids import read_optimizer
 from cockpit.runners.problems import describe_problems
+from cockpit.runners.scheduled_runner import ScheduleCockpitRunner
 
 QUICK = "-N 1 --quantities economy --track-interval 4"
 
@@ -43,6 +45,52 @@ def test_run_trains_draws_and_prints_its_result(capsys):
     assert f"{result['test_accuracies'][-1]:.2%}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--wd 0.01 --train_log_interval 1 --print_train_iter --bs 600 -r 7 --no-nesterov",
+        "--l2-reg 0.01 --train-log-interval 1 --print-train-iter --batch-size 600 --seed 7 "
+        "--no-nesterov",
+    ],
+)
+def test_a_script_and_the_command_take_the_same_flags(flags, capsys):
+    words = f"digits_mlp --lr 0.1 --device cpu --no-plot {QUICK} {flags}".split()
+    assert main(["run", *words, "--optimizer", "SGD"]) == 0
+    _, result = only_result()
+    assert (result["l2_reg"], result["random_seed"], result["batch_size"]) == (0.01, 7, 600)
+    assert result["optimizer_hyperparams"] == {"lr": 0.1, "nesterov": False}
+    assert result["training_params"]["track_interval"] == 4
+    assert "Epoch 0, step 1: loss" in capsys.readouterr().out
+    declared = {"lr": {"type": float}, "nesterov": {"type": bool}}
+    assert ScheduleCockpitRunner(torch.optim.SGD, declared).run(argv=words) == result
+    assert not list(Path().rglob("*.png"))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "hyperparameters", "l2_reg"),
+    [("SGD", {"weight_decay": 0.5}, None), ("Rprop", {}, 0.5)],
+)
+def test_weight_decay_is_the_optimizers_if_it_has_one(optimizer, hyperparameters, l2_reg):
+    flags = f"--optimizer {optimizer} --weight_decay 0.5 --bs 600 --no-plot"
+    assert main(f"run digits_mlp {flags} {QUICK}".split()) == 0
+    _, result = only_result()
+    assert (result["optimizer_hyperparams"], result["l2_reg"]) == (hyperparameters, l2_reg)
+
+
+def test_a_sweep_takes_the_spellings_of_a_run(capsys):
+    flags = "--optimizer SGD --wd 0 0.5 -r 3 --tb_log --dry-run"
+    assert main(f"sweep digits_mlp {flags}".split()) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "to do  digits_mlp SGD l2_reg=0.0 seed=3",
+        "to do  digits_mlp SGD l2_reg=0.5 seed=3",
+    ]
+
+
+def test_no_logs_leaves_nothing(tmp_path):
+    assert main(f"run quadratic_deep --optimizer SGD --no_logs {QUICK}".split()) == 0
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_run_finds_an_optimizer_in_the_working_folder():
     Path("my_optimizers.py").write_text("import torch\nclass Mine(torch.optim.Adam): pass\n")
     flags = "--optimizer my_optimizers:Mine --betas 0.5 0.9 --no-plot"
@@ -70,6 +118,8 @@ def test_run_finds_an_optimizer_in_the_working_folder():
         ("run digits_mlp --optimizer SGD --mom 0.9", "SGD has no hyperparameter 'mom'"),
         ("run digits_mlp --optimizer SGD 0.1", "expected KEY=VALUE"),
         ("run digits_mlp --optimizer SGD lr=1 lr=2", "lr is given twice"),
+        ("run digits_mlp --optimizer SGD --wd much", "invalid float value: 'much'"),
+        ("run digits_mlp --optimizer math:pi", "is not an optimizer's class"),
         ("run digits_mlp --optimizer SGD -x", "unexpected argument '-x'"),
         ("run digits_mlp --optimizer SGD --device nowhere", "cannot be used"),
         ("sweep digits_mlp --optimizer SGD lr=0.1,", "lacks a value"),
@@ -96,6 +146,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, cause, capsys, tmp_
         ("lr=1", "--lr 2 3 --eps 1 2", {"lr": [1], "eps": [1, 2]}),
         ("betas=0.9,0.99", "", {"betas": [(0.9, 0.99)]}),
         ("betas=(0.9,0.99),[0.5,0.9]", "", {"betas": [(0.9, 0.99), (0.5, 0.9)]}),
+        ("", "--no-amsgrad --fused", {"amsgrad": [False], "fused": [True]}),
         ("amsgrad=true,False mode=strong", "", {"amsgrad": [True, False], "mode": ["strong"]}),
     ],
 )

@@ -87,3 +87,15 @@ def test_a_tuple_takes_several_numbers():
     runner = ScheduleCockpitRunner(torch.optim.Adam, {"betas": {"type": tuple}}, [], plot=False)
     result = run(runner, tiny_problem(), hyperparams={}, argv=["--betas", "0.5", "0.9"])
     assert result["optimizer_hyperparams"] == {"betas": [0.5, 0.9]}
+
+
+def test_a_hyperparameter_goes_before_a_flag_of_its_name():
+    def optimizer(parameters, seed, plot, step_size):
+        return torch.optim.SGD(parameters, step_size)
+
+    declared = {"seed": {"type": int}, "plot": {"type": bool}, "step_size": {"type": float}}
+    runner = ScheduleCockpitRunner(optimizer, declared, [], plot=False)
+    argv = ["--seed", "3", "--no-plot", "--step-size", "0.1"]
+    result = run(runner, tiny_problem(), hyperparams={}, argv=argv)
+    assert result["optimizer_hyperparams"] == {"seed": 3, "plot": False, "step_size": 0.1}
+    assert result["random_seed"] == 42

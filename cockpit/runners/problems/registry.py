@@ -6,6 +6,7 @@ import importlib.util
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from cockpit.errors import reason_of
 from cockpit.runners.problems.catalogue import BUILT_IN
 from cockpit.runners.problems.deepobs_style import DeepOBSProblem
 from cockpit.runners.problems.problem import Problem, check_name
@@ -65,22 +66,26 @@ def find_problem(given: Any) -> Problem | DeepOBSProblem:
         return known[given]
     module, colon, attribute = given.partition(":")
     if colon:
-        return find_problem(_imported(module, attribute))
+        return find_problem(imported(module, attribute, "problem"))
     # DeepOBS's way: a module that holds a class of its own name.
     if given.isidentifier() and given != "__main__" and importlib.util.find_spec(given):
-        return find_problem(_imported(given, given))
+        return find_problem(imported(given, given, "problem"))
     close = difflib.get_close_matches(given.lower(), known)
     hint = f"did you mean {' or '.join(close)}?" if close else f"there are {', '.join(known)}"
     raise ValueError(f"unknown problem {given!r}; {hint}")
 
 
-def _imported(module: str, attribute: str) -> Any:
+def imported(module: str, attribute: str, kind: str) -> Any:
+    """What `module:attribute` names. `kind` is for the messages."""
     try:
         found = getattr(importlib.import_module(module), attribute, None)
-    except ImportError as error:
-        raise ValueError(f"the problem's module {module!r} cannot be imported: {error}") from error
+    except Exception as error:  # Importing runs the user's code.
+        hint = "; write the module's name, without .py" if module.endswith(".py") else ""
+        raise ValueError(
+            f"the {kind}'s module {module!r} cannot be imported: {reason_of(error)}{hint}"
+        ) from error
     if found is None:
-        raise ValueError(f"the module {module!r} has no problem named {attribute!r}")
+        raise ValueError(f"the module {module!r} has no {kind} named {attribute!r}")
     return found
 
 
