@@ -1,16 +1,65 @@
 """Many runs, side by side on this machine or spread over a cluster by joblib."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import joblib
 from joblib.parallel import get_active_backend
 from tqdm import tqdm
 
+from cockpit.log.printable import printable
 from cockpit.runners.sweep_jobs import Job, Optimizers, plan_jobs
-from cockpit.runners.sweep_process import Errand, pack, run_errand
-from cockpit.runners.sweep_report import Outcome, Status, SweepReport
+from cockpit.runners.sweep_process import PackedCall, pack
+
+Status = Literal["finished", "diverged", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one run.
+
+    Attributes:
+        status: "skipped" means that its result was there before the sweep.
+        reason: Why it failed.
+        output_file: What it printed, such as warnings or a traceback, if it printed anything.
+    """
+
+    label: str
+    status: Status
+    result_file: Path | None = None
+    reason: str = ""
+    output_file: Path | None = None
+
+    def __str__(self) -> str:
+        line = printable(f"{self.status:8}  {self.label}" + (self.reason and f": {self.reason}"))
+        return line + (
+            f"\n{'':10}see {printable(str(self.output_file))}" if self.output_file else ""
+        )
+
+
+@dataclass(frozen=True)
+class SweepReport:
+    """An outcome for each run, in the order of the plan. Printing it names those that failed."""
+
+    outcomes: tuple[Outcome, ...]
+
+    @property
+    def failed(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == "failed"]
+
+    @property
+    def result_files(self) -> list[Path]:
+        return [outcome.result_file for outcome in self.outcomes if outcome.result_file]
+
+    def __str__(self) -> str:
+        counts = Counter(outcome.status for outcome in self.outcomes)
+        parts = [f"{counts[status]:,} {status}" for status in get_args(Status) if counts[status]]
+        total = f"{len(self.outcomes):,} run{'' if len(self.outcomes) == 1 else 's'}"
+        return "\n".join([f"{total}: {', '.join(parts)}", *map(str, self.failed)])
 
 
 def sweep(
@@ -64,11 +113,11 @@ def _dispatch(jobs: Sequence[Job], n_jobs: int | None) -> Iterable[tuple[int, st
     # Otherwise every run would claim all cores. A cluster sets the limit on its workers.
     is_shared = getattr(backend, "uses_threads", False) and slots > 1
     threads = max(joblib.cpu_count() // min(slots, len(jobs)), 1) if is_shared else None
-    tasks = [Errand(index, pack(job), job.output_file, threads) for index, job in enumerate(jobs)]
+    tasks = [PackedCall(i, pack(job), job.output_file, threads) for i, job in enumerate(jobs)]
     client = getattr(backend, "client", None)
     if client is not None and backend.effective_n_jobs(-1) == 1:
         # joblib takes a Dask cluster with one slot for no cluster, and would train right here.
-        return (client.submit(run_errand, task, pure=False).result() for task in tasks)
+        return (client.submit(PackedCall.run, task, pure=False).result() for task in tasks)
     parallel = joblib.Parallel(
         slots,
         prefer="threads",
@@ -76,7 +125,7 @@ def _dispatch(jobs: Sequence[Job], n_jobs: int | None) -> Iterable[tuple[int, st
         pre_dispatch="all",
         return_as="generator_unordered" if backend.supports_return_generator else "list",
     )
-    return parallel(joblib.delayed(run_errand)(task) for task in tasks)
+    return parallel(joblib.delayed(PackedCall.run)(task) for task in tasks)
 
 
 def _outcome(job: Job, failure: str | None) -> Outcome:

@@ -4,10 +4,10 @@ This module is also that process's program. It imports no torch; only the call d
 """
 
 import _thread
+import faulthandler
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -18,19 +18,24 @@ from pathlib import Path
 
 import cloudpickle
 
+from cockpit import child_process
 from cockpit.errors import reason_of
 
 _CALL, _VERDICT = "call.pickle", "verdict.txt"
 
 
 @dataclass(frozen=True)
-class Errand:
-    """A packed call, the file for all that it prints, and a limit on its threads."""
+class PackedCall:
+    """A call, the file for all that it prints, and a limit on its threads."""
 
     number: int
     packed: bytes = field(repr=False)
     output: Path
     threads: int | None = None
+
+    def run(self) -> tuple[int, str | None]:
+        """Returns the call's number, and why it failed or None."""
+        return self.number, _call_in_process(self.packed, self.output, self.threads)
 
 
 def pack(call: Callable[[], object]) -> bytes:
@@ -42,11 +47,6 @@ def pack(call: Callable[[], object]) -> bytes:
         raise TypeError(f"a run cannot be sent to another process: {reason_of(error)}") from error
 
 
-def run_errand(errand: Errand) -> tuple[int, str | None]:
-    """Make the call. Returns the errand's number, and why it failed or None."""
-    return errand.number, _call_in_process(errand.packed, errand.output, errand.threads)
-
-
 def _call_in_process(packed: bytes, output: Path, threads: int | None) -> str | None:
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     if threads is not None:
@@ -55,9 +55,8 @@ def _call_in_process(packed: bytes, output: Path, threads: int | None) -> str | 
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder, output.open("wb") as printed:
             Path(folder, _CALL).write_bytes(packed)
-            command = [sys.executable, "-X", "faulthandler", "-m", __name__, folder]
-            with subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=printed, stderr=printed, env=environment
+            with child_process.start(
+                _main, folder, stdout=printed, stderr=printed, env=environment
             ) as process:
                 status = process.wait()
             verdict = Path(folder, _VERDICT)
@@ -82,20 +81,17 @@ def _stop_when_orphaned() -> None:
         _thread.interrupt_main()
 
 
-def _main(folder: Path) -> None:
+def _main(folder: str) -> None:
+    faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
     verdict = ""
     try:
-        with (folder / _CALL).open("rb") as file:
+        with Path(folder, _CALL).open("rb") as file:
             sys.path += [path for path in pickle.load(file) if path not in sys.path]
             call = pickle.load(file)
         call()
     except Exception as error:
         traceback.print_exc()
         verdict = reason_of(error)
-    (folder / _VERDICT).write_text(verdict, "utf-8", "backslashreplace")
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    Path(folder, _VERDICT).write_text(verdict, "utf-8", "backslashreplace")

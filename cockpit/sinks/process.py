@@ -9,16 +9,13 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cockpit import child_process
 from cockpit.errors import Skip, reason_of
 from cockpit.sinks.sink import Report, Sink
-
-# multiprocessing would import the user's script again, or fork a process that holds CUDA state.
-_LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; from cockpit.sinks.process import serve; serve()"
 
 
 class SinkProcess(Sink):
@@ -29,9 +26,8 @@ class SinkProcess(Sink):
     def __init__(self, sink: Sink) -> None:
         self.per_tensor, self.takes_panel = sink.per_tensor, sink.takes_panel
         self._pickled = pickle.dumps(sink)
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _LAUNCH, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
+        self._process = child_process.start(
+            serve,
             stdout=subprocess.PIPE,
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
         )

@@ -29,13 +29,13 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def without_processes(monkeypatch):
     """Spare each run the seconds that a new process takes to import torch."""
 
-    def run_here(errand):
-        packed = io.BytesIO(errand.packed)
+    def run_here(sent):
+        packed = io.BytesIO(sent.packed)
         _, call = pickle.load(packed), pickle.load(packed)
         call()
-        return errand.number, None
+        return sent.number, None
 
-    monkeypatch.setattr("cockpit.runners.sweep.run_errand", run_here)
+    monkeypatch.setattr("cockpit.runners.sweep.PackedCall.run", run_here)
 
 
 def statuses(report):
@@ -113,14 +113,16 @@ def test_neither_another_schedule_nor_a_damaged_result_counts_as_finished(withou
 
 
 def test_a_run_that_leaves_no_result_here_has_failed(monkeypatch):
-    monkeypatch.setattr("cockpit.runners.sweep.run_errand", lambda errand: (errand.number, None))
+    monkeypatch.setattr("cockpit.runners.sweep.PackedCall.run", lambda sent: (sent.number, None))
     (failed,) = sweep("quadratic_deep", {"SGD": {}}, **QUICK).failed
     assert "do the workers share that disk?" in failed.reason
 
 
 def test_runs_at_a_time_share_the_cores(monkeypatch):
     monkeypatch.setattr(joblib, "cpu_count", lambda: 12)
-    monkeypatch.setattr("cockpit.runners.sweep.run_errand", lambda e: (e.number, str(e.threads)))
+    monkeypatch.setattr(
+        "cockpit.runners.sweep.PackedCall.run", lambda e: (e.number, str(e.threads))
+    )
     for n_jobs, threads in ((None, "None"), (2, "6"), (8, "4")):
         report = sweep("quadratic_deep", {"SGD": {}}, range(3), n_jobs=n_jobs, **QUICK)
         assert [outcome.reason for outcome in report.outcomes] == [threads] * 3

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from cockpit.runners.sweep_process import Errand, pack, run_errand
+from cockpit.runners.sweep_process import PackedCall, pack
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def output(tmp_path):
 
 
 def failure_of(call, output, threads=None):
-    number, failure = run_errand(Errand(7, pack(call), output, threads))
+    number, failure = PackedCall(7, pack(call), output, threads).run()
     assert number == 7
     return failure
 
@@ -69,14 +69,14 @@ def test_what_cannot_be_sent_raises_at_once():
 def test_a_run_stops_when_its_sweep_is_killed(output):
     script = """
 import pathlib, sys, time
-from cockpit.runners.sweep_process import Errand, pack, run_errand
+from cockpit.runners.sweep_process import PackedCall, pack
 
 def train():
     print("training")
     for _ in range(6000):
         time.sleep(0.02)
 
-run_errand(Errand(0, pack(train), pathlib.Path(sys.argv[1])))
+PackedCall(0, pack(train), pathlib.Path(sys.argv[1])).run()
 """
 
     def eventually_prints(text):
