@@ -13,22 +13,26 @@ import torch
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities import Quantity
+from cockpit.runners.callbacks import (
+    BatchLossPrinter,
+    PlotOptions,
+    Plots,
+    ProgressBar,
+    TensorBoardLog,
+)
 from cockpit.runners.checkpoints import Checkpoint
-from cockpit.runners.plots import PlotOptions, Plots
 from cockpit.runners.problems.problem import Recipe
 from cockpit.runners.problems.task import Task
-from cockpit.runners.progress import BatchLossPrinter, ProgressBar
 from cockpit.runners.randomness import seeded
 from cockpit.runners.results import claim_result_file, log_of, write_result
 from cockpit.runners.settings import Settings
-from cockpit.runners.tensorboard_log import TensorBoardLog
-from cockpit.runners.training import Observer, Training
+from cockpit.runners.training import Callback, Training
 
 OptimizerClass = Callable[..., torch.optim.Optimizer]
 
 
 @dataclass(frozen=True)
-class Run:
+class ProblemRun:
     problem: Recipe
     optimizer_class: OptimizerClass
     settings: Settings
@@ -65,7 +69,7 @@ class Run:
                     checkpoint.save({"result_file": file.name, **training.state_dict()})
 
             plots = Plots(cockpit, self.plot_options)
-            training.run([*self._reporters(task, training.step, cleanup), plots], save)
+            training.run([*self._callbacks(task, training.step, cleanup), plots], save)
 
         result = self._result(training)
         if training.diverged:
@@ -127,15 +131,15 @@ class Run:
                 log_of(file).unlink(missing_ok=True)
             raise
 
-    def _reporters(self, task: Task, step: int, cleanup: ExitStack) -> list[Observer]:
-        reporters: list[Observer] = [BatchLossPrinter()] if self.settings.print_train_iter else []
+    def _callbacks(self, task: Task, step: int, cleanup: ExitStack) -> list[Callback]:
+        callbacks: list[Callback] = [BatchLossPrinter()] if self.settings.print_train_iter else []
         if self.settings.tb_log_dir is not None:
             board = TensorBoardLog(self.settings.tb_log_dir, step)
-            reporters.append(cleanup.enter_context(closing(board)))
+            callbacks.append(cleanup.enter_context(closing(board)))
         if self.progress:
             bar = ProgressBar(self.settings, task.steps_per_epoch, step)
-            reporters.append(cleanup.enter_context(closing(bar)))
-        return reporters
+            callbacks.append(cleanup.enter_context(closing(bar)))
+        return callbacks
 
     def _training_params(self) -> dict[str, Any]:
         return {

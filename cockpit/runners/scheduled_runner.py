@@ -11,11 +11,11 @@ from cockpit.arguments import whole_number
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities.configurations import Choice, resolve
+from cockpit.runners.callbacks import PlotOptions
 from cockpit.runners.flags import FLAGS, Declarations, read_flags
-from cockpit.runners.plots import PlotOptions
 from cockpit.runners.problems.registry import find_problem
 from cockpit.runners.results import StrPath, newest_result
-from cockpit.runners.run import OptimizerClass, Run
+from cockpit.runners.run import OptimizerClass, ProblemRun
 from cockpit.runners.settings import (
     LrSchedule,
     check_declarations,
@@ -23,8 +23,8 @@ from cockpit.runners.settings import (
     complete,
     resolve_settings,
 )
-from cockpit.runners.tensorboard_log import summary_writer_class
 from cockpit.schedules import Schedule
+from cockpit.sinks.sink import require
 
 
 class ScheduleCockpitRunner:
@@ -143,7 +143,10 @@ class ScheduleCockpitRunner:
             if self.result_file is not None:
                 return None
         if settings.tb_log_dir is not None:
-            summary_writer_class()  # Better to miss it now than after loading the data.
+            try:  # Better to miss it now than after loading the data.
+                require("tensorboard", "tb_log")
+            except ImportError as error:
+                raise ValueError(str(error)) from None
         if (track_interval := given.get("track_interval")) is not None:
             track_interval = whole_number(track_interval, "track_interval", 1)
         plot_options = PlotOptions(
@@ -154,7 +157,7 @@ class ScheduleCockpitRunner:
             given.get("save_final_plot", save_final_plot),
             save_animation,
         )
-        run = Run(
+        run = ProblemRun(
             problem=problem,
             optimizer_class=self._optimizer_class,
             settings=settings,

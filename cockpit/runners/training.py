@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,15 +10,52 @@ import torch
 from torch import Tensor
 
 from cockpit.cockpit import Cockpit
-from cockpit.runners.curves import SPLITS, Curves
 from cockpit.runners.problems.task import Forward, Phase, Task
 from cockpit.runners.randomness import generator_states, restore_generators
 from cockpit.runners.settings import Settings
 
+SPLITS = ("train", "valid", "test")
 _EVALUATED: tuple[Phase, ...] = ("train_eval", "valid", "test")
 
 
-class Observer:
+class Curves:
+    """The losses and accuracies, under DeepOBS's keys. A diverged run has shorter lists."""
+
+    def __init__(self) -> None:
+        # One entry before the first epoch and one after each, with keys like `valid_loss`.
+        self.evaluations: list[dict[str, float]] = []
+        self.batch_losses: list[float] = []
+
+    def state_dict(self) -> dict[str, list]:
+        return {"evaluations": self.evaluations, "batch_losses": self.batch_losses}
+
+    def load_state_dict(self, state: Mapping[str, list]) -> None:
+        self.evaluations, self.batch_losses = state["evaluations"], state["batch_losses"]
+
+    def latest(self) -> dict[str, float]:
+        return {
+            key: value
+            for key, value in self.evaluations[-1].items()
+            if key.endswith("_loss") or self._has_accuracy()
+        }
+
+    def as_result(self) -> dict[str, list[float]]:
+        series = defaultdict(list)
+        for evaluation in self.evaluations:
+            for key, value in evaluation.items():
+                series[key].append(value)
+        result = {f"{split}_losses": series[f"{split}_loss"] for split in SPLITS}
+        result["minibatch_train_losses"] = self.batch_losses
+        if self._has_accuracy():
+            result |= {f"{split}_accuracies": series[f"{split}_accuracy"] for split in SPLITS}
+        return result
+
+    def _has_accuracy(self) -> bool:
+        # A problem without one reports 0, as in DeepOBS.
+        return any(e[f"{split}_accuracy"] for e in self.evaluations for split in SPLITS)
+
+
+class Callback:
     """Follows a run. It must leave the model and the random generators alone."""
 
     def after_step(self, step: int, epoch: int, loss: float, recorded: bool) -> None:
@@ -40,7 +78,7 @@ class Training:
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
 
-    def run(self, observers: Sequence[Observer], save: Callable[[], None]) -> None:
+    def run(self, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
         """Train to the end. `save` is called wherever `state_dict` is enough to go on from."""
         if not self.curves.evaluations:
             self._evaluate()
@@ -50,11 +88,11 @@ class Training:
             finished = epoch == self._settings.num_epochs
             if not finished:
                 save()
-            for observer in observers:
-                observer.after_evaluation(self.step, epoch, metrics)
+            for callback in callbacks:
+                callback.after_evaluation(self.step, epoch, metrics)
             if finished:
                 return
-            self._train_epoch(epoch, observers)
+            self._train_epoch(epoch, callbacks)
             if not self.diverged:
                 self._evaluate()
 
@@ -76,7 +114,7 @@ class Training:
         self._cockpit.load_state_dict(state["cockpit"])
         restore_generators(state["generators"], self._task.device)
 
-    def _train_epoch(self, epoch: int, observers: Sequence[Observer]) -> None:
+    def _train_epoch(self, epoch: int, callbacks: Sequence[Callback]) -> None:
         if self._settings.lr_factors is not None:
             for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
                 group["lr"] = rate * self._settings.lr_factors[epoch]  # type: ignore[operator]
@@ -87,8 +125,8 @@ class Training:
                 return
             if recorded := index % self._settings.train_log_interval == 0:
                 self.curves.batch_losses.append(loss)
-            for observer in observers:
-                observer.after_step(self.step, epoch, loss, recorded)
+            for callback in callbacks:
+                callback.after_step(self.step, epoch, loss, recorded)
             self.step += 1
 
     def _train_step(self, forward: Forward) -> float:

@@ -100,3 +100,14 @@ def test_training_goes_on_if_the_optimizer_cannot_be_saved(tmp_path):
     with pytest.warns(CockpitWarning, match="checkpoint cannot be written") as caught:
         result = run(runner, tiny_problem(), tmp_path)
     assert (len(caught), len(result["test_losses"])) == (1, 3)
+
+
+def test_tensorboard_shows_each_step_of_a_resumed_run_once(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    interrupt(tmp_path, 5, quantities=[], tb_log=True)
+    result, runner = train(tmp_path, quantities=[], tb_log=True)
+    board = events.EventAccumulator(str(runner.result_file.parent), {"tensors": 0}).Reload()
+    losses = board.Tensors("mini_batch_loss")
+    assert [event.step for event in losses] == list(range(9))
+    assert [e.tensor_proto.float_val[0] for e in losses] == result["minibatch_train_losses"]
+    assert [event.step for event in board.Tensors("valid_loss")] == [0, 3, 6, 9]

@@ -207,7 +207,7 @@ def test_tb_log(tmp_path):
     ],
 )
 def test_bad_input_is_named_and_leaves_no_file(tmp_path, monkeypatch, problem, options, message):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises((TypeError, ValueError), match=message):
         run(sgd_runner(), problem or tiny_problem(), tmp_path, **options)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -10,7 +10,7 @@ def _batch_norm(channels: int) -> nn.BatchNorm2d:
     return nn.BatchNorm2d(channels, momentum=0.9)
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, projects: bool) -> None:
         super().__init__()
         self.bn1 = _batch_norm(inputs)
@@ -29,8 +29,10 @@ def wide_resnet(depth: int, widening: int, classes: int = 10) -> nn.Module:
     layers: list[nn.Module] = [same_conv(3, 16, 3, bias=False)]
     channels = 16
     for width, stride in (16 * widening, 1), (32 * widening, 2), (64 * widening, 2):
-        layers.append(Block(channels, width, stride, projects=True))
-        layers += [Block(width, width, 1, projects=False) for _ in range((depth - 4) // 6 - 1)]
+        layers.append(ResidualBlock(channels, width, stride, projects=True))
+        layers += [
+            ResidualBlock(width, width, 1, projects=False) for _ in range((depth - 4) // 6 - 1)
+        ]
         channels = width
     layers += [_batch_norm(channels), nn.ReLU(), nn.AvgPool2d(8), nn.Flatten()]
     return initialise(numbered(*layers, nn.Linear(channels, classes)), nn.init.xavier_uniform_)
