@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from cockpit.data.download import download
 from cockpit.data.errors import DataError
 from cockpit.data.idx_file import read_idx
 from cockpit.data.splits import HELD_OUT_EVERY, Bytes, Splits, make_splits
@@ -81,3 +82,24 @@ def _recognise(folder: Path, paths: list[Path]) -> dict[tuple[str, str], Path]:
 def _home(path: Path) -> Path:
     """The folder of a file's data set, passing over one that is named after the file."""
     return path.parent.parent if _NAME.fullmatch(path.parent.name.lower()) else path.parent
+
+
+def load_mnist(root: str | os.PathLike[str], patience: float = 5.0) -> Splits:
+    """MNIST from torchvision's folder under `root`, which is downloaded if need be.
+
+    Args:
+        patience: Seconds without new data after which to give up. A slow download goes on.
+
+    Raises:
+        DataError: The download failed or stalled, or an earlier one is damaged.
+    """
+    root = Path(root).expanduser()
+    raw = root / "MNIST" / "raw"
+    try:
+        find_files(raw)
+    except DataError:
+        try:
+            download("MNIST", root, patience)
+        except DataError as error:
+            raise DataError(f"MNIST cannot be downloaded: {error}") from error
+    return load_idx_folder(raw)

@@ -42,6 +42,15 @@ def test_a_failed_download_gives_its_cause(tmp_path, urlopen):
     urlopen.side_effect = URLError("no route")
     with pytest.raises(DataError, match=r"^MNIST cannot be downloaded: .*no route.*$"):
         load_mnist(tmp_path, patience=60)
+    assert not list(tmp_path.iterdir())
+
+
+def test_archives_that_were_put_there_need_no_network(tmp_path, urlopen):
+    (raw := tmp_path / "MNIST/raw").mkdir(parents=True)
+    for name, content in FILES.items():
+        (raw / name).write_bytes(content)
+    assert len(load_mnist(tmp_path).train) == 20
+    urlopen.assert_not_called()
 
 
 def test_a_network_that_hangs_is_given_up_on(tmp_path, urlopen):
@@ -67,11 +76,11 @@ def test_a_slow_download_goes_on_while_data_comes(tmp_path, monkeypatch):
     def wait_on_a_trickle(futures, patience):
         if (count := next(timeouts, None)) is None:
             return wait(futures)
-        (tmp_path / "MNIST/raw").mkdir(parents=True, exist_ok=True)
-        (tmp_path / "MNIST/raw/part").write_bytes(bytes(count))
+        (staging,) = tmp_path.iterdir()
+        (staging / "part").write_bytes(bytes(count))
         return Mock(done=set())
 
-    monkeypatch.setattr("cockpit.data.watchdog.wait", wait_on_a_trickle)
+    monkeypatch.setattr("cockpit.data.download.wait", wait_on_a_trickle)
     assert len(load_mnist(tmp_path).train) == 20
 
 

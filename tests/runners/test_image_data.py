@@ -15,7 +15,7 @@ import torchvision
 from torchvision.transforms.v2 import functional as vision
 
 from cockpit.data import DataError
-from cockpit.runners.problems.datasets import augmentation, download
+from cockpit.runners.problems.datasets import augmentation
 from cockpit.runners.problems.datasets.images import CIFAR10, CIFAR100, FASHION_MNIST, MNIST, SVHN
 from tests.runners.data_files import pixels, write_cifar10, write_cifar100, write_idx, write_svhn
 
@@ -145,7 +145,7 @@ def test_a_network_that_hangs_is_given_up(tmp_path, monkeypatch):
         raise TimeoutError
 
     monkeypatch.setattr(urllib.request, "urlopen", hang)
-    monkeypatch.setattr(download, "PATIENCE", 0.3)
+    monkeypatch.setattr("cockpit.runners.problems.datasets.images.PATIENCE", 0.3)
     try:
         with pytest.raises(DataError, match=r"no data came for 0\.3 s.* Put "):
             CIFAR10.load(tmp_path)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from cockpit.data import DataError, load_digits
+from cockpit.data.download import download
 from cockpit.runners.problems.batches import Data, Samples
 from cockpit.runners.problems.datasets.augmentation import augment
-from cockpit.runners.problems.datasets.download import download
 from cockpit.runners.problems.datasets.image_files import (
     Found,
     Reader,
@@ -23,6 +23,9 @@ from cockpit.runners.problems.datasets.image_files import (
 )
 
 Channels = tuple[float, float, float]
+
+# Seconds without new data after which a download is given up.
+PATIENCE = 8.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class ImageSet:
         found = self.read(data_dir)
         if found is None:
             try:
-                download(self.torchvision_name, self.downloads, data_dir)
+                download(self.torchvision_name, data_dir, PATIENCE, self.downloads)
             except DataError as error:
                 raise self._missing(data_dir, str(error)) from error
             if (found := self.read(data_dir)) is None:
