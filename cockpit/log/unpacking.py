@@ -35,15 +35,25 @@ def read_text(path: Path) -> Text:
         _check_size(size, limit)
         packed = file.peek().startswith(_GZIP_MAGIC)
         data, cut_off = _unpack(file, limit) if packed else (_snapshot(file, size), False)
-    encoding = json.detect_encoding(bytes(data[:4]))
     try:
-        # Not `final`: a cut may fall inside a character.
-        content = codecs.getincrementaldecoder(encoding)().decode(data, final=False)
-    except UnicodeError as error:
-        raise ValueError(_explain_encoding(data, encoding, error)) from None
+        content = decode(data, final=False)  # A cut may fall inside a character.
+    except ValueError as error:
+        raise ValueError(f"not a Cockpit log: {error}") from None
     verbatim = not packed and len(content) == len(data)
     # After a power cut, a file can end in blocks of zeros.
     return Text(content.rstrip("\0"), verbatim, cut_off)
+
+
+def decode(data: bytes, final: bool = True) -> str:
+    """UTF-8, UTF-16 or UTF-32. Raises ValueError with the line of a byte that does not fit."""
+    try:
+        return codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data, final)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"line {line} has the byte {error.object[error.start]:#04x}, which is not "
+            f"{error.encoding.upper()}; save the file as UTF-8"
+        ) from None
 
 
 def _size_limit() -> int:
@@ -83,11 +93,3 @@ def _unpack(file: BufferedReader, limit: int) -> tuple[bytes, bool]:
     except (gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"the gzip data is damaged ({error})") from None
     return b"".join(chunks), cut_off
-
-
-def _explain_encoding(data: bytes, encoding: str, error: UnicodeError) -> str:
-    looks_like_json = data[:100].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
-    if looks_like_json and isinstance(error, UnicodeDecodeError):
-        line = error.object.count(b"\n", 0, error.start) + 1
-        return f"line {line} is not valid {encoding.upper()}; save the file as UTF-8"
-    return "not a Cockpit log: it is not text in UTF-8, UTF-16 or UTF-32"

@@ -7,8 +7,7 @@ import torch
 from cockpit import CockpitWarning
 from cockpit.data import DataError
 from cockpit.runners.problems.batches import Windows
-from cockpit.runners.problems.datasets.text import any_text, tokenise, tolstoi
-from cockpit.runners.problems.datasets.text_file import read_text
+from cockpit.runners.problems.datasets.text import any_text, read_text, tokenise, tolstoi
 from tests.runners.data_files import write_text
 
 TEXT = "Eh bien, mon prince.\nGênes et Lucques\n"
@@ -19,12 +18,24 @@ TEXT = "Eh bien, mon prince.\nGênes et Lucques\n"
     [
         *(TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
         f"\ufeff{TEXT}".encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         unicodedata.normalize("NFD", TEXT).encode(),
         gzip.compress(TEXT.encode(), mtime=0),
     ],
-    ids=["utf-8", "mark", "utf-16", "utf-32", "big-endian", "crlf", "cr", "decomposed", "gzip"],
+    ids=[
+        "utf-8",
+        "mark",
+        "utf-16",
+        "utf-32",
+        "big-endian",
+        "unmarked",
+        "crlf",
+        "cr",
+        "decomposed",
+        "gzip",
+    ],
 )
 def test_the_way_of_saving_does_not_change_the_text(tmp_path, content):
     (file := tmp_path / "a.txt").write_bytes(content)
@@ -35,11 +46,13 @@ def test_the_way_of_saving_does_not_change_the_text(tmp_path, content):
     ("content", "message"),
     [
         (TEXT.encode("cp1252"), "line 2 has the byte 0xea, which is not UTF-8"),
-        ("plain".encode("utf-16-le"), "has NUL bytes"),
+        (TEXT.encode("utf-8-sig") + b"\xff", "line 3 has the byte 0xff, which is not UTF-8"),
+        (TEXT.encode("utf-16") + b"x", "line 3 has the byte 0x78, which is not UTF-16"),
+        ("война и мир".encode("utf-16-le"), "has NUL bytes"),
         (gzip.compress(TEXT.encode(), mtime=0)[:20], "damaged gzip"),
         (b"", "has 0 characters"),
     ],
-    ids=["cp1252", "unmarked", "cut", "empty"],
+    ids=["cp1252", "after a mark", "odd length", "unmarked", "cut", "empty"],
 )
 def test_unusable_files_are_named(tmp_path, content, message):
     (tmp_path / "a.txt").write_bytes(content)

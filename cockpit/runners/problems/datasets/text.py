@@ -1,6 +1,9 @@
-"""A text as sequences of characters, split as in DeepOBS."""
+"""A text file as sequences of characters, split as in DeepOBS."""
 
+import gzip
+import unicodedata
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +12,8 @@ from torch import Tensor
 
 from cockpit.data import DataError
 from cockpit.errors import CockpitWarning
+from cockpit.log.unpacking import decode
 from cockpit.runners.problems.batches import Data, Windows
-from cockpit.runners.problems.datasets.text_file import read_text
 
 _WINDOW = 50
 # One part in this many is test data, and as much again is validation data.
@@ -80,3 +83,21 @@ def _find(data_dir: Path, folders: tuple[str, ...], content: str) -> Path:
         f"{data_dir}: has no text to train on. Put {content} at "
         f"{data_dir.absolute() / folders[0] / 'input.txt'}, or set data_dir to the file."
     )
+
+
+def read_text(file: Path) -> str:
+    """Plain or gzipped, with "\\n" for line ends and composed accents, however it was saved."""
+    try:
+        content = file.read_bytes()
+        text = decode(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(f"{file}: is a damaged gzip file ({error})") from error
+    except OSError as error:
+        raise DataError(f"{file}: cannot be read: {error.strerror or error}") from error
+    except ValueError as error:
+        raise DataError(f"{file}: {error}") from None
+    if "\0" in text:
+        raise DataError(f"{file}: has NUL bytes, so it is binary or UTF-16; save it as UTF-8")
+    # Files that were joined have a byte-order mark at each seam.
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)
