@@ -17,11 +17,10 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 from cockpit.dashboard.app import dashboard_app
-from cockpit.dashboard.board import Board
-from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.hosting import Server
-from cockpit.dashboard.patches import difference
-from cockpit.dashboard.wire import dumps
+from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.run_registry import RunRegistry
+from cockpit.dashboard.wire import difference, dumps
 from cockpit.log import LogWriter, header, plain, read_log
 
 TENSORS = [f"fc{layer}.{kind}" for layer in (1, 2, 3) for kind in ("weight", "bias")]
@@ -92,12 +91,12 @@ def timed(results, label, page_seconds=lambda: 0.0):
 
 
 def measure(browser, path, results):
-    board = Board(path, rest=0)
+    registry = RunRegistry(path, rest=0)
     with timed(results, "Read the log"):
-        board.load_named_log()
+        registry.load_named_log()
     with timed(results, "Diagnose it, and prepare the overview"):
-        board.prepare_overviews()
-    with Server(dashboard_app(board)) as server, browser.new_context(viewport=WINDOW) as context:
+        registry.prepare_overviews()
+    with Server(dashboard_app(registry)) as server, browser.new_context(viewport=WINDOW) as context:
         context.set_default_timeout(300_000)
         page = context.new_page()
         tools = context.new_cdp_session(page)
@@ -120,9 +119,9 @@ def measure(browser, path, results):
 def bytes_sent(path):
     """For the overview, and for one more step, before the WebSocket's compression."""
     log, random = read_log(path), np.random.default_rng(1)
-    before = Edition(log).view("overview", False)
+    before = PreparedRun(log).view("overview", False)
     log.add(plain(record(max(log.steps) + 1, random)))
-    change = difference(before, Edition(log).view("overview", False))
+    change = difference(before, PreparedRun(log).view("overview", False))
     return len(dumps(before)), len(dumps(change))
 
 

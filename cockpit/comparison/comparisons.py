@@ -1,21 +1,38 @@
-"""The comparison of the runs on one problem."""
+"""The comparison of the runs on one problem, and its final results as text and as CSV."""
 
+import csv
+import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from cockpit.comparison.contenders import log_of, styled
 from cockpit.comparison.discovery import find_runs
-from cockpit.comparison.run import Run
+from cockpit.comparison.run import ACCURACIES, LOSSES, Run
 from cockpit.comparison.screen import comparison_screen
-from cockpit.comparison.selection import Selection, select
-from cockpit.comparison.settings import Setting, by_name, group_into_settings
-from cockpit.comparison.table import format_table
+from cockpit.comparison.selection import Selection, select, spelled
+from cockpit.comparison.settings import Setting, by_name, group_into_settings, overview
 from cockpit.display.files import save_screen
-from cockpit.instruments import Screen
+from cockpit.instruments import Readings, Screen
+from cockpit.log.export import inert
+from cockpit.log.printable import printable
 
 StrPath = str | os.PathLike[str]
+
+_TITLES = {
+    "mini_batch_loss": "Last batch loss",
+    "train_loss": "Train loss",
+    "valid_loss": "Valid loss",
+    "test_loss": "Test loss",
+    "valid_accuracy": "Valid acc.",
+    "test_accuracy": "Test acc.",
+}
+# One long name must not push every other row off the screen.
+_MOST_PADDING = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +51,7 @@ class Comparison:
     selection: Selection
 
     def __str__(self) -> str:
-        return format_table(self)
+        return _format_table(self)
 
     @property
     def chosen(self) -> tuple[Setting, ...]:
@@ -43,7 +60,10 @@ class Comparison:
 
     def screen(self, show_log_iter: bool = False, discard: int | None = None) -> Screen:
         """The overlaid instruments, as data for a back end. Only now are runners' logs read."""
-        return comparison_screen(self, show_log_iter, discard)
+        contenders = styled(self.shown, lambda run: Readings(log_of(run), discard, show_log_iter))
+        return comparison_screen(
+            self.problem, self.settings, self.shown, self.selection, contenders
+        )
 
     def save(self, file: StrPath, show_log_iter: bool = False, discard: int | None = None) -> Path:
         """Write the overlaid instruments as PNG, PDF or SVG, going by the suffix."""
@@ -83,3 +103,84 @@ def _compared(problem: str, runs: list[Run], by: str | None, every_setting: bool
         and (show_all or setting.name not in decided or any(r.is_named for r in setting.runs))
     ]
     return Comparison(problem, tuple(settings), (*selection.chosen, *others), selection)
+
+
+def _format_table(comparison: Comparison) -> str:
+    """A row for each setting on show, between a headline and notes on how they were chosen."""
+    shown = comparison.shown
+    keys = [key for key in _TITLES if any(setting.finals(key) for setting in shown)]
+    if "mini_batch_loss" in keys and all(s.finals("train_loss") for s in shown if not s.diverged):
+        keys.remove("mini_batch_loss")
+    tuned = {s.name for s in comparison.settings if s not in comparison.chosen}
+    starred = [setting for setting in comparison.chosen if setting.name in tuned]
+    rows = [
+        [
+            setting.label + (" *" if setting in starred else ""),
+            _seeds(setting),
+            *(_cell(setting, key) for key in keys),
+        ]
+        for setting in shown
+    ]
+    notes = []
+    if any(len(setting.runs) - setting.diverged > 1 for setting in shown):
+        notes.append("Final values: mean ± standard deviation over the seeds that did not diverge.")
+    if starred:
+        notes.append(f"* Chosen on the final {spelled(comparison.selection.key)}.")
+    notes += comparison.selection.caveats
+    headline = ": ".join(filter(None, [comparison.problem, overview(comparison.settings)]))
+    table = _aligned([["Run", "Seeds", *(_TITLES[key] for key in keys)], *rows])
+    blocks = [[printable(headline)], table, list(map(printable, notes))]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def write_csv(comparisons: Iterable[Comparison], file: str | Path) -> Path:
+    """A row for every setting, shown or not, with unrounded means and standard deviations."""
+    pairs = [(comparison, setting) for comparison in comparisons for setting in comparison.settings]
+    keys = [
+        k for k in ("mini_batch_loss", *LOSSES, *ACCURACIES) if any(s.finals(k) for _, s in pairs)
+    ]
+    names = list(dict.fromkeys(name for _, setting in pairs for name in setting.hyperparameters))
+    titles = ["problem", "name", "chosen", "seeds", "diverged", *(f"setting/{n}" for n in names)]
+    rows: list[list[Any]] = [[*titles, *(f"{k}{end}" for k in keys for end in ("", ":std"))]]
+    for comparison, setting in pairs:
+        is_chosen = setting in comparison.chosen
+        rows.append(
+            [
+                *(comparison.problem, setting.name, is_chosen, len(setting.runs), setting.diverged),
+                *(setting.hyperparameters.get(name) for name in names),
+                *(value for key in keys for value in (setting.mean(key), setting.deviation(key))),
+            ]
+        )
+    path = Path(file)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream).writerows(map(_csv_cell, row) for row in rows)
+    return path
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return inert(value) if isinstance(value, str) else value
+
+
+def _seeds(setting: Setting) -> str:
+    return f"{len(setting.runs)}" + (f" ({setting.diverged} diverged)" if setting.diverged else "")
+
+
+def _cell(setting: Setting, key: str) -> str:
+    mean, deviation = setting.mean(key), setting.deviation(key)
+    if mean is None:
+        return "-"
+    # A log may hold its accuracy in percent already.
+    is_share = key in ACCURACIES and 0 <= mean <= 1
+    text = f"{mean:.2%}" if is_share else f"{mean:#.4g}".rstrip(".")
+    if deviation is None or not math.isfinite(deviation):
+        return text
+    return f"{text} ± {100 * deviation:.2f}" if is_share else f"{text} ± {deviation:.2g}"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    table = [list(map(printable, row)) for row in rows]
+    widths = [min(max(map(len, column)), _MOST_PADDING) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -1,6 +1,6 @@
 """The settings of a picture, each with its style and with the readings of its seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -17,7 +17,6 @@ from cockpit.log import Log, LogError, read_log
 # Dashes repeat the difference between the colours that some readers see as alike.
 _DASHES: tuple[Dash, ...] = ("solid", "solid", "dashed", "dotted", "dashed", "dotted")
 _DASHES += ("dashed", "dotted", "solid", "dashed", "solid", "solid")
-MOST_CONTENDERS = len(_DASHES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,22 +41,15 @@ class Contender:
         return self.line(np.empty(0), np.empty(0), self.setting.label + note)
 
 
-def load_contenders(
-    settings: Sequence[Setting], log_steps: bool = False, discard: int | None = None
-) -> list[Contender]:
-    """Read the logs of the first settings, as many as there are styles to tell them apart."""
+def styled(settings: Sequence[Setting], read: Callable[[Run], Readings]) -> list[Contender]:
+    """Read the runs of the first settings, as many as there are styles to tell them apart."""
     return [
-        Contender(
-            setting,
-            {run: Readings(_log_of(run), discard, log_steps) for run in setting.runs},
-            color,
-            dash,
-        )
+        Contender(setting, {run: read(run) for run in setting.runs}, color, dash)
         for setting, color, dash in zip(settings, cycle(CYCLE), _DASHES, strict=False)
     ]
 
 
-def _log_of(run: Run) -> Log:
+def log_of(run: Run) -> Log:
     if run.log is not None:
         return run.log
     try:

@@ -1,14 +1,13 @@
 """Which overlays stand where on the page of a comparison."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cockpit.comparison.contenders import Contender, load_contenders
+from cockpit.comparison.contenders import Contender
 from cockpit.comparison.overlays import alpha_panel, histogram_panel, metric_panel, series_panel
-from cockpit.comparison.selection import spelled
-from cockpit.comparison.table import overview
+from cockpit.comparison.selection import Selection, spelled
+from cockpit.comparison.settings import Setting, overview
 from cockpit.comparison.tuning import tuning_panel
 from cockpit.instruments import Panel, Screen, SeriesInstrument, curvature, noise, total_norm
 from cockpit.instruments.charts import Heading, Row
@@ -17,9 +16,6 @@ from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
 from cockpit.instruments.screens import unclaimed_instruments
 from cockpit.instruments.settling import settle
 from cockpit.instruments.step_size import GRADIENT_NORM
-
-if TYPE_CHECKING:
-    from cockpit.comparison.comparisons import Comparison
 
 _ROW_LENGTH = 4
 _MOST_OF_THE_USERS = 8
@@ -42,29 +38,33 @@ _CURVATURE = (
 )
 
 
-def comparison_screen(comparison: "Comparison", log_steps: bool, discard: int | None) -> Screen:
+def comparison_screen(
+    problem: str,
+    settings: Sequence[Setting],
+    shown: Sequence[Setting],
+    selection: Selection,
+    contenders: Sequence[Contender],
+) -> Screen:
     """Every instrument for which some run has data."""
-    contenders = load_contenders(comparison.shown, log_steps, discard)
     with np.errstate(all="ignore"):
-        groups = [
-            (heading, _settled(panels)) for heading, panels in _groups(comparison, contenders)
-        ]
+        tuning = tuning_panel(settings, selection.key, contenders)
+        groups = [(heading, _settled(panels)) for heading, panels in _groups(contenders, tuning)]
     rows = [
         Row(tuple(panels), (1,) * len(panels), tuple(headings))
         for panels, headings in flow(groups, _ROW_LENGTH)
     ]
     return Screen(
         "comparison",
-        comparison.problem or "Comparison",
-        overview(comparison.settings),
+        problem or "Comparison",
+        overview(settings),
         tuple(rows or [Row((Panel("No data", message="These logs hold nothing to draw."),), (1,))]),
-        tuple(_footnotes(comparison, contenders)),
+        tuple(_footnotes(settings, shown, selection, contenders)),
         tuple(contender.legend_key for contender in contenders),
     )
 
 
 def _groups(
-    comparison: "Comparison", contenders: Sequence[Contender]
+    contenders: Sequence[Contender], tuning: Panel | None
 ) -> list[tuple[Heading, list[Panel | None]]]:
     def overlaid(*instruments: SeriesInstrument) -> list[Panel | None]:
         return [series_panel(instrument, contenders) for instrument in instruments]
@@ -81,7 +81,6 @@ def _groups(
     step_size = [alpha_panel(contenders), *overlaid(_DISTANCE, _UPDATE_SIZE)]
     step_size.append(series_panel(_LEARNING_RATE, contenders, smooth=False))
     gradients = [*overlaid(GRADIENT_NORM), histogram_panel(contenders), *overlaid(*_NOISE)]
-    tuning = tuning_panel(comparison.settings, comparison.selection.key, contenders)
     return [
         (Heading("Performance", INK), performance),
         (Heading("Step size", BLUE), step_size),
@@ -107,7 +106,12 @@ def _settled(panels: Iterable[Panel | None]) -> list[Panel]:
     return [settle([panel])[0] for panel in panels if panel is not None]
 
 
-def _footnotes(comparison: "Comparison", contenders: Sequence[Contender]) -> list[str]:
+def _footnotes(
+    settings: Sequence[Setting],
+    shown: Sequence[Setting],
+    selection: Selection,
+    contenders: Sequence[Contender],
+) -> list[str]:
     runs = [run for contender in contenders for run in contender.setting.runs]
     reading = []
     if len(runs) > len(contenders):
@@ -119,10 +123,10 @@ def _footnotes(comparison: "Comparison", contenders: Sequence[Contender]) -> lis
     else:
         reading.append("These runs have no Cockpit logs, so there are no instruments.")
     footnotes = [" ".join(reading)]
-    if len(comparison.shown) < len(comparison.settings):
-        criterion = spelled(comparison.selection.key)
+    if len(shown) < len(settings):
+        criterion = spelled(selection.key)
         footnotes.append(f"Each optimizer's setting was chosen on the final {criterion}.")
-    if left_out := comparison.shown[len(contenders) :]:
+    if left_out := shown[len(contenders) :]:
         labels = "; ".join(setting.label for setting in left_out)
         footnotes.append(f"Not drawn, for lack of colours ({len(left_out)}): {labels}")
-    return [*footnotes, *comparison.selection.caveats]
+    return [*footnotes, *selection.caveats]

@@ -159,3 +159,10 @@ def _distinct_text(value: Any, others: Sequence[Any]) -> str:
         (n for n in range(3, 17) if all(f"{r:.{n}g}" != f"{value:.{n}g}" for r in rivals)), 17
     )
     return f"{value:.{digits}g}"
+
+
+def overview(settings: Sequence[Setting]) -> str:
+    """How many runs and settings there are, and how many runs diverged."""
+    runs, diverged = sum(len(s.runs) for s in settings), sum(s.diverged for s in settings)
+    text = f"{counted(runs, 'run')} of {counted(len(settings), 'setting')}"
+    return f"{text}, {diverged:,} diverged" if diverged else text

@@ -70,17 +70,17 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
 def serve_command(arguments: argparse.Namespace) -> None:
     require_web()
     from cockpit.dashboard.app import dashboard_app
-    from cockpit.dashboard.board import Board
+    from cockpit.dashboard.run_registry import RunRegistry
 
     path = arguments.path
     # A log may be about to start, but a missing folder above it is more likely a slip.
     if not path.absolute().parent.is_dir():
         raise ValueError(f"{path.parent}: no such folder")
-    board = Board(path, _REST)
-    if waiting := board.load_named_log():
+    registry = RunRegistry(path, _REST)
+    if waiting := registry.load_named_log():
         print(printable(waiting))
-    board.prepare_overviews()
-    run_server(dashboard_app(board), arguments, f"Serving {path}")
+    registry.prepare_overviews()
+    run_server(dashboard_app(registry), arguments, f"Serving {path}")
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:

@@ -36,11 +36,11 @@ def serve(
     """
     require_web()
     from cockpit.dashboard.app import dashboard_app
-    from cockpit.dashboard.board import Board
     from cockpit.dashboard.hosting import Server
+    from cockpit.dashboard.run_registry import RunRegistry
     from cockpit.display.notebook import running_kernel
 
-    app = dashboard_app(Board(path, _REST))
+    app = dashboard_app(RunRegistry(path, _REST))
     return Server(app, host, port, token, allow_hosts, embeddable=running_kernel() is not None)
 
 

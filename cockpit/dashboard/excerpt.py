@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from copy import copy
 
-from cockpit.dashboard.wishes import Window
+from cockpit.dashboard.view_request import Window
 from cockpit.instruments import Readings
 from cockpit.log import Log
 

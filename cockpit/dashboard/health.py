@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cockpit.diagnosis.sizes import tensor_sizes
 from cockpit.instruments import PerTensorGauge, Readings
-from cockpit.instruments.layer_chart import Block, named_series
+from cockpit.instruments.layer_chart import Stretch, named_series
 from cockpit.instruments.marks import Array
 from cockpit.instruments.readings import as_numbers
 
@@ -117,10 +117,10 @@ class Health:
 
 class _TensorColumns(PerTensorGauge):
     def curves(self, run: Readings) -> Curves:
-        blocks = self._one_block(run) or self._blocks(run)
-        return {name: (s.steps, s.values) for name, s in named_series(run, blocks).items()}
+        stretches = self._one_stretch(run) or self._stretches(run)
+        return {name: (s.steps, s.values) for name, s in named_series(run, stretches).items()}
 
-    def _one_block(self, run: Readings) -> list[Block]:
+    def _one_stretch(self, run: Readings) -> list[Stretch]:
         """Most runs track the same tensors throughout, and then need no look at each step."""
         steps, lists = run.column(self.keys[0])
         if not steps or run.log.parameters_at(steps[0]) is not run.log.parameters_at(steps[-1]):

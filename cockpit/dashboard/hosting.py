@@ -61,7 +61,7 @@ class Server:
         self._thread.join()
 
     def wait(self) -> None:
-        """Block until the server stops, or until Ctrl-C, which stops it and is raised again."""
+        """Stretch until the server stops, or until Ctrl-C, which stops it and is raised again."""
         try:
             while self._thread.is_alive():
                 self._thread.join(0.5)  # Windows cannot interrupt a join without a timeout.

@@ -8,8 +8,8 @@ import numpy as np
 
 from cockpit.dashboard.health import Health, LayerNorms, Mask
 from cockpit.dashboard.timeline import step_axis_with
+from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json
-from cockpit.dashboard.wishes import Window
 from cockpit.instruments import Axis, Chart, Heatmap, Instrument, NothingToShow, Points, Readings
 from cockpit.instruments.labels import number, plain
 from cockpit.instruments.marks import Array, Mark, Symbol

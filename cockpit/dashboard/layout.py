@@ -20,7 +20,7 @@ _AT_A_GLANCE = (
 )
 
 
-class Layout:
+class ViewLayout:
     """The two screens as matplotlib lays them out, and the views that only the page has.
 
     Attributes:

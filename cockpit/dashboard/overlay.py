@@ -9,8 +9,8 @@ from cockpit.comparison.selection import Selection
 from cockpit.dashboard.captions import caption_of_overlay
 from cockpit.dashboard.excerpt import excerpt
 from cockpit.dashboard.layout import row_json
+from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json, panel_json, style_json
-from cockpit.dashboard.wishes import Window
 from cockpit.instruments import Line, Readings, Screen
 from cockpit.instruments.labels import plain
 

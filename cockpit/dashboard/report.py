@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.extra import plotly_script
+from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.view_request import VIEWS, Window
 from cockpit.dashboard.wire import Json, dumps
-from cockpit.dashboard.wishes import VIEWS, Window
 from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import run_name
 from cockpit.log import Log, read_log
@@ -44,7 +44,7 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
         raise ValueError(f"{file}: a report is a file whose name ends in .html")
     log = log if isinstance(log, Log) else read_log(log)
     name = plain(run_name(log.path))
-    page = _page(name, _data(name, Edition(log, _STOPS, _EVENTS)))
+    page = _page(name, _data(name, PreparedRun(log, _STOPS, _EVENTS)))
     draft = file.with_name(f".cockpit-report-{os.getpid()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -61,24 +61,24 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
 
 
 @collector_paused()
-def _data(name: str, edition: Edition) -> Json:
+def _data(name: str, prepared: PreparedRun) -> Json:
     """The answers that a server would give, to as many questions as are worth their room."""
-    steps = edition.readings().steps
+    steps = prepared.readings().steps
     is_thinned = len(steps) > _THINNED_FROM
     views: dict[str, Json] = {}
     for view in (view for view in VIEWS if view != "compare"):
-        sheet = edition.view(view, False)
+        sheet = prepared.view(view, False)
         views[view] = {
             "sheet": sheet,
-            "log_sheet": edition.view(view, True) if is_thinned and sheet["panels"] else None,
-            "moments": [{"step": s, "panels": edition.moment(view, s)} for s in sheet["stops"]],
+            "log_sheet": prepared.view(view, True) if is_thinned and sheet["panels"] else None,
+            "moments": [{"step": s, "panels": prepared.moment(view, s)} for s in sheet["stops"]],
             "zooms": [],
         }
     for window in _windows(steps) if is_thinned else ():
         for view, stored in views.items():
-            panels = edition.zoomed(view, window, False)["panels"]
+            panels = prepared.zoomed(view, window, False)["panels"]
             stored["zooms"].append({"window": window, "panels": panels})
-    return {"run": name, "head": edition.head, "views": views}
+    return {"run": name, "head": prepared.head, "views": views}
 
 
 def _windows(steps: list[int]) -> list[Window]:

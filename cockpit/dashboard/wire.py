@@ -1,4 +1,4 @@
-"""Prepared panels as strict JSON, number for number."""
+"""What goes to a page: prepared panels as strict JSON, and patches between two such states."""
 
 import json
 from dataclasses import fields, replace
@@ -104,3 +104,22 @@ def _mark(mark: Any) -> Json:
 
 def _members(instance: Any) -> Json:
     return {field.name: getattr(instance, field.name) for field in fields(instance)}
+
+
+def difference(old: Any, new: Any) -> Json | None:
+    """What turns `old` into `new` in static/patches.js, or None. A list that grew sends its end."""
+    if old is new or old == new:
+        return None
+    if isinstance(old, dict) and isinstance(new, dict):
+        changes = {k: difference(old[k], v) if k in old else {"set": v} for k, v in new.items()}
+        dropped = [key for key in old if key not in new]
+        return {"members": {k: v for k, v in changes.items() if v}, "drop": dropped}
+    if isinstance(old, list) and isinstance(new, list):
+        if len(old) == len(new) and isinstance(new[0], dict):
+            items = enumerate(map(difference, old, new))
+            return {"items": {str(index): change for index, change in items if change}}
+        pairs = enumerate(zip(old, new, strict=False))
+        kept = next((i for i, (a, b) in pairs if a != b), min(len(old), len(new)))
+        if kept:
+            return {"keep": kept, "append": new[kept:]}
+    return {"set": new}

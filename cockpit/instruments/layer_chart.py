@@ -17,13 +17,13 @@ _SHORT_NAME = 18
 _DASHES: tuple[Dash, ...] = ("solid", "solid", "dashed", "dashed", "dotted", "dotted")
 
 # Steps, the names that hold at those steps, and a table of steps by names.
-Block = tuple[Sequence[int], Sequence[str], Array]
+Stretch = tuple[Sequence[int], Sequence[str], Array]
 
 
-def named_series(run: Readings, blocks: Iterable[Block]) -> dict[str, Series]:
-    """Join the blocks by name, so that a tensor keeps its row when others come or go."""
+def named_series(run: Readings, stretches: Iterable[Stretch]) -> dict[str, Series]:
+    """Join the stretches by name, so that a tensor keeps its row when others come or go."""
     parts: dict[str, list[tuple[Array, Array]]] = {}
-    for steps, names, table in blocks:
+    for steps, names, table in stretches:
         at = np.array(steps, dtype=float)
         for name, values in zip(names, table.T, strict=True):
             parts.setdefault(name, []).append((at, values))

@@ -9,7 +9,7 @@ import numpy as np
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.instrument import Instrument
-from cockpit.instruments.layer_chart import Block, layer_chart, named_series
+from cockpit.instruments.layer_chart import Stretch, layer_chart, named_series
 from cockpit.instruments.readings import Readings, as_numbers
 
 
@@ -24,11 +24,11 @@ class PerTensorGauge(Instrument):
         return any(isinstance(v, list) and len(v) > 1 for v in run.column(self.keys[0])[1])
 
     def prepare(self, run: Readings) -> Chart:
-        if not (tensors := named_series(run, self._blocks(run))):
+        if not (tensors := named_series(run, self._stretches(run))):
             raise self.unreadable("a list of numbers")
         return layer_chart(run, tensors, self.axis)
 
-    def _blocks(self, run: Readings) -> Iterator[Block]:
+    def _stretches(self, run: Readings) -> Iterator[Stretch]:
         """Stretches of steps over which the tracked tensors stay the same."""
         lists = [e for e in zip(*run.column(self.keys[0]), strict=True) if isinstance(e[1], list)]
         for (count, _), group in groupby(lists, lambda e: (len(e[1]), run.log.parameters_at(e[0]))):
@@ -54,7 +54,7 @@ class ActivationGauge(Instrument):
         return any(self._by_layer(layers) for layers in run.column("activations")[1])
 
     def prepare(self, run: Readings) -> Chart:
-        if not (layers := named_series(run, self._blocks(run))):
+        if not (layers := named_series(run, self._stretches(run))):
             raise self.unreadable(f"the {self.statistic} of each layer")
         axis = self.axis
         if axis.ticks == "percent" and not any(series.values.any() for series in layers.values()):
@@ -62,7 +62,7 @@ class ActivationGauge(Instrument):
         chart = layer_chart(run, layers, axis)
         return replace(chart, readout=next(iter(layers))) if len(layers) == 1 else chart
 
-    def _blocks(self, run: Readings) -> Iterator[Block]:
+    def _stretches(self, run: Readings) -> Iterator[Stretch]:
         steps, logged = run.column("activations")
         entries = zip(steps, map(self._by_layer, logged), strict=True)
         for names, group in groupby(entries, lambda entry: list(entry[1])):

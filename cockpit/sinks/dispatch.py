@@ -1,4 +1,4 @@
-"""The sinks of one run, as the journal sees them."""
+"""The sinks of one run, as the log's writer sees them."""
 
 import atexit
 import os
@@ -10,9 +10,8 @@ from typing import Any
 from cockpit.errors import CockpitWarning, reason_of
 from cockpit.log import Log
 from cockpit.log.records import Record
-from cockpit.sinks import couriers
 from cockpit.sinks.choice import as_sink, listed, name_of
-from cockpit.sinks.couriers import Courier, InlineCourier, ThreadCourier
+from cockpit.sinks.delivery import PATIENCE, InlineQueue, ReportQueue, ThreadQueue
 from cockpit.sinks.process import SinkProcess
 from cockpit.sinks.randomness import generators_kept
 from cockpit.sinks.reports import Reporter
@@ -30,7 +29,7 @@ _PANEL_DPI = 100
 class _Route:
     sink: Sink
     reporter: Reporter
-    courier: Courier | None = None
+    queue: ReportQueue | None = None
     trouble: str = ""
     has_warned: bool = False
 
@@ -76,7 +75,7 @@ class Sinks:
         for route in self._routes:
             try:
                 if not route.trouble and (report := route.reporter.report(record)):
-                    (route.courier or self._start(route)).send(report)
+                    (route.queue or self._start(route)).send(report)
             except (Exception, SystemExit) as error:
                 route.trouble = f"failed with {reason_of(error)}"  # type: ignore[arg-type]
         if time.monotonic() >= self._next_panel:
@@ -86,34 +85,34 @@ class Sinks:
     def flush(self) -> None:
         """Have the sinks pass on what they hold, without waiting for a slow one."""
         if self._is_open:
-            for courier in self._couriers():
-                courier.flush()
+            for queue in self._queues():
+                queue.flush()
             self._warn(self._routes)
 
     def close(self) -> None:
         """Send the final panel and wait, for a minute at most. Closing again does nothing."""
         if self._is_open:
             self._send_panel()
-            self._close_couriers()
+            self._close_queues()
 
     @property
     def _is_open(self) -> bool:
         return bool(self._routes) and os.getpid() == self._process
 
-    def _couriers(self) -> list[Courier]:
-        return [route.courier for route in self._routes if route.courier is not None]
+    def _queues(self) -> list[ReportQueue]:
+        return [route.queue for route in self._routes if route.queue is not None]
 
-    def _start(self, route: _Route) -> Courier:
+    def _start(self, route: _Route) -> ReportQueue:
         with generators_kept():
             sink = route.sink.resolved()
             if sink.runs_in == "process":
                 sink = SinkProcess(sink)
-        kind = InlineCourier if sink.runs_in == "training" else ThreadCourier
-        route.courier = kind(sink, self._log.path, self._resumed)
-        return route.courier
+        kind = InlineQueue if sink.runs_in == "training" else ThreadQueue
+        route.queue = kind(sink, self._log.path, self._resumed)
+        return route.queue
 
     def _send_panel(self) -> None:
-        takers = [c for c in self._couriers() if c.sink.takes_panel and c.is_working]
+        takers = [q for q in self._queues() if q.sink.takes_panel and q.is_working]
         if not takers or self._undrawn is None:
             return
         step, self._undrawn, started = self._undrawn, None, time.monotonic()
@@ -121,35 +120,35 @@ class Sinks:
             with generators_kept():
                 picture = _draw_panel(self._log)
         except Exception as error:
-            for courier in takers:
-                courier.trouble = courier.trouble or f"gets no panel: {reason_of(error)}"
+            for queue in takers:
+                queue.trouble = queue.trouble or f"gets no panel: {reason_of(error)}"
         else:
-            for courier in takers:
-                courier.send(Report(step, panel=picture))
+            for queue in takers:
+                queue.send(Report(step, panel=picture))
         now = time.monotonic()
         self._next_panel = now + max(PANEL_SECONDS, _PANEL_REST * (now - started))
 
-    def _close_couriers(self) -> None:
+    def _close_queues(self) -> None:
         atexit.unregister(self._close_at_exit)
-        closing, routes, self._routes = self._couriers(), self._routes, []
-        deadline = time.monotonic() + couriers.PATIENCE
+        closing, routes, self._routes = self._queues(), self._routes, []
+        deadline = time.monotonic() + PATIENCE
         try:
             # Those in the training thread first, while the others work on.
-            for courier in sorted(closing, key=lambda c: isinstance(c, ThreadCourier)):
-                courier.close(deadline)
+            for queue in sorted(closing, key=lambda q: isinstance(q, ThreadQueue)):
+                queue.close(deadline)
         finally:
-            for courier in closing:
-                if isinstance(courier.sink, SinkProcess):
-                    courier.sink.end()
+            for queue in closing:
+                if isinstance(queue.sink, SinkProcess):
+                    queue.sink.end()
         self._warn(routes)
 
     def _close_at_exit(self) -> None:
         if self._is_open:
-            self._close_couriers()
+            self._close_queues()
 
     def _warn(self, routes: list[_Route]) -> None:
         for route in routes:
-            trouble = route.trouble or (route.courier.trouble if route.courier else "")
+            trouble = route.trouble or (route.queue.trouble if route.queue else "")
             if trouble and not route.has_warned:
                 route.has_warned = True
                 warnings.warn(

@@ -85,8 +85,8 @@ class Client:
     def __init__(self, socket):
         self.socket, self.state, self.received = socket, None, 0
 
-    def watch(self, **wish):
-        self.socket.send(json.dumps({"type": "watch", "data": wish}))
+    def watch(self, **request):
+        self.socket.send(json.dumps({"type": "watch", "data": request}))
         return self
 
     def receive(self):

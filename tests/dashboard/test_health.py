@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cockpit.dashboard import evidence
-from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.health import Health
+from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.diagnosis import Finding
 from cockpit.instruments import Readings
 from tests.dashboard.runs import LAYERS, log_of, tensors
@@ -16,7 +16,7 @@ def with_norms(norms_at, steps=20):
 
 
 def marks(log):
-    rows = Edition(log).view("layers", False)["layers"]["rows"]
+    rows = PreparedRun(log).view("layers", False)["layers"]["rows"]
     return {
         row["layer"]: [(mark["name"], mark["first"], mark["last"]) for mark in row["marks"]]
         for row in rows
@@ -56,9 +56,11 @@ def test_an_exploding_layer_is_marked_and_its_neighbours_are_not(size):
 
 
 def test_one_step_in_thousands_keeps_its_cell_and_its_mark_at_any_zoom():
-    edition = Edition(with_norms(lambda s: [1e4 if 1500 <= s < 1502 else 1, 0] + [1] * 6, 2000))
-    whole = edition.view("layers", False)["panels"]
-    for panels in (whole, edition.zoomed("layers", (1500, 1510), False)["panels"]):
+    prepared = PreparedRun(
+        with_norms(lambda s: [1e4 if 1500 <= s < 1502 else 1, 0] + [1] * 6, 2000)
+    )
+    whole = prepared.view("layers", False)["panels"]
+    for panels in (whole, prepared.zoomed("layers", (1500, 1510), False)["panels"]):
         cells, points = panels["layers:gradient"]["charts"][0]["marks"]
         assert np.max(cells["values"]) == 1e4
         assert (points["label"], points["x"][0], set(points["y"])) == ("exploding", 1500, {0})
@@ -76,7 +78,7 @@ def test_observations_give_the_weights_and_fill_the_gaps():
     assert health.gradients.norms[:, 0].tolist() == [5, 5, 10]
     assert health.weights.norms.tolist() == [[13] * 4]
     log.add({"step": 9, "observations": {"weight_norms": [10, 24] + [5, 12] * 3}})
-    (chart,) = Edition(log).view("layers", False)["panels"]["layers:weight"]["charts"]
+    (chart,) = PreparedRun(log).view("layers", False)["panels"]["layers:weight"]["charts"]
     assert chart["marks"][0]["values"] == [[1, 1, 1, 1], [2, 1, 1, 1]]
 
 

@@ -13,9 +13,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from cockpit.dashboard import serve
 from cockpit.dashboard.access import Access
 from cockpit.dashboard.app import dashboard_app
-from cockpit.dashboard.board import Board
 from cockpit.dashboard.guard import MESSAGE_LIMIT, Guard
 from cockpit.dashboard.hosting import Server
+from cockpit.dashboard.run_registry import RunRegistry
 from tests.dashboard.runs import client_of
 
 
@@ -126,7 +126,7 @@ def test_a_huge_message_closes_only_its_own_connection(training, served):
 
 
 def test_a_client_that_takes_nothing_holds_up_nobody_and_builds_no_queue(training):
-    app = dashboard_app(Board(training.path, rest=0))
+    app = dashboard_app(RunRegistry(training.path, rest=0))
     is_stuck, offered = threading.Event(), []
 
     async def with_one_full_buffer(scope, receive, send):

@@ -16,7 +16,7 @@ import torch
 
 from cockpit.errors import CockpitWarning
 from cockpit.log import Log, header
-from cockpit.sinks import Sink, Sinks, couriers, dispatch
+from cockpit.sinks import Sink, Sinks, delivery, dispatch
 from tests.sinks.training import curve, train
 
 pytestmark = pytest.mark.filterwarnings("error::cockpit.errors.CockpitWarning")
@@ -158,7 +158,7 @@ def test_a_sink_that_hangs_holds_up_neither_training_nor_the_end(monkeypatch):
             released.wait()
 
     released = threading.Event()
-    monkeypatch.setattr(couriers, "PATIENCE", 0.0)
+    monkeypatch.setattr(dispatch, "PATIENCE", 0.0)
     try:
         with pytest.warns(CockpitWarning, match="Stuck had not taken everything"):
             log, _ = train(Stuck())
@@ -180,7 +180,7 @@ def test_a_slow_sink_gets_its_share_of_the_time_and_the_rest_at_the_end(monkeypa
         reports.append(report)
 
     reports, counts = [], []
-    monkeypatch.setattr(couriers, "time", Clock)
+    monkeypatch.setattr(delivery, "time", Clock)
     log, _ = train(slow, after_step=lambda _: counts.append(len(reports)))
     assert counts == [1] * 8
     assert scalars(reports, "cockpit/alpha") == curve(log, "alpha")

@@ -46,18 +46,18 @@ export class Deck {
     this.used.clear();
   }
 
-  card(place, name, state, wish, cursor = wish.step) {
+  card(place, name, state, request, cursor = request.step) {
     const card = this.keep(`${place} ${name}`, () => new Card(name, this.actions));
     // Detail for another window would leave part of this one blank.
     const zoomed =
-      wish.window && String(state.zoomed?.window) === String(wish.window) ? state.zoomed : null;
-    const moment = wish.step === null ? null : state.moment;
+      request.window && String(state.zoomed?.window) === String(request.window) ? state.zoomed : null;
+    const moment = request.step === null ? null : state.moment;
     card.show({
       panel: state.sheet.panels[name],
       zoomed: zoomed?.panels[name],
       moment: moment?.panels[name],
       isFitted: state.view === "compare",
-      window: wish.window,
+      window: request.window,
       logSteps: state.log_steps,
       theme: document.documentElement.dataset.theme,
       cursor,
@@ -66,7 +66,7 @@ export class Deck {
   }
 
   /** The rows of a sheet, with their headings. */
-  rows(rows, state, wish) {
+  rows(rows, state, request) {
     return rows.map((row, index) => {
       const node = this.keep(`${state.view} row ${index}`, () => element("div.row"));
       node.style.setProperty(
@@ -82,7 +82,7 @@ export class Deck {
         setText(heading, text);
         return heading;
       });
-      const cards = row.panels.map((name) => this.card(state.view, name, state, wish));
+      const cards = row.panels.map((name) => this.card(state.view, name, state, request));
       const [caption, ...others] = new Set(
         row.panels.map((name) => state.sheet.panels[name].caption),
       );

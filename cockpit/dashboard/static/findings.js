@@ -102,7 +102,7 @@ function allClear({ is_observed }) {
   );
 }
 
-export function findingsNode(deck, state, wish) {
+export function findingsNode(deck, state, request) {
   const { findings, more_findings, remark } = state.head;
   const open = openFinding(findings);
   const items = findings.map((finding, index) => {
@@ -116,7 +116,7 @@ export function findingsNode(deck, state, wish) {
     if (finding === open) {
       const body = deck.keep("finding body", () => element("div.finding-body"));
       const cards = finding.instruments.map((name) =>
-        deck.card("evidence", name, state, wish, finding.step),
+        deck.card("evidence", name, state, request, finding.step),
       );
       arrange(body, [
         deck.built("finding account", finding, () => account(finding, deck.actions)),

@@ -9,7 +9,7 @@ const PING_MS = 10000;
 /** Calls `onState(state)`, `onLink("connected" | "lost" | "refused")` and `onError(text)`. */
 export function liveSource({ onState, onLink, onError }) {
   let socket = null;
-  let wish = null;
+  let request = null;
   let delay = FIRST_RETRY_MS;
   let isAnswered = true;
 
@@ -26,7 +26,7 @@ export function liveSource({ onState, onLink, onError }) {
     socket.onopen = () => {
       delay = FIRST_RETRY_MS;
       onLink("connected");
-      if (wish) send("watch", wish);
+      if (request) send("watch", request);
     };
     socket.onmessage = (event) => {
       const { type, data } = JSON.parse(event.data);
@@ -59,5 +59,5 @@ export function liveSource({ onState, onLink, onError }) {
   }, PING_MS);
 
   connect();
-  return { watch: (newWish) => send("watch", (wish = newWish)) };
+  return { watch: (newRequest) => send("watch", (request = newRequest)) };
 }

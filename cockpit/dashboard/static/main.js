@@ -1,4 +1,4 @@
-// The page: it sends a wish to its source, a server or a report's own data, and shows the state that comes back.
+// The page: it sends a request to its source, a server or a report's own data, and shows the state that comes back.
 
 import { Deck } from "./deck.js";
 import { arrange, byId } from "./dom.js";
@@ -9,32 +9,32 @@ import { toolbar } from "./toolbar.js";
 import { hideTooltip } from "./tooltip.js";
 import { topbar } from "./topbar.js";
 import { viewNodes } from "./views.js";
-import { wishFromAddress, writeAddress } from "./wish.js";
+import { requestFromAddress, writeAddress } from "./view_request.js";
 
 const FIRST_COMPARED = 4;
 const report = byId("report");
-const page = { state: null, wish: wishFromAddress(), link: "connecting", error: "" };
+const page = { state: null, request: requestFromAddress(), link: "connecting", error: "" };
 const top = topbar(change);
 const steps = toolbar(() => page, change);
 const deck = new Deck({ ...steps, change, render });
 let isScheduled = false;
 
 function render() {
-  const { state, wish } = page;
+  const { state, request } = page;
   top.render(page);
   steps.render();
   // Until the answer comes, the last view stays, dimmed.
-  const isAnswered = state?.view === wish.view && (!state.is_folder || state.run === wish.run);
+  const isAnswered = state?.view === request.view && (!state.is_folder || state.run === request.run);
   byId("view").ariaBusy = !isAnswered;
   if (!isAnswered) return;
-  if (byId("view").dataset.view !== wish.view) {
-    byId("view").dataset.view = wish.view;
+  if (byId("view").dataset.view !== request.view) {
+    byId("view").dataset.view = request.view;
     hideTooltip();
     scrollTo(0, 0);
   }
   arrange(
     byId("view"),
-    state.sheet ? viewNodes(deck, state, { ...wish, compared: wish.compared ?? [] }) : [],
+    state.sheet ? viewNodes(deck, state, { ...request, compared: request.compared ?? [] }) : [],
   );
   deck.sweep();
 }
@@ -51,15 +51,15 @@ function renderSoon() {
 
 function change(changes) {
   const { state } = page;
-  const wish = (page.wish = { ...page.wish, ...changes });
-  if (wish.view === "compare" && (report || state?.is_folder === false)) wish.view = "overview";
-  if (wish.view === "compare" && !wish.compared && state?.run) {
+  const request = (page.request = { ...page.request, ...changes });
+  if (request.view === "compare" && (report || state?.is_folder === false)) request.view = "overview";
+  if (request.view === "compare" && !request.compared && state?.run) {
     const names = [...new Set([state.run, ...state.runs])].slice(0, FIRST_COMPARED);
-    wish.compared = state.runs.filter((name) => names.includes(name));
+    request.compared = state.runs.filter((name) => names.includes(name));
   }
   page.error = "";
-  source.watch(wish);
-  writeAddress(wish);
+  source.watch(request);
+  writeAddress(request);
   render();
 }
 
@@ -69,10 +69,10 @@ function onState(state) {
   const isReplaced =
     before?.run === state.run && state.status.generation > before.status.generation;
   const lacksRuns =
-    page.wish.view === "compare" && (!state.is_folder || (!page.wish.compared && state.run));
+    page.request.view === "compare" && (!state.is_folder || (!page.request.compared && state.run));
   if (isReplaced) change({ window: null, step: null });
   // Stay with the run that the server chose, also when another is written to.
-  else if (state.is_folder && state.run && !page.wish.run) change({ run: state.run });
+  else if (state.is_folder && state.run && !page.request.run) change({ run: state.run });
   else if (lacksRuns) change({});
   renderSoon();
 }
@@ -102,7 +102,7 @@ addEventListener("keydown", (event) => {
     byId("shortcuts").open;
   if (!isTaken && Object.hasOwn(keys, event.key.toLowerCase())) keys[event.key.toLowerCase()]();
 });
-addEventListener("hashchange", () => change(wishFromAddress()));
+addEventListener("hashchange", () => change(requestFromAddress()));
 addEventListener("scroll", hideTooltip);
 byId("theme").addEventListener("click", toggleTheme);
 byId("help").addEventListener("click", keys["?"]);

@@ -33,9 +33,9 @@ export function storedSource(text, { onState, onLink, onError }) {
   }
 
   return {
-    watch: (wish) =>
+    watch: (request) =>
       data.then(
-        (report) => onState(answer(report, wish)),
+        (report) => onState(answer(report, request)),
         () => onError("This report is damaged, or this browser is too old to unpack it."),
       ),
   };

@@ -6,21 +6,21 @@ import { forward, inverse } from "./scales.js";
 
 const NARROWEST = 4;
 
-/** `now()` gives the present state and wish, and `change` alters the wish. */
+/** `now()` gives the present state and request, and `change` alters the request. */
 export function toolbar(now, change) {
   const span = () => now().state?.sheet?.span ?? now().state?.head?.span;
 
   function stops() {
-    const { state, wish } = now();
-    const all = (wish.window && state?.zoomed?.stops) || state?.sheet?.stops || [];
-    const inside = wish.window
-      ? all.filter((step) => step >= wish.window[0] && step <= wish.window[1])
+    const { state, request } = now();
+    const all = (request.window && state?.zoomed?.stops) || state?.sheet?.stops || [];
+    const inside = request.window
+      ? all.filter((step) => step >= request.window[0] && step <= request.window[1])
       : all;
     return inside.length ? inside : all;
   }
 
   function stopIndex() {
-    const { step } = now().wish;
+    const { step } = now().request;
     return step === null
       ? stops().length - 1
       : Math.max(
@@ -42,19 +42,19 @@ export function toolbar(now, change) {
 
   /** Scale and shift the window as it is seen, which on a logarithmic axis is not as it is counted. */
   function move(factor, shift) {
-    const { wish } = now();
-    if (!span() || (shift && !wish.window)) return;
-    const axis = { scale: wish.log_steps ? "symlog" : "linear", threshold: 1 };
+    const { request } = now();
+    if (!span() || (shift && !request.window)) return;
+    const axis = { scale: request.log_steps ? "symlog" : "linear", threshold: 1 };
     const [least, most] = span().map((step) => forward(axis, step));
-    const [first, last] = (wish.window ?? span()).map((step) => forward(axis, step));
+    const [first, last] = (request.window ?? span()).map((step) => forward(axis, step));
     const half = Math.min((last - first) * factor, most - least) / 2;
     const isOnStep =
       factor < 1 &&
-      wish.step !== null &&
-      forward(axis, wish.step) >= first &&
-      forward(axis, wish.step) <= last;
+      request.step !== null &&
+      forward(axis, request.step) >= first &&
+      forward(axis, request.step) <= last;
     const centre = isOnStep
-      ? forward(axis, wish.step)
+      ? forward(axis, request.step)
       : (first + last) / 2 + shift * (last - first);
     const kept = Math.max(least + half, Math.min(centre, most - half));
     zoom([inverse(axis, kept - half), inverse(axis, kept + half)]);
@@ -80,7 +80,7 @@ export function toolbar(now, change) {
     "pan-left": () => move(1, -0.4),
     "pan-right": () => move(1, 0.4),
     "zoom-reset": () => zoom(null),
-    "log-steps": () => change({ log_steps: !now().wish.log_steps }),
+    "log-steps": () => change({ log_steps: !now().request.log_steps }),
     latest: () => change({ step: null }),
   };
   Object.entries(buttons).forEach(([id, press]) => byId(id).addEventListener("click", press));
@@ -89,23 +89,23 @@ export function toolbar(now, change) {
   );
 
   function render() {
-    const { state, wish } = now();
-    byId("toolbar").hidden = !state?.sheet || !span() || wish.view === "summary";
+    const { state, request } = now();
+    byId("toolbar").hidden = !state?.sheet || !span() || request.view === "summary";
     if (byId("toolbar").hidden) return;
-    const [first, last] = wish.window ?? span();
+    const [first, last] = request.window ?? span();
     setText(
       byId("window"),
-      `Steps ${whole(first)} to ${whole(last)}${wish.window ? "" : " · drag across a chart to zoom"}`,
+      `Steps ${whole(first)} to ${whole(last)}${request.window ? "" : " · drag across a chart to zoom"}`,
     );
     // Not `disabled`, which would take the focus from the button that was just pressed.
     ["zoom-out", "zoom-reset", "pan-left", "pan-right"].forEach(
-      (id) => (byId(id).ariaDisabled = !wish.window),
+      (id) => (byId(id).ariaDisabled = !request.window),
     );
-    byId("log-steps").ariaPressed = wish.log_steps;
-    byId("latest").ariaPressed = wish.step === null;
+    byId("log-steps").ariaPressed = request.log_steps;
+    byId("latest").ariaPressed = request.step === null;
     byId("scrubber").hidden = !(state.sheet.stops?.length > 1);
     if (byId("scrubber").hidden) return;
-    const shown = whole(wish.step ?? state.sheet.stops.at(-1) ?? 0);
+    const shown = whole(request.step ?? state.sheet.stops.at(-1) ?? 0);
     Object.assign(byId("slider"), {
       max: stops().length - 1,
       value: stopIndex(),

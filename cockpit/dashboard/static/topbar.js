@@ -64,22 +64,22 @@ export function topbar(change) {
     if (choice.value !== run) choice.value = run;
   }
 
-  function render({ state, wish, link, error }) {
+  function render({ state, request, link, error }) {
     const [tone, text] = LINKS[link === "connected" && state?.status.is_growing ? "growing" : link];
     byId("connection").className = `pill ${tone}`;
     setText(byId("connection"), text);
     for (const tab of tabs) {
-      tab.ariaSelected = tab.dataset.view === wish.view;
-      tab.tabIndex = tab.dataset.view === wish.view ? 0 : -1;
+      tab.ariaSelected = tab.dataset.view === request.view;
+      tab.tabIndex = tab.dataset.view === request.view ? 0 : -1;
     }
     tabs.at(-1).hidden = !state?.is_folder;
-    byId("view").setAttribute("aria-labelledby", `tab-${wish.view}`);
+    byId("view").setAttribute("aria-labelledby", `tab-${request.view}`);
     const faults = state?.head?.findings.filter((finding) => finding.severity !== "info") ?? [];
     count.hidden = !faults.length;
     count.className = `badge ${faults.some((finding) => finding.severity === "error") ? "error" : "warning"}`;
     count.title = counted(faults.length, "finding");
     setText(count, String(faults.length));
-    if (state) renderRun(state, (state.is_folder && wish.run) || state.run || "");
+    if (state) renderRun(state, (state.is_folder && request.run) || state.run || "");
 
     const trouble = link === "refused" ? REFUSED : error;
     const notice = trouble || state?.status.text || (state?.is_cut_short ? CUT_SHORT : "");

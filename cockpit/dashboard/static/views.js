@@ -18,9 +18,9 @@ export const VIEWS = {
 const SMOOTHED = "Quantities with many steps are moving averages.";
 let lane = null;
 
-function events(deck, state, wish) {
-  const zoomed = wish.window && state.zoomed?.events;
-  const data = { events: zoomed || state.sheet.events, window: wish.window };
+function events(deck, state, request) {
+  const zoomed = request.window && state.zoomed?.events;
+  const data = { events: zoomed || state.sheet.events, window: request.window };
   if (!data.events.counts.some(([name]) => name === lane)) lane = null;
   const choose = (name) => {
     lane = name;
@@ -32,17 +32,17 @@ function events(deck, state, wish) {
   );
 }
 
-function comparison(deck, state, wish, theme) {
+function comparison(deck, state, request, theme) {
   const { runs: details, legend: keys = [] } = state.sheet;
   const toggle = (name) =>
     deck.actions.change({
-      compared: wish.compared.includes(name)
-        ? wish.compared.filter((n) => n !== name)
-        : [...wish.compared, name],
+      compared: request.compared.includes(name)
+        ? request.compared.filter((n) => n !== name)
+        : [...request.compared, name],
     });
   const picker = deck.built(
     "runs",
-    { runs: state.runs, compared: wish.compared, details, keys, theme },
+    { runs: state.runs, compared: request.compared, details, keys, theme },
     (data) => runsNode(data, toggle),
   );
   return [
@@ -68,17 +68,17 @@ function glanceRows({ sheet, head }) {
   ];
 }
 
-export function viewNodes(deck, state, wish) {
+export function viewNodes(deck, state, request) {
   const { view, sheet, head } = state;
   const theme = document.documentElement.dataset.theme;
   const hasFacts = ["overview", "summary"].includes(view) && head?.facts.length > 0;
   return [
-    view === "overview" && findingsNode(deck, state, wish),
+    view === "overview" && findingsNode(deck, state, request),
     hasFacts && deck.built("facts", head.facts, factsNode),
-    view === "compare" && comparison(deck, state, wish, theme),
-    deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, wish),
+    view === "compare" && comparison(deck, state, request, theme),
+    deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, request),
     sheet.layers?.rows.length > 0 && deck.built("layers", sheet.layers, layersNode),
-    sheet.events && events(deck, state, wish),
+    sheet.events && events(deck, state, request),
     (sheet.tables ?? []).map((data) => deck.built(`table ${data.title}`, data, table)),
     sheet.footnotes.length > 0 &&
       deck.built("footnotes", sheet.footnotes, (notes) =>

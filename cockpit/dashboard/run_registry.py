@@ -7,8 +7,8 @@ import time
 from functools import partial
 
 from cockpit.dashboard.catalogue import Catalogue, is_log_there
-from cockpit.dashboard.edition import Edition
 from cockpit.dashboard.follower import Follower
+from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.dashboard.wire import Json
 from cockpit.log.reader import collector_paused
 
@@ -23,11 +23,11 @@ _SETTLED_SECONDS = 2.0
 
 
 class FollowedRun:
-    """A log and its latest edition. Hold `lock` to use either."""
+    """A log, and what is prepared of it. Hold `lock` to use either."""
 
     def __init__(self, follower: Follower, rest: float) -> None:
         self.lock = threading.Lock()
-        self.edition: Edition | None = None
+        self.prepared: PreparedRun | None = None
         self.was_read = False
         self.last_used = time.monotonic()
         self._follower, self._rest = follower, rest
@@ -40,7 +40,7 @@ class FollowedRun:
         started = time.thread_time()
         if self._follower.poll():
             assert self._follower.log is not None
-            self.edition = Edition(self._follower.log)
+            self.prepared = PreparedRun(self._follower.log)
         work = time.thread_time() - started
         if self.was_read:
             self.rest_after(work)
@@ -69,7 +69,7 @@ class FollowedRun:
         return {"tone": tone, "text": text, "is_growing": is_growing, "generation": file.generation}
 
 
-class Board:
+class RunRegistry:
     """Finds the logs at `path`, and keeps in memory those that pages are looking at.
 
     Args:
@@ -130,5 +130,5 @@ class Board:
         """Get the first view of each log that has been read ready for a page to come."""
         for run in list(self._runs.values()):
             with run.lock:
-                if run.edition is not None:
-                    run.edition.view("overview", log_steps=False)
+                if run.prepared is not None:
+                    run.prepared.view("overview", log_steps=False)

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from cockpit.comparison import compare
 from cockpit.dashboard import evidence
 from cockpit.dashboard.captions import OWN
-from cockpit.dashboard.edition import Edition
-from cockpit.dashboard.patches import difference
-from cockpit.dashboard.wire import dumps
-from cockpit.dashboard.wishes import VIEWS
+from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.view_request import VIEWS
+from cockpit.dashboard.wire import difference, dumps
 from cockpit.diagnosis import Finding
 from cockpit.instruments import Line, prepare_screen
 from cockpit.log import Log, read_log
@@ -30,9 +29,9 @@ def sent(data):
 
 
 def assert_same_as_matplotlib(log):
-    edition = Edition(log)
+    prepared = PreparedRun(log)
     for name in ("primary", "secondary"):
-        sheet, screen = sent(edition.view(name, False)), prepare_screen(name, edition.readings())
+        sheet, screen = sent(prepared.view(name, False)), prepare_screen(name, prepared.readings())
         names = [name for row in sheet["rows"] for name in row["panels"]]
         assert sheet["footnotes"] == list(screen.footnotes)
         for panel, expected in zip(map(sheet["panels"].get, names), screen.panels, strict=True):
@@ -68,7 +67,9 @@ def test_both_screens_hold_the_numbers_that_matplotlib_draws(steps):
 def test_older_logs_too(path):
     log = read_log(path)
     assert_same_as_matplotlib(log)
-    panels = [p for view in VIEWS[:-1] for p in Edition(log).view(view, False)["panels"].values()]
+    panels = [
+        p for view in VIEWS[:-1] for p in PreparedRun(log).view(view, False)["panels"].values()
+    ]
     assert not [panel["message"] for panel in panels if "Failed" in panel["message"]]
 
 
@@ -77,21 +78,23 @@ def test_every_built_in_instrument_has_its_own_sentence():
     values = dict.fromkeys(keys, 1.0) | {"top_samples": {}, "spectrum": {}, "params": [[1.0]]}
     values |= {key: [1.0] * 8 for key in ("update_ratio", "trace")}
     values |= {"activations": {"fc": dict.fromkeys(["mean", "std", "dead", "saturated"], 0.5)}}
-    edition = Edition(log_of(range(2), lambda _: values | {"param_0_hist_2d": [[1]], "mine": 1}))
-    panels = {n: p for view in VIEWS[:-1] for n, p in edition.view(view, False)["panels"].items()}
+    prepared = PreparedRun(
+        log_of(range(2), lambda _: values | {"param_0_hist_2d": [[1]], "mine": 1})
+    )
+    panels = {n: p for view in VIEWS[:-1] for n, p in prepared.view(view, False)["panels"].items()}
     assert len(panels) == 33
     assert [name for name, panel in panels.items() if panel["caption"] == OWN] == ["gauge:mine"]
 
 
 def test_spikes_survive_thinning_and_zooming_brings_back_every_step():
     spikes = {1234: {"mini_batch_loss": 500.0}, 2345: {"mini_batch_loss": 1e-4}}
-    edition = Edition(log_of(range(4000), lambda step: spikes.get(step, {})))
-    (chart,) = edition.view("primary", False)["panels"][LOSS]["charts"]
+    prepared = PreparedRun(log_of(range(4000), lambda step: spikes.get(step, {})))
+    (chart,) = prepared.view("primary", False)["panels"][LOSS]["charts"]
     band = next(mark for mark in chart["marks"] if mark["kind"] == "band")
     assert (max(band["high"]), min(band["low"])) == (500.0, 1e-4)
     assert len(band["x"]) <= 250
 
-    zoomed = edition.zoomed("primary", (1231, 1239), False)
+    zoomed = prepared.zoomed("primary", (1231, 1239), False)
     marks = zoomed["panels"][LOSS]["charts"][0]["marks"]
     lines = {mark["label"]: mark for mark in marks if mark["kind"] == "line"}
     assert lines["mini-batch"]["y"] == [
@@ -102,10 +105,10 @@ def test_spikes_survive_thinning_and_zooming_brings_back_every_step():
 
 
 def test_the_slider_shows_the_histograms_of_its_step():
-    edition = Edition(log_of(range(0, 3000, 3)), most_stops=100)
-    stops = edition.view("primary", False)["stops"]
+    prepared = PreparedRun(log_of(range(0, 3000, 3)), most_stops=100)
+    stops = prepared.view("primary", False)["stops"]
     assert (stops[0], stops[-1]) == (0, 2997) and 50 <= len(stops) <= 101
-    panels = edition.moment("primary", 301)
+    panels = prepared.moment("primary", 301)
     assert panels["gauge:hist_1d"]["readout"] == "step 300"
     assert panels["gauge:hist_1d"]["charts"][0]["marks"][0]["heights"] == [1, 400, 50, 2]
     assert panels["gauge:hist_2d"]["charts"][0]["marks"][0]["values"][1] == [None, 310, 9, None]
@@ -120,15 +123,15 @@ def test_a_finding_leads_to_the_instruments_that_have_data(monkeypatch):
         Finding("my_rule", "info", evidence={"keys": ["absent", "max_ev"]}),
     ]
     monkeypatch.setattr(evidence, "diagnose", lambda log: findings)
-    edition = Edition(log_of(range(20)))
-    dead, mine = edition.head["findings"]
+    prepared = PreparedRun(log_of(range(20)))
+    dead, mine = prepared.head["findings"]
     assert dead["instruments"] == ["layers:gradient", LOSS]
     assert (dead["evidence"], dead["symptoms"]) == (
         [["dead share", "0.9"]],
         [["non_finite", "NaN"]],
     )
     assert mine["instruments"] == ["gauge:max_ev", LOSS]
-    panels = edition.view("overview", False)["panels"]
+    panels = prepared.view("overview", False)["panels"]
     assert "gauge:max_ev" in panels
     milestones = {kind["label"]: kind["steps"] for kind in panels[LOSS]["charts"][0]["milestones"]}
     assert milestones == {"checkpoint": [0, 10], "dead_units": [7]}
@@ -136,18 +139,18 @@ def test_a_finding_leads_to_the_instruments_that_have_data(monkeypatch):
 
 def test_a_failing_diagnosis_is_said_and_costs_no_instrument(monkeypatch):
     monkeypatch.setattr(evidence, "diagnose", lambda log: 1 / 0)
-    edition = Edition(log_of(range(20)))
-    assert "ZeroDivisionError" in edition.head["remark"]
-    assert edition.view("overview", False)["panels"][LOSS]["charts"]
+    prepared = PreparedRun(log_of(range(20)))
+    assert "ZeroDivisionError" in prepared.head["remark"]
+    assert prepared.view("overview", False)["panels"][LOSS]["charts"]
 
 
 def test_the_summary_has_the_figures_of_the_run():
-    edition = Edition(log_of(range(41)))
-    facts = {label: rest for label, *rest in edition.head["facts"]}
+    prepared = PreparedRun(log_of(range(41)))
+    facts = {label: rest for label, *rest in prepared.head["facts"]}
     assert facts["Validation accuracy"] == ["97.6%", "highest 97.6% at 40"]
     assert facts["Duration"] == ["10 s", "4 steps a second"]
     assert facts["Parameters"] == ["32", "in 8 tensors"]
-    rows = {row[0]: row[1:] for row in edition.view("summary", False)["tables"][0]["rows"]}
+    rows = {row[0]: row[1:] for row in prepared.view("summary", False)["tables"][0]["rows"]}
     assert rows["d2init"] == ["41", "0", "1.131", "0", "1.131", "norm over all tensors"]
 
 
@@ -155,13 +158,13 @@ def test_a_lone_event_outlives_thinning():
     log = log_of(range(5))
     for step in [*range(5000), 90_000]:
         log.add({"step": step, "event": "training_loss", "data": {"loss": 1.0}})
-    edition = Edition(log)
-    sheet = edition.view("events", False)
+    prepared = PreparedRun(log)
+    sheet = prepared.view("events", False)
     (chart,) = sheet["panels"]["events:timeline"]["charts"]
     steps = chart["marks"][chart["y"]["names"].index("training loss")]["x"]
     assert len(steps) < 300 and steps[-1] == 90_000 < chart["x"]["limits"][1]
     assert sheet["events"]["counts"] == [["checkpoint", 1], ["training loss", 5001]]
-    early = edition.zoomed("events", (10, 12), False)["events"]["rows"]
+    early = prepared.zoomed("events", (10, 12), False)["events"]["rows"]
     assert [row["step"] for row in early.values()] == [10, 11, 12]
 
 
@@ -182,10 +185,10 @@ def test_any_metrics_and_events_give_every_view(entries):
     for step, key, value in entries:
         log.add({"step": step, "metrics": {key: value}})
         log.add({"step": step, "event": "evaluation", "data": {"phase": value, "epoch": value}})
-    edition = Edition(log)
+    prepared = PreparedRun(log)
     for view in VIEWS[:-1]:
-        parts = edition.head, edition.view(view, True), edition.zoomed(view, (1, 3), False)
-        assert "Failed with" not in dumps([*parts, edition.moment(view, 1)])
+        parts = prepared.head, prepared.view(view, True), prepared.zoomed(view, (1, 3), False)
+        assert "Failed with" not in dumps([*parts, prepared.moment(view, 1)])
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -207,7 +210,7 @@ def test_growth_sends_a_small_change_that_gives_the_whole_state(training, served
         client.watch(view="primary").until_step(399)
         first, client.received = client.received, 0
         training.train(1)
-        whole = sent(Edition(read_log(training.path)).view("primary", False))
+        whole = sent(PreparedRun(read_log(training.path)).view("primary", False))
         state = client.until(lambda state: state["sheet"] == whole)
         assert client.received < first / 5
         assert state["status"]["is_growing"]

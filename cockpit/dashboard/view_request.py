@@ -10,7 +10,7 @@ Window = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Wish:
+class ViewRequest:
     """The data of a `watch` message.
 
     Attributes:
@@ -28,7 +28,7 @@ class Wish:
     compared: tuple[str, ...] = ()
 
     @classmethod
-    def from_json(cls, data: Any) -> "Wish":
+    def from_json(cls, data: Any) -> "ViewRequest":
         """Raises ValueError with the field that is wrong."""
         if not isinstance(data, dict):
             raise ValueError('"data" must be an object')

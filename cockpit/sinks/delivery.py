@@ -21,7 +21,7 @@ _LARGEST_BATCH = 500
 _USUAL_SECONDS, _SHARE, _MOST_SAVED = 0.001, 0.05, 0.5
 
 
-class Courier:
+class ReportQueue:
     """Holds the reports that a sink has yet to take.
 
     Attributes:
@@ -81,7 +81,7 @@ class Courier:
         self._complain(f"had not taken everything {PATIENCE:g} seconds after the end")
 
 
-class InlineCourier(Courier):
+class InlineQueue(ReportQueue):
     """Calls the sink in the training thread, and lets reports wait while it is over its time."""
 
     def __init__(self, sink: Sink, logpath: Path | None, resumed: bool) -> None:
@@ -126,7 +126,7 @@ class InlineCourier(Courier):
         self._saved -= max(time.monotonic() - started - _USUAL_SECONDS * (1 + numbers), 0)
 
 
-class ThreadCourier(Courier):
+class ThreadQueue(ReportQueue):
     """Calls the sink in a thread of its own. Only `close` waits for it."""
 
     def __init__(self, sink: Sink, logpath: Path | None, resumed: bool) -> None:

@@ -3,7 +3,7 @@
 import { MOST_COMPARED } from "./tables.js";
 import { VIEWS } from "./views.js";
 
-export function wishFromAddress() {
+export function requestFromAddress() {
   const query = new URLSearchParams(location.hash.slice(1));
   const step = (name) => (/^-?\d{1,15}$/.test(query.get(name)) ? Number(query.get(name)) : null);
   const [first, last] = [step("from"), step("to")];

@@ -9,10 +9,10 @@ from cockpit.dashboard.captions import caption_of
 from cockpit.dashboard.evidence import MOST_FINDINGS, diagnosed, finding_json
 from cockpit.dashboard.excerpt import excerpt, frozen
 from cockpit.dashboard.layer_maps import LayerMap, layer_table
-from cockpit.dashboard.layout import Layout, has_data
+from cockpit.dashboard.layout import ViewLayout, has_data
 from cockpit.dashboard.timeline import events_json
+from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json, settled_json
-from cockpit.dashboard.wishes import Window
 from cockpit.instruments import Instrument, Readings
 from cockpit.instruments.curvature import SpectrumGauge
 from cockpit.instruments.gradient_tests import GradientTestsGauge
@@ -24,7 +24,7 @@ from cockpit.log import Log
 _MOMENTARY = (GradientHistogram, JointHistogram, SpectrumGauge, TopSamplesGauge, GradientTestsGauge)
 
 
-class Edition:
+class PreparedRun:
     """All that the page shows of a log as it is now. Each part is prepared once, on demand.
 
     Args:
@@ -104,8 +104,8 @@ class Edition:
         return panels
 
     @cached_property
-    def _layout(self) -> Layout:
-        return Layout(self.readings())
+    def _layout(self) -> ViewLayout:
+        return ViewLayout(self.readings())
 
     def _names(self, view: str) -> list[str]:
         findings = self.head["findings"] if view == "overview" else []
