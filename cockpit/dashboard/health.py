@@ -9,16 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cockpit.diagnosis.sizes import tensor_sizes
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
 from cockpit.instruments import PerTensorGauge, Readings
 from cockpit.instruments.layer_chart import Stretch, named_series
 from cockpit.instruments.marks import Array
 from cockpit.instruments.readings import as_numbers
-
-# Healthy networks come close to the second of each pair, so it takes a finding to apply it.
-_EXPLODING_FACTOR = {False: 100.0, True: 10.0}
-_VANISHING_SHARE = {False: 1e-4, True: 1e-3}
-# Beside a layer that explodes, a healthy one must not seem to vanish.
-_LARGEST_REFERENCE = 10.0
 
 Curves = Mapping[str, tuple[Array, Array]]
 Mask = NDArray[np.bool_]
@@ -55,7 +50,7 @@ class LayerNorms:
 
 
 class Health:
-    """The layers of a whole run. A verdict needs its start, whichever steps are on display."""
+    """The layers of a whole run. Weights are set against its start, whichever steps are shown."""
 
     def __init__(self, run: Readings) -> None:
         self._run = run
@@ -78,20 +73,12 @@ class Health:
 
     @cached_property
     def exploding(self) -> Mask:
-        """Not finite, or far above the whole network's first gradient."""
-        norms = self.gradients.norms
-        totals = np.hypot.reduce(np.where(np.isnan(norms), 0, norms), axis=1)
-        usable = totals[np.isfinite(totals) & (totals > 0)]
-        factor = _EXPLODING_FACTOR[self._has_finding("lr_too_high")]
-        return np.isinf(norms) | (norms > factor * (usable[0] if usable.size else np.inf))
+        return is_exploding(self.gradients.norms) & ~np.isnan(self.gradients.norms)
 
     @cached_property
     def vanishing(self) -> Mask:
-        """Far below the step's largest layer, twice in a row: a layer may well start at zero."""
-        norms = self.gradients.norms
-        largest = np.fmax.reduce(norms, axis=1, keepdims=True, initial=0)
-        share = _VANISHING_SHARE[self._has_finding("vanishing_gradients")]
-        is_low = norms <= share * np.minimum(largest, _LARGEST_REFERENCE)
+        """Twice in a row, since a layer may well start at zero."""
+        is_low = is_vanishing(self.gradients.norms)
         twice, stays = is_low[1:] & is_low[:-1], np.zeros_like(is_low)
         stays[1:] |= twice
         stays[:-1] |= twice
@@ -100,9 +87,6 @@ class Health:
     @cached_property
     def _sizes(self) -> Mapping[str, Mapping[str, Mapping[int, float]]]:
         return tensor_sizes(self._run.log)
-
-    def _has_finding(self, code: str) -> bool:
-        return any(finding["code"] == code for finding in self._run.log.findings)
 
     def _observed(self, key: str) -> Curves:
         return {

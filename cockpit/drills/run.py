@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
 from cockpit.log import Log
-
-# A healthy layer of these networks has a mean gradient norm between 0.01 and 5.
-EXPLODING_NORM = 10.0
-VANISHING_SHARE = 1e-3
 
 
 @dataclass
@@ -50,16 +47,17 @@ class Run:
             for layer, norms in self.layer_norms.items()
         }
         means = {layer: fmean(norms) for layer, norms in finite.items()}
-        vanishing = VANISHING_SHARE * min(max(means.values()), EXPLODING_NORM)
+        vanishing = is_vanishing(list(means.values())).tolist()
         return [
             {
                 "layer_name": layer,
                 "mean_norm": mean,
                 "max_norm": max(finite[layer]),
-                "is_exploding": mean > EXPLODING_NORM or finite[layer] != self.layer_norms[layer],
-                "is_vanishing": mean <= vanishing,
+                "is_exploding": bool(is_exploding(mean))
+                or finite[layer] != self.layer_norms[layer],
+                "is_vanishing": vanishes,
             }
-            for layer, mean in means.items()
+            for (layer, mean), vanishes in zip(means.items(), vanishing, strict=True)
         ]
 
     @property

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
 from cockpit.probes import text
 from cockpit.probes.contents import has_values
 from cockpit.probes.messages import Report, announced
@@ -20,9 +21,6 @@ from cockpit.probes.rehearsal import (
     loss_of,
     rehearsal,
 )
-
-VANISHING_RMS = 1e-7
-EXPLODING_RMS = 1e2
 
 
 @dataclass(frozen=True)
@@ -112,8 +110,7 @@ def _layer(
         "non-finite": not math.isfinite(norm),
         "missing": bool(missing),
         "zero": zeros == count,
-        "vanishing": rms < VANISHING_RMS,
-        "exploding": rms > EXPLODING_RMS,
+        "exploding": bool(is_exploding(norm)),
     }
     status = next((sign for sign, shows in signs.items() if shows), "ok")
     ratio = norm / length if length else None
@@ -129,6 +126,10 @@ def _by_layer(model: nn.Module, found: Mapping[str, Tensor | None] | None = None
         if own:
             held = found if found is not None else {n: p.grad for n, p in own.items()}
             report[name] = _layer(name, own, held)
+    norms = [math.nan if layer.norm is None else layer.norm for layer in report.values()]
+    for layer, vanishes in zip(list(report.values()), is_vanishing(norms), strict=True):
+        if vanishes and layer.status == "ok":
+            report[layer.name] = replace(layer, status="vanishing")
     return report
 
 

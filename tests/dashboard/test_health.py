@@ -2,11 +2,13 @@ import math
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
-from cockpit.dashboard import evidence
+from cockpit import probes
 from cockpit.dashboard.health import Health
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.diagnosis import Finding
+from cockpit.drills.run import Run
 from cockpit.instruments import Readings
 from tests.dashboard.runs import LAYERS, log_of, tensors
 
@@ -82,8 +84,29 @@ def test_observations_give_the_weights_and_fill_the_gaps():
     assert chart["marks"][0]["values"] == [[1, 1, 1, 1], [2, 1, 1, 1]]
 
 
-def test_a_finding_makes_the_marks_stricter(monkeypatch):
-    log = with_norms(lambda step: [5e-4, 0] + [1, 0] * 3)
-    assert marks(log) == {}
-    monkeypatch.setattr(evidence, "diagnose", lambda _: [Finding("vanishing_gradients", "warning")])
-    assert marks(log) == {"fc1": [("vanishing", 0, 19)]}
+@pytest.mark.parametrize(
+    ("norms", "expected"),
+    [
+        ([2e-3, 1, 1, 1], {}),
+        ([5e-4, 1, 1, 1], {"fc1": "vanishing"}),
+        ([1e-9, 1e-9, 1e-9, 1e-9], {}),
+        ([0.02, 1, 1, 99], {}),
+        ([0.02, 0.005, 1, 101], {"fc2": "vanishing", "head": "exploding"}),
+    ],
+)
+def test_the_probe_and_the_drills_judge_the_same_norms_alike(norms, expected):
+    log = with_norms(lambda _: [part for norm in norms for part in (norm, 0)])
+    assert {layer: found[0][0] for layer, found in marks(log).items()} == expected
+
+    model = nn.ModuleDict({layer: nn.Linear(1, 1, bias=False) for layer in LAYERS})
+    for parameter, norm in zip(model.parameters(), norms, strict=True):
+        parameter.grad = torch.full_like(parameter, norm)
+    assert {layer.name: layer.status for layer in probes.gradients(model).problems} == expected
+
+    run = Run(layer_norms={layer: [norm] for layer, norm in zip(LAYERS, norms, strict=True)})
+    assert expected == {
+        layer["layer_name"]: verdict
+        for layer in run.gradient_stats()
+        for verdict in ("exploding", "vanishing")
+        if layer[f"is_{verdict}"]
+    }

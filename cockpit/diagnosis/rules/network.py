@@ -10,12 +10,12 @@ from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import progress
 from cockpit.diagnosis.rules.wording import finding, layer_of, layers_of, listed
 from cockpit.diagnosis.run import Look, Run, median
+from cockpit.diagnosis.thresholds import VANISHING_RATIO, relative_norms
 
 _IDENTICAL = 0.95
 # Half of a sound layer's units may be silent, and more once it has learned.
 _DEAD, _DEAD_AT_START, _DEAD_IF_STALLED = 0.95, 0.65, 0.75
 _SATURATED, _SATURATED_AT_START = 0.9, 0.5
-_VANISHED = 1e-3
 
 
 def bad_init(run: Run) -> Finding | None:
@@ -134,9 +134,9 @@ def vanishing_gradients(run: Run) -> Finding | None:
         return None
     looks = run.by_tensor("gradient_norms", slice(None, 24))
     profiles = [(look.step, profile) for look in looks if len(profile := _profile(look)) >= 3]
-    ratios = [profile[-1][1] / max(norm for _, norm in profile) for _, profile in profiles]
+    ratios = [float(relative_norms([norm for _, norm in profile])[-1]) for _, profile in profiles]
     ratio = median(ratios)
-    if len(profiles) < 3 or not 0 < ratio < _VANISHED:
+    if len(profiles) < 3 or not 0 < ratio < VANISHING_RATIO:
         return None
     profile = profiles[int(np.argsort(ratios)[len(ratios) // 2])][1]
     # A fall at one layer alone is that layer's fault.
@@ -147,7 +147,7 @@ def vanishing_gradients(run: Run) -> Finding | None:
     return finding(
         "vanishing_gradients",
         "warning",
-        next(step for (step, _), r in zip(profiles, ratios, strict=True) if r < _VANISHED),
+        next(step for (step, _), r in zip(profiles, ratios, strict=True) if r < VANISHING_RATIO),
         layer_of(first),
         f"The gradient falls from {top:.2g} in {layer_of(last)} to {bottom:.2g} in "
         f"{layer_of(first)}, over {len(profile)} layers, and the loss has stalled.",
