@@ -106,6 +106,15 @@ def unpacks_lazily(node: Node) -> bool:
     return False
 
 
+def saved(node: Node, name: str) -> Tensor | None:
+    """None where reading it would recompute, or where it was overwritten."""
+    try:
+        tensor = None if unpacks_lazily(node) else getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None
+    return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_nested else None
+
+
 def signed(value: int) -> int:
     """Nodes report a saved negative integer as its unsigned 64-bit pattern."""
     return value - 2**64 if value >= 2**63 else value

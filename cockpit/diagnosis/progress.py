@@ -23,7 +23,7 @@ class Progress(NamedTuple):
         first: The first loss.
         start: The typical loss of the first steps.
         late: That of the last quarter.
-        to_baseline: The late loss over that of a constant guess.
+        to_baseline: The late loss over that of a constant guess, both less the loss's floor.
         fall: The share by which it fell between the last two quarters, or 0 within the noise.
     """
 
@@ -69,25 +69,38 @@ def has_one_target(run: Run) -> bool:
     return len({seen[end] for seen in targets for end in ("min", "max")}) == 1
 
 
+def mean_fits(run: Run) -> list[tuple[int, dict[str, float]]]:
+    """Losses, baselines and floors as weighted means, whatever the reduction or the loss scale."""
+    keys = ("loss", "baseline", "floor")
+    return [
+        (
+            step,
+            {key: fit.get(key, 0) / fit.get("weight", 1) for key in keys} | {"rows": fit["rows"]},
+        )
+        for step, fit in run.before_nan("fit")
+    ]
+
+
 def _to_baseline(run: Run, late: Floats) -> float:
     """On the last three looks, and on more where the batches are small."""
-    loss = baseline = rows = 0.0
+    loss = baseline = floor = rows = 0.0
     steps: list[int] = []
-    for step, fit in reversed(run.before_nan("fit")):
+    for step, fit in reversed(mean_fits(run)):
         if len(steps) >= 3 and rows >= _ROWS_COMPARED:
             break
         loss += fit["loss"] * float(fit["rows"])
         baseline += fit["baseline"] * float(fit["rows"])
+        floor += fit["floor"] * float(fit["rows"])
         rows += fit["rows"]
         steps.append(step)
-    if not (baseline > 0 and loss >= 0) or has_one_target(run):
+    if not (baseline > 1.001 * floor >= 0 and loss >= 0) or has_one_target(run):
         return math.nan
     # Those looks lie some way back, so the losses of all steps say what has happened since.
     reach = max(4, (run.losses.steps[-1] - run.losses.steps[0]) / 20)
     then = np.concatenate([run.losses.between(step - reach, step + reach) for step in steps])
     if len(then) and len(late) and then.mean() > 0:
         loss *= float(late.mean() / then.mean())
-    return loss / baseline
+    return (loss - floor) / (baseline - floor)
 
 
 def alignment(run: Run, since: float = -math.inf) -> float:

@@ -63,6 +63,12 @@ _overlap = _fields(
     bits=_optional(_number),
     one_batch=_flag,
 )
+_fit = _fields(
+    **dict.fromkeys(("loss", "baseline", "floor"), _number),
+    kind=_text,
+    weight=lambda weight: _number(weight) and weight > 0,
+    rows=_count,
+)
 
 FORMS: dict[str, Check] = {
     "losses": _columns(steps=_list(int), values=_list(int, float), rates=_numbers),
@@ -95,7 +101,7 @@ FORMS: dict[str, Check] = {
     ),
     "targets": _fields(**_MOMENTS, prediction_rms=_number),
     "labels": _fields(count=_count, classes=_count, commonest=_by_name(_count)),
-    "fit": _fields(kind=_text, loss=_number, baseline=_number, rows=_count),
+    "fit": lambda fit: type(fit) is dict and _fit({"floor": 0, "weight": 1} | fit),
     "probabilities_as_logits": _fields(loss=_text, given=_text),
     "broadcast": _fields(prediction=_list(int), result=_list(int)),
     "in_eval": _by_name(_text),

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from cockpit.capture.graph import saved
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.monitor.forward import Pass
 from cockpit.checks.monitor.moments import is_plain, moments
-from cockpit.checks.monitor.step_graph import StepGraph, is_product, saved
+from cockpit.checks.monitor.step_graph import StepGraph, is_product
 from cockpit.checks.monitor.subject import layer_of
 
 _MOST_LAYERS = 4

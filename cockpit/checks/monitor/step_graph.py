@@ -13,7 +13,6 @@ from cockpit.capture.graph import (
     Edge,
     Node,
     inputs_of,
-    unpacks_lazily,
     walk,
 )
 from cockpit.checks.monitor.forward import Pass, Result
@@ -23,15 +22,6 @@ REARRANGEMENTS = RESHAPES | {
 }
 _STEP_FUNCTIONS = tuple(f"{name}Backward" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign"))
 _PRODUCTS = ("AddmmBackward", "MmBackward", "BmmBackward", "MvBackward", "LinearBackward")
-
-
-def saved(node: Node, name: str) -> Tensor | None:
-    """None where reading it would recompute, or where it was overwritten."""
-    try:
-        tensor = None if unpacks_lazily(node) else getattr(node, f"_saved_{name}", None)
-    except RuntimeError:
-        return None
-    return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_nested else None
 
 
 def is_product(node: Node) -> bool:

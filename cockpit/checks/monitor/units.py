@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cockpit.capture.graph import RESHAPES, Node
+from cockpit.capture.graph import RESHAPES, Node, saved
 from cockpit.checks.monitor.moments import first_rows
-from cockpit.checks.monitor.step_graph import StepGraph, saved
+from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.monitor.subject import layer_of
 
 # The saved tensor, and the value above which a unit passes a gradient.

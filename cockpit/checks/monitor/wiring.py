@@ -4,15 +4,12 @@ import math
 from itertools import pairwise
 from typing import Any
 
-from cockpit.capture.graph import Edge, Node
-from cockpit.checks.monitor.step_graph import StepGraph, saved
+from cockpit.capture.graph import Edge, Node, saved
+from cockpit.capture.terms import LOSS_FUNCTIONS, difference_below
+from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.vectors import wide
 
-DISTANCES = {
-    "MseLossBackward0": "mse",
-    "SmoothL1LossBackward0": "smooth_l1",
-    "HuberLossBackward0": "huber",
-}
+_DISTANCES = {n for n, own in LOSS_FUNCTIONS.items() if own.kind not in ("classes", "binary")}
 _TAKE_NO_PROBABILITIES = {
     "LogSoftmaxBackward0": "cross-entropy",
     "BinaryCrossEntropyWithLogitsBackward0": "binary cross-entropy with logits",
@@ -22,26 +19,13 @@ _TAKE_NO_PROBABILITIES = {
 _MAKE_PROBABILITIES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 
-def loss_nodes(graph: StepGraph) -> list[Node]:
+def _loss_nodes(graph: StepGraph) -> list[Node]:
     """Those above the last layer, nearest to the loss first."""
     return [n for n in reversed(graph.data) if graph.depth[n] == 0 and graph.data[n]]
 
 
-def size_of_difference(graph: StepGraph, node: Node) -> Node | None:
-    """If the node is `output - target`, the one that squares it or drops its sign."""
-    if node.name() != "SubBackward0" or len(graph.data[node]) != 1 or graph.weights[node]:
-        return None
-    for user in graph.consumers[node]:
-        name = user.name()
-        squares = name == "PowBackward0" and user._saved_exponent == 2
-        times_itself = name == "MulBackward0" and graph.data[user] == [Edge(node, 0)] * 2
-        if squares or times_itself or name == "AbsBackward0":
-            return user
-    return None
-
-
 def probabilities_as_logits(graph: StepGraph) -> dict[str, Any] | None:
-    for node in loss_nodes(graph):
+    for node in _loss_nodes(graph):
         operand = graph.data[node][0]
         source = graph.source(operand)
         loss = _TAKE_NO_PROBABILITIES.get(node.name())
@@ -72,10 +56,12 @@ def _sums_to_one(graph: StepGraph, edge: Edge) -> bool:
 
 def broadcast_over_the_batch(graph: StepGraph) -> dict[str, Any] | None:
     """Each prediction is compared with every target."""
-    for node in loss_nodes(graph):
+    nodes = _loss_nodes(graph)
+    differences = set(map(difference_below, nodes))
+    for node in nodes:
         operand, name = graph.data[node][0], node.name()
-        if name in DISTANCES or size_of_difference(graph, node) is not None:
-            wanted = operand.shape if name in DISTANCES else Edge(node, 0).shape
+        if name in _DISTANCES or node in differences:
+            wanted = operand.shape if name in _DISTANCES else Edge(node, 0).shape
             if operand.node.name() == "ExpandBackward0" and graph.data.get(operand.node):
                 operand = graph.data[operand.node][0]
             other = saved(node, "target")

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from cockpit.checks.preflight.loss_terms import Term, loss_and_term
+from cockpit.capture.criteria import Criterion, ElementCriterion
+from cockpit.checks.monitor.moments import moments
+from cockpit.checks.preflight.loss_terms import constant_loss, is_whole, loss_and_term
 from cockpit.checks.preflight.result import Result, attempt, number
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
@@ -20,6 +22,7 @@ _TIME_SHARE = 0.05
 _WORTH_KNOWING, _FAR_TOO_SURE = 3, 30
 _FAR_TOO_LARGE = 100
 _FIX = "Start from smaller weights, above all in the last layer."
+_NAMES = {"classes": "cross_entropy", "binary": "binary_cross_entropy"}
 _GUESSES = {"classes": "the class frequencies", "binary": "the share of positives"}
 
 
@@ -44,24 +47,25 @@ def baseline(subject: Subject, result: Result) -> None:
         raise Skip("the loss is not finite")
     initial = result.values["initial_loss"] = fmean(loss for loss, _ in measured)
     terms = [term for _, term in measured if term is not None]
-    if len(terms) < len(measured) or len({term.function for term in terms}) > 1:
+    if len(terms) < len(measured) or len({(term.kind, term.classes) for term in terms}) > 1:
         raise Skip(f"the loss starts at {number(initial)}, and is of no kind with a known baseline")
     first, start = terms[0], fmean(term.value for term in terms)
-    constant = fmean(term.constant(terms) for term in terms)
-    is_whole = all(term.is_whole for term in terms)
-    result.values["baseline_loss" if is_whole else "baseline_of_term"] = constant
-    subject_of = "the loss" if is_whole else f"the loss's {first.function.__name__} term"
+    constant = constant_loss(terms)
+    whole = all(is_whole(term, loss) for term, (loss, _) in zip(terms, measured, strict=True))
+    result.values["baseline_loss" if whole else "baseline_of_term"] = constant
+    name = _NAMES.get(first.kind, f"{first.kind}_loss")
+    subject_of = "the loss" if whole else f"the loss's {name} term"
     guess = _GUESSES.get(first.kind, "one constant")
     result.summary = (
         f"{subject_of} starts at {number(start)}; predicting {guess} gives {number(constant)}"
     )
-    if first.kind == "values":
+    if isinstance(first, ElementCriterion) and first.kind != "binary":
         result.findings += _too_large(first, start, constant)
-    elif first.options.get("reduction") != "sum":
-        result.findings += _too_sure(first, start, constant)
+    else:
+        result.findings += _too_sure(first.classes, fmean(t.weight for t in terms), start, constant)
 
 
-def _measure(subject: Subject) -> list[tuple[float, Term | None]]:
+def _measure(subject: Subject) -> list[tuple[float, Criterion | None]]:
     measured, is_late = [], subject.timer(_TIME_SHARE)
     with subject.trial() as trial:
         for batch in subject.usable_batches[:_BATCHES]:
@@ -71,33 +75,33 @@ def _measure(subject: Subject) -> list[tuple[float, Term | None]]:
     return [(loss, term) for loss, term in measured if math.isfinite(loss)]
 
 
-def _too_large(term: Term, start: float, constant: float) -> list[Finding]:
-    size = float(term.target.square().mean().sqrt())
-    if not term.size > _FAR_TOO_LARGE * max(size, 1.0):
+def _too_large(term: ElementCriterion, start: float, constant: float) -> list[Finding]:
+    size, output = moments(term.target)["rms"], moments(term.prediction)["rms"]
+    if not output > _FAR_TOO_LARGE * max(size, 1.0):
         return []
     return [
         Finding(
             "bad_init",
             "warning",
-            message=f"The untrained model's outputs are of size {number(term.size)}, and the "
+            message=f"The untrained model's outputs are of size {number(output)}, and the "
             f"targets of size {number(size)}.",
-            evidence={"initial_loss": start, "baseline_loss": constant, "output_size": term.size},
+            evidence={"initial_loss": start, "baseline_loss": constant, "output_size": output},
             fix=_FIX,
         )
     ]
 
 
-def _too_sure(term: Term, start: float, constant: float) -> list[Finding]:
-    even = max(math.log(term.classes), constant)
+def _too_sure(classes: int, weight: float, start: float, constant: float) -> list[Finding]:
+    even = max(weight * math.log(classes), constant)
     if not start > _WORTH_KNOWING * even > 0:
         return []
     return [
         Finding(
             "bad_init",
             "warning" if start > _FAR_TOO_SURE * even else "info",
-            message=f"The loss starts at {number(start)}, where an even guess among {term.classes} "
+            message=f"The loss starts at {number(start)}, where an even guess among {classes} "
             f"classes gives {number(even)}: the model is sure, and wrong.",
-            evidence={"initial_loss": start, "even_guess": even, "output_size": term.size},
+            evidence={"initial_loss": start, "even_guess": even},
             fix=_FIX,
         )
     ]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from cockpit.capture.randomness import randomness_kept
-from cockpit.checks.preflight.loss_terms import loss_and_term
+from cockpit.checks.preflight.loss_terms import constant_loss, is_whole, loss_and_term
 from cockpit.checks.preflight.result import Result, attempt, counted, number
 from cockpit.checks.preflight.small_batch import small_batch
 from cockpit.checks.preflight.subject import Subject, Trial
@@ -22,7 +22,7 @@ from cockpit.errors import Skip
 _ATTEMPTS = ((3e-3, 200), (3e-2, 200), (3e-4, 200), (3e-1, 200), (3e-3, 1000))
 # Shares of the way from a constant prediction's loss down to a perfect one's that are left.
 _MEMORISED = 0.1
-_STUCK = {"classes": 0.25, "binary": 0.25, "values": 0.4}
+_STUCK_ON_LABELS, _STUCK_ON_VALUES = 0.25, 0.4
 # A model that predicts each token or pixel from a small context cannot tell all of them apart.
 _STUCK_AT_EACH_POSITION = 0.9
 
@@ -52,12 +52,13 @@ def memorising(subject: Subject, learns_nothing: bool, time_share: float, result
         start, term = loss_and_term(subject, _without_dropout(trial), batch)
     if not math.isfinite(start):
         raise Skip("the loss is not finite")
-    is_known = term is not None and term.is_whole
+    is_known = term is not None and is_whole(term, start)
     floor, top, stuck = 0.0, start, 1.0
-    if term is not None and term.is_whole:
+    if term is not None and is_known:
         is_dense = len(term.shape) > 2 or (term.kind == "classes" and term.shape[0] > rows)
-        stuck = _STUCK_AT_EACH_POSITION if is_dense else _STUCK[term.kind]
-        floor, top = term.perfect(), term.constant([term], everywhere=is_dense)
+        stuck = _STUCK_ON_LABELS if term.kind in ("classes", "binary") else _STUCK_ON_VALUES
+        stuck = _STUCK_AT_EACH_POSITION if is_dense else stuck
+        floor, top = term.floor, constant_loss([term], everywhere=is_dense)
         if not top - floor > 1e-6 * abs(top):
             raise Skip("all the examples of the batch have the same target")
     goal = floor + _MEMORISED * (top - floor) if top > 0 else -math.inf

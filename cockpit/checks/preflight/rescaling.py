@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from cockpit.capture.criteria import ElementCriterion
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.loss_terms import loss_and_term
@@ -19,6 +20,7 @@ from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import Subject
 
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NOT_COMPARED = "The loss does not compare it with the output as it is."
 
 
 def model_rescales(
@@ -60,10 +62,12 @@ def target_is_harmless(subject: Subject, values: Tensor, _shuffle: Any) -> str:
             output = main_tensor(trial.predict(trial.prepared(batch)))
             (target, *_) = subject.layout.target_tensors(batch).values()
             is_compared = output.numel() == target.numel()
-            return "" if is_compared else "The loss does not compare it with the output as it is."
-        if term.kind != "values" or not 0.2 < _size(term.target) / size < 5:
-            return "The loss does not compare it with the output as it is."
-        if size > 1 and 0.3 < term.size / size < 3:
+            return "" if is_compared else _NOT_COMPARED
+        if not isinstance(term, ElementCriterion) or term.kind == "binary":
+            return _NOT_COMPARED
+        if not 0.2 < _size(term.target) / size < 5:
+            return _NOT_COMPARED
+        if size > 1 and 0.3 < _size(term.prediction) / size < 3:
             return "The model's output is of the same size."
     return ""
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cockpit.capture.criteria import Criterion
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.checks.preflight.loss_terms import Term, loss_and_term
+from cockpit.checks.preflight.loss_terms import loss_and_term
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import Subject
 from cockpit.checks.preflight.twin import leaves_of
@@ -37,7 +38,7 @@ def small_batch(subject: Subject, learns_nothing: bool) -> SmallBatch:
     is_one_label = term is not None and term.kind == "classes" and term.target.shape == (size,)
     # A classifier that is too narrow for its input is a fault. A small head on a backbone is not.
     rows = _rows_within_capacity(term, inputs, None if is_one_label and is_all_trained else weights)
-    if learns_nothing and term is not None and term.kind != "values":
+    if learns_nothing and term is not None and term.kind in ("classes", "binary"):
         rows = _MOST_ROWS if term.target.numel() == size else rows
     pool = _merged(subject.usable_batches[: 1 + _CHOSEN_FROM // size], size, axis)
     chosen = _varied_rows(subject, pool, axis, rows)
@@ -94,7 +95,7 @@ def _varied_rows(subject: Subject, pool: Any, axis: int, count: int) -> Tensor:
     return rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).round().long()]
 
 
-def _rows_within_capacity(term: Term | None, inputs: list[Tensor], weights: int | None) -> int:
+def _rows_within_capacity(term: Criterion | None, inputs: list[Tensor], weights: int | None) -> int:
     """A line fits two points, and a bottleneck of width one reconstructs two images."""
     if term is None:
         return _MOST_ROWS

@@ -10,6 +10,7 @@ from cockpit.diagnosis.progress import (
     alignment,
     is_creeping,
     is_warming_up,
+    mean_fits,
     progress,
     trend,
 )
@@ -43,7 +44,7 @@ def overfitting(run: Run) -> Finding | None:
     low, late = float(means[lowest]), median(values[-max(3, width) :])
     noise = median(np.abs(np.diff(values[best:], 2))) / 2
     # The training loss may be a sum, or have other terms.
-    fits = run.before_nan("fit")
+    fits = mean_fits(run)
     untrained = min(fits[0][1]["loss"], training.values[0]) if fits else training.values[0]
     start = min(max(values[0], untrained), 20 * values[0])
     rise = late - low
@@ -88,15 +89,16 @@ def no_better_than_baseline(run: Run) -> Finding | None:
     # A slow start looks like the memorising of random labels, until held-out data tells them apart.
     on_its_way = state.to_baseline > 1.05 and alignment(run, run.losses.steps[-1] / 4) > 0.05
     sinks = on_its_way or max(trend(run), state.fall) > 0.002
-    kind = run.before_nan("fit")[-1][1]["kind"]
+    fit = run.before_nan("fit")[-1][1]
+    kind, loss = fit["kind"], "loss above its floor" if fit.get("floor") else "loss"
     guess = "the frequencies of the labels" if kind in ("classes", "binary") else "the mean target"
     return finding(
         "no_better_than_baseline",
         "info" if sinks and improves is None else "warning",
         run.losses.steps[-1],
         None,
-        f"After {state.span:.0f} steps the loss is {state.to_baseline:.2f} times that of guessing "
-        f"{guess}, and {'falls only slowly' if sinks else 'no longer falls'}.",
+        f"After {state.span:.0f} steps the {loss} is {state.to_baseline:.2f} times that of "
+        f"guessing {guess}, and {'falls only slowly' if sinks else 'no longer falls'}.",
         loss_over_baseline=state.to_baseline,
         loss=state.late,
         keys=["mini_batch_loss"],

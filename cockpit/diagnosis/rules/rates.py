@@ -14,6 +14,7 @@ from cockpit.diagnosis.progress import (
     is_creeping,
     is_warming_up,
     leverage,
+    mean_fits,
     progress,
     update_ratios,
 )
@@ -34,7 +35,7 @@ def _tracked(run: Run, last: float) -> dict[str, float]:
 
 def _untrained_loss(run: Run, state: Progress) -> float:
     """The first loss, or that of a constant guess if the model began better than that."""
-    fits = [fit for _, fit in run.before_nan("fit")[:8]]
+    fits = [fit for _, fit in mean_fits(run)[:8]]
     if not fits or not fits[0]["loss"] > 0:
         return state.first
     return max(
