@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cockpit.checks.contents import all_modules, has_values
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
 from cockpit.probes import text
-from cockpit.probes.contents import has_values
 from cockpit.probes.messages import Report, announced
 from cockpit.probes.moments import moments
 from cockpit.probes.rehearsal import (
     Loss,
-    all_modules,
     checked_loss,
     checked_model,
     loss_of,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from cockpit.checks.contents import Shape, named_tensors, shape_of
 from cockpit.errors import reason_of, without_frames
 from cockpit.probes import text
-from cockpit.probes.contents import Shape, named_tensors, shape_of
 from cockpit.probes.messages import Report, announced
 from cockpit.probes.rehearsal import rehearsal
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cockpit.probes.contents import stored_values
+from cockpit.checks.contents import stored_values
 
 _PIECE = 2**20
 

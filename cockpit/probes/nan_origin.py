@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from cockpit.checks.contents import has_values, named_arguments, named_tensors
 from cockpit.errors import reason_of
-from cockpit.probes.contents import has_values, named_arguments, named_tensors
 from cockpit.probes.messages import Report, announced
 from cockpit.probes.origins import Origin, Tracer, Trail
 from cockpit.probes.rehearsal import (

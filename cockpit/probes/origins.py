@@ -18,7 +18,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cockpit.probes.contents import has_values, named_tensors, non_finite_kind
+from cockpit.checks.contents import has_values, named_tensors, non_finite_kind
 from cockpit.probes.summaries import Summary, summarise
 
 _SHOWN_OPERANDS = 3

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from cockpit.checks.contents import all_modules, named_arguments, named_tensors
 from cockpit.probes import text
-from cockpit.probes.contents import named_arguments, named_tensors
 from cockpit.probes.messages import Report, announced
-from cockpit.probes.rehearsal import all_modules, checked_model
+from cockpit.probes.rehearsal import checked_model
 
 _REMEDIES = {
     "parameter": "Move the model with model.to(device), unless it is split on purpose.",

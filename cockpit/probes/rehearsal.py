@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from cockpit.capture.module_state import ModuleState, sandbox
 from cockpit.capture.randomness import randomness_kept
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.probes.contents import named_tensors
+from cockpit.checks.contents import all_modules, named_tensors
 
 # Weights are copied up to this many, since a forward pass may clip them in place.
 _COPIED_WEIGHTS = 2**26
@@ -34,24 +34,6 @@ def checked_model(model: Any) -> nn.Module:
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return checked_model(model.module)
     return checked_model(model._orig_mod) if hasattr(model, "_orig_mod") else model
-
-
-def all_modules(model: nn.Module) -> dict[nn.Module, str]:
-    """With their names. Unlike `named_modules`, this finds layers in a plain list or dict too."""
-    names = {module: name for name, module in model.named_modules()}
-    pending = list(names)
-    while pending:
-        owner = pending.pop()
-        for attribute, value in vars(owner).items():
-            if attribute == "_modules" or not isinstance(value, (list, tuple, dict)):
-                continue
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if isinstance(item, nn.Module):
-                    prefix = f"{names[owner]}.{attribute}[{key}]".lstrip(".")
-                    new = {m: n for n, m in item.named_modules(prefix=prefix) if m not in names}
-                    names.update(new)
-                    pending += new
-    return names
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cockpit.checks.contents import Shape, has_values, named_tensors, shape_of
 from cockpit.probes import text
-from cockpit.probes.contents import Shape, has_values, named_tensors, shape_of
 from cockpit.probes.messages import Report, announced
 from cockpit.probes.moments import Moments, moments
 

@@ -1,4 +1,4 @@
-"""The tensors in a batch or an output, by name, and the values in a tensor of any kind."""
+"""The layers in a model, the tensors in a batch, and the values in a tensor of any kind."""
 
 from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
@@ -38,6 +38,24 @@ def named_arguments(
 ) -> Iterator[tuple[str, Tensor]]:
     yield from named_tensors(args[0] if len(args) == 1 else args, "input")
     yield from named_tensors(kwargs)
+
+
+def all_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """With their names. Unlike `named_modules`, this finds layers in a plain list or dict too."""
+    names = {module: name for name, module in model.named_modules()}
+    pending = list(names)
+    while pending:
+        owner = pending.pop()
+        for attribute, value in vars(owner).items():
+            if attribute == "_modules" or not isinstance(value, (list, tuple, dict)):
+                continue
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if isinstance(item, nn.Module):
+                    prefix = f"{names[owner]}.{attribute}[{key}]".lstrip(".")
+                    new = {m: n for n, m in item.named_modules(prefix=prefix) if m not in names}
+                    names.update(new)
+                    pending += new
+    return names
 
 
 def shape_of(tensor: Tensor) -> Shape | None:
