@@ -12,13 +12,15 @@ from typing import Any
 
 from cockpit import __version__
 from cockpit.dashboard import commands as web
-from cockpit.drills.commands import add_drill_arguments, drill_command
+from cockpit.dashboard.extra import require_web
 from cockpit.log import log_stem, read_log
 from cockpit.log.paths import expand_home, find_log
 from cockpit.log.printable import printable
 from cockpit.runners import commands as runs
 
 _Command = Callable[[argparse.Namespace], int | None]
+
+_DRILL_PORT = 8766
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -105,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     purpose = "write the dashboard of a log as one file that works offline"
     web.add_report_arguments(command("report", web.report_command, purpose, takes_log=False))
     purpose = "practise debugging on broken runs, in the browser or from a program"
-    add_drill_arguments(command("drill", drill_command, purpose, takes_log=False))
+    web.add_address_arguments(command("drill", _drill, purpose, takes_log=False), _DRILL_PORT)
 
     export = command("export", _export, "write a log as a table, a row per step", takes_log=True)
     export.add_argument(
@@ -198,6 +200,13 @@ def _diagnose(arguments: argparse.Namespace) -> int:
     findings = diagnose(read_log(arguments.log))
     print(as_json(findings) if arguments.json else as_text(findings))
     return int(any(finding.severity == "error" for finding in findings))
+
+
+def _drill(arguments: argparse.Namespace) -> None:
+    require_web()
+    from cockpit.drills.app import drill_app
+
+    web.run_server(drill_app(), arguments, "Drills")
 
 
 def _export(arguments: argparse.Namespace) -> None:

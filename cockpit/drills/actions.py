@@ -6,11 +6,9 @@ from typing import Any
 
 from cockpit.drills.errors import DrillError, choice, only_fields, quoted
 from cockpit.drills.loop import Statement
-from cockpit.drills.parsing import LONGEST_REPLACEMENT, NotARepair
-from cockpit.drills.recipe import OPTIMIZERS, Recipe
-from cockpit.drills.repairs import repaired
+from cockpit.drills.recipe import OPTIMIZERS, SETTINGS, Number, Recipe
+from cockpit.drills.repairs import LONGEST_REPLACEMENT, NotARepair, repaired
 from cockpit.drills.script import script_lines
-from cockpit.drills.settings import SETTINGS, Number
 
 # Each with its flag in `episode_state`.
 INSPECTIONS = {

@@ -14,8 +14,7 @@ from cockpit.dashboard.guard import error_message
 from cockpit.dashboard.web_app import new_app
 from cockpit.drills.actions import CALLBACKS
 from cockpit.drills.protocol import Conversation
-from cockpit.drills.recipe import OPTIMIZERS
-from cockpit.drills.settings import SETTINGS
+from cockpit.drills.recipe import OPTIMIZERS, SETTINGS
 from cockpit.drills.tasks import DIAGNOSES, TASKS
 
 _STATIC = Path(__file__).parent / "static"
@@ -48,7 +47,7 @@ def drill_app(most_clients: int = 64) -> FastAPI:
 
 async def _converse(socket: WebSocket) -> None:
     conversation, loop = Conversation(), asyncio.get_running_loop()
-    # Its own thread: in a shared pool, a look would queue behind other clients' training.
+    # Its own thread: in a shared pool, an inspection would queue behind other clients' training.
     worker = ThreadPoolExecutor(1, "cockpit-drill")
     try:
         while (message := await socket.receive())["type"] == "websocket.receive":

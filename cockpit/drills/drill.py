@@ -8,7 +8,7 @@ from cockpit.drills.actions import complete
 from cockpit.drills.episode import Episode
 from cockpit.drills.errors import DrillError, choice, quoted
 from cockpit.drills.observation import observe
-from cockpit.drills.settings import Number
+from cockpit.drills.recipe import Number
 from cockpit.drills.tasks import TASKS
 from cockpit.log import Log
 

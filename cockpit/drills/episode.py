@@ -3,12 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cockpit.drills import rewards
 from cockpit.drills.actions import INSPECTIONS, apply_fix
 from cockpit.drills.errors import choice
-from cockpit.drills.sightings import sighting
+from cockpit.drills.run import Run
 from cockpit.drills.tasks import DIAGNOSES, TASKS
 from cockpit.drills.training import train
+
+# The best episode earns 1: 0.2 for the inspections, and 0.4 each for the rest.
+INSPECTION = 0.05
+REPAIR = 0.4
+RIGHT_DIAGNOSIS = 0.4
+
+REPEAT = -0.02
+BLIND_FIX = -0.1
+FURTHER_FIX = -0.05
+AGAINST_THE_EVIDENCE = -0.1
+FUTILE_RESTART = -0.05
+WRONG_DIAGNOSIS = -0.4
+
 
 MAX_STEPS = 30
 
@@ -55,13 +67,13 @@ class Episode:
 
     def _inspect(self, kind: str) -> tuple[float, str]:
         if kind in self.inspected:
-            return rewards.REPEAT, "Inspected already. It is brought up to date after each restart."
+            return REPEAT, "Inspected already. It is brought up to date after each restart."
         self.inspected.add(kind)
         if kind == "inspect_gradients":
             self.gradients_were_normal = self.run.gradients_are_normal
         if self.fixes:
-            return 0.0, f"{sighting(kind, self.run)} A look after a fix earns nothing."
-        return rewards.LOOK, sighting(kind, self.run)
+            return 0.0, f"{_describe(kind, self.run)} An inspection after a fix earns nothing."
+        return INSPECTION, _describe(kind, self.run)
 
     def _fix(self, action: Mapping[str, Any]) -> tuple[float, str]:
         fix = apply_fix(self.recipe, action)
@@ -70,10 +82,10 @@ class Episode:
         )
         needless = fix.subject == "gradient_clipping" and self.gradients_were_normal
         costs = [
-            (blind, rewards.BLIND_FIX, " That was without looking."),
-            (needless, rewards.AGAINST_THE_EVIDENCE, " But the gradients were normal."),
-            (fix.subject is None, rewards.FURTHER_FIX, ""),
-            (fix.subject and self.fixes, rewards.FURTHER_FIX, " Each fix after the first costs."),
+            (blind, BLIND_FIX, " That was without looking."),
+            (needless, AGAINST_THE_EVIDENCE, " But the gradients were normal."),
+            (fix.subject is None, FURTHER_FIX, ""),
+            (fix.subject and self.fixes, FURTHER_FIX, " Each fix after the first costs."),
         ]
         if fix.subject is not None:
             self.recipe = fix.recipe
@@ -89,11 +101,13 @@ class Episode:
             self.run, self.trained = train(self.recipe), self.recipe
         self.restart_after_fix, self.fixed_since_restart = self.fixes > 0, False
         if not changed:
-            return rewards.FUTILE_RESTART, "Nothing has changed, so the run is the same."
+            return FUTILE_RESTART, "Nothing has changed, so the run is the same."
         repaired = self.task.is_repaired(self.broken, self.run)
+        # Shared out over everything that was touched, so that trying every fix does not pay.
+        share = REPAIR / max(len(self._subjects), 1)
         # Only the change in credit is paid, so breaking and repairing again earns nothing.
-        before, self._credit = self._credit, repaired * rewards.repair_credit(len(self._subjects))
-        reward = self._credit - before + (0 if self._credit > before else rewards.FUTILE_RESTART)
+        before, self._credit = self._credit, repaired * share
+        reward = self._credit - before + (0 if self._credit > before else FUTILE_RESTART)
         verdict = "The run is repaired." if repaired else "The run is not repaired."
         accuracies = f"{self.run.accuracy:.0%}, against {self.broken.accuracy:.0%} at first"
         return reward, f"{verdict} Validation accuracy is {accuracies}."
@@ -101,5 +115,21 @@ class Episode:
     def _diagnose(self, diagnosis: str) -> tuple[float, str]:
         self.diagnosis = diagnosis
         if diagnosis == self.task.diagnosis:
-            return rewards.RIGHT_DIAGNOSIS, f"Right: it was {diagnosis}."
-        return rewards.WRONG_DIAGNOSIS, f"It was {self.task.diagnosis}, not {diagnosis}."
+            return RIGHT_DIAGNOSIS, f"Right: it was {diagnosis}."
+        return WRONG_DIAGNOSIS, f"It was {self.task.diagnosis}, not {diagnosis}."
+
+
+def _describe(inspection: str, run: Run) -> str:
+    """What an inspection shows, in a sentence for the timeline."""
+    if inspection == "inspect_gradients":
+        layers = run.gradient_stats()
+        for flag, verb in (("is_exploding", "explodes"), ("is_vanishing", "vanishes")):
+            if count := sum(layer[flag] for layer in layers):
+                return f"The gradient {verb} in {count} of {len(layers)} layers."
+        return f"The gradient is normal in all {len(layers)} layers."
+    if inspection == "inspect_data_batch":
+        return f"{run.data['class_overlap_score']:.0%} of the validation set is trained on."
+    if inspection == "inspect_model_modes":
+        count = list(run.modes.values()).count("eval")
+        return f"{count or 'None'} of {len(run.modes)} modules trained in eval mode."
+    return f"The script suppressed {len(run.errors) or 'no'} errors."

@@ -12,8 +12,8 @@ from cockpit.drills.script import script
 
 
 def observe(episode: Episode) -> dict[str, Any]:
-    run, looked = episode.run, episode.inspected
-    gradients, code = "inspect_gradients" in looked, "inspect_code" in looked
+    run, inspected = episode.run, episode.inspected
+    gradients, code = "inspect_gradients" in inspected, "inspect_code" in inspected
     # Of the curve, which is in view anyway, so that the name tells nothing more.
     digest = hashlib.sha256(repr(episode.broken.training_loss).encode()).hexdigest()
     observation = {
@@ -25,8 +25,8 @@ def observe(episode: Episode) -> dict[str, Any]:
         "episode_state": _state(episode),
         "gradient_stats": run.gradient_stats() if gradients else [],
         "learning_rate_history": run.learning_rate if gradients else [],
-        "data_batch_stats": run.data if "inspect_data_batch" in looked else None,
-        "model_mode_info": run.modes if "inspect_model_modes" in looked else None,
+        "data_batch_stats": run.data if "inspect_data_batch" in inspected else None,
+        "model_mode_info": run.modes if "inspect_model_modes" in inspected else None,
         "code_snippet": _code(episode) if code else None,
         "current_config": asdict(episode.recipe.config) if code else None,
         "timeline": episode.timeline,

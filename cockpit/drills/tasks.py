@@ -7,9 +7,8 @@ from random import Random
 from typing import Any
 
 from cockpit.drills.loop import HEALTHY_LOOP, Statement
-from cockpit.drills.recipe import Recipe
+from cockpit.drills.recipe import Config, Recipe
 from cockpit.drills.run import Run
-from cockpit.drills.settings import Config
 
 
 def _learns_better(broken: Run, new: Run) -> bool:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from cockpit.cockpit import Cockpit
 from cockpit.drills.data_stats import describe_data
+from cockpit.drills.isolation import Isolation
 from cockpit.drills.loaders import Loader, make_loaders
 from cockpit.drills.loop import HEADERS, Loop, Statement
 from cockpit.drills.network import block_of, build_model
 from cockpit.drills.recipe import EPOCHS, OPTIMIZERS, Recipe
 from cockpit.drills.run import Run
-from cockpit.drills.turns import Turns
 from cockpit.quantities import Alpha, Distance, GradNorm, Loss, UpdateRatio
 
 _TRACK_INTERVAL = 20
@@ -23,13 +23,13 @@ _TRACK_INTERVAL = 20
 
 def train(recipe: Recipe) -> Run:
     """The same recipe gives the same run, whatever else trains in this process."""
-    turns = Turns(recipe.seed)
-    with turns.take():
-        trainer = _Trainer(recipe, turns)
+    isolation = Isolation(recipe.seed)
+    with isolation.active():
+        trainer = _Trainer(recipe, isolation)
     try:
         trainer.follow(recipe.loop)
     finally:
-        with turns.take():
+        with isolation.active():
             trainer.cockpit.close()
     return trainer.run
 
@@ -43,8 +43,8 @@ class _Trainer:
     output: Tensor
     loss: Tensor
 
-    def __init__(self, recipe: Recipe, turns: Turns) -> None:
-        config, self.turns = recipe.config, turns
+    def __init__(self, recipe: Recipe, isolation: Isolation) -> None:
+        config, self.isolation = recipe.config, isolation
         self.training_data, self.validation_data = make_loaders(recipe)
         self.model = build_model(recipe, block_of(recipe), config.num_layers, config.hidden_dim)
         self.modules = dict(self.model.named_modules())
@@ -96,16 +96,16 @@ class _Trainer:
             if statement in HEADERS:
                 self.meanings[statement](block)
             else:
-                with self._turn_for(loop):
+                with self._isolated(loop):
                     self.meanings[statement]()
 
-    def _turn_for(self, loop: Loop) -> AbstractContextManager[None]:
-        """Inside an epoch, the run has its turn already."""
-        return self.turns.take() if loop.lines[0].depth == 0 else nullcontext()
+    def _isolated(self, loop: Loop) -> AbstractContextManager[None]:
+        """Inside an epoch, the run is isolated already."""
+        return self.isolation.active() if loop.lines[0].depth == 0 else nullcontext()
 
     def _each_epoch(self, block: Loop) -> None:
         for _ in range(EPOCHS):
-            with self.turns.take():
+            with self.isolation.active():
                 try:
                     self.follow(block)
                 except _StopEarly:

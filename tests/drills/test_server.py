@@ -1,6 +1,5 @@
 """The protocol, over real sockets on the loopback address."""
 
-import argparse
 import json
 import threading
 from contextlib import ExitStack
@@ -13,10 +12,10 @@ import httpx
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from cockpit.cli import main
 from cockpit.dashboard.hosting import Server
 from cockpit.drills import Drill, episode
 from cockpit.drills.app import drill_app
-from cockpit.drills.commands import add_drill_arguments, drill_command
 from tests.drills.playing import FAULTS, setting
 
 pytestmark = pytest.mark.usefixtures("remembered_runs")
@@ -168,7 +167,5 @@ def test_the_command_serves_on_loopback_behind_the_guard(monkeypatch, capsys):
             assert web.get("/drills/%2e%2e/tasks.py").status_code == 404
 
     monkeypatch.setattr(Server, "wait", visit)
-    parser = argparse.ArgumentParser()
-    add_drill_arguments(parser)
-    assert drill_command(parser.parse_args(["--port", "0", "--token", "sesame"])) == 0
+    assert main(["drill", "--port", "0", "--token", "sesame"]) == 0
     assert "Drills at http://127.0.0.1:" in capsys.readouterr().out

@@ -133,7 +133,7 @@ def loads(statements):
 
 
 def test_the_command_line_loads_neither_torch_nor_the_web_extra():
-    assert not loads("import cockpit.drills.commands") & {"torch", "fastapi", "uvicorn"}
+    assert not loads("import cockpit.cli") & {"torch", "fastapi", "uvicorn"}
 
 
 @pytest.mark.slow

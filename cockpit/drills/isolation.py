@@ -17,14 +17,14 @@ from cockpit.errors import CockpitWarning
 _AT_WORK, _NEXT = threading.Lock(), threading.Lock()
 
 
-class Turns:
+class Isolation:
     """One run's claim on the process, with the random state that it left off at."""
 
     def __init__(self, seed: int) -> None:
         self._random_state = torch.Generator().manual_seed(seed).get_state()
 
     @contextmanager
-    def take(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         with ExitStack() as stack:
             # Whoever waits holds _NEXT, so the run that has just had a turn cannot push in again.
             with _NEXT:
