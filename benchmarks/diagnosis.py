@@ -19,7 +19,7 @@ import cockpit
 from benchmarks.corpus import HALVES, select
 from benchmarks.corpus.program import Program
 from benchmarks.corpus.replicas import on_every_rank
-from benchmarks.corpus.run import Run
+from benchmarks.corpus.run import ProgramRun
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _unannounced() -> Iterator[None]:
 
 def trained(program: Program, rank: int, seed: int, folder: Path) -> Outcome:
     """Train with Cockpit's defaults. The saved log must give the same findings as the run."""
-    run, path = Run(program, seed, rank), _log_of(program, folder)
+    run, path = ProgramRun(program, seed, rank), _log_of(program, folder)
     run.cockpit = cockpit.Cockpit(
         [run.model, program.lossfunc], path, optimizer=run.optimizer, scaler=run.scaler
     )
@@ -79,7 +79,7 @@ def rediagnosed(program: Program, folder: Path) -> Outcome:
 
 
 def preflighted(program: Program, seed: int) -> Outcome:
-    run = Run(program, seed)
+    run = ProgramRun(program, seed)
     report = cockpit.preflight(
         run.model, program.lossfunc, run.train_loader, run.optimizer, run.valid_loader
     )

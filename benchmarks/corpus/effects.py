@@ -10,8 +10,8 @@ from torch import nn
 
 from benchmarks.corpus import measures as m
 from benchmarks.corpus import steps
-from benchmarks.corpus.program import Program
-from benchmarks.corpus.run import Run
+from benchmarks.corpus.program import Program, ordinary
+from benchmarks.corpus.run import ProgramRun
 
 
 class Effect(NamedTuple):
@@ -29,31 +29,31 @@ class Effect(NamedTuple):
         return f"{self.what} {self.value:.3g}{wanted};"
 
 
-def _rerun(run: Run, **changes: Any) -> Run:
-    return Run(run.program.but(**changes), run.seed).train()
+def _rerun(run: ProgramRun, **changes: Any) -> ProgramRun:
+    return ProgramRun(run.program.but(**changes), run.seed).train()
 
 
-def _stalls(run: Run) -> Effect:
+def _stalls(run: ProgramRun) -> Effect:
     return Effect("loss over baseline", m.late_loss(run), 0.9)
 
 
-def _worse_than(run: Run, mended: Run) -> Effect:
+def _worse_than(run: ProgramRun, mended: ProgramRun) -> Effect:
     return Effect("loss over the mended run's", m.late_loss(run) / m.late_loss(mended), 1.1)
 
 
-def _departs_from(run: Run, mended: Run) -> Effect:
+def _departs_from(run: ProgramRun, mended: ProgramRun) -> Effect:
     return Effect("distance from the mended run", m.distance(run, mended), 0.01)
 
 
-def _raises(run: Run, words: str) -> Effect:
+def _raises(run: ProgramRun, words: str) -> Effect:
     return Effect(f"raises {words!r}", words in str(run.error), 1)
 
 
-def _mended_rate(run: Run) -> Effect:
+def _mended_rate(run: ProgramRun) -> Effect:
     return _worse_than(run, _rerun(run, optimizer=run.program.origin.optimizer))
 
 
-def _overfitting(run: Run) -> list[Effect]:
+def _overfitting(run: ProgramRun) -> list[Effect]:
     losses = run.held_out_losses
     return [
         Effect("last validation loss over the best", losses[-1] / min(losses), 1.15),
@@ -61,18 +61,18 @@ def _overfitting(run: Run) -> list[Effect]:
     ]
 
 
-def _discarding(run: Run) -> list[Effect]:
+def _discarding(run: ProgramRun) -> list[Effect]:
     accumulates = len(run.losses) > run.program.steps
-    mended = _rerun(run, step=steps.accumulating if accumulates else steps.ordinary)
+    mended = _rerun(run, step=steps.accumulating if accumulates else ordinary)
     return [_departs_from(run, mended)]
 
 
-def _collapsed_rate(run: Run) -> list[Effect]:
+def _collapsed_rate(run: ProgramRun) -> list[Effect]:
     left = run.optimizer.param_groups[0]["lr"] / run.optimizer.defaults["lr"]
     return [Effect("rate left", left, most=1e-3), _worse_than(run, _rerun(run, schedule=None))]
 
 
-def _probabilities(run: Run) -> list[Effect]:
+def _probabilities(run: ProgramRun) -> list[Effect]:
     output = run.model(run.data.held_out[0])
     return [
         Effect("outputs in 0..1", ((output >= 0) & (output <= 1)).float().mean().item(), 1),
@@ -80,13 +80,13 @@ def _probabilities(run: Run) -> list[Effect]:
     ]
 
 
-def _broadcast(run: Run) -> list[Effect]:
+def _broadcast(run: ProgramRun) -> list[Effect]:
     x, y = run.data.held_out
     pairs = torch.broadcast_shapes(run.model(x).shape, y.shape).numel()
     return [Effect("pairs per target", pairs / y.numel(), 2), _stalls(run)]
 
 
-def _off_scale(run: Run, part: int, mended: Callable[[], Any]) -> list[Effect]:
+def _off_scale(run: ProgramRun, part: int, mended: Callable[[], Any]) -> list[Effect]:
     ratio = m.mean_loss(run) / m.mean_loss(_rerun(run, data=mended))
     return [
         Effect("decades off", m.decades_from_unit_scale(run.data.train[part]), 1.5),
@@ -94,7 +94,7 @@ def _off_scale(run: Run, part: int, mended: Callable[[], Any]) -> list[Effect]:
     ]
 
 
-def _rounded_away(run: Run) -> list[Effect]:
+def _rounded_away(run: ProgramRun) -> list[Effect]:
     origin = run.program.origin
     return [
         _worse_than(run, _rerun(run, model=origin.model, data=origin.data)),
@@ -102,17 +102,17 @@ def _rounded_away(run: Run) -> list[Effect]:
     ]
 
 
-def _without_gradient(run: Run) -> int:
+def _without_gradient(run: ProgramRun) -> int:
     return sum(p.grad is None for p in run.model.parameters() if p.requires_grad)
 
 
-def _stays_level(run: Run) -> Effect:
+def _stays_level(run: ProgramRun) -> Effect:
     third = len(run.losses) // 3
     ratio = fmean(run.losses[-third:]) / fmean(run.losses[-2 * third : -third])
     return Effect("last third over the second", ratio, 0.93, 1.07)
 
 
-FAULTS: dict[str, Callable[[Run], list[Effect]]] = {
+FAULTS: dict[str, Callable[[ProgramRun], list[Effect]]] = {
     "non_finite": lambda r: [Effect("NaN weights", m.weights(r).isnan().sum().item(), 1)],
     "lr_too_high": lambda r: [
         Effect("peak over start", m.peak_over_start(r), 3),
@@ -134,10 +134,10 @@ FAULTS: dict[str, Callable[[Run], list[Effect]]] = {
     "train_mode_in_eval": lambda r: [
         Effect("change in evaluation", m.change_in_evaluation(r), 0.01)
     ],
-    "zero_grad_missing": lambda r: [_departs_from(r, _rerun(r, step=steps.ordinary))],
+    "zero_grad_missing": lambda r: [_departs_from(r, _rerun(r, step=ordinary))],
     "gradients_discarded": _discarding,
     "not_updating": lambda r: [
-        Effect("moved", m.distance(r, Run(r.program, r.seed)), most=0),
+        Effect("moved", m.distance(r, ProgramRun(r.program, r.seed)), most=0),
         _stalls(r),
     ],
     "not_in_optimizer": lambda r: [
@@ -164,7 +164,7 @@ FAULTS: dict[str, Callable[[Run], list[Effect]]] = {
 }
 
 # The other healthy cases are plain from the program's text.
-CASES: dict[str, Callable[[Run], Effect]] = {
+CASES: dict[str, Callable[[ProgramRun], Effect]] = {
     "early_overflow": lambda r: Effect(
         "overflows", math.log2(r.program.loss_scale / r.scaler.get_scale()), 1
     ),
@@ -184,7 +184,7 @@ CASES: dict[str, Callable[[Run], Effect]] = {
 }
 
 
-def _health(run: Run) -> list[Effect]:
+def _health(run: ProgramRun) -> list[Effect]:
     effects = [
         Effect("held-out loss over baseline", m.held_out_loss(run), most=0.9),
         Effect("held-out rows seen", m.shared_rows(run), most=0.05),
@@ -200,5 +200,5 @@ def _health(run: Run) -> list[Effect]:
 
 def measure(program: Program, rank: int = 0, seed: int = 0) -> list[Effect]:
     """Train the program without Cockpit, and take the numbers that bear on its label."""
-    run = Run(program, seed, rank).train()
+    run = ProgramRun(program, seed, rank).train()
     return FAULTS[program.fault](run) if program.fault else _health(run)

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 from benchmarks.corpus.datasets import Rows
-from benchmarks.corpus.run import Run
+from benchmarks.corpus.run import ProgramRun
 
 _WINDOW = 25
 
 
-def baseline(run: Run) -> float:
+def baseline(run: ProgramRun) -> float:
     """The loss of a constant prediction: the labels' entropy, or the target's variance."""
     y = run.data.train[1]
     if not y.is_floating_point():
@@ -26,51 +26,51 @@ def baseline(run: Run) -> float:
     return run.program.lossfunc(y.mean(0).expand_as(y), y).item()
 
 
-def mean_loss(run: Run, since: int = 0) -> float:
+def mean_loss(run: ProgramRun, since: int = 0) -> float:
     """In units of the baseline, as are the other losses. Infinite after a divergence."""
     loss = fmean(run.losses[since:])
     return loss / baseline(run) if math.isfinite(loss) else math.inf
 
 
-def late_loss(run: Run) -> float:
+def late_loss(run: ProgramRun) -> float:
     return mean_loss(run, -_WINDOW)
 
 
-def held_out_loss(run: Run) -> float:
+def held_out_loss(run: ProgramRun) -> float:
     x, y = run.data.held_out
     with torch.no_grad():
         loss = run.program.lossfunc(_in_eval_mode(run)(x), y).item()
     return loss / baseline(run) if math.isfinite(loss) else math.inf
 
 
-def peak_over_start(run: Run) -> float:
+def peak_over_start(run: ProgramRun) -> float:
     return max(loss for loss in run.losses if not math.isnan(loss)) / run.losses[0]
 
 
-def steps_at_the_baseline(run: Run) -> int:
+def steps_at_the_baseline(run: ProgramRun) -> int:
     bar = 0.97 * baseline(run)
     windows = range(len(run.losses) - _WINDOW)
     return next((i for i in windows if fmean(run.losses[i : i + _WINDOW]) < bar), len(run.losses))
 
 
-def weights(run: Run) -> Tensor:
+def weights(run: ProgramRun) -> Tensor:
     return parameters_to_vector(run.model.parameters()).detach()
 
 
-def distance(run: Run, other: Run) -> float:
+def distance(run: ProgramRun, other: ProgramRun) -> float:
     return ((weights(run) - weights(other)).norm() / weights(other).norm()).item()
 
 
-def first_over_last_gradient(run: Run) -> float:
+def first_over_last_gradient(run: ProgramRun) -> float:
     first, *_, last = (p.grad.norm().item() for p in run.model.parameters() if p.ndim > 1)
     return first / last
 
 
-def _in_eval_mode(run: Run) -> nn.Module:
+def _in_eval_mode(run: ProgramRun) -> nn.Module:
     return copy.deepcopy(getattr(run.model, "module", run.model)).eval()
 
 
-def activations(run: Run, *kinds: type[nn.Module]) -> list[Tensor]:
+def activations(run: ProgramRun, *kinds: type[nn.Module]) -> list[Tensor]:
     """Those of each layer of these kinds, as (units, values)."""
     found: list[Tensor] = []
     model = _in_eval_mode(run)
@@ -84,16 +84,16 @@ def activations(run: Run, *kinds: type[nn.Module]) -> list[Tensor]:
     return found
 
 
-def dead_share(run: Run) -> float:
+def dead_share(run: ProgramRun) -> float:
     return max((layer == 0).all(1).float().mean().item() for layer in activations(run, nn.ReLU))
 
 
-def saturated_share(run: Run) -> float:
+def saturated_share(run: ProgramRun) -> float:
     centred = activations(run, nn.Tanh) + [2 * y - 1 for y in activations(run, nn.Sigmoid)]
     return max((layer.abs() > 0.97).float().mean().item() for layer in centred)
 
 
-def twin_share(run: Run) -> float:
+def twin_share(run: ProgramRun) -> float:
     """Of the units of the worst layer, those that are alike up to rounding."""
     shares = []
     for weight in (p.detach().flatten(1) for p in run.model.parameters() if p.ndim > 1):
@@ -103,13 +103,13 @@ def twin_share(run: Run) -> float:
     return max(shares)
 
 
-def shared_rows(run: Run) -> float:
+def shared_rows(run: ProgramRun) -> float:
     """The share of the held-out rows that are training rows too."""
     seen = {row.tobytes() for row in run.data.train[0].float().numpy()}
     return fmean(row.tobytes() in seen for row in run.data.held_out[0].float().numpy())
 
 
-def best_single_feature(run: Run) -> float:
+def best_single_feature(run: ProgramRun) -> float:
     return torch.corrcoef(torch.cat(run.data.train, 1).T)[-1, :-1].square().max().item()
 
 
@@ -117,7 +117,7 @@ def decades_from_unit_scale(values: Tensor) -> float:
     return abs(values.square().mean().sqrt().log10().item())
 
 
-def single_class_batches(run: Run) -> float:
+def single_class_batches(run: ProgramRun) -> float:
     return fmean(len(y.unique()) == 1 for _, y in run.train_loader)
 
 
@@ -128,25 +128,25 @@ def _change(model: nn.Module, x: Tensor, other_model: nn.Module, other_x: Tensor
     return ((one - other).norm() / one.norm()).item()
 
 
-def change_in_train_mode(run: Run) -> float:
+def change_in_train_mode(run: ProgramRun) -> float:
     x = run.data.held_out[0][:32]
     return _change(copy.deepcopy(run.model), x, copy.deepcopy(run.model).train(), x)
 
 
-def change_by_other_rows(run: Run, model: nn.Module) -> float:
+def change_by_other_rows(run: ProgramRun, model: nn.Module) -> float:
     x, other = run.data.held_out[0][:32], run.data.held_out[0][32:64].clone()
     other[1::2] = x[1::2]
     return _change(model, x, model, other)
 
 
-def change_in_evaluation(run: Run) -> float:
+def change_in_evaluation(run: ProgramRun) -> float:
     """Other rows, or another draw, change nothing in a sound evaluation."""
     model = copy.deepcopy(run.model)
     run.program.before_evaluation(model)
     return change_by_other_rows(run, model)
 
 
-def tensors_outside_the_optimizer(run: Run) -> int:
+def tensors_outside_the_optimizer(run: ProgramRun) -> int:
     held = {p for group in run.optimizer.param_groups for p in group["params"]}
     nodes, pending = set(), [_loss(run, next(iter(run.train_loader))).grad_fn]
     while pending:
@@ -156,7 +156,7 @@ def tensors_outside_the_optimizer(run: Run) -> int:
     return sum(node.variable not in held for node in nodes if hasattr(node, "variable"))
 
 
-def lost_updates(run: Run) -> float:
+def lost_updates(run: ProgramRun) -> float:
     """Of the weights with a gradient, the share that one more step leaves where they are."""
     before = weights(run)
     run.program.step(run)
@@ -164,7 +164,7 @@ def lost_updates(run: Run) -> float:
     return (weights(run) == before)[pushed].float().mean().item()
 
 
-def loss_left_on_one_batch(run: Run) -> float:
+def loss_left_on_one_batch(run: ProgramRun) -> float:
     batch = next(iter(run.train_loader))
     optimizer = torch.optim.Adam(run.model.parameters(), 1e-2)
     for _ in range(500):
@@ -174,23 +174,23 @@ def loss_left_on_one_batch(run: Run) -> float:
     return _loss(run, batch).item() / baseline(run)
 
 
-def gap_between_ranks(run: Run) -> float:
+def gap_between_ranks(run: ProgramRun) -> float:
     first = weights(run)
     gathered = [torch.empty_like(first) for _ in range(run.program.replicas)]
     distributed.all_gather(gathered, first)
     return ((gathered[0] - gathered[1]).norm() / gathered[0].norm()).item()
 
 
-def _loss(run: Run, batch: Rows) -> Tensor:
+def _loss(run: ProgramRun, batch: Rows) -> Tensor:
     return run.program.lossfunc(run.model(batch[0]), batch[1])
 
 
-def _full_gradient(run: Run) -> Tensor:
+def _full_gradient(run: ProgramRun) -> Tensor:
     loss, parameters = _loss(run, run.data.train), list(run.model.parameters())
     return parameters_to_vector(torch.autograd.grad(loss, parameters, create_graph=True))
 
 
-def sharpness_over_limit(run: Run) -> float:
+def sharpness_over_limit(run: ProgramRun) -> float:
     """The Hessian's top eigenvalue, by power iteration, over gradient descent's limit of 2 / lr."""
     gradient, parameters = _full_gradient(run), list(run.model.parameters())
     vector = torch.randn_like(gradient)
@@ -200,7 +200,7 @@ def sharpness_over_limit(run: Run) -> float:
     return vector.norm().item() * run.optimizer.param_groups[0]["lr"] / 2
 
 
-def slope_after_a_step(run: Run) -> float:
+def slope_after_a_step(run: ProgramRun) -> float:
     """Along the step, with -1 at its start. Above 0, the step has crossed the valley."""
     before = _full_gradient(run).detach()
     run.program.step(run)

@@ -89,7 +89,7 @@ class Attention(nn.Module):
         return self.out(scores.softmax(-1) @ v)
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, first_hidden: int) -> None:
         super().__init__()
         self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -107,7 +107,7 @@ class GPT(nn.Module):
     def __init__(self, width: int = 32, first_hidden: int = 1) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(ALPHABET, width), nn.Embedding(CONTEXT, width)
-        self.blocks = nn.Sequential(*(Block(width, first_hidden) for _ in range(2)))
+        self.blocks = nn.Sequential(*(TransformerBlock(width, first_hidden) for _ in range(2)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, ALPHABET, bias=False)
         self.head.weight = self.tokens.weight
         initialised(self, lambda weight: weight.normal_(std=0.02))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from benchmarks.corpus import steps as step_bodies
 from benchmarks.corpus.datasets import Data
 
 ONLY_IN_PREFLIGHT = {"target_leakage", "samples_mix", "cannot_overfit", "device_mismatch"}
@@ -29,6 +28,13 @@ def nothing(model: nn.Module) -> None:
     """In place of a call that the program does not make."""
 
 
+def ordinary(run: Any) -> None:
+    """The usual body of the training loop. steps.py has the others."""
+    run.optimizer.zero_grad()
+    run.backward(run.next_loss())
+    run.optimizer.step()
+
+
 @dataclass(frozen=True)
 class Program:
     data: Callable[[], Data]
@@ -39,7 +45,7 @@ class Program:
     batch_size: int = 64
     shuffle: bool = True
     schedule: Callable[[Optimizer], Any] | None = None
-    step: Callable[..., None] = step_bodies.ordinary
+    step: Callable[..., None] = ordinary
     loss_scale: float | None = None
     replicas: int = 1
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from benchmarks.corpus import datasets, steps
 from benchmarks.corpus.models import GPT, RowReader, Transformer, cnn, mlp
 from benchmarks.corpus.program import Program, adam, adamw, sgd
-from benchmarks.corpus.run import Run
+from benchmarks.corpus.run import ProgramRun
 
 
 def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ INPAINTING = Program(
 @cache
 def _trained(program: Program) -> nn.Module:
     with torch.random.fork_rng([]):
-        model = Run(program.but(phases=())).train().model
+        model = ProgramRun(program.but(phases=())).train().model
     model.zero_grad()
     return model
 

@@ -15,10 +15,10 @@ from torch import distributed, multiprocessing
 from benchmarks.corpus import PROGRAMS
 from benchmarks.corpus.program import Program
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
-def on_every_rank(work: Callable[..., Result], program: Program, *arguments: Any) -> Result:
+def on_every_rank(work: Callable[..., T], program: Program, *arguments: Any) -> T:
     """What `work(program, rank, *arguments)` returns on rank 0."""
     if program.replicas == 1:
         return work(program, 0, *arguments)

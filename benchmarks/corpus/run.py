@@ -19,7 +19,7 @@ _METRICS = {"train": "train_loss", "validation": "valid_loss", "test": "test_los
 _EVALUATION_BATCH = 128
 
 
-class Run:
+class ProgramRun:
     """The objects that the program's script would hold. Making one trains nothing yet."""
 
     def __init__(self, program: Program, seed: int = 0, rank: int = 0) -> None:
@@ -46,7 +46,7 @@ class Run:
         self.held_out_losses: list[float] = []
         self.error: RuntimeError | None = None
 
-    def train(self) -> "Run":
+    def train(self) -> "ProgramRun":
         program = self.program
         with warnings.catch_warnings():
             # PyTorch itself warns of a few faults, such as a broadcast in a loss.

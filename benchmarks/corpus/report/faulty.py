@@ -22,7 +22,7 @@ from benchmarks.corpus.models import (
     resnet,
     with_lora,
 )
-from benchmarks.corpus.program import adam, adamw, faulty, nothing, sgd
+from benchmarks.corpus.program import adam, adamw, faulty, nothing, ordinary, sgd
 from benchmarks.corpus.recipes import (
     DIGITS_CNN,
     DIGITS_LSTM,
@@ -229,9 +229,7 @@ FAULTY = [
         step=steps.never_stepping,
         schedule=lambda o: schedules.CosineAnnealingLR(o, 150),
     ),
-    faulty(
-        "not_in_optimizer.blocks_in_a_list", TEXT_GPT, model=blocks_in_a_list, step=steps.ordinary
-    ),
+    faulty("not_in_optimizer.blocks_in_a_list", TEXT_GPT, model=blocks_in_a_list, step=ordinary),
     faulty(
         "not_in_optimizer.unfrozen_later",
         FASHION_MLP,
