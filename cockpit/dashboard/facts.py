@@ -6,16 +6,11 @@ from datetime import timedelta
 import numpy as np
 
 from cockpit.dashboard.wire import Json, value_text
-from cockpit.instruments import Readings, total, total_norm
+from cockpit.instruments import Readings
 from cockpit.instruments.labels import counted, number, plain
-from cockpit.instruments.readings import Reduction
-from cockpit.log.keys import NORMS_BY_TENSOR
+from cockpit.log.summary import key_range
 
 _MOST_ROWS = 1000
-_TOTALS: dict[str, tuple[Reduction, str]] = {
-    "trace": (total, "sum over all tensors"),
-    **dict.fromkeys(NORMS_BY_TENSOR, (total_norm, "norm over all tensors")),
-}
 
 
 def headline(run: Readings) -> list[list[str]]:
@@ -92,23 +87,5 @@ def _latest(run: Readings, label: str, key: str, is_accuracy: bool = False) -> l
 
 
 def _range(run: Readings, key: str) -> list[str]:
-    steps, logged = run.column(key)
-    reduce, reduction = _TOTALS.get(key, (None, ""))
-    notes = [reduction, *run.remarks(key)]
-    last = logged[-1]
-    # Trying 100,000 histograms for a single number would take seconds.
-    is_compound = reduce is None and isinstance(last, list | dict) and len(last) != 1
-    if is_compound or not (series := run.series(key, reduce)):
-        size = (
-            counted(len(last), "value") if isinstance(last, list | dict) else value_text(last, 40)
-        )
-        if isinstance(last, list) and last and isinstance(last[0], list):
-            size = counted(len(last), "list")
-        cells = ["", size, "", ""]
-    else:
-        finite = series.values[np.isfinite(series.values)]
-        extremes = [number(finite.min(), 4), number(finite.max(), 4)] if finite.size else ["", ""]
-        cells = [number(series.values[0], 4), number(series.values[-1], 4), *extremes]
-        if finite.size < len(series):
-            notes.append(f"{len(series) - finite.size:,} not finite")
-    return [plain(key), f"{len(steps):,}", *cells, plain("; ".join(filter(None, notes)))]
+    *cells, remark = key_range(key, run.column(key)[1], lambda value: value_text(value, 40))
+    return [plain(key), *cells, plain("; ".join(filter(None, [remark, *run.remarks(key)])))]

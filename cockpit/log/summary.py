@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +18,10 @@ _MAX_REASONS = 3
 _MAX_TEXT = 24
 # One long name must not push every other row off the screen.
 _MAX_PADDING = 40
+_TOTALS: dict[str, tuple[Callable[[list[float]], float], str]] = {
+    "trace": (lambda parts: sum(parts, 0.0), "sum over all tensors"),
+    **dict.fromkeys(NORMS_BY_TENSOR, (lambda norms: math.hypot(*norms), "norm over all tensors")),
+}
 
 
 def summarize(log: Log) -> str:
@@ -25,8 +30,8 @@ def summarize(log: Log) -> str:
     notes = columns_of(log.notes)
     blocks = [
         _overview(log),
-        _align(["Quantity", *statistics], _quantity_rows(log.steps), numeric=5),
-        _align(["Metric", *statistics], _metric_rows(log.metrics), numeric=5),
+        _align(["Quantity", *statistics], _range_rows(log.steps, "time"), numeric=5),
+        _align(["Metric", *statistics], _range_rows(log.metrics), numeric=5),
         _align(["Not exact", "Steps", "From step", "Method"], _method_rows(notes), numeric=2),
         _align(["Skipped", "Steps", "From step", "Reason"], _skip_rows(notes), numeric=2),
         _align(["Event", "Count"], _event_rows(log), numeric=1),
@@ -55,37 +60,33 @@ def _duration(log: Log) -> str:
         return ""
 
 
-def _quantity_rows(steps: Table) -> list[_Row]:
-    rows = []
-    for key, column in columns_of(steps).items():
-        values = list(column.values())
-        if key in NORMS_BY_TENSOR:
-            totals = [math.hypot(*value) if is_numbers(value) else value for value in values]
-            rows.append(_statistics(key, totals, "norm over all tensors"))
-        elif key == "trace":
-            totals = [sum(value, 0.0) if is_numbers(value) else value for value in values]
-            rows.append(_statistics(key, totals, "sum over all tensors"))
-        elif key != "time":
-            rows.append(_statistics(key, values))
-    return rows
+def key_range(key: str, values: list[Any], text: Callable[[Any], str]) -> _Row:
+    """The count, first, last, lowest and highest of a key's values, and remarks on them.
 
-
-def _metric_rows(metrics: Table) -> list[_Row]:
-    return [_statistics(key, [*column.values()]) for key, column in columns_of(metrics).items()]
-
-
-def _statistics(key: str, values: list[Any], *remarks: str) -> _Row:
-    name_and_count = [key, f"{len(values):,}"]
+    Args:
+        text: Writes a value that is neither a list nor a dict.
+    """
+    remarks = []
+    if key in _TOTALS and any(map(is_numbers, values)):
+        total, remark = _TOTALS[key]
+        values = [total(value) if is_numbers(value) else value for value in values]
+        remarks.append(remark)
+    first, last = (_size(value) or text(value) for value in (values[0], values[-1]))
     if all(isinstance(value, list | dict) for value in values):
-        return [*name_and_count, "", "", "", "", _cell(values[-1])]
+        return [f"{len(values):,}", "", "", "", "", last]
     numbers = [value for value in values if _is_number(value)]
-    finite = [number for number in numbers if math.isfinite(number)]
+    finite = [number for number in numbers if abs(number) < math.inf]
     if len(finite) < len(numbers):
-        remarks += (f"{len(numbers) - len(finite):,} not finite",)
+        remarks.append(f"{len(numbers) - len(finite):,} not finite")
     if 0 < len(numbers) < len(values):
-        remarks += (f"{len(values) - len(numbers):,} not numeric",)
-    extremes = [_cell(min(finite)), _cell(max(finite))] if finite else ["", ""]
-    return [*name_and_count, _cell(values[0]), _cell(values[-1]), *extremes, "; ".join(remarks)]
+        remarks.append(f"{len(values) - len(numbers):,} not numeric")
+    extremes = [text(min(finite)), text(max(finite))] if finite else ["", ""]
+    return [f"{len(values):,}", first, last, *extremes, "; ".join(remarks)]
+
+
+def _range_rows(table: Table, left_out: str | None = None) -> list[_Row]:
+    columns = columns_of(table).items()
+    return [[key, *key_range(key, [*c.values()], _cell)] for key, c in columns if key != left_out]
 
 
 def _method_rows(notes: dict[str, Column]) -> list[_Row]:
@@ -126,12 +127,16 @@ def _event_rows(log: Log) -> list[_Row]:
     return [[name, f"{count:,}"] for name, count in counts.items()]
 
 
-def _cell(value: Any) -> str:
+def _size(value: Any) -> str:
     if isinstance(value, dict):
         return _count(len(value), "field")
     if isinstance(value, list):
         nested = bool(value) and isinstance(value[0], list)
         return _count(len(value), "list" if nested else "value")
+    return ""
+
+
+def _cell(value: Any) -> str:
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 3]}..."
 
