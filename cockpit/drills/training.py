@@ -112,6 +112,7 @@ class _Trainer:
                     return
 
     def _each_batch(self, block: Loop) -> None:
+        # Not from the log, which has no rate for a step whose backward pass raises.
         self.run.learning_rate.append(self.optimizer.param_groups[0]["lr"])
         self.batch_losses = []
         for batch in self.training_data:
