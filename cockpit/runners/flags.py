@@ -91,7 +91,12 @@ def add_flag(
     # DeepOBS's spellings.
     hidden = [s[:2] + s[2:].replace("-", "_") for s in shown if "-" in s[2:]]
     purpose = flag.help + (f" (default: {DEFAULTS[name]})" if name in DEFAULTS else "")
-    options = {"dest": name, "default": argparse.SUPPRESS, "help": purpose, **flag.options}
+    options: dict[str, Any] = {
+        "dest": name,
+        "default": argparse.SUPPRESS,
+        "help": purpose,
+        **flag.options,
+    }
     if shown:
         parser.add_argument(*shown, **options | changes)
     if hidden:
