@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,31 @@ from cockpit.engines.notes import Answer, Note
 from cockpit.errors import Skip
 from cockpit.vectors import wide
 
-# A unit of these fires where its output is positive.
-_RECTIFIERS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "elu", "selu", "mish", "hardswish")
-# The slope of these, over its largest value, as a function of the output.
-_SLOPES = {"tanh": lambda y: 1 - y.square(), "sigmoid": lambda y: 4 * y * (1 - y)}
-_FLAT = 0.05
+# The input above which a unit passes a gradient.
+FIRES_ABOVE = {"relu": 0.0, "relu6": 0.0, "gelu": -4.0, "silu": -8.0}
+# The middle of the range, and how far from it the slope falls to 2% of its peak.
+SATURATES_AT = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495)}
+_FUNCTIONS = (*FIRES_ABOVE, *SATURATES_AT, "leaky_relu", "elu", "selu", "mish", "hardswish")
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+
+
+def fired(function: str, inputs: Tensor, unit_axis: int) -> Tensor:
+    """Whether each unit passes a gradient for any input. A NaN does not pass for silence."""
+    others = [axis for axis in range(inputs.ndim) if axis != unit_axis % inputs.ndim]
+    return ~(inputs.amax(others) <= FIRES_ABOVE[function])
+
+
+def saturated(function: str, outputs: Tensor) -> int:
+    """How many of the outputs are."""
+    middle, reach = SATURATES_AT[function]
+    return int(((wide(outputs) - middle).abs() > reach).sum())
+
+
+class _Activation(NamedTuple):
+    result: Tensor
+    values: Tensor  # a copy, since the result may be changed in place
+    function: str
+    fired: np.ndarray | None
 
 
 @dataclass
@@ -38,14 +57,14 @@ class _Tally:
     fired: np.ndarray | None = None
     flat: int | None = None
 
-    def add(self, output: Tensor, function: str | None, unit_axis: int) -> None:
+    def add(self, output: Tensor, activation: _Activation | None) -> None:
         values = wide(output.detach())
         variance, mean = map(float, torch.var_mean(values, correction=0))
         new = _Tally(values.numel(), mean, variance * values.numel())
-        if function in _RECTIFIERS and values.ndim > 1:
-            new.fired = (values > 0).movedim(unit_axis, 0).flatten(1).any(1).cpu().numpy()
-        elif function in _SLOPES:
-            new.flat = int((_SLOPES[function](values) < _FLAT).sum())
+        if activation is not None:
+            new.fired = activation.fired
+            if activation.function in SATURATES_AT:
+                new.flat = saturated(activation.function, values)
         self.merge(new)
 
     def merge(self, other: "_Tally") -> None:
@@ -79,7 +98,7 @@ class _Listener(TorchFunctionMode):
         }
         self._uses: dict[str, int] = defaultdict(int)
         self._last_layer, self._unit_axis = "input", -1
-        self._activated: tuple[Tensor, Tensor, str] | None = None
+        self._activated: _Activation | None = None
 
     @contextmanager
     def listening(self, again: Replay) -> Iterator[None]:
@@ -91,11 +110,17 @@ class _Listener(TorchFunctionMode):
         self._flush()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").strip("_")
-        if name in _RECTIFIERS or name in _SLOPES:
-            self._flush()
-            self._activated = result, result.detach().clone(), name
+        name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
+        if name == "hardtanh" and kwargs.get("min_val", args[1] if args[1:] else -1) == 0:
+            name = "relu6"
+        if name not in _FUNCTIONS:
+            return func(*args, **kwargs)
+        self._flush()
+        inputs, units = args[0] if args else kwargs["input"], None
+        if name in FIRES_ABOVE and inputs.ndim > 1 and inputs.numel():
+            units = fired(name, inputs.detach(), self._unit_axis).cpu().numpy()
+        result = func(*args, **kwargs)
+        self._activated = _Activation(result, result.detach().clone(), name, units)
         return result
 
     def _after_module(self, module: nn.Module, _args: Any, result: Any) -> None:
@@ -105,26 +130,26 @@ class _Listener(TorchFunctionMode):
         outputs = [t for t in tensors_in(result) if t.is_floating_point() and t.numel() > 1]
         if module not in self._names or not is_layer or not outputs:
             return
-        name, function = self._names[module], None
-        if self._activated is not None and self._activated[0] is outputs[0]:
-            function, self._activated = self._activated[2], None
+        name, activation = self._names[module], None
+        if self._activated is not None and self._activated.result is outputs[0]:
+            activation, self._activated = self._activated, None
         self._flush()
         if next(module.parameters(), None) is not None:
             self._unit_axis = 1 if isinstance(module, _CHANNELS_FIRST) else -1
         self._last_layer = name
-        self._tally(name, outputs[0], function)
+        self._tally(name, outputs[0], activation)
 
     def _flush(self) -> None:
         """An activation that no module has claimed is named after the layer before it."""
         activated, self._activated = self._activated, None
-        if activated is not None and activated[1].numel() > 1:
-            self._tally(f"{self._last_layer}:{activated[2]}", activated[1], activated[2])
+        if activated is not None and activated.values.numel() > 1:
+            self._tally(f"{self._last_layer}:{activated.function}", activated.values, activated)
 
-    def _tally(self, name: str, output: Tensor, function: str | None) -> None:
+    def _tally(self, name: str, output: Tensor, activation: _Activation | None) -> None:
         self._uses[name] += 1
         # One ReLU module often serves several places. Beyond a few, it is a loop over time.
         use = min(self._uses[name], 4)
-        self.tallies[name if use == 1 else f"{name}#{use}"].add(output, function, self._unit_axis)
+        self.tallies[name if use == 1 else f"{name}#{use}"].add(output, activation)
 
 
 @dataclass(frozen=True)

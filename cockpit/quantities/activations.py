@@ -8,8 +8,8 @@ from cockpit.quantities.step import Step
 class Activations(Quantity):
     """Per layer: `mean` and `std`, and after an activation function `dead` or `saturated`.
 
-    A unit, which is a channel or a feature, is dead if it is positive for no sample of the step.
-    An output of tanh or sigmoid is saturated where the slope is below 5% of its largest.
+    A unit, which is a channel or a feature, is dead if it passes a gradient for no sample of the
+    step. An output of tanh or sigmoid is saturated where the slope is below 2% of its peak.
     """
 
     key = "activations"

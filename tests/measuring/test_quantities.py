@@ -100,9 +100,26 @@ def test_activations_of_modules_and_of_functions():
         {"mean": before.mean().item(), "std": before.std(correction=0).item()}
     )
     assert logged["relu"]["dead"] == 0.25
-    saturated = (1 - squashed**2 < 0.05).double().mean().item()
+    saturated = (1 - squashed**2 < 1 - 0.99**2).double().mean().item()
     assert 0 < saturated < 1
     assert logged["hidden:tanh"]["saturated"] == pytest.approx(saturated)
+
+
+@pytest.mark.parametrize(
+    ("activation", "dead"),
+    [(nn.ReLU(), 0.75), (nn.ReLU6(), 0.75), (nn.GELU(), 0.5), (nn.SiLU(inplace=True), 0.25)],
+)
+def test_the_quantity_and_diagnosis_find_the_same_units_dead(activation, dead):
+    model = nn.Sequential(nn.Linear(2, 4), activation, nn.Linear(4, 3))
+    with torch.no_grad():
+        model[0].bias.copy_(torch.tensor([2, -2, -6, -10]))
+    cockpit = Cockpit(model, quantities=[q.Activations])
+    loss = F.cross_entropy(model(torch.rand(SIZE, 2)), torch.randint(3, (SIZE,)))
+    with cockpit(0):
+        loss.backward()
+    cockpit.close()
+    assert cockpit.output[0]["activations"]["1"]["dead"] == dead
+    assert cockpit.history.observations[0]["units"]["0"]["dead"] == dead
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,16 @@ from cockpit.capture.graph import RESHAPES, Node, saved
 from cockpit.checks.monitor.moments import first_rows
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.monitor.subject import layer_of
+from cockpit.engines import activations
 
-# The saved tensor, and the value above which a unit passes a gradient.
+# With the saved tensor that shows the input's sign.
 _RECTIFIERS = {
-    "ReluBackward0": ("relu", "result", 0.0),
-    "HardtanhBackward0": ("relu6", "self", 0.0),
-    "GeluBackward0": ("gelu", "self", -4.0),
-    "SiluBackward0": ("silu", "self", -8.0),
+    "ReluBackward0": ("relu", "result"),
+    "HardtanhBackward0": ("relu6", "self"),
+    "GeluBackward0": ("gelu", "self"),
+    "SiluBackward0": ("silu", "self"),
 }
-# The middle of the range, and how far from it the slope falls to 2% of its peak.
-_SQUASHERS = {"TanhBackward0": ("tanh", 0.0, 0.99), "SigmoidBackward0": ("sigmoid", 0.5, 0.495)}
+_SQUASHERS = {"TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
 _KEEP_UNITS = ("Add", "Mul", "NativeDropout", "MaxPool", "AvgPool")
 _CHANNELS_FIRST = ("Convolution", "BatchNorm", "GroupNorm")
 # A unit is dead once it was silent for this many inputs in a row.
@@ -46,16 +46,14 @@ class Units:
         return found
 
     def _dead(self, origin: _Origin, nodes: list[Node]) -> dict[str, Any] | None:
-        kind, attribute, threshold = _RECTIFIERS[nodes[0].name()]
+        kind, attribute = _RECTIFIERS[nodes[0].name()]
         fired, rows = None, 0
         for node in nodes:
             values = saved(node, attribute)
             if values is None or values.ndim < 2 or not values.numel():
                 return None
             values = first_rows(values, 2**20)
-            axis = origin.axis % values.ndim
-            # Written so that a NaN does not pass for silence.
-            now = ~(values.amax([i for i in range(values.ndim) if i != axis]) <= threshold)
+            now = activations.fired(kind, values, origin.axis)
             if fired is None or fired.shape == now.shape:
                 fired = now if fired is None else fired | now
                 rows += values.numel() // len(now)
@@ -70,12 +68,12 @@ class Units:
 
 
 def _saturated(origin: _Origin, nodes: list[Node]) -> dict[str, Any] | None:
-    kind, middle, reach = _SQUASHERS[nodes[0].name()]
+    kind = _SQUASHERS[nodes[0].name()]
     values = saved(nodes[-1], "result")
     if values is None or values.ndim < 2 or not values.numel():
         return None
     values, units = first_rows(values), values.shape[origin.axis]
-    share = int(((values.float() - middle).abs() > reach).sum()) / values.numel()
+    share = activations.saturated(kind, values) / values.numel()
     return {"kind": kind, "units": units, "rows": values.numel() // units, "saturated": share}
 
 
