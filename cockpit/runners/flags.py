@@ -97,10 +97,12 @@ def add_flag(
         "help": purpose,
         **flag.options,
     }
+    options |= changes
     if shown:
-        parser.add_argument(*shown, **options | changes)
+        parser.add_argument(*shown, **options)
     if hidden:
-        parser.add_argument(*hidden, **options | changes | {"help": argparse.SUPPRESS})
+        options["help"] = argparse.SUPPRESS
+        parser.add_argument(*hidden, **options)
 
 
 def read_flags(
