@@ -7,9 +7,7 @@ import numpy as np
 
 from cockpit.instruments.axis import LARGEST
 from cockpit.instruments.marks import Array
-from cockpit.instruments.series import buckets
-
-_MOST_POINTS = 500
+from cockpit.instruments.series import thinned
 
 Curve = tuple[Array, Array]
 
@@ -28,7 +26,6 @@ def spread_of(curves: Sequence[Curve], log_steps: bool = False) -> Spread:
     usable = [(x[kept], y[kept]) for x, y in curves if (kept := np.abs(y) <= LARGEST).any()]
     if not usable:
         return Spread(*np.empty((4, 0)))
-    x = np.unique(np.concatenate([x for x, _ in usable]))
-    x = x[np.union1d(buckets(x, _MOST_POINTS, log_steps), [len(x) - 1])]
+    x = np.unique(np.concatenate([x[thinned(x, y, log_steps)] for x, y in usable]))
     table = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in usable])
     return Spread(x, np.nanmin(table, 0), np.nanmedian(table, 0), np.nanmax(table, 0))

@@ -13,6 +13,8 @@ from cockpit.instruments import Axis, Band, Chart, Panel, Points, Readings, Rule
 from cockpit.instruments.axis import LARGEST
 from cockpit.instruments.histograms import latest_histogram, occupied
 from cockpit.instruments.marks import Array, Mark
+from cockpit.instruments.performance import VitalGauge
+from cockpit.instruments.series import FEWEST_TO_AVERAGE, envelope, thinned
 from cockpit.instruments.step_size import ALPHA_AXIS, ALPHA_GRID, alpha_density
 
 Curves = Mapping[Run, Curve]
@@ -27,16 +29,20 @@ def series_panel(
 ) -> Panel | None:
     """One quantity against the step. None if no run has tried to measure it."""
     key = instrument.keys[0]
+    read = {run: instrument.series(r) for c in contenders for run, r in c.readings.items()}
 
-    def curve(_: Run, readings: Readings) -> Curve:
-        series = readings.series(key, instrument.reduce)
-        series = series.averaged() if smooth else series
+    def curve(run: Run, _: Readings) -> Curve:
+        series = read[run].averaged() if smooth else read[run]
         if key == "d2init" and (series.values.any() or len(series) == 1):
             series = series.where(series.values.cumsum() != 0)  # A log axis has no place for 0.
         return series.steps, series.values
 
     curves = _collect(contenders, curve)
-    chart = _against_time(contenders, curves, "step", instrument.axis)
+    raw = None
+    is_averaged = smooth and any(len(series) >= FEWEST_TO_AVERAGE for series in read.values())
+    if is_averaged and isinstance(instrument, VitalGauge):
+        raw = {run: (read[run].steps, read[run].values) for run in curves}
+    chart = _against_time(contenders, curves, "step", instrument.axis, raw)
     if chart is not None and instrument.reference is not None:
         height, label = instrument.reference
         chart.marks = (Rule(height, label=label), *chart.marks)
@@ -156,27 +162,39 @@ def _representative(contender: Contender, curves: Curves) -> list[Run]:
 
 
 def _against_time(
-    contenders: Sequence[Contender], curves: Curves, unit: str, y_axis: Axis
+    contenders: Sequence[Contender],
+    curves: Curves,
+    unit: str,
+    y_axis: Axis,
+    raw: Curves | None = None,
 ) -> Chart | None:
+    """With the `raw` values behind averaged curves, bands hold all of those, spikes included."""
     if not curves:
         return None
     log_steps = next(iter(contenders[0].readings.values())).log_steps
     marks: list[Mark] = []
     healthy: list[Array] = [np.empty(0)]
     for contender in reversed(contenders):  # The best is drawn last, on top.
-        seeds = [curves[run] for run in _representative(contender, curves)]
-        spread = spread_of(seeds, log_steps)
-        marks += _banded(contender, spread)
-        healthy += [spread.low, spread.high]
+        seeds = _representative(contender, curves)
+        spread = spread_of([curves[run] for run in seeds], log_steps)
+        if raw and seeds:
+            band = _envelope(contender, [raw[run] for run in seeds], log_steps)
+            marks = [band, *marks, contender.line(spread.x, spread.median)]
+            healthy += [band.low, band.high]
+        else:
+            marks += _banded(contender, spread)
+            healthy += [spread.low, spread.high]
         for run in filter(curves.__contains__, contender.setting.runs):
             x, y = curves[run]
-            unplaced = ~(np.abs(y) <= LARGEST)
             if run.diverged:
+                marks[:0] = [_envelope(contender, [raw[run]], log_steps)] if raw else []
                 alone = spread_of([(x, y)], log_steps)
                 marks.append(replace(contender.line(alone.x, alone.median), width=0.9))
                 marks.append(
                     Points(alone.x[-1:], alone.median[-1:], color=contender.color, symbol="cross")
                 )
+            unplaced = np.flatnonzero(~(np.abs(y) <= LARGEST))
+            unplaced = unplaced[thinned(x[unplaced], y[unplaced], log_steps)]
             marks.append(Points(x[unplaced], y[unplaced], color=contender.color))
     # A diverging run leaves the picture, and does not flatten all the others.
     if (values := np.concatenate(healthy)).size and any(run.diverged for run in curves):
@@ -185,6 +203,15 @@ def _against_time(
     ends = ends if np.ptp(ends) else ends[0] + np.array([-1.0, 1.0])
     x_axis = Axis(unit, "symlog" if log_steps else "linear", ticks="integer")
     return Chart(marks, x_axis.fitted(ends, margin=0.02), y_axis)
+
+
+def _envelope(contender: Contender, curves: Sequence[Curve], log_steps: bool) -> Band:
+    """From the lowest to the highest finite value that any curve has in each stretch of steps."""
+    x, y = np.concatenate(curves, axis=1)
+    order = np.argsort(x, kind="stable")
+    order = order[np.abs(y[order]) <= LARGEST]
+    extremes = envelope(x[order], y[order], log_steps)
+    return Band(*extremes, color=contender.color, opacity=0.1, outline=0.7)
 
 
 def _banded(contender: Contender, spread: Spread) -> list[Mark]:

@@ -23,7 +23,8 @@ def run_of_log(path: Path) -> Run:
 
 def outcome(readings: Readings) -> tuple[dict[str, float], bool]:
     """The last losses and accuracies, and whether the run has diverged."""
-    found = {key: readings.series(key) for key in ("mini_batch_loss", *LOSSES, *ACCURACIES)}
+    found = {"mini_batch_loss": readings.vital("loss")}
+    found |= {key: readings.series(key) for key in (*LOSSES, *ACCURACIES)}
     final = {
         key: float(series.values[-1])
         for key, series in found.items()

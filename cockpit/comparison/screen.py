@@ -13,15 +13,15 @@ from cockpit.instruments import Panel, Screen, SeriesInstrument, curvature, nois
 from cockpit.instruments.charts import Heading, Row
 from cockpit.instruments.flow import flow
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
+from cockpit.instruments.performance import GRADIENT_NORM, VitalGauge
 from cockpit.instruments.screens import unclaimed_instruments
 from cockpit.instruments.settling import settle
-from cockpit.instruments.step_size import GRADIENT_NORM
 
 _ROW_LENGTH = 4
 _MOST_OF_THE_USERS = 8
 
-_MINI_BATCH_LOSS = SeriesInstrument("mini_batch_loss", "Mini-batch loss")
-_LEARNING_RATE = SeriesInstrument("learning_rate", "Learning rate")
+_MINI_BATCH_LOSS = VitalGauge("loss", "mini_batch_loss", "Mini-batch loss")
+_LEARNING_RATE = VitalGauge("learning_rate", "learning_rate", "Learning rate")
 _DISTANCE = SeriesInstrument("d2init", "Distance from start", label="‖θ − θ₀‖", reduce=total_norm)
 _UPDATE_SIZE = SeriesInstrument("update_size", "Update size", label="‖u‖", reduce=total_norm)
 _NOISE = (
@@ -73,7 +73,8 @@ def _groups(
         return metric_panel(key, contenders)
 
     performance = [
-        metric("train_loss") or series_panel(_MINI_BATCH_LOSS, contenders),
+        *overlaid(_MINI_BATCH_LOSS),
+        metric("train_loss"),
         metric("valid_loss"),
         metric("valid_accuracy") or metric("train_accuracy"),
         metric("test_accuracy") or metric("test_loss"),
@@ -120,6 +121,7 @@ def _footnotes(
         reading.append("A thin line that ends in × or leaves the chart is a seed that diverged.")
     if any(run.log_file for run in runs):
         reading.append("Quantities with many steps are moving averages.")
+        reading.append("The bands of mini-batch loss and gradient norm hold every value.")
     else:
         reading.append("These runs have no Cockpit logs, so there are no instruments.")
     footnotes = [" ".join(reading)]

@@ -2,12 +2,14 @@
 
 import math
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 
 from cockpit.dashboard.wire import Json, value_text
-from cockpit.instruments import Readings
+from cockpit.instruments import Readings, Series
 from cockpit.instruments.labels import counted, number, plain
+from cockpit.log.columns import non_finite_since
 from cockpit.log.summary import key_range
 
 _MOST_ROWS = 1000
@@ -20,16 +22,19 @@ def headline(run: Readings) -> list[list[str]]:
     epochs = run.series("epoch_count")
     reached = f"epoch {number(epochs.values[-1])}" if epochs else f"from {steps[0]:,}"
     facts = [["Step", f"{steps[-1]:,}", reached]]
-    facts += _latest(run, "Mini-batch loss", "mini_batch_loss") or _latest(
-        run, "Training loss", "train_loss"
+    loss = _latest("Mini-batch loss", run.vital("loss"))
+    facts += loss or _latest("Training loss", run.series("train_loss"))
+    facts += _latest("Validation loss", run.series("valid_loss"))
+    facts += _latest(
+        "Validation accuracy", run.series("valid_accuracy"), highest=True, is_accuracy=True
     )
-    facts += _latest(run, "Validation loss", "valid_loss")
-    facts += _latest(run, "Validation accuracy", "valid_accuracy", is_accuracy=True)
-    if rates := run.series("learning_rate"):
+    facts += _latest("Gradient norm", run.vital("grad_norm"), highest=True)
+    if rates := run.vital("learning_rate"):
         facts.append(["Learning rate", rates.readout, f"highest {number(rates.values.max())}"])
     times = run.series("time")
     if times and 0 < (seconds := times.values[-1] - times.values[0]) < 1e9:
         pace = f"{number((times.steps[-1] - times.steps[0]) / seconds)} steps a second"
+        pace += f", to step {times.steps[-1]:,.0f}" if times.steps[-1] < steps[-1] else ""
         duration = f"{number(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
         facts.append(["Duration", str(duration), pace])
     if tensors := run.log.meta.get("parameters"):
@@ -56,7 +61,18 @@ def tables(run: Readings) -> list[Json]:
     ]
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
     found = [
-        ("Quantities and metrics", ranges, 5, [_range(run, key) for key in keys]),
+        (
+            "Vitals",
+            ranges,
+            5,
+            [_range(key, run.vital(key).values.tolist(), []) for key in run.vital_keys],
+        ),
+        (
+            "Quantities and metrics",
+            ranges,
+            5,
+            [_range(key, run.column(key)[1], run.remarks(key)) for key in keys],
+        ),
         ("Never measured", ["Key", "Reason"], 0, skips),
         ("Tensors", ["Name", "Elements", "Shape"], 1, tensors),
         ("Header", ["Field", "Value"], 0, header),
@@ -69,8 +85,9 @@ def tables(run: Readings) -> list[Json]:
     ]
 
 
-def _latest(run: Readings, label: str, key: str, is_accuracy: bool = False) -> list[list[str]]:
-    series = run.series(key)
+def _latest(
+    label: str, series: Series, highest: bool = False, is_accuracy: bool = False
+) -> list[list[str]]:
     if not series or (is_accuracy and not series.values.any()):
         return []
     is_share = is_accuracy and not (np.abs(series.values) > 1).any()
@@ -78,14 +95,16 @@ def _latest(run: Readings, label: str, key: str, is_accuracy: bool = False) -> l
     def text(value: float) -> str:
         return f"{value:.1%}" if is_share and math.isfinite(value) else number(value)
 
-    remark = ""
-    if finite := series.where(np.isfinite(series.values)):
-        best = finite.values.argmax() if is_accuracy else finite.values.argmin()
-        word = "highest" if is_accuracy else "lowest"
+    if (since := non_finite_since(series.steps, series.values)) is not None:
+        remark = f"not finite since step {since:,}"
+    else:
+        finite = series.where(np.isfinite(series.values))
+        best = finite.values.argmax() if highest else finite.values.argmin()
+        word = "highest" if highest else "lowest"
         remark = f"{word} {text(finite.values[best])} at {finite.steps[best]:,.0f}"
     return [[label, text(series.values[-1]), remark]]
 
 
-def _range(run: Readings, key: str) -> list[str]:
-    *cells, remark = key_range(key, run.column(key)[1], lambda value: value_text(value, 40))
-    return [plain(key), *cells, plain("; ".join(filter(None, [remark, *run.remarks(key)])))]
+def _range(key: str, values: list[Any], notes: list[str]) -> list[str]:
+    *cells, remark = key_range(key, values, lambda value: value_text(value, 40))
+    return [plain(key), *cells, plain("; ".join(filter(None, [remark, *notes])))]

@@ -32,6 +32,9 @@ class LayerMap(Instrument):
     health: Health
     window: Window | None = None
 
+    def has_data(self, run: Readings) -> bool:
+        return bool(run.log.observations) or self.stand_in in run
+
     def within(self, window: Window) -> "LayerMap":
         return replace(self, window=window)
 

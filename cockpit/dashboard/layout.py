@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cockpit.dashboard.captions import name_of
 from cockpit.dashboard.health import Health
-from cockpit.dashboard.layer_maps import GradientMap, LayerMap, WeightMap
+from cockpit.dashboard.layer_maps import GradientMap, WeightMap
 from cockpit.dashboard.timeline import Timeline
 from cockpit.dashboard.wire import Json
 from cockpit.instruments import Instrument, Readings
@@ -44,7 +44,7 @@ class ViewLayout:
         glance = [self.instruments[name] for name in _AT_A_GLANCE if name in self.instruments]
         # Two more stand in for those that a finding shows.
         most = 8 if run.log.findings else 6
-        self.rows["overview"] = [self._row([i for i in glance if has_data(i, run)][:most])]
+        self.rows["overview"] = [self._row([i for i in glance if i.has_data(run)][:most])]
         if run.log.events:
             self.rows["overview"].append(self._row([_TIMELINE]))
 
@@ -60,12 +60,6 @@ class ViewLayout:
         named = {name_of(instrument): instrument for instrument in instruments}
         self.instruments |= named
         return row_json(list(named), widths or [1] * len(named), headings)
-
-
-def has_data(instrument: Instrument, run: Readings) -> bool:
-    if isinstance(instrument, LayerMap):
-        return bool(run.log.observations) or instrument.stand_in in run
-    return any(key in run for key in instrument.keys)
 
 
 def row_json(names: list[str], widths: Sequence[float], headings: Sequence[Heading]) -> Json:

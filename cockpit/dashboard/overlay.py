@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from cockpit.comparison import Comparison, Run, Setting
+from cockpit.comparison import Run, Setting
+from cockpit.comparison.contenders import styled
 from cockpit.comparison.plain_logs import outcome
+from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.selection import Selection
 from cockpit.dashboard.captions import caption_of_overlay
-from cockpit.dashboard.excerpt import excerpt
 from cockpit.dashboard.layout import row_json
 from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json, panel_json, style_json
@@ -31,15 +32,15 @@ def zoomed_overlay_json(runs: Mapping[str, Readings], window: Window, log_steps:
 
 
 def _screen(runs: Mapping[str, Readings], window: Window | None, log_steps: bool) -> Screen:
-    settings = tuple(Setting((_run(name, run, window),)) for name, run in runs.items())
-    return Comparison("", settings, settings, Selection("valid_loss", (), ())).screen(log_steps)
-
-
-def _run(name: str, run: Readings, window: Window | None) -> Run:
-    shown = excerpt(run, window) if window else run.log
-    # In a window, a run that diverges only later has not yet.
-    run = run.until(int(window[1])) if window else run
-    return Run(Path(name), name, *outcome(run), log_file=Path(name), log=shown)
+    readings = {}
+    for name, run in runs.items():
+        # In a window, a run that diverges only later has not yet.
+        ending = outcome(run.until(int(window[1])) if window else run)
+        shown = (run.between(*window) if window else run).on_log_steps(log_steps)
+        readings[Run(Path(name), name, *ending, log_file=Path(name))] = shown
+    settings = [Setting((run,)) for run in readings]
+    contenders = styled(settings, readings.__getitem__)
+    return comparison_screen("", settings, settings, Selection("valid_loss", (), ()), contenders)
 
 
 def _panels(screen: Screen) -> Json:

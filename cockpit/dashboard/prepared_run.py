@@ -1,5 +1,6 @@
 """One run at one moment, prepared for the page as far as somebody has asked for it."""
 
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -7,9 +8,8 @@ import numpy as np
 from cockpit.dashboard import facts
 from cockpit.dashboard.captions import caption_of
 from cockpit.dashboard.evidence import MOST_FINDINGS, diagnosed, finding_json
-from cockpit.dashboard.excerpt import excerpt, frozen
 from cockpit.dashboard.layer_maps import LayerMap, layer_table
-from cockpit.dashboard.layout import ViewLayout, has_data
+from cockpit.dashboard.layout import ViewLayout
 from cockpit.dashboard.timeline import events_json
 from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json, settled_json
@@ -33,7 +33,7 @@ class PreparedRun:
     """
 
     def __init__(self, log: Log, most_stops: int = 400, most_events: int = 100) -> None:
-        self._log = frozen(log)
+        self._log = copy(log)
         self._remark = ""
         self._most_stops, self._most_events = most_stops, most_events
         self._readings: dict[bool, Readings] = {}
@@ -45,8 +45,8 @@ class PreparedRun:
         """The log as instruments see it, with the findings that diagnosis gives now."""
         if not self._readings:
             self._log.findings, self._remark = diagnosed(self._log)
-        if log_steps not in self._readings:
-            self._readings[log_steps] = Readings(self._log, log_steps=log_steps)
+            run = Readings(self._log)
+            self._readings = {False: run, True: run.on_log_steps(True)}
         return self._readings[log_steps]
 
     @cached_property
@@ -55,7 +55,7 @@ class PreparedRun:
         run = self.readings()
         findings = run.log.findings
         instruments = self._layout.instruments.items()
-        available = {name: i.keys for name, i in instruments if has_data(i, run)}
+        available = {name: i.keys for name, i in instruments if i.has_data(run)}
         steps = [*run.steps, *self._log.observations, *(e["step"] for e in self._log.events)]
         with np.errstate(all="ignore"):
             figures = facts.headline(run)
@@ -84,8 +84,7 @@ class PreparedRun:
     def zoomed(self, view: str, window: Window, log_steps: bool) -> Json:
         """What is drawn against the step, prepared anew from the steps in `window` alone."""
         if self._excerpt is None or self._excerpt[0] != (window, log_steps):
-            shown = excerpt(self.readings(), window)
-            self._excerpt = (window, log_steps), Readings(shown, log_steps=log_steps)
+            self._excerpt = (window, log_steps), self.readings(log_steps).between(*window)
         part = self._excerpt[1]
         panels = {
             name: settled_json(_within(self._layout.instruments[name], window).panel(part))

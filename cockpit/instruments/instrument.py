@@ -10,6 +10,7 @@ from cockpit.instruments.charts import Chart, Panel
 from cockpit.instruments.marks import Mark, Rule, require_choice
 from cockpit.instruments.palette import BLUE
 from cockpit.instruments.readings import Readings, Reduction
+from cockpit.instruments.series import Series
 
 
 class NothingToShow(Exception):
@@ -38,10 +39,14 @@ class Instrument(ABC):
         """The keys whose notes apply to the picture."""
         return self.keys
 
+    def has_data(self, run: Readings) -> bool:
+        """Whether the log holds what it shows."""
+        return any(key in run for key in self.keys)
+
     def panel(self, run: Readings) -> Panel:
         """The prepared charts, or the reason why there are none."""
         title = self.title or type(self).__name__
-        if self.keys and not any(key in run for key in self.keys):
+        if self.keys and not self.has_data(run):
             return Panel(title, message=self._why_absent(run))
         try:
             with np.errstate(all="ignore"):
@@ -95,8 +100,11 @@ class SeriesInstrument(Instrument):
         self.axis, self.reduce = Axis(label, scale), reduce
         self.reference, self.color = reference, color
 
+    def series(self, run: Readings) -> Series:
+        return run.series(self.keys[0], self.reduce)
+
     def prepare(self, run: Readings) -> Chart:
-        series = run.series(self.keys[0], self.reduce)
+        series = self.series(run)
         if not series:
             raise self.unreadable()
         marks: list[Mark] = series.marks(self.color)

@@ -1,28 +1,47 @@
-"""Instruments on what the user logs: learning rates, losses and accuracies."""
+"""Instruments on the vitals, and on the losses and accuracies that the user logs."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.charts import Chart
+from cockpit.instruments.charts import Chart, Milestones
 from cockpit.instruments.findings import milestones
-from cockpit.instruments.instrument import Instrument
+from cockpit.instruments.instrument import Instrument, SeriesInstrument
 from cockpit.instruments.labels import number
 from cockpit.instruments.layer_chart import layer_chart
 from cockpit.instruments.marks import Dash, Mark
-from cockpit.instruments.palette import BLUE, GREEN, GREY, INK, ORANGE, SILVER
+from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, INK, ORANGE
 from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series
+from cockpit.log.vitals import RATE
 
 _SPLITS: dict[str, tuple[str, str, Dash]] = {
     "train": (BLUE, "training", "solid"),
     "valid": (ORANGE, "validation", "dashed"),
     "test": (GREEN, "test", "dotted"),
 }
-_GROUP_RATE = re.compile(r"learning_rate(?:_(\d{1,6}))?")
+
+
+class VitalGauge(SeriesInstrument):
+    """One of the vitals at every step. `key` is the quantity that has it at tracked steps."""
+
+    def __init__(self, vital: str, key: str, title: str, label: str = "", hint: str = "") -> None:
+        super().__init__(key, title, label=label, hint=hint)
+        self.vital = vital
+
+    def has_data(self, run: Readings) -> bool:
+        return self.vital in run.vital_keys or super().has_data(run)
+
+    def series(self, run: Readings) -> Series:
+        return run.vital(self.vital)
+
+    def prepare(self, run: Readings) -> Chart:
+        return replace(super().prepare(run), milestones=_failure(run, self.vital))
+
+
+GRADIENT_NORM = VitalGauge("grad_norm", "grad_norm", "Gradient norm", "‖g‖", "Track GradNorm.")
 
 
 class LearningRateGauge(Instrument):
@@ -32,11 +51,14 @@ class LearningRateGauge(Instrument):
     keys = ("learning_rate",)
     hint = "Pass optimizer= to Cockpit, or log learning_rate."
 
+    def has_data(self, run: Readings) -> bool:
+        return bool(self._groups(run))
+
     def shown_keys(self, run: Readings) -> Sequence[str]:
         return list(self._groups(run).values())
 
     def prepare(self, run: Readings) -> Chart:
-        groups = {f"group {n}": run.series(key) for n, key in self._groups(run).items()}
+        groups = {f"group {n}": run.vital(key) for n, key in self._groups(run).items()}
         groups = {name: series for name, series in groups.items() if series}
         if not groups:
             raise self.unreadable()
@@ -51,7 +73,7 @@ class LearningRateGauge(Instrument):
         return replace(layer_chart(run, groups, axis, smooth=False), readout=first.readout)
 
     def _groups(self, run: Readings) -> dict[int, str]:
-        matches = filter(None, map(_GROUP_RATE.fullmatch, run.logged_keys))
+        matches = filter(None, map(RATE.fullmatch, [*run.logged_keys, *run.vital_keys]))
         return dict(sorted((int(match[1] or 0), match[0]) for match in matches))
 
 
@@ -62,19 +84,21 @@ class LossGauge(Instrument):
     keys = ("mini_batch_loss", *(f"{split}_loss" for split in _SPLITS))
     hint = "Track Loss, or log train_loss, valid_loss or test_loss."
 
+    def has_data(self, run: Readings) -> bool:
+        return "loss" in run.vital_keys or super().has_data(run)
+
     def prepare(self, run: Readings) -> Chart:
-        batches, splits = run.series("mini_batch_loss"), _by_split(run, "loss")
+        batches, splits = run.vital("loss"), _by_split(run, "loss")
         if not batches and not splits:
             raise self.unreadable()
-        marks = (
-            batches.marks(SILVER if "train" in splits else GREY, "mini-batch") if batches else []
-        )
+        marks = batches.marks(GREY, "mini-batch") if batches else []
         if batches:
             readout = f"mini-batch {batches.readout}"
         else:
             readout = next(f"{_SPLITS[split][1]} {s.readout}" for split, s in splits.items())
         marks = [*marks, *_split_lines(splits)]
-        return Chart(marks, run.step_axis, readout=readout, milestones=milestones(run))
+        marked = [*milestones(run), *_failure(run, "loss")]
+        return Chart(marks, run.step_axis, readout=readout, milestones=marked)
 
 
 class AccuracyGauge(Instrument):
@@ -101,6 +125,14 @@ class AccuracyGauge(Instrument):
             Axis(scale="linear", ticks="percent" if is_share else "number"),
             readout=f"{_SPLITS[split][1]} {value}",
         )
+
+
+def _failure(run: Readings, vital: str) -> list[Milestones]:
+    """Mark where a vital stops being finite for good, since its curve looks sound up to there."""
+    if (step := run.non_finite_since(vital)) is None:
+        return []
+    label = f"not finite since step {step:,}"
+    return [Milestones(np.array([float(step)]), label, ALARM, "cross", across=True)]
 
 
 def _by_split(run: Readings, measure: str) -> dict[str, Series]:

@@ -1,5 +1,6 @@
 """A log as instruments see it: arrays by key, over the steps on display."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -13,10 +14,13 @@ from cockpit.instruments.labels import counted
 from cockpit.instruments.marks import Array
 from cockpit.instruments.series import Series
 from cockpit.log import Log
+from cockpit.log.columns import non_finite_since
 
 Column = tuple[list[int], list[Any]]
 Reduction = Callable[[Array], Any]
 
+# The quantity that measures a vital on tracked steps, where their names differ.
+_TRACKED_AS = {"loss": "mini_batch_loss"}
 _NOT_NUMBERS = (TypeError, ValueError, OverflowError)
 
 
@@ -57,10 +61,20 @@ class Readings:
         self.discard = discard
         self._columns = _by_key(log.metrics, discard) | _by_key(log.steps, discard)
         self._notes = _by_key(log.notes, discard)
-        self._steps = sorted(set().union(*(steps for steps, _ in self._columns.values())))
+        self._whole_vitals = log.vitals
+        first = -math.inf if discard is None else discard
+        self._vitals = {
+            key: (steps[(start := bisect_left(steps, first)) :], values[start:])
+            for key, (steps, values) in self._whole_vitals.items()
+        }
         self._last = float("inf")
         self.findings = list(log.findings)
         self.checkpoints = [e["step"] for e in list(log.events) if e["event"] == "checkpoint"]
+        self._find_steps()
+
+    def _find_steps(self) -> None:
+        columns = (*self._columns.values(), *self._vitals.values())
+        self._steps = sorted(set().union(*(steps for steps, _ in columns)))
         marked = [*self.checkpoints, *(finding["step"] for finding in self.findings)]
         self._ends = [*self._steps[:1], *self._steps[-1:], *filter(self.shows, marked)]
 
@@ -80,6 +94,34 @@ class Readings:
         earlier._last = step
         return earlier
 
+    def between(self, first: float, last: float) -> "Readings":
+        """A stretch of the run, with each key's nearest value on either side, so lines go on."""
+
+        def cut(columns: dict[str, Column]) -> dict[str, Column]:
+            parts = {}
+            for key, (steps, values) in columns.items():
+                kept = slice(max(bisect_left(steps, first) - 1, 0), bisect_right(steps, last) + 1)
+                parts[key] = steps[kept], values[kept]
+            return parts
+
+        part = copy(self)
+        part._columns, part._vitals = cut(self._columns), cut(self._vitals)
+        part.checkpoints = [step for step in self.checkpoints if first <= step <= last]
+        part.findings = [f for f in self.findings if first <= (f["step"] or 0) <= last]
+        part.log = copy(self.log)
+        part.log.events = [event for event in self.log.events if first <= event["step"] <= last]
+        part.log.findings = part.findings
+        part._find_steps()
+        start, end = (part._steps[0], part._steps[-1]) if part._steps else (first, last)
+        notes = {step: row for step, row in self.log.notes.items() if start <= step <= end}
+        part._notes = _by_key(notes, self.discard)
+        return part
+
+    def on_log_steps(self, log_steps: bool) -> "Readings":
+        other = copy(self)
+        other.log_steps = log_steps
+        return other
+
     def __contains__(self, key: str) -> bool:
         return key in self._columns and self._columns[key][0][0] <= self._last
 
@@ -94,7 +136,7 @@ class Readings:
 
     @property
     def steps(self) -> list[int]:
-        """The steps that have a value or a metric."""
+        """The steps that have a vital, a quantity or a metric."""
         return self._steps[: bisect_right(self._steps, self._last)]
 
     @property
@@ -116,7 +158,25 @@ class Readings:
         Args:
             reduce: Turns the array that was logged at a step into a number.
         """
-        steps, values = self.column(key)
+        return self._series(key, self.column(key), reduce)
+
+    @property
+    def vital_keys(self) -> list[str]:
+        return [key for key, (steps, _) in self._vitals.items() if steps and steps[0] <= self._last]
+
+    def vital(self, key: str) -> Series:
+        """`loss`, `grad_norm` or a learning rate, at every step that the log knows it for."""
+        tracked = _TRACKED_AS.get(key, key)
+        if key in self.vital_keys:
+            return self._series(tracked, self._visible(self._vitals, key), None)
+        return self.series(tracked, total_norm if key == "grad_norm" else None)
+
+    def non_finite_since(self, vital: str) -> int | None:
+        """The step from which a vital has stayed NaN or infinite, be that on display or not."""
+        return non_finite_since(*self._visible(self._whole_vitals, vital))
+
+    def _series(self, key: str, column: Column, reduce: Reduction | None) -> Series:
+        steps, values = column
         with np.errstate(all="ignore"):
             numbers, kept = _reduced(values, reduce)
         inexact, stderr = np.zeros(len(steps), dtype=bool), np.full(len(steps), np.nan)
@@ -158,7 +218,7 @@ class Readings:
         notes = zip(*self._visible(self._notes, key), strict=True)
         return [(step, note) for step, note in notes if isinstance(note, dict)]
 
-    def _visible(self, columns: dict[str, Column], key: str) -> Column:
+    def _visible(self, columns: Mapping[str, Column], key: str) -> Column:
         steps, values = columns.get(key, ([], []))
         stop = bisect_right(steps, self._last)
         return steps[:stop], values[:stop]

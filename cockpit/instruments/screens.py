@@ -19,10 +19,15 @@ from cockpit.instruments.labels import counted
 from cockpit.instruments.layers import ActivationGauge, PerTensorGauge
 from cockpit.instruments.marks import Heatmap
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
-from cockpit.instruments.performance import AccuracyGauge, LearningRateGauge, LossGauge
+from cockpit.instruments.performance import (
+    GRADIENT_NORM,
+    AccuracyGauge,
+    LearningRateGauge,
+    LossGauge,
+)
 from cockpit.instruments.readings import Readings, as_numbers
 from cockpit.instruments.settling import settle
-from cockpit.instruments.step_size import GRADIENT_NORM, AlphaGauge, DistanceGauge
+from cockpit.instruments.step_size import AlphaGauge, DistanceGauge
 from cockpit.instruments.trajectory import TrajectoryGauge
 from cockpit.log import log_stem
 

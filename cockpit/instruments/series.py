@@ -12,7 +12,7 @@ from cockpit.instruments.palette import BLUE
 
 _MOST_POINTS = 500
 _BUCKETS = 250
-_FEWEST_TO_AVERAGE = 25
+FEWEST_TO_AVERAGE = 25
 _WINDOW_SHARE = 0.06
 
 
@@ -45,14 +45,18 @@ class Series:
         error = f" ± {number(self.stderr[-1], 2)}" if np.isfinite(self.stderr[-1]) else ""
         return ("≈ " if self.inexact[-1] and not error else "") + number(self.values[-1]) + error
 
-    def where(self, chosen: NDArray[np.bool_]) -> "Series":
+    def where(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> "Series":
         steps, values = self.steps[chosen], self.values[chosen]
         return Series(steps, values, self.inexact[chosen], self.stderr[chosen], self.log_steps)
+
+    def thinned(self) -> "Series":
+        """A few hundred of the values, among them every spike."""
+        return self.where(thinned(self.steps, self.values, self.log_steps))
 
     def averaged(self) -> "Series":
         """The moving average, where there are enough values for one. NaN and ∞ stay in place."""
         usable = np.abs(self.values) <= LARGEST
-        if len(self) < _FEWEST_TO_AVERAGE or not usable.any():
+        if len(self) < FEWEST_TO_AVERAGE or not usable.any():
             return self
         values = self.values.copy()
         values[usable] = moving_average(values[usable])
@@ -61,28 +65,26 @@ class Series:
     def marks(self, color: str = BLUE, label: str = "", dash: Dash = "solid") -> list[Mark]:
         """Points under a moving average. Too many points become the band of their extremes."""
         usable = np.abs(self.values) <= LARGEST
-        if len(self) < _FEWEST_TO_AVERAGE or not usable.any():
+        if len(self) < FEWEST_TO_AVERAGE or not usable.any():
             return [*self._errors(color), *self.line(color, label, dash)]
         steps, average = self.steps[usable], moving_average(self.values[usable])
         kept = np.append(buckets(steps, 2 * _BUCKETS, self.log_steps), -1)
         trend = Line(steps[kept], average[kept], color=color, label=label, dash=dash)
         if len(self) <= _MOST_POINTS:
             return [*self._errors(color), *self._points(color, 0.4, 2.8), trend]
-        starts = buckets(steps, _BUCKETS, self.log_steps)
-        low, high = _extremes(self.values[usable], starts)
-        centres = steps[(starts + np.append(starts[1:], len(steps)) - 1) // 2]
-        envelope = Band(centres, low, high, color=color, opacity=0.22, outline=0.5)
+        extremes = envelope(steps, self.values[usable], self.log_steps)
+        band = Band(*extremes, color=color, opacity=0.22, outline=0.7)
         # A band has no way to show values that an axis may be unable to place.
         stray = ~usable | (self.values <= 0 if np.mean(self.values > 0) > 0.5 else False)
-        strays = self._thinned(np.flatnonzero(stray))
-        dots = Points(self.steps[strays], self.values[strays], color=color, opacity=0.3, size=1.5)
-        return [*self._errors(color), envelope, dots, trend]
+        strays = self.where(stray).thinned()
+        dots = Points(strays.steps, strays.values, color=color, opacity=0.3, size=1.5)
+        return [*self._errors(color), band, dots, trend]
 
     def line(self, color: str = BLUE, label: str = "", dash: Dash = "solid") -> list[Mark]:
         """The values joined as they are, with a dot on each where they are few."""
-        kept = self._thinned(np.arange(len(self)))
-        line = Line(self.steps[kept], self.values[kept], color=color, label=label, dash=dash)
-        return [line, *self._points(color, 1.0, 3.4)] if len(self) < _FEWEST_TO_AVERAGE else [line]
+        kept = self.thinned()
+        line = Line(kept.steps, kept.values, color=color, label=label, dash=dash)
+        return [line, *self._points(color, 1.0, 3.4)] if len(self) < FEWEST_TO_AVERAGE else [line]
 
     def _points(self, color: str, opacity: float, size: float) -> list[Mark]:
         return [
@@ -107,18 +109,28 @@ class Series:
         low, high = _extremes(values - error, starts)[0], _extremes(values + error, starts)[1]
         return [Band(steps[starts], low, high, color=color, opacity=0.16, label="standard error")]
 
-    def _thinned(self, indices: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Of many indices, those at the ends, the extremes and the first NaN of each bucket."""
-        if len(indices) <= _MOST_POINTS:
-            return indices
-        kept = [indices[0], indices[-1]]
-        for bucket in np.split(indices, buckets(self.steps[indices], _BUCKETS, self.log_steps)[1:]):
-            values = self.values[bucket]
-            is_nan = np.isnan(values)
-            lowest = np.where(is_nan, np.inf, values).argmin()
-            highest = np.where(is_nan, -np.inf, values).argmax()
-            kept += [bucket[lowest], bucket[highest], bucket[is_nan.argmax()]]
-        return np.unique(kept)
+
+def thinned(steps: Array, values: Array, log_steps: bool) -> NDArray[np.intp]:
+    """Of many values, the indices of the ends, and of each bucket's extremes and first NaN."""
+    if len(steps) <= _MOST_POINTS:
+        return np.arange(len(steps))
+    kept = [0, len(steps) - 1]
+    starts = buckets(steps, _BUCKETS, log_steps)
+    for start, part in zip(starts, np.split(values, starts[1:]), strict=True):
+        # An infinite value must not take the place of a spike.
+        usable = np.abs(part) <= LARGEST
+        lowest, highest = np.where(usable, part, np.inf), np.where(usable, part, -np.inf)
+        found = lowest.argmin(), highest.argmax(), usable.argmin(), np.isnan(part).argmax()
+        kept += [start + index for index in found]
+    return np.unique(kept)
+
+
+def envelope(steps: Array, values: Array, log_steps: bool) -> tuple[Array, Array, Array]:
+    """The centre of each bucket, with its lowest and its highest value."""
+    # Several values may share a step, and then a bucket.
+    starts = np.unique(np.searchsorted(steps, steps[buckets(steps, _BUCKETS, log_steps)]))
+    centres = steps[(starts + np.append(starts, len(steps))[1:] - 1) // 2]
+    return centres, *_extremes(values, starts)
 
 
 def buckets(steps: Array, count: int, log_steps: bool) -> NDArray[np.intp]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
-from cockpit.instruments.instrument import Instrument, NothingToShow, SeriesInstrument
+from cockpit.instruments.instrument import Instrument, NothingToShow
 from cockpit.instruments.labels import counted, number
 from cockpit.instruments.marks import Array, Band, Line, Mark, Points
 from cockpit.instruments.palette import BLUE, INK, ORANGE
@@ -82,11 +82,6 @@ class DistanceGauge(Instrument):
             marks += update.marks(ORANGE, "update size")
         readout = f"distance {distance.readout}" if distance else update.readout
         return Chart(marks, run.step_axis, Axis("L2 norm"), readout=readout)
-
-
-GRADIENT_NORM = SeriesInstrument(
-    "grad_norm", "Gradient norm", label="‖g‖", reduce=total_norm, hint="Track GradNorm."
-)
 
 
 def _parabola(alpha: Array) -> Array:

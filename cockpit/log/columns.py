@@ -1,7 +1,8 @@
 """A log's rows by step, turned into columns by name."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Reversible
 from typing import Any
 
 from cockpit.log.keys import BY_TENSOR, NOT_BY_TENSOR
@@ -25,17 +26,38 @@ def columns_of(table: Table) -> dict[str, Column]:
     return dict(columns)
 
 
-def spread_columns(values: Table, metrics: Table, parameters_at: ParametersAt) -> dict[str, Column]:
-    """Quantities, then metrics, under distinct names, with a column for each tensor of a list."""
-    columns: dict[str, Column] = {}
+def spread_columns(
+    vitals: Mapping[str, tuple[list[int], list[Any]]],
+    values: Table,
+    metrics: Table,
+    parameters_at: ParametersAt,
+) -> dict[str, Column]:
+    """Vitals, quantities, then metrics, under distinct names, with a column for each tensor."""
+    columns = {key: dict(zip(*series, strict=True)) for key, series in vitals.items() if series[0]}
+
+    def add(name: str, prefix: str, column: Column) -> None:
+        # The learning rate of a tracked step is a metric too, and needs no second column.
+        if name not in vitals or not column.items() <= columns.get(name, {}).items():
+            columns[free_name(name, prefix, columns)] = column
+
     for key, column in columns_of(values).items():
         by_tensor = _is_by_tensor(key, column, parameters_at)
         parts = _spread(key, column, parameters_at) if by_tensor else {key: column}
         for name, part in parts.items():
-            columns[free_name(name, "values", columns)] = part
+            add(name, "values", part)
     for key, column in columns_of(metrics).items():
-        columns[free_name(key, "metrics", columns)] = column
+        add(key, "metrics", column)
     return columns
+
+
+def non_finite_since(steps: Reversible[float], values: Reversible[float]) -> int | None:
+    """The step from which no value is finite any more. None if the last one is."""
+    first = None
+    for step, value in zip(reversed(steps), reversed(values), strict=True):
+        if math.isfinite(value):
+            break
+        first = int(step)
+    return first
 
 
 def free_name(name: str, prefix: str, taken: Container[str]) -> str:

@@ -1,6 +1,7 @@
 """What a log says, once its records are merged."""
 
 from collections import Counter
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,6 +52,13 @@ class Log:
         place = "in memory" if self.path is None else f"at {self.path}"
         return f"<Log {place}: {len(self.steps)} tracked steps>"
 
+    def __copy__(self) -> "Log":
+        """A copy that later steps do not reach. It shares their values."""
+        still = Log()
+        vars(still).update({name: copy(member) for name, member in vars(self).items()})
+        still._vitals = {key: dict(column) for key, column in still._vitals.items()}
+        return still
+
     def add(self, record: Record) -> None:
         """Merge one record, the header included. Unknown kinds are passed over."""
         if is_header(record):
@@ -92,8 +100,11 @@ class Log:
         Further parameter groups have `learning_rate_1` and so on. For the steps of a log that has
         no record of them, these are the best values that it holds. It is built on each access.
         """
-        columns = from_other_records(self.steps, self.metrics, self.observations, self.events)
-        for key, column in self._vitals.items():
+        # From copies, since training may add to the log while a window's thread reads it.
+        log = copy(self)
+        metrics = {step: dict(row) for step, row in log.metrics.items()}
+        columns = from_other_records(log.steps, metrics, log.observations, log.events)
+        for key, column in log._vitals.items():
             columns.setdefault(key, {}).update(column)
         return {
             key: Series(steps := sorted(column), [column[step] for step in steps])
@@ -130,15 +141,15 @@ class Log:
         return dict(seen)
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Quantities and metrics, a row per step. Lists by tensor become `key/tensor` columns."""
+        """Vitals, quantities and metrics, a row per step. A list by tensor gives `key/tensor`."""
         try:
             import pandas
         except ImportError as error:
             raise ImportError(
                 "Log.to_pandas() needs the `pandas` extra: pip install 'cockpit-debugger[pandas]'"
             ) from error
-        columns = spread_columns(self.steps, self.metrics, self.parameters_at)
-        steps = sorted({*self.steps, *self.metrics})
+        columns = spread_columns(self.vitals, self.steps, self.metrics, self.parameters_at)
+        steps = sorted(set().union(*columns.values()))
         index = pandas.Index(steps, name="step", dtype="int64")
         return pandas.DataFrame(
             {name: pandas.Series(cells) for name, cells in columns.items()}, index=index

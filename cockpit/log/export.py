@@ -16,8 +16,8 @@ _FORMULA_START = re.compile(r"""(^|;)(?=[ "]*[=+\-@＝＋－＠])""")
 
 
 def export_csv(log: Log, path: Path) -> None:
-    """Write a row per step: quantities, metrics, then a `key:field` column per field of a note."""
-    columns = spread_columns(log.steps, log.metrics, log.parameters_at)
+    """Write a row per step: vitals, quantities, metrics, then `key:field` for a note's fields."""
+    columns = spread_columns(log.vitals, log.steps, log.metrics, log.parameters_at)
     for name, column in _note_columns(log).items():
         columns[free_name(name, "notes", columns)] = column
 
@@ -25,7 +25,7 @@ def export_csv(log: Log, path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
         table.writerow(["step", *map(inert, columns)])
-        for step in sorted({*log.steps, *log.metrics, *log.notes}):
+        for step in sorted(set().union(*columns.values())):
             table.writerow([step, *(_cell(column.get(step)) for column in columns.values())])
 
 

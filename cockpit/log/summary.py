@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from cockpit.log.columns import Column, Table, columns_of
-from cockpit.log.contents import Log
+from cockpit.log.columns import Column, Table, columns_of, non_finite_since
+from cockpit.log.contents import Log, Series
 from cockpit.log.keys import NORMS_BY_TENSOR
 from cockpit.log.printable import printable
 from cockpit.log.values import is_numbers
@@ -25,11 +25,14 @@ _TOTALS: dict[str, tuple[Callable[[list[float]], float], str]] = {
 
 
 def summarize(log: Log) -> str:
-    """The range of each quantity and metric, what is not exact, and what was skipped and why."""
+    """The range of each vital, quantity and metric, what is not exact, and what was skipped."""
     statistics = ["Steps", "First", "Last", "Min", "Max", ""]
     notes = columns_of(log.notes)
+    vitals = {key: series for key, series in log.vitals.items() if series.steps}
+    vital_rows = [[key, *key_range(key, values, _cell)] for key, (_, values) in vitals.items()]
     blocks = [
-        _overview(log),
+        _overview(log, vitals),
+        _align(["Vital", *statistics], vital_rows, numeric=5),
         _align(["Quantity", *statistics], _range_rows(log.steps, "time"), numeric=5),
         _align(["Metric", *statistics], _range_rows(log.metrics), numeric=5),
         _align(["Not exact", "Steps", "From step", "Method"], _method_rows(notes), numeric=2),
@@ -39,8 +42,13 @@ def summarize(log: Log) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _overview(log: Log) -> list[str]:
+def _overview(log: Log, vitals: dict[str, Series]) -> list[str]:
     lines = [printable(str(log.path))] if log.path else []
+    if steps := set(log.steps).union(*(series.steps for series in vitals.values())):
+        lines.append(f"Steps {min(steps)} to {max(steps)}")
+    for key, name in (("loss", "Loss"), ("grad_norm", "Gradient norm")):
+        if key in vitals and (since := non_finite_since(*vitals[key])) is not None:
+            lines.append(f"{name} not finite since step {since}")
     if log.steps:
         span = f"from step {min(log.steps)} to {max(log.steps)}"
         lines.append(f"{_count(len(log.steps), 'tracked step')}, {span}{_duration(log)}")

@@ -39,7 +39,7 @@ def shortened(columns: Columns) -> dict[str, Any]:
 
 
 def as_float32(values: list[float | None]) -> list[float | None]:
-    rounded = array("f", [value or 0 for value in values])
+    rounded = array("f", [0 if value is None else value for value in values])
     return [None if old is None else new for old, new in zip(values, rounded, strict=True)]
 
 

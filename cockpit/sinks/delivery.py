@@ -34,11 +34,11 @@ class ReportQueue:
         self._waiting: deque[Report] = deque(maxlen=MOST_WAITING)
         self._is_open = self._has_given_up = False
 
-    def send(self, report: Report) -> None:
-        if len(self._waiting) == MOST_WAITING:
+    def send(self, *reports: Report) -> None:
+        if len(self._waiting) + len(reports) > MOST_WAITING:
             self._complain("cannot keep up, and misses some steps")
         if not self._has_given_up:
-            self._waiting.append(report)
+            self._waiting.extend(reports)
 
     def flush(self) -> None:
         raise NotImplementedError
@@ -88,8 +88,8 @@ class InlineQueue(ReportQueue):
         super().__init__(sink, logpath, resumed)
         self._saved, self._saved_at = _MOST_SAVED, time.monotonic()
 
-    def send(self, report: Report) -> None:
-        super().send(report)
+    def send(self, *reports: Report) -> None:
+        super().send(*reports)
         self._work(flush=False)
 
     def flush(self) -> None:
@@ -136,8 +136,8 @@ class ThreadQueue(ReportQueue):
         self._thread = threading.Thread(target=self._serve, name="cockpit-sink", daemon=True)
         self._thread.start()
 
-    def send(self, report: Report) -> None:
-        super().send(report)
+    def send(self, *reports: Report) -> None:
+        super().send(*reports)
         self._news.set()
 
     def flush(self) -> None:

@@ -4,6 +4,7 @@ import atexit
 import os
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,8 @@ class Sinks:
 
     def open(self, log: Log) -> None:
         """Follow `log`, which is being continued if it holds steps already."""
-        self._log, self._resumed = log, bool(log.steps or log.metrics)
+        self._log = log
+        self._resumed = bool(log.steps or log.metrics or any(s for s, _ in log.vitals.values()))
         self._routes = [_Route(sink, Reporter(log, sink.per_tensor)) for sink in self.sinks]
         self._process, self._next_panel = os.getpid(), time.monotonic() + PANEL_SECONDS
         if self._routes:
@@ -68,16 +70,12 @@ class Sinks:
         """Pass on a record that the log has merged."""
         if not self._is_open or "step" not in record:
             return
-        if record.get("values") or record.get("metrics") or "finding" in record:
-            self._undrawn = max(record["step"], self._undrawn or 0)
+        if any(map(record.get, ("values", "metrics", "vitals", "finding"))):
+            count = max(map(len, record.get("vitals", {}).values()), default=1)
+            self._undrawn = max(record["step"] + count - 1, self._undrawn or 0)
         elif record.get("resume"):
             self._undrawn = None
-        for route in self._routes:
-            try:
-                if not route.trouble and (report := route.reporter.report(record)):
-                    (route.queue or self._start(route)).send(report)
-            except (Exception, SystemExit) as error:
-                route.trouble = f"failed with {reason_of(error)}"  # type: ignore[arg-type]
+        self._send(lambda reporter: reporter.reports(record))
         if time.monotonic() >= self._next_panel:
             self._send_panel()
         self._warn(self._routes)
@@ -92,6 +90,7 @@ class Sinks:
     def close(self) -> None:
         """Send the final panel and wait, for a minute at most. Closing again does nothing."""
         if self._is_open:
+            self._send(Reporter.release_vitals)
             self._send_panel()
             self._close_queues()
 
@@ -101,6 +100,14 @@ class Sinks:
 
     def _queues(self) -> list[ReportQueue]:
         return [route.queue for route in self._routes if route.queue is not None]
+
+    def _send(self, reports_of: Callable[[Reporter], list[Report]]) -> None:
+        for route in self._routes:
+            try:
+                if not route.trouble and (reports := reports_of(route.reporter)):
+                    (route.queue or self._start(route)).send(*reports)
+            except (Exception, SystemExit) as error:
+                route.trouble = f"failed with {reason_of(error)}"  # type: ignore[arg-type]
 
     def _start(self, route: _Route) -> ReportQueue:
         with generators_kept():
@@ -144,6 +151,7 @@ class Sinks:
 
     def _close_at_exit(self) -> None:
         if self._is_open:
+            self._send(Reporter.release_vitals)
             self._close_queues()
 
     def _warn(self, routes: list[_Route]) -> None:

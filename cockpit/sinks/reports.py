@@ -12,7 +12,7 @@ from cockpit.log.keys import BY_TENSOR, NORMS_BY_TENSOR, NOT_BY_TENSOR
 from cockpit.log.printable import printable
 from cockpit.log.records import Record
 from cockpit.log.values import is_numbers
-from cockpit.sinks.sink import Histogram, Report
+from cockpit.sinks.sink import VITALS_PREFIX, Histogram, Report
 
 Numbers = Iterator[tuple[str, float]]
 
@@ -29,9 +29,33 @@ class Reporter:
     def __init__(self, log: Log, per_tensor: bool) -> None:
         self._log, self._per_tensor = log, per_tensor
         self._told: set[tuple[str, str]] = set()
+        self._vitals: dict[int, dict[str, float]] = {}
+        self._sent_until = -math.inf
 
-    def report(self, record: Record) -> Report:
-        """It is empty for a record that holds nothing to show."""
+    def reports(self, record: Record) -> list[Report]:
+        """None for a record that holds nothing to show, and one for each step of vitals."""
+        reports, first = [], record["step"]
+        if record.get("resume"):
+            reports = self.release_vitals(before=first)
+            self._vitals, self._sent_until = {}, first - 1
+        reports += filter(None, [self._report(record)])
+        if "vitals" in record:
+            for key, values in record["vitals"].items():
+                name = VITALS_PREFIX + _name(key)
+                for step, value in enumerate(values, first):
+                    if value is not None and step > self._sent_until:
+                        self._vitals.setdefault(step, {})[name] = float(value)
+            # The newest step may be written again, and a sink cannot take a value back.
+            reports += self.release_vitals(before=max(self._vitals, default=0))
+        return reports
+
+    def release_vitals(self, before: float = math.inf) -> list[Report]:
+        """Reports of the vitals that wait, in the order of their steps."""
+        steps = sorted(step for step in self._vitals if step < before)
+        self._sent_until = max([self._sent_until, *steps])
+        return [Report(step, self._vitals.pop(step)) for step in steps]
+
+    def _report(self, record: Record) -> Report:
         report = Report(record["step"], resumed=bool(record.get("resume")))
         values = record.get("values", {})
         for key, value in values.items():

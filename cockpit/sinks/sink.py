@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 
 from cockpit.log import log_stem
 
+VITALS_PREFIX = "cockpit/vitals/"
+
 
 class Histogram(NamedTuple):
     """Ready-made bins, with one edge more than there are counts."""
@@ -22,6 +24,8 @@ class Histogram(NamedTuple):
 @dataclass
 class Report:
     """News about one step. A step may get several, and those of alpha come a step late.
+
+    The vitals come in reports of their own, in order, and some hundred steps late at most.
 
     Attributes:
         scalars: By names such as `cockpit/alpha`. They may be NaN or infinite.

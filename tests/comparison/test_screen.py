@@ -53,7 +53,7 @@ def test_seeds_need_not_share_their_steps():
 
 def test_a_long_run_is_thinned_and_keeps_its_end():
     spread = spread_of([(np.arange(1e5), np.arange(1e5))])
-    assert (len(spread.x), spread.median[-1]) == (501, 99_999)
+    assert (len(spread.x), spread.median[-1]) == (500, 99_999)
 
 
 def test_a_diverged_seed_stands_alone_and_does_not_stretch_the_axis(tmp_path):

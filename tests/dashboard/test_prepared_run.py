@@ -150,7 +150,7 @@ def test_the_summary_has_the_figures_of_the_run():
     assert facts["Validation accuracy"] == ["97.6%", "highest 97.6% at 40"]
     assert facts["Duration"] == ["10 s", "4 steps a second"]
     assert facts["Parameters"] == ["32", "in 8 tensors"]
-    rows = {row[0]: row[1:] for row in prepared.view("summary", False)["tables"][0]["rows"]}
+    rows = {row[0]: row[1:] for row in prepared.view("summary", False)["tables"][1]["rows"]}
     assert rows["d2init"] == ["41", "0", "1.131", "0", "1.131", "norm over all tensors"]
 
 

@@ -35,3 +35,7 @@ def strict_json(path):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(path.read_text(encoding="ascii"), parse_constant=refuse)
+
+
+def vitals(first, **columns):
+    return {"step": first, "vitals": columns}

@@ -17,6 +17,7 @@ import torch
 from cockpit.errors import CockpitWarning
 from cockpit.log import Log, header
 from cockpit.sinks import Sink, Sinks, delivery, dispatch
+from tests.log.samples import vitals
 from tests.sinks.training import curve, train
 
 pytestmark = pytest.mark.filterwarnings("error::cockpit.errors.CockpitWarning")
@@ -52,6 +53,33 @@ def test_a_function_gets_the_numbers_of_the_log():
         log.steps[2]["hist_1d"],
         log.steps[2]["edges"],
     )
+
+
+def losses(reports):
+    name = "cockpit/vitals/loss"
+    return [(report.step, report.scalars[name]) for report in reports if name in report.scalars]
+
+
+def test_the_vitals_of_each_step_arrive_once_and_in_order():
+    reports = reports_of(
+        {"step": 2, "values": {"mini_batch_loss": 3.0, "grad_norm": [3.0, 4.0]}},
+        vitals(0, loss=[1.0, None, 3.0, 0.5], grad_norm=[7.0, 6.0, 5.0, None]),
+        vitals(2, loss=[3.0, 4.0, 5.0], learning_rate=[None, None, 0.1]),
+    )
+    assert losses(reports) == [(0, 1), (2, 3), (3, 4), (4, 5)]
+    assert scalars(reports, "cockpit/vitals/grad_norm") == {0: 7, 1: 6, 2: 5}
+    assert scalars(reports, "cockpit/vitals/learning_rate") == {4: 0.1}
+    assert scalars(reports, "cockpit/grad_norm") == {2: 5}
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"), [(1, [(0, 1), (1, 2), (1, 9)]), (3, [(0, 1), (1, 2), (2, 3), (3, 9)])]
+)
+def test_the_vitals_go_on_from_where_training_resumes(step, expected):
+    resumed = {"step": step, "resume": True}
+    reports = reports_of(vitals(0, loss=[1.0, 2.0, 3.0]), resumed, vitals(step, loss=[9.0]))
+    assert losses(reports) == expected
+    assert reports[-2].resumed
 
 
 def test_what_a_curve_cannot_show_is_told_once():

@@ -4,7 +4,9 @@ import pytest
 
 wandb = pytest.importorskip("wandb")
 
-from cockpit.sinks import WandbSink  # noqa: E402
+from cockpit.log import Log  # noqa: E402
+from cockpit.sinks import Sinks, WandbSink  # noqa: E402
+from tests.log.samples import vitals  # noqa: E402
 from tests.sinks.readers import wandb_records, wandb_rows  # noqa: E402
 from tests.sinks.training import curve, train  # noqa: E402
 
@@ -46,6 +48,29 @@ def test_it_joins_the_active_run_and_costs_the_user_no_value(with_step):
     assert ("cockpit*", "cockpit/step") in [(m.glob_name, m.step_metric) for m in metrics]
     (page,) = Path().glob("wandb/offline-run-*/files/media/html/cockpit/events*")
     assert "&lt;b&gt;last" in page.read_text()
+
+
+@pytest.mark.parametrize("every", [1, 7, 100])
+@pytest.mark.parametrize("with_step", [True, False])
+def test_late_vitals_keep_their_steps_and_cost_the_user_no_value(with_step, every):
+    with wandb.init() as run:
+        sinks = Sinks(WandbSink(panel=False))
+        sinks.open(Log())
+        for step in range(60):
+            if step % 15 == 0:
+                sinks.write({"step": step, "values": {"alpha": 0.5}})
+            if step % 20 == 19:
+                sinks.write(vitals(step - 19, loss=list(range(step - 19, step + 1))))
+            if step % every == 0:
+                run.log({"own": step}, step=step if with_step else None)
+        sinks.close()
+    rows, name = wandb_rows(*stored()), "cockpit/vitals/loss"
+    assert [row["own"] for row in rows if "own" in row] == list(range(0, 60, every))
+    assert list(column(rows, "cockpit/alpha")) == [0, 15, 30, 45]
+    found = [(row["cockpit/vitals/step"], row[name]) for row in rows if name in row]
+    assert found == [(step, step) for step in range(60)]
+    metrics = [record.metric for record in wandb_records(*stored()) if record.HasField("metric")]
+    assert (name, "cockpit/vitals/step") in [(m.name, m.step_metric) for m in metrics]
 
 
 @pytest.mark.slow
