@@ -5,7 +5,7 @@ from typing import Any
 
 from cockpit.drills.actions import INSPECTIONS, apply_fix
 from cockpit.drills.errors import choice
-from cockpit.drills.run import Run
+from cockpit.drills.run import TrainingHistory
 from cockpit.drills.tasks import DIAGNOSES, TASKS
 from cockpit.drills.training import train
 
@@ -118,7 +118,7 @@ class Episode:
         return WRONG_DIAGNOSIS, f"It was {self.task.diagnosis}, not {diagnosis}."
 
 
-def _describe(inspection: str, run: Run) -> str:
+def _describe(inspection: str, run: TrainingHistory) -> str:
     """What an inspection shows, in a sentence for the timeline."""
     if inspection == "inspect_gradients":
         layers = run.gradient_stats()

@@ -10,7 +10,7 @@ from cockpit.log import Log
 
 
 @dataclass
-class Run:
+class TrainingHistory:
     """The lists have an entry per epoch, except those in `layer_norms`, which have one per step.
 
     Attributes:

@@ -8,10 +8,10 @@ from typing import Any
 
 from cockpit.drills.loop import HEALTHY_LOOP, Statement
 from cockpit.drills.recipe import Config, Recipe
-from cockpit.drills.run import Run
+from cockpit.drills.run import TrainingHistory
 
 
-def _learns_better(broken: Run, new: Run) -> bool:
+def _learns_better(broken: TrainingHistory, new: TrainingHistory) -> bool:
     return new.accuracy >= 0.5 and new.final_loss < 0.7 * broken.final_loss
 
 
@@ -28,13 +28,13 @@ class Task:
     difficulty: str
     diagnosis: str
     draw: Callable[[int, Random], tuple[Recipe, str]]
-    shows_in: Callable[[Run], bool] = lambda _: False
-    improved: Callable[[Run, Run], bool] = _learns_better
+    shows_in: Callable[[TrainingHistory], bool] = lambda _: False
+    improved: Callable[[TrainingHistory, TrainingHistory], bool] = _learns_better
 
     def broken(self, seed: int) -> tuple[Recipe, str]:
         return self.draw(seed, Random(f"{self.diagnosis} {seed}"))
 
-    def is_repaired(self, broken: Run, new: Run) -> bool:
+    def is_repaired(self, broken: TrainingHistory, new: TrainingHistory) -> bool:
         return self.improved(broken, new) and not self.shows_in(new)
 
 
@@ -139,28 +139,28 @@ def _collapsing_rate(seed: int, random: Random) -> tuple[Recipe, str]:
     )
 
 
-def _flagged(flag: str) -> Callable[[Run], bool]:
+def _flagged(flag: str) -> Callable[[TrainingHistory], bool]:
     return lambda run: any(layer[flag] for layer in run.gradient_stats())
 
 
-def _trains_in_eval_mode(run: Run) -> bool:
+def _trains_in_eval_mode(run: TrainingHistory) -> bool:
     return "eval" in run.modes.values()
 
 
-def _loop_misbehaves(run: Run) -> bool:
+def _loop_misbehaves(run: TrainingHistory) -> bool:
     return bool(run.errors or run.carried_over or _trains_in_eval_mode(run))
 
 
-def _generalises_better(broken: Run, new: Run) -> bool:
+def _generalises_better(broken: TrainingHistory, new: TrainingHistory) -> bool:
     gain = new.accuracy - broken.accuracy
     return gain >= 0.05 or (gain >= -0.02 and new.final_loss < 0.85 * broken.final_loss)
 
 
-def _still_learns(_: Run, new: Run) -> bool:
+def _still_learns(_: TrainingHistory, new: TrainingHistory) -> bool:
     return new.accuracy >= 0.8
 
 
-def _rate_collapsed(run: Run) -> bool:
+def _rate_collapsed(run: TrainingHistory) -> bool:
     rates = run.learning_rate
     return rates[min(3, len(rates) - 1)] < 0.01 * rates[0]
 

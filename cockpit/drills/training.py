@@ -15,13 +15,13 @@ from cockpit.drills.loaders import Loader, make_loaders
 from cockpit.drills.loop import HEADERS, Loop, Statement
 from cockpit.drills.network import block_of, build_model
 from cockpit.drills.recipe import EPOCHS, OPTIMIZERS, Recipe
-from cockpit.drills.run import Run
+from cockpit.drills.run import TrainingHistory
 from cockpit.quantities import Alpha, Distance, GradNorm, Loss, UpdateRatio
 
 _TRACK_INTERVAL = 20
 
 
-def train(recipe: Recipe) -> Run:
+def train(recipe: Recipe) -> TrainingHistory:
     """The same recipe gives the same run, whatever else trains in this process."""
     isolation = Isolation(recipe.seed)
     with isolation.active():
@@ -65,7 +65,7 @@ class _Trainer:
             quantities=[Loss, GradNorm, Distance, UpdateRatio, Alpha],
             optimizer=self.optimizer,
         )
-        self.run = Run(
+        self.run = TrainingHistory(
             self.cockpit.history, data=describe_data(self.training_data, self.validation_data)
         )
         self.step = 0

@@ -8,7 +8,7 @@ from torch import nn
 from cockpit import probes
 from cockpit.dashboard.health import Health
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.drills.run import Run
+from cockpit.drills.run import TrainingHistory
 from cockpit.instruments import Readings
 from tests.dashboard.runs import LAYERS, log_of, tensors
 
@@ -103,7 +103,9 @@ def test_the_probe_and_the_drills_judge_the_same_norms_alike(norms, expected):
         parameter.grad = torch.full_like(parameter, norm)
     assert {layer.name: layer.status for layer in probes.gradients(model).problems} == expected
 
-    run = Run(layer_norms={layer: [norm] for layer, norm in zip(LAYERS, norms, strict=True)})
+    run = TrainingHistory(
+        layer_norms={layer: [norm] for layer, norm in zip(LAYERS, norms, strict=True)}
+    )
     assert expected == {
         layer["layer_name"]: verdict
         for layer in run.gradient_stats()
