@@ -95,7 +95,7 @@ def _latest(
     def text(value: float) -> str:
         return f"{value:.1%}" if is_share and math.isfinite(value) else number(value)
 
-    if (since := non_finite_since(series.steps, series.values)) is not None:
+    if (since := non_finite_since(series.steps.tolist(), series.values.tolist())) is not None:
         remark = f"not finite since step {since:,}"
     else:
         finite = series.where(np.isfinite(series.values))

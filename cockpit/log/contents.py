@@ -184,8 +184,8 @@ class Log:
 
     def _void_from(self, first: int) -> None:
         # In place, because a live Cockpit hands these containers to its user.
-        tables = (self.steps, self.notes, self.metrics, self.observations, self._parameter_changes)
-        for table in (*tables, *self._vitals.values()):
+        tables: list[Column] = [self.steps, self.notes, self.metrics, self.observations]
+        for table in [*tables, self._parameter_changes, *self._vitals.values()]:
             for step in [step for step in table if step >= first]:
                 del table[step]
         self.events[:] = [event for event in self.events if event["step"] < first]
