@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.checks.contents import all_modules, has_values
+from cockpit.checks.moments import moments
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
 from cockpit.probes import text
 from cockpit.probes.messages import Report, announced
-from cockpit.probes.moments import moments
 from cockpit.probes.rehearsal import (
     Loss,
     checked_loss,

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from cockpit.checks.contents import all_modules, named_arguments, named_tensors
+from cockpit.checks.contents import named_arguments, named_tensors
+from cockpit.checks.devices import Placed, census, model_tensors
 from cockpit.probes import text
 from cockpit.probes.messages import Report, announced
 from cockpit.probes.rehearsal import checked_model
@@ -21,14 +21,6 @@ _REMEDIES = {
     "batch": "Move the batch with x = x.to(device), which returns a new tensor.",
     "optimizer": "Move the model before the optimizer is made or its state is loaded.",
 }
-
-
-class Placed(NamedTuple):
-    """`role` is "parameter", "buffer", "attribute", "unregistered", "batch" or "optimizer"."""
-
-    role: str
-    name: str
-    device: torch.device
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,19 +60,6 @@ class Devices(Report):
         return "\n".join([verdict, text.table(rows), *remedies])
 
 
-def _in_the_model(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
-    registered = set(model.modules())
-    for module, prefix in all_modules(model).items():
-        plain = {k: v for k, v in vars(module).items() if k not in ("_parameters", "_buffers")}
-        for role, tensors in {
-            "parameter": module.named_parameters(prefix, recurse=False),
-            "buffer": module.named_buffers(prefix, recurse=False),
-            "attribute": named_tensors(plain, prefix, depth=2),
-        }.items():
-            for name, tensor in tensors:
-                yield role if module in registered else "unregistered", name, tensor
-
-
 def _in_the_optimizer(optimizer: Any, model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     for g, group in enumerate(optimizer.param_groups):
@@ -111,14 +90,6 @@ def devices(
     model = checked_model(model)
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer= must be a torch optimizer, got {type(optimizer).__name__}")
-    found = [*_in_the_model(model), *(("batch", *named) for named in named_arguments(args, kwargs))]
+    found = [*model_tensors(model), *(("batch", *named) for named in named_arguments(args, kwargs))]
     found += [] if optimizer is None else _in_the_optimizer(optimizer, model)
-    placed: dict[int, Placed] = {}
-    sizes: dict[torch.device, int] = {}
-    for role, name, tensor in found:
-        if is_lazy(tensor) or tensor.ndim or not tensor.is_cpu:
-            placed.setdefault(id(tensor), Placed(role, name, tensor.device))
-            weight = 0 if role != "parameter" else 1 if is_lazy(tensor) else tensor.numel()
-            sizes[tensor.device] = sizes.get(tensor.device, 0) + weight
-    home = max(sizes, key=sizes.__getitem__, default=None)
-    return announced(Devices(list(placed.values()), home), quiet)
+    return announced(Devices(*census(found)), quiet)

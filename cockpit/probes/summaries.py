@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cockpit.checks.contents import Shape, has_values, named_tensors, shape_of
+from cockpit.checks.moments import Moments, moments
 from cockpit.probes import text
 from cockpit.probes.messages import Report, announced
-from cockpit.probes.moments import Moments, moments
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from cockpit import probes
-from cockpit.probes import moments
+from cockpit.checks import moments
 from tests.probes.samples import odd_tensors
 
 LINES = {

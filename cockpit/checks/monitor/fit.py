@@ -8,7 +8,7 @@ from torch import Tensor
 from cockpit.capture.criteria import ClassCriterion, Criterion, ElementCriterion, best_constant
 from cockpit.capture.graph import Edge
 from cockpit.capture.terms import criteria
-from cockpit.checks.monitor.moments import moments
+from cockpit.checks.monitor.moments import size_of
 from cockpit.checks.monitor.step_graph import StepGraph
 
 _COMMONEST = 8
@@ -66,7 +66,7 @@ def _targets(term: Criterion) -> dict[str, Any]:
     if isinstance(term, ClassCriterion) and len(target):
         return {"labels": _labels(torch.bincount(target, minlength=term.classes))}
     if isinstance(term, ElementCriterion) and term.kind != "binary":
-        return {"targets": {**moments(target), "prediction_rms": moments(term.prediction)["rms"]}}
+        return {"targets": {**size_of(target), "prediction_rms": size_of(term.prediction)["rms"]}}
     if term.kind == "binary" and target.numel() == len(target):
         ones = (target > 0.5).sum()
         return {"labels": _labels(torch.stack([len(target) - ones, ones]))}

@@ -7,7 +7,7 @@ from torch import Tensor
 from cockpit.capture.graph import saved
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.monitor.forward import Pass
-from cockpit.checks.monitor.moments import is_plain, moments
+from cockpit.checks.monitor.moments import is_plain, size_of
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
 from cockpit.checks.monitor.subject import layer_of
 
@@ -51,10 +51,10 @@ def observe_inputs(
         elif "Norm" in node.name():
             layers.setdefault(name, None)
         if values is not None and is_plain(values) and name not in layers:
-            layers[name] = moments(values)
+            layers[name] = size_of(values)
     return {
         "rows": None if batch is None else len(batch),
-        "batch": moments(batch) if batch is not None and is_numeric else None,
+        "batch": size_of(batch) if batch is not None and is_numeric else None,
         "first_layers": layers,
         "frozen_layers": has_frozen,
     }

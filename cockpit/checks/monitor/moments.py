@@ -1,4 +1,4 @@
-"""The size of a batch of numbers."""
+"""The size of a batch of numbers, as the log keeps it."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cockpit.vectors import wide
+from cockpit.checks.moments import as_columns, column_moments, feature_axis, moments
 
 _MOST_VALUES = 2**17
 
@@ -23,21 +23,18 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.numel() > 0 and not unusual
 
 
-def moments(tensor: Tensor) -> dict[str, Any]:
-    """A table also gets the root mean square of its largest column."""
-    values = wide(first_rows(tensor.detach()))
-    mean, square, low, high = torch.stack(
-        [values.mean(), values.square().mean(), values.min(), values.max()]
-    ).tolist()
-    column, largest = None, math.sqrt(square)
-    if values.ndim == 2 and len(values) > 1:
-        squares = values.square().mean(0)
-        column, largest = int(squares.argmax()), math.sqrt(squares.max())
-    return {
-        "mean": mean,
-        "rms": math.sqrt(square),
-        "min": low,
-        "max": high,
-        "column": column,
-        "column_rms": largest,
-    }
+def size_of(tensor: Tensor) -> dict[str, Any]:
+    """With the root mean square of its largest column, feature or channel."""
+    values = first_rows(tensor.detach())
+    whole = moments(values)
+    found = {"mean": whole.mean, "rms": whole.rms, "min": whole.min, "max": whole.max}
+    if whole.mean is None:
+        found = dict.fromkeys(found, math.nan)
+    column, largest = None, found["rms"]
+    if values.ndim > 1 and (axis := feature_axis(values)) is not None:
+        table = as_columns(values, axis)
+        if len(table) > 1:
+            columns = column_moments(table)
+            sizes = columns.mean.hypot(columns.std).nan_to_num(0)
+            column, largest = int(sizes.argmax()), float(sizes.max())
+    return {**found, "column": column, "column_rms": largest}

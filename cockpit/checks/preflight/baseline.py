@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from cockpit.capture.criteria import Criterion, ElementCriterion
-from cockpit.checks.monitor.moments import moments
+from cockpit.checks.moments import moments
 from cockpit.checks.preflight.loss_terms import constant_loss, is_whole, loss_and_term
 from cockpit.checks.preflight.result import Result, attempt, number
 from cockpit.checks.preflight.subject import Subject
@@ -76,7 +76,7 @@ def _measure(subject: Subject) -> list[tuple[float, Criterion | None]]:
 
 
 def _too_large(term: ElementCriterion, start: float, constant: float) -> list[Finding]:
-    size, output = moments(term.target)["rms"], moments(term.prediction)["rms"]
+    size, output = moments(term.target).rms, moments(term.prediction).rms
     if not output > _FAR_TOO_LARGE * max(size, 1.0):
         return []
     return [

@@ -31,12 +31,5 @@ def named_input(inputs: dict[str, Tensor], names: list[str] | None) -> tuple[str
     raise ValueError(f"there are {len(names)} feature_names, but a sample has the shape {shapes}")
 
 
-def as_columns(tensor: Tensor, axis: int) -> Tensor:
-    """Shape (values, features), with the features of `axis`. With 0, each entry is a feature."""
-    if axis == 0:
-        return tensor.reshape(len(tensor), -1)
-    return tensor.movedim(axis, -1).flatten(0, -2)
-
-
 def column_names(key: str, count: int) -> list[str]:
     return [key] if count == 1 else [f"{key}[{index}]" for index in range(count)]

@@ -1,14 +1,14 @@
 """The model, its own tensors and the batches must meet on one device."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from cockpit.capture.trees import tensors_in
+from cockpit.checks.devices import census, model_tensors
 from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
@@ -29,9 +29,13 @@ def check_devices(
 
 def devices(subject: Subject, result: Result) -> None:
     batch = {tensor.device for tensor in tensors_in(subject.train.first)}
-    places = {name: tensor.device for name, tensor in _own_tensors(subject.model, "")}
+    found = list(model_tensors(subject.model))
     if isinstance(subject.lossfunc, nn.Module):
-        places |= {name: t.device for name, t in _own_tensors(subject.lossfunc, "lossfunc")}
+        found += [
+            (role, f"lossfunc.{name}", t) for role, name, t in model_tensors(subject.lossfunc)
+        ]
+    placed, usual = census(found)
+    places = {name: device for _, name, device in placed}
     result.values = {"model": _listed(places.values()), "batch": _listed(batch)}
     result.summary = "the model is on {model}, and the batches are on {batch}".format(
         **result.values
@@ -46,8 +50,7 @@ def devices(subject: Subject, result: Result) -> None:
     is_empty = torch.device("meta") in (*batch, *([] if is_offloaded else weights))
     if not (is_empty or "device" in subject.failure or "should be the same" in subject.failure):
         return
-    usual = Counter(weights or places.values()).most_common(1)[0][0]
-    home = next(iter(batch)) if usual.type == "meta" else usual
+    home = next(iter(batch)) if usual is None or usual.type == "meta" else usual
     strays = [name for name, device in places.items() if device != home]
     is_part = 0 < len(strays) < len(places)
     message = (
@@ -68,21 +71,6 @@ def devices(subject: Subject, result: Result) -> None:
             "buffers and registered layers move with a model. One on meta needs .to_empty().",
         )
     )
-
-
-def _own_tensors(root: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and buffers, and what `.to(device)` misses: attributes, and layers in lists."""
-    yield from root.named_parameters(prefix)
-    yield from root.named_buffers(prefix)
-    registered = set(root.modules())
-    for path, module in root.named_modules(prefix=prefix):
-        for name, value in vars(module).items():
-            full = f"{path}.{name}".lstrip(".")
-            if isinstance(value, Tensor) and value.ndim:
-                yield full, value
-            for index, item in enumerate(value if isinstance(value, (list, tuple)) else ()):
-                if isinstance(item, nn.Module) and item not in registered:
-                    yield from item.named_parameters(f"{full}.{index}")
 
 
 def _listed(places: Iterable[torch.device]) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cockpit.checks.preflight.columns import as_columns, checked_names, column_names, named_input
+from cockpit.checks.moments import as_columns
+from cockpit.checks.preflight.columns import checked_names, column_names, named_input
 from cockpit.checks.preflight.result import Result, attempt, counted
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.scaling import check_feature_names

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from cockpit.capture.criteria import ElementCriterion
 from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.checks.moments import moments
 from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.loss_terms import loss_and_term
 from cockpit.checks.preflight.sample import rows_first
@@ -57,7 +58,7 @@ def target_is_harmless(subject: Subject, values: Tensor, _shuffle: Any) -> str:
     with suppress(Exception), subject.trial() as trial:
         batch = subject.usable_batches[0]
         _, term = loss_and_term(subject, trial, batch)
-        size = _size(values)
+        size = moments(values).rms
         if term is None:
             output = main_tensor(trial.predict(trial.prepared(batch)))
             (target, *_) = subject.layout.target_tensors(batch).values()
@@ -65,15 +66,11 @@ def target_is_harmless(subject: Subject, values: Tensor, _shuffle: Any) -> str:
             return "" if is_compared else _NOT_COMPARED
         if not isinstance(term, ElementCriterion) or term.kind == "binary":
             return _NOT_COMPARED
-        if not 0.2 < _size(term.target) / size < 5:
+        if not 0.2 < moments(term.target).rms / size < 5:
             return _NOT_COMPARED
-        if size > 1 and 0.3 < _size(term.prediction) / size < 3:
+        if size > 1 and 0.3 < moments(term.prediction).rms / size < 3:
             return "The model's output is of the same size."
     return ""
-
-
-def _size(values: Tensor) -> float:
-    return float(values[values.isfinite()].double().square().mean().sqrt())
 
 
 def _layer_inputs(subject: Subject, batch: Any) -> list[tuple[str, nn.Module, Tensor]]:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cockpit.checks.moments import MOST_CHANNELS, as_columns, column_moments, feature_axis
 from cockpit.checks.preflight.columns import (
     WIDEST_TABLE,
-    as_columns,
     checked_names,
     column_names,
     named_input,
@@ -25,7 +25,6 @@ from cockpit.errors import Skip
 _MOST_VALUES = 2**22
 # A root mean square above the first is far off, and so is a spread below the second.
 _LARGE, _SMALL = 20.0, 0.01
-_MOST_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -121,10 +120,7 @@ def _findings(
     is_shares = values.ndim == 2 and bool(((values.sum(1) - 1).abs() < 1e-3).all())
     if is_unit and (not is_table or is_shares):
         return []
-    if axis is None:
-        is_sequence = values.ndim == 3 and values.shape[2] <= _MOST_CHANNELS
-        has_channels = values.ndim > 2 and values.shape[1] <= _MOST_CHANNELS
-        axis = 0 if values.ndim <= 2 else 2 if is_sequence else 1 if has_channels else None
+    axis = feature_axis(values) if axis is None else axis
     table = values.reshape(-1, 1) if axis is None else as_columns(values, axis)
     labels = names or column_names(key, table.shape[1])
     columns = _measured(table, labels)
@@ -139,7 +135,7 @@ def _findings(
     places = [index for index, label in enumerate(labels) if label in far_names]
     reason = excuse(partial(_shuffled, axis, places)) if far else ""
     severity = "info" if reason else "warning"
-    is_one_fault = names is None and len(far) > max(_MOST_CHANNELS, 0.8 * len(columns))
+    is_one_fault = names is None and len(far) > max(MOST_CHANNELS, 0.8 * len(columns))
     if is_table and not is_one_fault:
         far.sort(key=lambda column: -abs(math.log(math.hypot(column.mean, column.std))))
         found = [_finding(code, severity, column, "far", reason) for column in far]
@@ -153,14 +149,10 @@ def _findings(
 
 def _measured(table: Tensor, names: list[str]) -> list[_Column]:
     """Missing values are left out, and so are columns of nothing but zeros and ones."""
-    known = table.isfinite()
-    count = known.sum(0)
-    mean = table.where(known, 0).sum(0) / count
-    std = ((table - mean).where(known, 0).square().sum(0) / (count - 1).clamp_min(1)).sqrt()
-    low, high = table.where(known, math.inf).amin(0), table.where(known, -math.inf).amax(0)
-    std = std.where(low < high, 0)
-    is_flag = ((table == 0) | (table == 1) | ~known).all(0).tolist()
-    numbers = torch.stack([mean, std, low, high], 1).tolist()
+    found = column_moments(table)
+    std = found.std * (found.finite.double() / (found.finite - 1).clamp_min(1)).sqrt()
+    is_flag = ((table == 0) | (table == 1) | ~table.isfinite()).all(0).tolist()
+    numbers = torch.stack([found.mean, std, found.min, found.max], 1).tolist()
     varies = ((table != table.nanmedian(0).values).sum(0) > len(table) / 2).tolist()
     return [
         _Column(name, row[0], row[1], row[2], row[3], varying)

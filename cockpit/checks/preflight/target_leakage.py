@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cockpit.checks.preflight.columns import as_columns, checked_names, column_names, named_input
+from cockpit.checks.moments import as_columns
+from cockpit.checks.preflight.columns import checked_names, column_names, named_input
 from cockpit.checks.preflight.frames import as_numbers, is_frame
 from cockpit.checks.preflight.result import Result, attempt, counted
 from cockpit.checks.preflight.scaling import check_feature_names

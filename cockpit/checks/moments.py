@@ -1,0 +1,126 @@
+"""Statistics of a tensor's finite values, in float64 and a piece at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cockpit.checks.contents import stored_values
+
+_PIECE = 2**20
+MOST_CHANNELS = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Moments:
+    count: int = 0
+    nans: int = 0
+    infs: int = 0
+    zeros: int = 0
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+
+    @property
+    def largest(self) -> float:
+        return max(abs(self.min or 0), abs(self.max or 0))
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean or 0, self.std or 0)
+
+    @property
+    def norm(self) -> float:
+        return self.rms * math.sqrt(self.count - self.nans - self.infs)
+
+
+class ColumnMoments(NamedTuple):
+    """An entry for each column, on the CPU. The last two are NaN where no value is finite."""
+
+    finite: Tensor
+    nans: Tensor
+    zeros: Tensor
+    min: Tensor
+    max: Tensor
+    mean: Tensor
+    std: Tensor
+
+
+def _pieces(table: Tensor) -> Iterator[tuple[Tensor, Tensor | int]]:
+    """Some rows, with NaN for all that is not finite, and how many were NaN before."""
+    for piece in table.split(max(1, _PIECE // table.shape[1])) if len(table) else ():
+        piece = piece.cpu() if piece.is_mps else piece  # which has no float64
+        piece = piece.to(torch.complex128 if piece.is_complex() else torch.float64)
+        values = piece.abs() if piece.is_complex() else piece
+        if values.sum().isfinite():  # the mask is slow, and mostly needless
+            yield values, 0
+        else:
+            yield values.where(values.isfinite(), math.nan), piece.isnan().sum(0).cpu()
+
+
+def column_moments(table: Tensor, left_out: int = 0) -> ColumnMoments:
+    """Complex values count by their magnitude. The deviation is that of the population.
+
+    Each column has `left_out` more zeros, as a sparse tensor has.
+    """
+    finite, nans, zeros = (
+        torch.full(table.shape[1:], n, device="cpu") for n in (left_out, 0, left_out)
+    )
+    low = torch.full_like(finite, 0 if left_out else math.inf, dtype=torch.float64)
+    high = 0 - low
+    for piece, missing in _pieces(table):
+        nans += missing
+        finite += len(piece) - piece.isnan().sum(0).cpu()
+        zeros += (piece == 0).sum(0).cpu()
+        low = low.minimum(piece.nan_to_num(math.inf).amin(0).cpu())
+        high = high.maximum(piece.nan_to_num(-math.inf).amax(0).cpu())
+    # A power of two scales without rounding, and keeps squares from overflowing or vanishing.
+    unit = (high.maximum(-low).frexp().exponent - 1).clamp_min(-1000).double().exp2()
+
+    def total(shift: Tensor, power: int) -> Tensor:
+        parts = (
+            ((p / unit.to(p) - shift.to(p)) ** power).nansum(0).cpu() for p, _ in _pieces(table)
+        )
+        return sum(parts, left_out * (-shift) ** power)
+
+    mean = (total(torch.zeros_like(unit), 1) / finite).clamp(low / unit, high / unit)
+    deviation = (total(mean, 2) / finite).sqrt()
+    return ColumnMoments(finite, nans, zeros, low, high, unit * mean, unit * deviation)
+
+
+def moments(tensor: Tensor) -> Moments:
+    """Of all its values, whatever its layout."""
+    values, count = stored_values(tensor).reshape(-1, 1), tensor.numel()
+    left_out = count - len(values)
+    finite, nans, zeros, low, high, mean, std = (
+        t.tolist()[0] for t in column_moments(values, left_out)
+    )
+    if not finite:
+        return Moments(count, nans, count - nans)
+    if not (values.is_floating_point() or values.is_complex()):
+        low, high = int(low), int(high)
+        if max(-low, high) >= 2**53:  # beyond the whole numbers of float64
+            exact = values.cpu().numpy()
+            ends = [int(exact.min()), int(exact.max()), *([0] if left_out else [])]
+            low, high = min(ends), max(ends)
+    return Moments(count, nans, count - finite - nans, zeros, low, high, mean, std)
+
+
+def feature_axis(batch: Tensor) -> int | None:
+    """That of a sequence's features or an image's channels. 0 for a table, None if unclear."""
+    if batch.ndim <= 2:
+        return 0
+    if batch.ndim == 3 and batch.shape[2] <= MOST_CHANNELS:
+        return 2
+    return 1 if batch.shape[1] <= MOST_CHANNELS else None
+
+
+def as_columns(tensor: Tensor, axis: int) -> Tensor:
+    """Shape (values, features), with the features of `axis`. With 0, each entry is a feature."""
+    if axis == 0:
+        return tensor.reshape(len(tensor), -1)
+    return tensor.movedim(axis, -1).flatten(0, -2)
