@@ -19,12 +19,11 @@ from cockpit.checks.preflight.columns import (
 from cockpit.checks.preflight.rescaling import model_rescales, target_is_harmless
 from cockpit.checks.preflight.result import Result, attempt, counted, number
 from cockpit.checks.preflight.subject import ABSENT, Subject
+from cockpit.diagnosis.data_faults import off_scale
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 
 _MOST_VALUES = 2**22
-# A root mean square above the first is far off, and so is a spread below the second.
-_LARGE, _SMALL = 20.0, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,8 @@ class _Column:
         return abs(self.mean) < 0.1 and 0.5 < self.std < 2
 
     @property
-    def is_large(self) -> bool:
-        return math.hypot(self.mean, self.std) > _LARGE
-
-    @property
-    def is_small(self) -> bool:
-        """Sparse features have a small spread too, but their values are not small."""
-        return 0 < self.std < _SMALL and self.high - self.low < 10 * _SMALL
+    def scale(self) -> str | None:
+        return off_scale(math.hypot(self.mean, self.std), self.std, self.low, self.high)
 
     def __str__(self) -> str:
         return (
@@ -116,7 +110,7 @@ def _findings(
     if whole is None:
         return []
     is_table = names is not None or (values.ndim <= 2 and values.shape[1:].numel() <= WIDEST_TABLE)
-    is_unit = whole.low >= 0 and whole.high <= 1 and not whole.is_small
+    is_unit = whole.low >= 0 and whole.high <= 1 and not whole.scale
     is_shares = values.ndim == 2 and bool(((values.sum(1) - 1).abs() < 1e-3).all())
     if is_unit and (not is_table or is_shares):
         return []
@@ -128,7 +122,8 @@ def _findings(
         column
         for column in columns
         # The corners of an image hardly vary, which is no fault.
-        if column.is_large or (column.is_small and (whole.is_small or (is_table and column.varies)))
+        if column.scale == "large"
+        or (column.scale and (whole.scale == "small" or (is_table and column.varies)))
     ]
     far_names = {column.name for column in far}
     off = [column for column in columns if not column.is_standard and column.name not in far_names]
@@ -143,7 +138,7 @@ def _findings(
     if len(far) == 1 or (far and len(far) < len(columns) / 10):
         return [_finding(code, severity, column, "far", reason) for column in far[:WIDEST_TABLE]]
     if far:
-        return [_finding(code, severity, whole, "far", reason)]
+        return [_finding(code, severity, whole if whole.scale else far[0], "far", reason)]
     return [] if whole.is_standard else [_finding(code, "info", whole, "near")]
 
 
@@ -162,7 +157,7 @@ def _measured(table: Tensor, names: list[str]) -> list[_Column]:
 
 
 def _is_far(values: Tensor) -> bool:
-    return any(c.is_large or c.is_small for c in _measured(values.double().reshape(-1, 1), [""]))
+    return any(c.scale for c in _measured(values.double().reshape(-1, 1), [""]))
 
 
 def _shuffled(axis: int | None, columns: list[int], tensor: Tensor) -> Tensor:
@@ -179,7 +174,7 @@ def _finding(code: str, severity: str, column: _Column, distance: str, reason: s
     message = f"It has {column}."
     fix = "Subtract the training set's mean and divide by its standard deviation."
     if distance == "far" and not reason:
-        message += f" That is far too {'large' if column.is_large else 'small'}."
+        message += f" That is far too {column.scale}."
         if column.low >= 0 and 200 < column.high <= 255 and column.high.is_integer():
             fix += " Pixels in 0..255 can be divided by 255."
         elif column.low >= 0 and 0.003 < column.high < 0.004:

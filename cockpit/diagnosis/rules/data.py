@@ -1,15 +1,14 @@
 """The numbers that the model is given, their order, and their split."""
 
+import math
 from collections import Counter
 from typing import Any
 
+from cockpit.diagnosis.data_faults import off_scale
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run, median
 
-# Root mean squares. Pixels in 0..255 have 80 or more, and after two divisions at most 0.004.
-_LARGE, _LARGE_COLUMN = 20, 50
-_SMALL, _SMALL_EXTREME = 0.005, 0.03
 _LEAKED_SHARE, _LEAKED_ROWS = 0.09, 8
 # With this much information in a row of floats, two rows do not agree by chance.
 _UNIQUE_BITS = 48
@@ -22,11 +21,11 @@ def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
     }
 
 
-def _scale(size: dict[str, float]) -> str | None:
-    if size["rms"] > _LARGE or size["column_rms"] > _LARGE_COLUMN:
-        return "large"
-    extreme = max(-size["min"], size["max"])
-    return "small" if 0 < size["rms"] < _SMALL and extreme < _SMALL_EXTREME else None
+def _scale(batches: list[dict[str, Any]]) -> str | None:
+    size = _typical(batches)
+    squares = [(b["rms"] - b["mean"]) * float(b["rms"] + b["mean"]) for b in batches]
+    std = math.sqrt(max(median(squares), 0))
+    return off_scale(max(size["rms"], size["column_rms"]), std, size["min"], size["max"])
 
 
 def _describe(what: str, size: dict[str, float]) -> str:
@@ -46,11 +45,11 @@ def input_scale(run: Run) -> Finding | None:
         for name, moments in look["first_layers"].items():
             layers.setdefault(name, []).extend([moments] if moments else [])
     # Behind frozen layers, the first trainable one sees features, whose scale nobody chose.
-    raw_scale = _scale(_typical(raw)) if raw else None
+    raw_scale = _scale(raw) if raw else None
     if looks[0][1]["frozen_layers"] and raw_scale is None:
         return None
     judged = layers or {"": raw}
-    scales = {name: _scale(_typical(seen)) if seen else None for name, seen in judged.items()}
+    scales = {name: _scale(seen) if seen else None for name, seen in judged.items()}
     name = next((name for name, scale in scales.items() if scale == "large"), None)
     if name is None and set(scales.values()) != {"small"}:
         return None
@@ -76,8 +75,8 @@ def target_scale(run: Run) -> Finding | None:
     looks = run.seen("targets")[:24]
     if not looks or (len(looks) < 3 and run.first_nan > looks[-1][0]):
         return None
-    size = _typical([targets for _, targets in looks])
-    scale, predicted = _scale(size), looks[0][1]["prediction_rms"]
+    batches = [targets for _, targets in looks]
+    size, scale, predicted = _typical(batches), _scale(batches), looks[0][1]["prediction_rms"]
     # A model that scales its own output starts out at the right size.
     matches = size["rms"] / 5 <= predicted <= size["rms"] * 5
     if scale is None or matches or (scale == "small" and predicted < size["rms"]):
