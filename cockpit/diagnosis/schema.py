@@ -40,6 +40,11 @@ def _optional(check: Check) -> Check:
     return lambda value: value is None or check(value)
 
 
+def _with_defaults(check: Check, **defaults: Any) -> Check:
+    """For fields that older logs lack."""
+    return lambda value: type(value) is dict and check(defaults | value)
+
+
 def _count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
@@ -60,6 +65,7 @@ _dead, _saturated = (
 _overlap = _fields(
     **dict.fromkeys(("rows", "distinct", "equal_pairs", "shared", "training_rows"), _count),
     coverage=_number,
+    repeated=_number,
     bits=_optional(_number),
     one_batch=_flag,
 )
@@ -101,13 +107,12 @@ FORMS: dict[str, Check] = {
     ),
     "targets": _fields(**_MOMENTS, prediction_rms=_number),
     "labels": _fields(count=_count, classes=_count, commonest=_by_name(_count)),
-    "fit": lambda fit: type(fit) is dict and _fit({"floor": 0, "weight": 1} | fit),
+    "fit": _with_defaults(_fit, floor=0, weight=1),
     "probabilities_as_logits": _fields(loss=_text, given=_text),
     "broadcast": _fields(prediction=_list(int), result=_list(int)),
     "in_eval": _by_name(_text),
     **{f"evaluation_{phase}": _evaluation for phase in ("validation", "test", "sanity", "unnamed")},
-    "overlap_validation": _overlap,
-    "overlap_test": _overlap,
+    **dict.fromkeys(("overlap_validation", "overlap_test"), _with_defaults(_overlap, repeated=1)),
     "non_finite": _fields(
         what=_text, kind=_text, where=_maybe_text, operation=_maybe_text, file=_maybe_text
     ),

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from cockpit.checks.row_hashes import hash_rows
 from cockpit.drills.loaders import CLASSES, Loader
 
 _EXAMPLES = 12
@@ -9,8 +12,7 @@ _EXAMPLES = 12
 
 def describe_data(training: Loader, validation: Loader) -> dict[str, Any]:
     """The overlap is the share of the validation rows that equal a training row."""
-    seen = {row.tobytes() for row in training.inputs.numpy()}
-    shared = sum(row.tobytes() in seen for row in validation.inputs.numpy())
+    shared = int(np.isin(hash_rows([validation.inputs]), hash_rows([training.inputs])).sum())
     return {
         "class_overlap_score": shared / len(validation.labels),
         "train_size": len(training.labels),

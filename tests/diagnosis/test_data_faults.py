@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from cockpit import Cockpit
-from cockpit.checks.preflight import check_scaling
+from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.preflight import check_data_leakage, check_scaling
 
 
 def codes(findings):
@@ -47,3 +48,28 @@ def test_scale(sizes, is_off, as_channels):
     batches = labelled(x)
     assert set(codes(check_scaling(batches).findings)) == ({"input_scale"} if is_off else set())
     assert diagnosed(model, batches) == ["input_scale"] * is_off
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.parametrize(("shared", "is_leak"), [(6, False), (14, True)])
+def test_leaks(shared, is_leak, epochs):
+    torch.manual_seed(0)
+    x = torch.randn(600, 16)
+    batches, held_out = labelled(x[:400]), x[400 - shared : 600 - shared]
+    expected = ["data_leakage"] * is_leak
+    assert codes(check_data_leakage(batches, labelled(held_out)).findings) == expected
+    assert diagnosed(nn.Linear(16, 3), batches, held_out, epochs) == expected
+
+
+def test_preflight_compares_every_column_of_a_wide_row():
+    x = torch.eye(3000)[:400]
+    assert check_data_leakage(labelled(x[:300]), labelled(x[300:])).values["shared"] == 0
+
+
+def test_saved_hashes_keep_their_meaning():
+    rows = Rows()
+    inputs = torch.arange(3000.0).view(1, -1) - 7, torch.tensor([[5, -1]])
+    rows.held.append((inputs, {}, None, None))
+    assert rows.state_dict()["hashes"].tolist() == [
+        -2109530057241116524
+    ]  # as version 0.1.0 saved it

@@ -1,44 +1,22 @@
 """Recognise examples again: which held-out rows has training seen? Only hashes are kept."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cockpit.checks.monitor.inputs import batch_tensors
-
-Hashes = NDArray[np.uint64]
+from cockpit.checks.row_hashes import Hashes, entropy, hash_rows, overlap, some_columns
 
 _MOST_TRAINING_ROWS, _MOST_HELD_OUT_ROWS = 2**17, 2**14
 _HELD_BYTES, _HELD_BATCHES = 2**22, 64
 _MOST_COLUMNS, _ROWS_FOR_BITS = 1024, 128
 
 
-@lru_cache(maxsize=16)
-def _factors(position: int) -> Hashes:
-    return np.random.default_rng(position).integers(
-        2**64, size=_MOST_COLUMNS, dtype=np.uint64
-    ) | np.uint64(1)
-
-
-def _table(tensor: Tensor) -> Tensor:
-    rows = tensor.detach().reshape(len(tensor), -1)
-    stride = -(-rows.shape[1] // _MOST_COLUMNS)
-    return rows[:, :: stride | 1] if stride > 1 else rows
-
-
-def hash_rows(tensors: list[Tensor]) -> Hashes:
-    """Sums of integers are exact, so a row has one hash whatever its batch, or its zero padding."""
-    hashes = np.zeros(len(tensors[0]), np.uint64)
-    for position, tensor in enumerate(tensors):
-        table = _table(tensor)
-        words = table.float().contiguous().view(torch.int32) if table.is_floating_point() else table
-        sums = words.cpu().numpy().astype(np.uint64) @ _factors(position)[: table.shape[1]]
-        hashes += sums
-    return hashes
+def _hashed(tensors: list[Tensor]) -> Hashes:
+    """Training has no time for every column of a wide row."""
+    return hash_rows([some_columns(tensor, _MOST_COLUMNS) for tensor in tensors])
 
 
 def version_of(value: Any) -> int | None:
@@ -51,17 +29,17 @@ class _HeldOut:
         # By content, so that a second pass over the same loader adds nothing.
         self.batches: dict[bytes, Hashes] = {}
         self.has_floats = False
-        self._first_rows: list[NDArray[np.float32]] = []
+        self._first_rows: list[Tensor] = []
         self._bits: float | None = None
 
     def add(self, tensors: list[Tensor]) -> None:
         if self.rows < _ROWS_FOR_BITS:
             self.has_floats, self._bits = tensors[0].is_floating_point(), None
-            table = _table(tensors[0][:_ROWS_FOR_BITS])
+            table = some_columns(tensors[0][:_ROWS_FOR_BITS], _MOST_COLUMNS)
             self._first_rows.append(
-                table[:, :: 1 + table.shape[1] // 256].float().cpu().numpy().copy()
+                table[:, :: 1 + table.shape[1] // 256].to("cpu", torch.float32, copy=True)
             )
-        hashes = hash_rows(tensors)
+        hashes = _hashed(tensors)
         self.batches[hashes.tobytes()] = hashes
         self.rows += len(hashes)
 
@@ -69,9 +47,7 @@ class _HeldOut:
         """The columns' entropies, summed: how much it takes for two rows to agree by chance."""
         if self._bits is None:
             width = min(part.shape[1] for part in self._first_rows)
-            table = np.concatenate([part[:, :width] for part in self._first_rows])
-            shares = (np.unique(column, return_counts=True)[1] / len(table) for column in table.T)
-            self._bits = float(sum(-(share * np.log2(share)).sum() for share in shares))
+            self._bits = entropy(torch.cat([part[:, :width] for part in self._first_rows]))
         return self._bits
 
 
@@ -111,7 +87,7 @@ class Rows:
             tensors = batch_tensors(args, kwargs)
             # A buffer that was filled again may now hold anything.
             if tensors and version_of(first) == version:
-                self._training.append(hashes := hash_rows(tensors))
+                self._training.append(hashes := _hashed(tensors))
                 rows, size = rows + len(hashes), max(size, sum(t.nbytes for t in tensors))
                 if len(self._first_batches) < 2:
                     self._first_batches.add(hashes.tobytes())
@@ -128,24 +104,11 @@ class Rows:
             return {}
         self.changed = False
         self._training = [np.concatenate(self._training)]
-        trained, times = np.unique(self._training[0], return_counts=True)
-        # The chance that a training row is among those hashed: by their share, or by Good-Turing.
-        coverage = max(self._hashed / self._trained_on, 1 - (times == 1).sum() / self._hashed)
-        found = {}
+        found, share = {}, self._hashed / self._trained_on
         for phase, known in self._phases.items():
-            rows, repeats = np.unique(
-                np.concatenate(list(known.batches.values())), return_counts=True
-            )
-            places = np.searchsorted(trained, rows).clip(max=len(trained) - 1)
+            held_out = np.concatenate(list(known.batches.values()))
             found[f"overlap_{phase}"] = {
-                "rows": int(repeats.sum()),
-                "distinct": len(rows),
-                "equal_pairs": int((repeats * (repeats - 1) // 2).sum()),
-                "shared": int((trained[places] == rows).sum()),
-                "training_rows": len(trained),
-                "coverage": round(min(float(coverage), 1.0), 2),
-                # Tokens depend on each other far more than their columns' entropies say.
-                "bits": known.bits() if known.has_floats or repeats.max() == 1 else None,
+                **overlap(self._training[0], held_out, share, known.bits(), known.has_floats),
                 # As on a graph, where masks in the loss make the split.
                 "one_batch": len(self._first_batches) == 1
                 and self._first_batches == set(known.batches),

@@ -1,14 +1,12 @@
 """Validation examples that the model also trains on."""
 
-import hashlib
 import sys
-from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     RandomSampler,
@@ -22,13 +20,10 @@ from cockpit.checks.preflight.layout import Layout
 from cockpit.checks.preflight.result import Result, attempt, counted
 from cockpit.checks.preflight.sample import Sample, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
+from cockpit.checks.row_hashes import Hashes, entropy, hash_rows, overlap
+from cockpit.diagnosis.data_faults import LEAKED_SHARE, leaked_share
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
-
-# Up to this share of the validation rows are "a few natural repeats".
-_FEW, _FEWEST_ROWS = 0.05, 4
-# Rows with this many bits of entropy do not coincide by chance in such numbers.
-_RICH_BITS, _RICH_SHARE = 48, 0.1
 
 
 def check_data_leakage(train_loader: Iterable[Any], valid_loader: Iterable[Any]) -> Result:
@@ -44,7 +39,7 @@ def check_data_leakage(train_loader: Iterable[Any], valid_loader: Iterable[Any])
     if is_frame(train_loader) != is_frame(valid_loader):
         raise TypeError("train_loader and valid_loader must be two loaders or two DataFrames")
     if is_frame(train_loader):
-        return attempt(result, partial(_compare, *_frame_rows(train_loader, valid_loader)))
+        return attempt(result, partial(_compare, *_frame_rows(train_loader, valid_loader), 1.0))
     if valid_loader is None:
         raise TypeError("valid_loader must yield batches, got None")
     subject = Subject(ABSENT, None, train_loader, ABSENT, valid_loader)
@@ -58,36 +53,28 @@ def data_leakage(subject: Subject, result: Result) -> None:
     # Indices see through augmentation, and past the part that was read.
     (source, ours), (other, theirs) = _indices(train.loader), _indices(valid.loader)
     if source is not None and source is other and (shared := len(ours & theirs)):
-        _report(result, shared, len(theirs), is_leak=shared >= _FEW * len(theirs))
+        _report(result, shared, len(theirs), is_leak=shared >= LEAKED_SHARE * len(theirs))
         return
     if not valid.batches:
         raise Skip(valid.failure)
     inputs = train.rows(layout, "input").values()
-    bits = sum(_entropy(values.reshape(len(values), -1)) for values in inputs)
+    bits = sum(map(entropy, inputs))
+    has_floats = any(values.is_floating_point() for values in inputs)
     _compare(
-        _fingerprints(train, layout), _fingerprints(valid, layout), bits, result, train.share_read
+        _hashes(train, layout), _hashes(valid, layout), bits, has_floats, train.share_read, result
     )
     if not (train.is_complete and valid.is_complete):
         result.summary += ", as far as the loaders were read"
 
 
 def _compare(
-    train: list[Any], valid: list[Any], bits: float, result: Result, share_read: float = 1.0
+    train: Hashes, valid: Hashes, bits: float, has_floats: bool, share_read: float, result: Result
 ) -> None:
-    if not train or not valid:
+    if not len(train) or not len(valid):
         raise Skip("the inputs hold no rows to compare")
-    copies, distinct = Counter(train), set(valid)
-    shared = len(distinct & copies.keys())
-    share = shared / len(distinct)
-    # The chance that a new row is known already, going by the training rows (Good, 1953).
-    natural = sum(count for count in copies.values() if count > 1) / len(train)
-    seen = max(share_read, 0.2)  # A part of the training data holds only a part of a leak.
-    is_many = share > _FEW * seen + 2 * natural or (
-        bits >= _RICH_BITS and share > _RICH_SHARE * seen
-    )
-    is_all = shared == len(distinct) and bits >= _RICH_BITS
-    _report(result, shared, len(distinct), is_leak=is_many and (shared >= _FEWEST_ROWS or is_all))
-    result.values["repeated_in_training"] = natural
+    found = overlap(train, valid, share_read, bits, has_floats)
+    _report(result, found["shared"], found["distinct"], is_leak=leaked_share(found) > 0)
+    result.values["repeated_in_training"] = found["repeated"]
 
 
 def _report(result: Result, shared: int, total: int, *, is_leak: bool) -> None:
@@ -123,8 +110,8 @@ def _indices(loader: Any) -> tuple[Any, set[int]]:
     return dataset, set(map(int, indices))
 
 
-def _fingerprints(sample: Sample, layout: Layout) -> list[bytes]:
-    axis, prints = sample.batch_axis(layout), []
+def _hashes(sample: Sample, layout: Layout) -> Hashes:
+    axis, hashes = sample.batch_axis(layout), []
     for batch in sample.batches:
         tensors = layout.input_tensors(batch)
         inputs = {key: rows_first(t, axis).cpu() for key, t in tensors.items() if t.ndim}
@@ -133,33 +120,23 @@ def _fingerprints(sample: Sample, layout: Layout) -> list[bytes]:
         largest = max(inputs.values(), key=torch.numel)
         parts = [t for t in inputs.values() if len(t) == len(largest)]
         parts = [t for t in parts if t.ndim > 1 or t.is_floating_point() or largest.ndim == 1]
-        arrays = [(t.float() + 0.0 if t.is_floating_point() else t).numpy() for t in parts]
-        for row in range(len(largest)):
-            digest = hashlib.blake2b(digest_size=8)
-            for array in arrays:
-                # The same text is padded to another length in another batch.
-                is_padded = mask is not None and array.shape == mask.shape
-                kept = mask[row].numpy() != 0 if mask is not None and is_padded else ...
-                digest.update(array[row][kept].tobytes())
-            prints.append(digest.digest())
-    return prints
+        if mask is not None and mask.ndim == 2:
+            # The same text is padded to another length in another batch, on either side.
+            order = (mask == 0).byte().argsort(dim=1, stable=True)
+            parts = [
+                t.where(mask != 0, 0).gather(1, order) if t.shape == mask.shape else t
+                for t in parts
+            ]
+        hashes.append(hash_rows([t + 0.0 if t.is_floating_point() else t for t in parts]))
+    return np.concatenate(hashes)
 
 
-def _frame_rows(train: Any, valid: Any) -> tuple[list[int], list[int], float]:
+def _frame_rows(train: Any, valid: Any) -> tuple[Hashes, Hashes, float, bool]:
     common = [name for name in train.columns if name in valid.columns]
     if not common:
         raise ValueError("the two DataFrames have no column in common")
     both = sys.modules["pandas"].concat([train[common], valid[common]])
     table = torch.stack([as_numbers(both.iloc[:, i])[0] for i in range(both.shape[1])], 1)
-    rows = [hash(row.tobytes()) for row in (table + 0.0).nan_to_num(torch.inf).numpy()]
-    return rows[: len(train)], rows[len(train) :], _entropy(table[: len(train)])
-
-
-def _entropy(table: Tensor) -> float:
-    """Bits a row if its columns were independent, from up to 512 rows and 256 columns."""
-    table = table[:: 1 + len(table) // 512, :: 1 + table.shape[1] // 256].double()
-    bits = 0.0
-    for column in table.nan_to_num(0).T:
-        shares = column.unique(return_counts=True)[1] / len(column)
-        bits -= float((shares * shares.log2()).sum())
-    return bits
+    # As words, since float32 cannot tell dates or large ids apart.
+    rows = hash_rows([(table.double() + 0.0).nan_to_num(torch.inf).view(torch.int32)])
+    return rows[: len(train)], rows[len(train) :], entropy(table[: len(train)]), True

@@ -4,14 +4,10 @@ import math
 from collections import Counter
 from typing import Any
 
-from cockpit.diagnosis.data_faults import off_scale
+from cockpit.diagnosis.data_faults import leaked_share, off_scale
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run, median
-
-_LEAKED_SHARE, _LEAKED_ROWS = 0.09, 8
-# With this much information in a row of floats, two rows do not agree by chance.
-_UNIQUE_BITS = 48
 
 
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
@@ -117,20 +113,6 @@ def unshuffled_data(run: Run) -> Finding | None:
     return finding("unshuffled_data", "warning", looks[0][0], None, message, **evidence)
 
 
-def _leaked_share(overlap: dict[str, Any]) -> float:
-    """The share of held-out rows that training has, or 0 where chance explains them."""
-    rows, distinct, shared = overlap["rows"], overlap["distinct"], overlap["shared"]
-    if shared < min(_LEAKED_ROWS, distinct) or min(rows, distinct) < 4:
-        return 0.0
-    # How often held-out rows agree with each other says how often they would with training rows.
-    by_chance = (overlap["equal_pairs"] + 1) / (rows * (rows - 1) / 2) * overlap["training_rows"]
-    rich = (overlap["bits"] or 0) >= _UNIQUE_BITS and distinct >= 0.6 * rows
-    unrepeated = overlap["equal_pairs"] == 0 and rows >= 32 and shared >= 0.5 * distinct
-    if not (rich or unrepeated or shared / distinct > 3 * by_chance):
-        return 0.0
-    return min(1.0, shared / distinct / max(0.01, overlap["coverage"]))
-
-
 def _loss_covers_the_batch(run: Run) -> bool:
     """On a graph, every pass gets all nodes, and a mask in the loss makes the split."""
     fits, inputs = run.seen("fit"), run.seen("inputs")
@@ -142,11 +124,11 @@ def data_leakage(run: Run) -> Finding | None:
         seen = run.seen(f"overlap_{phase}")
         # A session that resumed without its state knows fewer training rows.
         overlap = max((r for _, r in seen), key=lambda r: r["training_rows"], default=None)
-        if overlap is None or not (share := _leaked_share(overlap)) >= _LEAKED_SHARE:
+        if overlap is None or not (share := leaked_share(overlap)):
             continue
         if overlap["one_batch"] and not _loss_covers_the_batch(run):
             continue
-        step = next(step for step, record in seen if _leaked_share(record) >= _LEAKED_SHARE)
+        step = next(step for step, record in seen if leaked_share(record))
         shared, distinct = overlap["shared"], overlap["distinct"]
         message = f"{shared} of {distinct} {phase} examples were in training batches too."
         if share > shared / distinct + 0.1:

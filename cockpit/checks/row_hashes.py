@@ -1,0 +1,71 @@
+"""Recognise examples again by their hashes, and count those that two sets share."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Hashes = NDArray[np.uint64]
+
+
+@lru_cache(maxsize=16)
+def _factors(position: int, count: int) -> Hashes:
+    """A longer list starts with the shorter one. Saved hashes depend on these numbers."""
+    return np.random.default_rng(position).integers(2**64, size=count, dtype=np.uint64) | np.uint64(
+        1
+    )
+
+
+def _table(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(len(tensor), tensor.shape[1:].numel())
+
+
+def some_columns(tensor: Tensor, most: int) -> Tensor:
+    """Its rows as a table, with evenly spread columns."""
+    rows = _table(tensor)
+    stride = -(-rows.shape[1] // most)
+    return rows[:, :: stride | 1] if stride > 1 else rows
+
+
+def hash_rows(tensors: list[Tensor]) -> Hashes:
+    """Sums of integers are exact, so a row has one hash whatever its batch, or its zero padding."""
+    hashes = np.zeros(len(tensors[0]), np.uint64)
+    for position, tensor in enumerate(tensors):
+        table = _table(tensor)
+        words = table.float().contiguous().view(torch.int32) if table.is_floating_point() else table
+        factors = _factors(position, 1 << table.shape[1].bit_length())[: table.shape[1]]
+        hashes += words.cpu().numpy().astype(np.uint64) @ factors
+    return hashes
+
+
+def entropy(rows: Tensor) -> float:
+    """Bits a row if its columns were independent, from up to 512 rows and 256 columns."""
+    rows = _table(rows[:: 1 + len(rows) // 512])
+    table = rows[:, :: 1 + rows.shape[1] // 256].cpu().double().numpy()
+    shares = (np.unique(column, return_counts=True)[1] / len(table) for column in table.T)
+    return float(sum(-(share * np.log2(share)).sum() for share in shares))
+
+
+def overlap(
+    training: Hashes, held_out: Hashes, share_hashed: float, bits: float, has_floats: bool
+) -> dict[str, Any]:
+    """What `leaked_share` judges. `share_hashed` is that of the training rows."""
+    trained, times = np.unique(training, return_counts=True)
+    rows, repeats = np.unique(held_out, return_counts=True)
+    places = np.searchsorted(trained, rows).clip(max=len(trained) - 1)
+    # The chance that the next training row is known already (Good, 1953).
+    repeated = float(1 - (times == 1).sum() / len(training))
+    return {
+        "rows": len(held_out),
+        "distinct": len(rows),
+        "equal_pairs": int((repeats * (repeats - 1) // 2).sum()),
+        "shared": int((trained[places] == rows).sum()),
+        "training_rows": len(trained),
+        "repeated": round(repeated, 2),
+        "coverage": round(min(max(share_hashed, repeated), 1.0), 2),
+        # Tokens depend on each other far more than their columns' entropies say.
+        "bits": bits if has_floats or repeats.max() == 1 else None,
+    }
