@@ -16,7 +16,7 @@ from torch.utils.data import (
 )
 
 from cockpit.checks.preflight.frames import as_numbers, is_frame
-from cockpit.checks.preflight.layout import Layout
+from cockpit.checks.preflight.layout import BatchLayout
 from cockpit.checks.preflight.result import Result, attempt, counted
 from cockpit.checks.preflight.sample import Sample, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
@@ -110,7 +110,7 @@ def _indices(loader: Any) -> tuple[Any, set[int]]:
     return dataset, set(map(int, indices))
 
 
-def _hashes(sample: Sample, layout: Layout) -> Hashes:
+def _hashes(sample: Sample, layout: BatchLayout) -> Hashes:
     axis, hashes = sample.batch_axis(layout), []
     for batch in sample.batches:
         tensors = layout.input_tensors(batch)

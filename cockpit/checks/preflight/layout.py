@@ -18,7 +18,7 @@ _INPUT_KEYS = ("x", "input", "inputs", "image", "images", "features", "pixel_val
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """One way to read a batch.
 
     Attributes:
@@ -68,7 +68,7 @@ class Layout:
             return loss.mean() if loss.ndim else loss
         return _loss_in(loss, f"lossfunc returns {type(loss).__name__}, not a tensor")
 
-    def scorings(self, lossfunc: Callable[..., Any] | None) -> Iterator["Layout"]:
+    def scorings(self, lossfunc: Callable[..., Any] | None) -> Iterator["BatchLayout"]:
         """The ways to call the loss, the likeliest first."""
         if lossfunc is None:
             yield self
@@ -79,7 +79,7 @@ class Layout:
         yield from (first, replace(first, unwraps=True), replace(first, scoring="batch"))
 
 
-def layouts(batch: Any, model: nn.Module | None = None) -> list[Layout]:
+def layouts(batch: Any, model: nn.Module | None = None) -> list[BatchLayout]:
     """The ways to read this batch, the likeliest first."""
     parts = _parts(batch)
     if isinstance(batch, Mapping) or hasattr(batch, "_fields"):
@@ -91,11 +91,11 @@ def layouts(batch: Any, model: nn.Module | None = None) -> list[Layout]:
     # In (x, y, index) and in (ids, mask, y), the model's signature says where the targets start.
     counts = [n for n in range(max(len(keys) - 1, 1), 0, -1) if n <= most] or [1]
     counts += [len(keys)] if 1 < len(keys) <= least else []
-    found = [Layout(keys[:count], keys[count:]) for count in counts]
+    found = [BatchLayout(keys[:count], keys[count:]) for count in counts]
     if isinstance(parts[keys[0]], (Mapping, list, tuple)):
-        found.append(Layout(keys[:1], keys[1:], "spread"))
+        found.append(BatchLayout(keys[:1], keys[1:], "spread"))
     if len(keys) > 1:
-        found.append(Layout(keys[:-1], keys[-1:], "whole"))
+        found.append(BatchLayout(keys[:-1], keys[-1:], "whole"))
     return found
 
 
@@ -110,7 +110,7 @@ def main_tensor(output: Any) -> Tensor:
     return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
 
 
-def _layouts_of_names(parts: dict[Any, Any], model: nn.Module | None) -> list[Layout]:
+def _layouts_of_names(parts: dict[Any, Any], model: nn.Module | None) -> list[BatchLayout]:
     filled = [key for key, value in parts.items() if tensors_in(value)]
     targets = tuple(key for key in _TARGET_KEYS if key in filled)[:1]
     accepted = {} if model is None else _signature(model)
@@ -120,12 +120,12 @@ def _layouts_of_names(parts: dict[Any, Any], model: nn.Module | None) -> list[La
     found = []
     if model is not None:
         if named := tuple(key for key in parts if key in accepted and key not in targets):
-            found.append(Layout(named, targets, "by name"))
+            found.append(BatchLayout(named, targets, "by name"))
         if any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
-            found.append(Layout(inputs, targets, "by name"))
+            found.append(BatchLayout(inputs, targets, "by name"))
     usual = tuple(key for key in _INPUT_KEYS if key in inputs)[:1]
-    found += [Layout(inputs, targets, "whole"), Layout(inputs, targets)]
-    return found + ([Layout(usual, targets)] if usual and usual != inputs else [])
+    found += [BatchLayout(inputs, targets, "whole"), BatchLayout(inputs, targets)]
+    return found + ([BatchLayout(usual, targets)] if usual and usual != inputs else [])
 
 
 def _parts(batch: Any) -> dict[Any, Any]:

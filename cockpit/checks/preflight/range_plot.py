@@ -2,7 +2,6 @@
 
 import math
 import os
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -13,18 +12,22 @@ from cockpit.display.files import picture_path
 from cockpit.display.style import panel_style
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, INK, ORANGE
 
-if TYPE_CHECKING:
-    from cockpit.checks.preflight.range_test import RangeTest
+# The configured, the best and the suggested rate.
+Marks = tuple[float | None, float | None, float | None]
 
 
-def plot_range_test(test: "RangeTest", file: str | os.PathLike[str] | None) -> PanelFigure:
+def plot_range_test(
+    rates: list[float],
+    losses: list[float],
+    untrained: float | None,
+    marks: Marks,
+    file: str | os.PathLike[str] | None,
+) -> PanelFigure:
     path = None if file is None else picture_path(file)
-    if not test.rates:
-        raise ValueError(f"there is no curve, since the range test was skipped: {test.summary}")
     with panel_style():
         figure = PanelFigure(figsize=(7, 3.8), dpi=100, layout="constrained")
         FigureCanvasAgg(figure)
-        _draw(figure.add_subplot(), test)
+        _draw(figure.add_subplot(), dict(zip(rates, losses, strict=True)), untrained, marks)
         figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8.5)
     if path is not None:
         content = figure.encode(path.suffix.lower().removeprefix("."))
@@ -33,26 +36,26 @@ def plot_range_test(test: "RangeTest", file: str | os.PathLike[str] | None) -> P
     return figure
 
 
-def _draw(axes: Axes, test: "RangeTest") -> None:
-    losses = dict(zip(test.rates, test.losses, strict=True))
-    curve = [loss if math.isfinite(loss) else math.nan for loss in test.losses]
-    axes.plot(test.rates, curve, "o-", color=BLUE, markersize=4)
-    if test.untrained is not None:
-        axes.axhline(test.untrained, color=GREY, linestyle=":", linewidth=1, label="untrained")
+def _draw(axes: Axes, losses: dict[float, float], untrained: float | None, marks: Marks) -> None:
+    configured, best, suggested = marks
+    curve = [loss if math.isfinite(loss) else math.nan for loss in losses.values()]
+    axes.plot(list(losses), curve, "o-", color=BLUE, markersize=4)
+    if untrained is not None:
+        axes.axhline(untrained, color=GREY, linestyle=":", linewidth=1, label="untrained")
     if diverged := [rate for rate, loss in losses.items() if math.isinf(loss)]:
         on_top, edge = [1.0] * len(diverged), axes.get_xaxis_transform()
         axes.plot(
             diverged, on_top, "x", color=ALARM, transform=edge, clip_on=False, label="diverged"
         )
-    if test.configured:
-        label = f"configured {number(test.configured)}"
-        axes.axvline(test.configured, color=INK, linestyle="--", linewidth=1, label=label)
-    marks = (("best", test.best, "D", ORANGE), ("suggested", test.suggested, "o", GREEN))
-    for name, rate, symbol, color in marks:
+    if configured:
+        label = f"configured {number(configured)}"
+        axes.axvline(configured, color=INK, linestyle="--", linewidth=1, label=label)
+    points = (("best", best, "D", ORANGE), ("suggested", suggested, "o", GREEN))
+    for name, rate, symbol, color in points:
         if rate is not None:
             label = f"{name} {number(rate)}"
             axes.plot(rate, losses[rate], symbol, color=color, markersize=8, label=label)
-    finite = [loss for loss in test.losses if math.isfinite(loss)]
+    finite = [loss for loss in losses.values() if math.isfinite(loss)]
     is_wide = bool(finite) and 0 < 30 * min(finite) < max(finite)
     axes.set(xscale="log", yscale="log" if is_wide else "linear")
     for axis in (axes.xaxis, *[axes.yaxis] * is_wide):

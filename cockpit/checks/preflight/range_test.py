@@ -1,4 +1,4 @@
-"""Train a fresh copy at each learning rate, and see which gets furthest."""
+"""Train a fresh copy at each learning rate, see which gets furthest, and judge the user's."""
 
 import math
 import os
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from numbers import Real
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +18,11 @@ from torch.optim import Optimizer
 from cockpit.arguments import whole_number
 from cockpit.checks.preflight.baseline import baseline
 from cockpit.checks.preflight.optimizers import configured_rate, optimizer_for
-from cockpit.checks.preflight.rate_search import chosen_rates, next_rate
-from cockpit.checks.preflight.rate_verdict import judge_rate, rate_finding
 from cockpit.checks.preflight.result import Result, attempt, number
 from cockpit.checks.preflight.sample import repeated
+from cockpit.checks.preflight.schedules import peak_rate
 from cockpit.checks.preflight.subject import Subject
+from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip, reason_of
 
 if TYPE_CHECKING:
@@ -32,6 +33,14 @@ _USUAL_RUNS, _FEWEST_RUNS = 9, 3
 # A run has diverged if its late loss is this many times the untrained one, or the baseline.
 _DIVERGED = 4
 _HOPELESS = 1e6
+_GRID = [float(f"{digit}e{power}") for power in range(-12, 4) for digit in (1, 3)]
+_DECADES = _GRID[::2]
+_ALWAYS = (1e-5, 1.0)
+# Rates this close count as one.
+_SAME = 1.4
+# In multiples of the best rate. Sound programs run at a few hundredths of it, and a warm-up
+# permits several times as much.
+_LOW, _FAR_TOO_LOW, _TOO_HIGH_FOR_A_WARM_UP = 1 / 30, 1 / 900, 29
 
 
 @dataclass(repr=False)
@@ -66,7 +75,10 @@ class RangeTest(Result):
         """Draw the curve, which needs no display, and save it if a .png, .pdf or .svg is named."""
         from cockpit.checks.preflight.range_plot import plot_range_test
 
-        return plot_range_test(self, file)
+        if not self.rates:
+            raise ValueError(f"there is no curve, since the range test was skipped: {self.summary}")
+        marks = self.configured, self.best, self.suggested
+        return plot_range_test(self.rates, self.losses, self.untrained, marks, file)
 
 
 def lr_range_test(
@@ -89,7 +101,7 @@ def lr_range_test(
             of the best, and the steps of about three next to it.
         steps: The length of each run. By default 40, or down to 12 to stay within `max_seconds`.
     """
-    chosen = chosen_rates(rates)
+    chosen = _chosen_rates(rates)
     steps = None if steps is None else whole_number(steps, "steps", 4)
     limits = {"max_grad_norm": max_grad_norm, "max_seconds": max_seconds}
     subject = Subject(model, lossfunc, train_loader, optimizer, None, **limits)
@@ -122,7 +134,7 @@ def range_test(
     scale = max(abs(start), 1.0 if constant is None else constant)
     runs: dict[float, list[float]] = {}
     scores: dict[float, float] = {}
-    while rate := next_rate(scores, configured, start, rates):
+    while rate := _next_rate(scores, configured, start, rates):
         if (losses := _train(subject, rate, batches, _HOPELESS * scale, is_late)) is None:
             break
         score = fmean(losses[-late:]) if len(losses) == steps else math.inf
@@ -130,12 +142,12 @@ def range_test(
         scores[rate] = score if score <= start + (_DIVERGED - 1) * scale else math.inf
     result.rates = sorted(scores)
     result.losses = [scores[rate] for rate in result.rates]
-    is_cut_short = next_rate(scores, configured, start, rates) is not None
+    is_cut_short = _next_rate(scores, configured, start, rates) is not None
     if is_cut_short and len(scores) < _FEWEST_RUNS:
         raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
     if not any(map(math.isfinite, result.losses)):
         if rates is not None and configured in scores:
-            result.findings.append(rate_finding(result, "lr_too_high", "warning", configured))
+            result.findings.append(_rate_finding(result, "lr_too_high", "warning", configured))
         raise Skip(f"training diverges at every rate, down to {number(result.rates[0])}")
     result.best = best = min(result.rates, key=scores.__getitem__)
     result.suggested = result.rates[max(result.rates.index(best) - 1, 0)]
@@ -146,7 +158,7 @@ def range_test(
     ) + "; max_seconds ended the search" * is_cut_short
     if not result.lowers_loss:
         result.summary += "; no rate lowers the loss much"
-    result.findings += judge_rate(result, runs, constant, subject.optimizer)
+    result.findings += _judge_rate(result, runs, constant, subject.optimizer)
 
 
 def _affordable_steps(subject: Subject, seconds: float) -> int:
@@ -184,3 +196,115 @@ def _train(
                 break
             losses.append(loss)
     return losses
+
+
+def _chosen_rates(rates: Any) -> list[float] | None:
+    if rates is None:
+        return None
+    chosen = list(rates) if isinstance(rates, Iterable) and not isinstance(rates, str) else None
+    chosen = chosen and [rate.item() if hasattr(rate, "item") else rate for rate in chosen]
+    if chosen is None or not all(isinstance(rate, Real) for rate in chosen):
+        raise TypeError(f"rates must be a list of numbers, got {rates!r}")
+    if not chosen or not all(0 < rate < math.inf for rate in chosen):
+        raise ValueError(f"rates must be one or more finite numbers above 0, got {chosen}")
+    return sorted(map(float, chosen))
+
+
+def _next_rate(
+    scores: dict[float, float], configured: float, untrained: float, chosen: list[float] | None
+) -> float | None:
+    """The most telling come first, in case time runs out. None when the search is over.
+
+    `scores` holds the late loss of each rate so far.
+    """
+    if configured and configured not in scores:
+        return configured
+    if chosen is not None:
+        return next((rate for rate in chosen if rate not in scores), None)
+
+    def is_new(rate: float) -> bool:
+        return all(not 1 / _SAME < rate / tried < _SAME for tried in scores)
+
+    centre = configured or 1e-3
+    low, high = min(_ALWAYS[0], centre), max(_ALWAYS[1], centre)
+    # Past two rates in a row that diverge, there is nothing to learn.
+    rates = sorted(scores)
+    if len(rates) > 1 and all(math.isinf(scores[rate]) for rate in rates[-2:]):
+        high = rates[-1]
+    coarse = [rate for rate in _DECADES if low <= rate <= high and is_new(rate)]
+    if coarse:
+        return min(coarse, key=lambda rate: abs(math.log(rate / centre)))
+    best = min(rates, key=scores.__getitem__)
+    lowest_two = sorted(scores.values())[:2]
+    below = [rate for rate in _GRID if rate * _SAME <= best][-1:]
+    above = [rate for rate in _GRID if rate >= best * _SAME][:1]
+    if math.isinf(scores[best]):
+        below, above = [rate for rate in _DECADES if rate * _SAME <= best][-1:], []
+    elif sum(abs(loss - untrained) <= 1e-3 * abs(untrained) for loss in lowest_two) == 2:
+        return None  # No rate helps, and ever smaller ones would only do less.
+    return next(filter(is_new, below + above), None)
+
+
+def _judge_rate(
+    test: RangeTest,
+    runs: dict[float, list[float]],
+    constant: float | None,
+    optimizer: Optimizer,
+) -> list[Finding]:
+    """`runs` holds each rate's late losses, and `constant` is the baseline loss."""
+    assert test.configured is not None and test.best is not None and test.untrained is not None
+    configured, best, untrained = test.configured, test.best, test.untrained
+    scores = dict(zip(test.rates, test.losses, strict=True))
+    reference = constant if constant is not None and scores[best] < constant else untrained
+
+    def is_clearly_worse(rate: float) -> bool:
+        return math.isinf(scores[rate]) or _is_clearly_worse(runs[rate], runs[best], reference)
+
+    if configured > best:
+        if is_clearly_worse(configured):
+            return [_rate_finding(test, "lr_too_high", "warning", configured)]
+        is_worse = scores[configured] - scores[best] > 1e-3 * abs(untrained)
+        return [_rate_finding(test, "lr_too_high", "info", configured)] if is_worse else []
+    if not test.lowers_loss or (peak := peak_rate(optimizer)) is None:
+        return []
+    if peak >= _TOO_HIGH_FOR_A_WARM_UP * best:
+        nearest = max(rate for rate in scores if rate <= 1.01 * peak)
+        is_clear = nearest > best and is_clearly_worse(nearest)
+        return [_rate_finding(test, "lr_too_high", "warning", nearest, peak)] if is_clear else []
+    share = (untrained - scores.get(configured, untrained)) / (untrained - scores[best])
+    is_nearly_done = untrained - scores[best] < 0.05 * abs(reference)
+    if is_nearly_done or share > 0.1 or peak > _LOW * best:
+        return []
+    # The low end of what is customary is slow on a small model, and gets there all the same.
+    is_customary = peak >= (9e-5 if {"betas", "alpha"} & optimizer.defaults.keys() else 9e-4)
+    is_clear = share < 0.02 and peak <= _FAR_TOO_LOW * best / (10 if is_customary else 1)
+    severity = "warning" if is_clear else "info"
+    return [_rate_finding(test, "lr_too_low", severity, configured, peak)]
+
+
+def _is_clearly_worse(own: list[float], best: list[float], reference: float) -> bool:
+    """It gives up half of the best rate's gain. Short runs cannot rank rates that are closer."""
+    lowest = fmean(best)
+    is_far = fmean(own) - lowest > max(0.5 * (reference - lowest), 0.1 * abs(reference))
+    worse = sum(mine > other for mine, other in zip(own, best, strict=True))
+    return is_far and worse >= 0.9 * len(own)
+
+
+def _rate_finding(
+    test: RangeTest, code: str, severity: str, rate: float, peak: float | None = None
+) -> Finding:
+    assert test.untrained is not None
+    loss = test.losses[test.rates.index(rate)] if rate else test.untrained
+    outcome = f"ends at a loss of {number(loss)} (untrained: {number(test.untrained)})"
+    outcome = "diverges" if math.isinf(loss) else outcome
+    message = f"A short run at the configured rate, {number(rate)}, {outcome}."
+    evidence = {"configured": test.configured, "loss": loss, "untrained_loss": test.untrained}
+    if peak is not None and peak > 1.01 * (test.configured or 0):
+        message = f"The schedule rises to {number(peak)}. A short run at {number(rate)} {outcome}."
+        evidence["peak"] = peak
+    fix = "Lower the learning rate."
+    if test.best is not None and test.suggested is not None:
+        message += f" The best rate, {number(test.best)}, reaches {number(min(test.losses))}."
+        evidence |= {"best": test.best, "suggested": test.suggested, "best_loss": min(test.losses)}
+        fix = f"Try a learning rate of {number(test.suggested)}."
+    return Finding(code, severity, message=message, evidence=evidence, fix=fix)

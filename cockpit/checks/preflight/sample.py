@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from cockpit.capture.module_state import replaced, without_global_hooks
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.checks.preflight.layout import Layout
+from cockpit.checks.preflight.layout import BatchLayout
 from cockpit.checks.preflight.reach import cannot_rewind, is_a, reachable
 from cockpit.checks.preflight.snapshot import Snapshot
 from cockpit.errors import CockpitWarning, Skip, reason_of
@@ -60,7 +60,7 @@ class Sample:
         """The batches in a fixed random order, so that a few stand for all of a sorted data set."""
         return random.Random(0).sample(self.batches, len(self.batches))
 
-    def batch_axis(self, layout: Layout) -> int | None:
+    def batch_axis(self, layout: BatchLayout) -> int | None:
         """0, or 1 for time-first sequences. None where nothing tells the two apart."""
         shapes = [tensor.shape for tensor in layout.input_tensors(self.first).values()]
         shape = max(shapes, key=len, default=())
@@ -74,7 +74,7 @@ class Sample:
                 sizes.append(len(target))
         return next((axis for size in sizes for axis in (0, 1) if shape[axis] == size), None)
 
-    def rows(self, layout: Layout, role: str) -> dict[str, Tensor]:
+    def rows(self, layout: BatchLayout, role: str) -> dict[str, Tensor]:
         """Each input or each target over the batches that agree in shape, one row a sample."""
         pick = layout.input_tensors if role == "input" else layout.target_tensors
         axis, found = self.batch_axis(layout), dict[str, list[Tensor]]()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from cockpit.capture.compiled import eager_module
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.checks.preflight.layout import Layout, layouts
+from cockpit.checks.preflight.layout import BatchLayout, layouts
 from cockpit.checks.preflight.optimizers import needs_closure, without_wrapper
 from cockpit.checks.preflight.sample import Sample, check_loader, read
 from cockpit.checks.preflight.twin import Original, Twin, leaves_of
@@ -73,7 +73,7 @@ class Subject:
         return None if first is None or first.is_meta else first.device
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> BatchLayout:
         return self._first_run[0]
 
     @property
@@ -106,18 +106,18 @@ class Subject:
         return all(tensor.is_meta or tensor.isfinite().all() for tensor in tensors.values())
 
     @contextmanager
-    def _trial(self, layout: Layout) -> Iterator["Trial"]:
+    def _trial(self, layout: BatchLayout) -> Iterator["Trial"]:
         with warnings.catch_warnings(), self.original.twin() as twin:
             warnings.simplefilter("ignore")
             yield Trial(self, twin, layout)
 
     @cached_property
-    def _first_run(self) -> tuple[Layout, str]:
+    def _first_run(self) -> tuple[BatchLayout, str]:
         """The layout with which the model runs; else the one that got furthest, and its error."""
         batch = self.train.first
         if not self.has_model:
             return layouts(batch)[0], "no model was given"
-        failures: list[tuple[bool, Layout, str]] = []
+        failures: list[tuple[bool, BatchLayout, str]] = []
         for reading in layouts(batch, self.model):
             for layout in reading.scorings(self.lossfunc):
                 has_output = False
@@ -143,7 +143,7 @@ class Subject:
 class Trial:
     """A twin that is fed the way the user's loop would feed the model."""
 
-    def __init__(self, subject: Subject, twin: Twin, layout: Layout) -> None:
+    def __init__(self, subject: Subject, twin: Twin, layout: BatchLayout) -> None:
         self.twin, self.model = twin, twin.model
         self._subject, self._layout = subject, layout
 
