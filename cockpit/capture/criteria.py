@@ -239,7 +239,7 @@ def best_constant(criteria: Sequence[Any], shape: Sequence[int]) -> tuple[Tensor
     broadcasts to the targets. Classes get a probability each, whatever the shape.
     """
     if criteria[0].kind == "classes":
-        masses = sum(criterion.masses for criterion in criteria)
+        masses = torch.stack([criterion.masses for criterion in criteria]).sum(0)
         return masses / masses.sum(), masses.sum()
     total: Any = 0
     mass: Any = 0
@@ -249,7 +249,7 @@ def best_constant(criteria: Sequence[Any], shape: Sequence[int]) -> tuple[Tensor
     if criteria[0].corner is not None:
         reach = max(float(c.target.nan_to_num(0).abs().max()) for c in criteria)
         for halvings in range(_BISECTIONS):
-            slope = sum(criterion.slope(constant) for criterion in criteria)
+            slope = torch.stack([criterion.slope(constant) for criterion in criteria]).sum(0)
             constant = constant - slope.sign() * (reach / 2**halvings)
     return constant, mass
 

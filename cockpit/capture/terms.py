@@ -168,7 +168,8 @@ def criteria(roots: Sequence[Edge], value_at: Callable[[Edge], Tensor | None]) -
 
     `value_at` gives the prediction in `prediction - target`, which the graph does not keep.
     """
-    nodes, inside = walk(roots), set()
+    nodes = walk(roots)
+    inside: set[Node] = set()
     for node in reversed(nodes):
         if node in inside or node.name().partition("Backward")[0] in _LAYERS:
             inside.update(edge.node for edge in inputs_of(node))
