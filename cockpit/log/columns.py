@@ -32,7 +32,7 @@ def spread_columns(
     metrics: Table,
     parameters_at: ParametersAt,
 ) -> dict[str, Column]:
-    """Vitals, quantities, then metrics, under distinct names, with a column for each tensor."""
+    """Quantities, metrics, then vitals, under distinct names, with a column for each tensor."""
     columns = {key: dict(zip(*series, strict=True)) for key, series in vitals.items() if series[0]}
 
     def add(name: str, prefix: str, column: Column) -> None:
@@ -47,14 +47,14 @@ def spread_columns(
             add(name, "values", part)
     for key, column in columns_of(metrics).items():
         add(key, "metrics", column)
-    return columns
+    return dict(sorted(columns.items(), key=lambda named: named[0] in vitals))
 
 
 def non_finite_since(steps: Reversible[float], values: Reversible[float]) -> int | None:
     """The step from which no value is finite any more. None if the last one is."""
     first = None
     for step, value in zip(reversed(steps), reversed(values), strict=True):
-        if math.isfinite(value):
+        if abs(value) < math.inf:
             break
         first = int(step)
     return first

@@ -16,7 +16,7 @@ _FORMULA_START = re.compile(r"""(^|;)(?=[ "]*[=+\-@＝＋－＠])""")
 
 
 def export_csv(log: Log, path: Path) -> None:
-    """Write a row per step: vitals, quantities, metrics, then `key:field` for a note's fields."""
+    """Write a row per step: quantities, metrics, vitals, then `key:field` for a note's fields."""
     columns = spread_columns(log.vitals, log.steps, log.metrics, log.parameters_at)
     for name, column in _note_columns(log).items():
         columns[free_name(name, "notes", columns)] = column

@@ -173,8 +173,9 @@ def test_runs_of_a_folder_are_chosen_and_overlaid(page, training, served):
     expect(page.locator("#run-choice")).to_have_value("a")
     open_view(page, "Compare")
     expect(page.locator(".pinned .key")).to_have_text(["a", "b"])
-    lines = figure(page, "overlay:Mini-batch loss")["data"]
-    assert sorted(line["x"][-1] for line in lines) == [39, 69]
+    traces = figure(page, "overlay:Mini-batch loss")["data"]
+    assert sorted(trace["x"][-1] for trace in traces if "fill" not in trace) == [39, 69]
+    assert sorted(max(trace["x"]) for trace in traces if "fill" in trace) == [39, 69]
     page.get_by_role("checkbox", name="a").uncheck()
     expect(page.locator(".pinned .key")).to_have_text(["b"])
     page.locator("#run-choice").select_option("b")

@@ -113,11 +113,11 @@ def test_tables_have_a_row_for_every_step_and_lose_no_metric(tmp_path):
     )
     export_csv(log, tmp_path / "a.csv")
     titles, *rows = csv.reader((tmp_path / "a.csv").read_text().splitlines())
-    assert titles[:4] + titles[6:] == ["step", "loss", "learning_rate", "grad_norm", "metrics/loss"]
+    assert titles[3:] == ["metrics/loss", "loss", "learning_rate", "grad_norm"]
     assert rows == [
-        ["0", "3.0", "0.25", "", "", "", ""],
-        ["1", "2.0", "0.5", "5.0", "3.0", "4.0", "8.0"],
-        ["2", "NaN", "0.75", "", "", "", ""],
+        ["0", "", "", "", "3.0", "0.25", ""],
+        ["1", "3.0", "4.0", "8.0", "2.0", "0.5", "5.0"],
+        ["2", "", "", "", "NaN", "0.75", ""],
     ]
     pytest.importorskip("pandas")
     frame = log.to_pandas()
