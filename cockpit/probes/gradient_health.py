@@ -12,7 +12,7 @@ from cockpit.checks.contents import all_modules, has_values
 from cockpit.checks.moments import moments
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
 from cockpit.probes import text
-from cockpit.probes.messages import Report, announced
+from cockpit.probes.messages import ProbeResult, announced
 from cockpit.probes.rehearsal import (
     Loss,
     checked_loss,
@@ -48,7 +48,7 @@ class LayerGradient:
     missing: tuple[str, ...] = ()
 
 
-class Gradients(dict[str, LayerGradient], Report):
+class Gradients(dict[str, LayerGradient], ProbeResult):
     """The layers' gradients, by the module's name."""
 
     @property

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from cockpit.checks.contents import Shape, named_tensors, shape_of
 from cockpit.errors import reason_of, without_frames
 from cockpit.probes import text
-from cockpit.probes.messages import Report, announced
+from cockpit.probes.messages import ProbeResult, announced
 from cockpit.probes.rehearsal import rehearsal
 
 _COLUMN = 36
@@ -45,7 +45,7 @@ class Call:
 
 
 @dataclass(repr=False)
-class Shapes(Report):
+class Shapes(ProbeResult):
     """The modules' calls, in the order in which they began.
 
     Attributes:

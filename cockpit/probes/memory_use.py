@@ -12,7 +12,7 @@ import torch
 from cockpit.arguments import whole_number
 from cockpit.probes import text
 from cockpit.probes.live_tensors import TensorGroup, census
-from cockpit.probes.messages import Report, announced
+from cockpit.probes.messages import ProbeResult, announced
 
 _OWN_FILES = (str(Path(__file__).parent), str(Path(psutil.__file__).parent), tracemalloc.__file__)
 
@@ -33,7 +33,7 @@ class CudaMemory(NamedTuple):
 
 
 @dataclass(repr=False)
-class Memory(Report):
+class Memory(ProbeResult):
     """Memory in use, in bytes. The lists are complete, the largest first.
 
     Attributes:

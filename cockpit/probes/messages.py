@@ -9,7 +9,7 @@ from typing import TypeVar
 logger = logging.getLogger("cockpit.probes")
 
 
-class Report:
+class ProbeResult:
     """What a probe returns. Its repr is its message."""
 
     @property
@@ -18,7 +18,7 @@ class Report:
         return True
 
 
-AnyReport = TypeVar("AnyReport", bound=Report)
+AnyResult = TypeVar("AnyResult", bound=ProbeResult)
 
 
 class _UnlessHandled(logging.Handler):
@@ -50,7 +50,7 @@ def _is_echoed(caller: FrameType) -> bool:
     return False
 
 
-def announced(report: AnyReport, quiet: bool) -> AnyReport:
+def announced(report: AnyResult, quiet: bool) -> AnyResult:
     """Log the report on behalf of the user's line. Only a public probe may call this."""
     if not quiet:
         level = logging.INFO if report.ok else logging.WARNING

@@ -8,7 +8,7 @@ from torch import nn
 
 from cockpit.checks.contents import has_values, named_arguments, named_tensors
 from cockpit.errors import reason_of
-from cockpit.probes.messages import Report, announced
+from cockpit.probes.messages import ProbeResult, announced
 from cockpit.probes.origins import Origin, Tracer, Trail
 from cockpit.probes.rehearsal import (
     Loss,
@@ -21,7 +21,7 @@ from cockpit.probes.rehearsal import (
 
 
 @dataclass(frozen=True, repr=False)
-class NanReport(Report):
+class NanReport(ProbeResult):
     """The way of a NaN or an Inf.
 
     Attributes:

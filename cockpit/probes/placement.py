@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cockpit.checks.contents import named_arguments, named_tensors
 from cockpit.checks.devices import Placed, census, model_tensors
 from cockpit.probes import text
-from cockpit.probes.messages import Report, announced
+from cockpit.probes.messages import ProbeResult, announced
 from cockpit.probes.rehearsal import checked_model
 
 _REMEDIES = {
@@ -24,7 +24,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True, repr=False)
-class Devices(Report):
+class Devices(ProbeResult):
     """Where each tensor lies.
 
     Attributes:

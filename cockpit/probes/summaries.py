@@ -10,11 +10,11 @@ from torch import Tensor
 from cockpit.checks.contents import Shape, has_values, named_tensors, shape_of
 from cockpit.checks.moments import Moments, moments
 from cockpit.probes import text
-from cockpit.probes.messages import Report, announced
+from cockpit.probes.messages import ProbeResult, announced
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Summary(Moments, Report):
+class Summary(Moments, ProbeResult):
     """One tensor. `min`, `max`, `mean` and `std` cover its finite values, and are None without any.
 
     Attributes:
@@ -56,7 +56,7 @@ class Summary(Moments, Report):
         return lead + ", ".join(numbers) + zeros
 
 
-class Summaries(dict[str, Summary], Report):
+class Summaries(dict[str, Summary], ProbeResult):
     """The tensors of a batch or an output, by their path in it."""
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from cockpit.probes import text
-from cockpit.probes.messages import Report, logger
+from cockpit.probes.messages import ProbeResult, logger
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,7 +29,7 @@ def _now(device: torch.device | None) -> float:
     return time.perf_counter()
 
 
-class Timer(Report):
+class Timer(ProbeResult):
     """A context manager and a decorator, which may be used again, nested and from several threads.
 
     Attributes:

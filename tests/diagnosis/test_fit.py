@@ -158,6 +158,13 @@ def test_a_loss_that_is_not_understood_has_no_baseline(name):
     assert check_baseline(nn.Linear(4, 3), UNKNOWN[name], [(x, y)]).skipped
 
 
+def test_an_absolute_error_under_autocast_has_a_baseline():
+    x, y = torch.randn(ROWS, 4), values(torch.randn(ROWS, 3))
+    with torch.autocast("cpu"):
+        found = check_baseline(nn.Linear(4, 3), F.l1_loss, [(x, y)]).values
+    assert found["baseline_loss"] == pytest.approx(lowest(F.l1_loss, y.double()), rel=1e-5)
+
+
 def test_a_focal_loss_still_shows_its_labels():
     def focal(o, y):
         losses = per_row(o, y)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.criteria import Criterion, best_constant
-from cockpit.capture.graph import Edge, edge_of
+from cockpit.capture.graph import Edge, edge_of, operand
 from cockpit.capture.terms import criteria
 from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.subject import Subject, Trial
@@ -20,7 +20,7 @@ class _Operands(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: dict[Edge, Tensor] = {}
+        self._values: dict[Edge, Tensor] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -33,8 +33,13 @@ class _Operands(TorchFunctionMode):
             "mse_loss",
         ):
             results = (t for t in args if isinstance(t, Tensor) and t.grad_fn is not None)
-            self.values |= {edge_of(tensor): tensor.detach().clone() for tensor in results}
+            self._values |= {edge_of(tensor): tensor.detach().clone() for tensor in results}
         return func(*args, **(kwargs or {}))
+
+    def value_at(self, edge: Edge) -> Tensor | None:
+        """Autocast converts an operand only after it was seen here."""
+        is_cast = edge not in self._values and edge.node.name() == "ToCopyBackward0"
+        return self._values.get(operand(edge.node, 0) if is_cast else edge)
 
 
 def loss_and_term(subject: Subject, trial: Trial, batch: Any) -> tuple[float, Criterion | None]:
@@ -70,7 +75,7 @@ def constant_loss(terms: Sequence[Criterion], *, everywhere: bool = False) -> fl
 
 
 def _largest_term(loss: Tensor, operands: _Operands) -> Criterion | None:
-    found = criteria([edge_of(loss)], operands.values.get) if loss.requires_grad else []
+    found = criteria([edge_of(loss)], operands.value_at) if loss.requires_grad else []
     return max((term for term in found if term.is_known), key=lambda t: t.value, default=None)
 
 
