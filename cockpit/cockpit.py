@@ -1,6 +1,8 @@
 """The facade: wrap the backward pass in `with cockpit(step):`."""
 
+import atexit
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
@@ -12,25 +14,26 @@ from torch import Tensor, nn
 
 from cockpit.arguments import whole_number
 from cockpit.capture.info import Info
-from cockpit.capture.loss_scale import LossScale
 from cockpit.capture.parameters import Selector, TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.checks.monitor import Monitor, check_options
 from cockpit.diagnosis import Finding, diagnose
 from cockpit.engines.answers import Engines
 from cockpit.log import Log, plain
-from cockpit.meter import FIXED, USER
 from cockpit.quantities.basic import Loss
 from cockpit.quantities.configurations import Choice, resolve
 from cockpit.ranks import join_job, without_ddp
 from cockpit.sinks import Sinks
+from cockpit.threads import replaced
 from cockpit.tracking.events import Events, Loader, detail_wanted
 from cockpit.tracking.explanation import explain
 from cockpit.tracking.log_sink import LogSink
+from cockpit.tracking.measurement import TRAINING_ENDED, Measurement
 from cockpit.tracking.rank_agreement import RankAgreement
 from cockpit.tracking.scheduler import DEFAULT_SHARE, Scheduler
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
+from cockpit.tracking.vitals import Vitals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,7 +65,7 @@ class Cockpit:
             Without it, the budget spaces them.
         quantities: "economy", "business", "full", or a list of quantity classes and instances.
         optimizer: Adds the learning rate to the log, and to the quantities that need it.
-        scaler: The GradScaler, whose factor is then removed from every value.
+        scaler: Only for a loss scaler that is no `GradScaler`, or overrides its `scale`.
         parameters: Track a part of the model: name patterns such as "encoder.*", or submodules.
         engine: The source of per-sample gradients: "auto", "layers", "backpack" or "autograd".
         curvature: The source of the Hessian's diagonal and trace: "auto", "diag_h",
@@ -135,32 +138,21 @@ class Cockpit:
         )
         self._parameters.from_the_start = not sink.log.steps
         recorder = Recorder(model, lossfunc, self._engines.meter)
-        self._tracker = Tracker(
-            scheduler,
-            self._parameters,
-            recorder,
-            LossScale(scaler),
-            self._engines,
-            sink,
-            RankAgreement(ranks, wrapped, self._parameters, sink),
-        )
-        self._tracker.optimizer = optimizer
-        self.events = Events(sink.add, lambda: recorder.calls, ranks.rank, detailed)
+        self._tracker = tracker = Tracker(recorder, self._parameters, sink)
+        tracker.optimizer, tracker.scaler = optimizer, scaler
+        self._agreement = RankAgreement(ranks, wrapped, self._parameters, sink)
+        self._vitals = Vitals(tracker, ranks)
+        self._measurement = Measurement(tracker, scheduler, self._engines, self._agreement)
         self._monitor: Monitor | None = None
         if diagnosis:
-            self._monitor = Monitor(
-                model,
-                lossfunc,
-                sink.log,
-                sink.add,
-                optimizer=optimizer,
-                scaler=scaler,
-                meter=self._engines.meter,
-                rules=self._rules,
-                on_finding=on_finding,
-                strict=strict,
-                announce=ranks.rank == 0,
-            )
+            options = {"strict": strict, "announce": ranks.rank == 0}
+            self._monitor = Monitor(tracker, self._vitals, self._rules, on_finding, **options)
+        for listener in filter(None, (self._vitals, self._monitor, self._measurement)):
+            tracker.listen(listener)
+        self.events = Events(sink.add, lambda: recorder.calls, ranks.rank, detailed)
+        # A run that is never closed, or ends in an exception, keeps its last steps.
+        self._last_flush = weakref.finalize(self, self._vitals.backlog.flush, final=True)
+        atexit.register(self._last_flush)  # ahead of the sinks' own handlers
         self._closed = False
 
     @property
@@ -186,13 +178,13 @@ class Cockpit:
     @property
     def history(self) -> Log:
         """The run so far, as `read_log` would return it. Its `path` is the log's file."""
-        self.events.flush()
+        self._flush()
         return self._sink.log
 
     @property
     def first_nan(self) -> "NanCase | None":
         """The batch and weights of the first NaN or Inf, to replay it. None if there was none."""
-        return None if self._monitor is None else self._monitor.first_nan
+        return None if self._monitor is None else self._monitor.incidents.first_nan
 
     def __call__(
         self, step: int, info: Mapping[str, Any] | None = None, last: bool = True
@@ -206,25 +198,30 @@ class Cockpit:
             last: Under gradient accumulation, False for every micro-batch but the step's last.
         """
         self._require_open()
-        return self._block(whole_number(step, "step", 0), Info.parse(info), bool(last))
+        number, given = whole_number(step, "step", 0), Info.parse(info)
+        if self._tracker.optimizer is None:
+            self._tracker.optimizer = given.optimizer
+        self.events.end_evaluation()
+        block = self._tracker.block(number, given, bool(last))
+        return block if given.loss is None else self._then_track(block, number, given.loss)
 
     @contextmanager
-    def _block(self, step: int, info: Info, last: bool) -> Iterator[None]:
-        tracker, monitor, meter = self._tracker, self._monitor, self._engines.meter
-        if tracker.optimizer is None and info.optimizer is not None:
-            tracker.optimizer = info.optimizer
-            if monitor is not None:
-                monitor.optimizer = info.optimizer
-        self.events.end_evaluation()
-        observed = monitor.block(step, info, last) if monitor else nullcontext()
-        with meter(FIXED), observed, tracker.block(step, info, last), meter(USER):
+    def _then_track(self, block: Any, step: int, loss: Tensor | float) -> Iterator[None]:
+        with block:
             yield
-        if info.loss is not None:
-            self.track(step, info.loss)
+        self.track(step, loss)
 
     def track(self, step: int, loss: Tensor | float | None = None) -> None:
         """Optional: the block has measured the step. This supplies the loss if that saw none."""
         note = self.notes.get(whole_number(step, "step", 0), {}).get(Loss.key, {})
+        present = self._tracker.step
+        if (
+            loss is not None
+            and present is not None
+            and present.number == step
+            and not present.passes
+        ):
+            self._vitals.supply_loss(step, loss)
         if loss is not None and "skipped" in note:
             self._sink.add({"step": step, "values": {Loss.key: float(plain(loss))}})
 
@@ -255,7 +252,10 @@ class Cockpit:
             loader: A number or name, where a phase has several loaders.
         """
         self._require_open()
-        with self.events.counting(step, phase, loader):
+        with (
+            self.events.counting(step, phase, loader),
+            replaced(self._tracker.recorder, "evaluating", True),
+        ):
             monitor, step = self._monitor, whole_number(step, "step", 0)
             with monitor.evaluating(step, phase) if monitor else nullcontext():
                 yield
@@ -274,7 +274,7 @@ class Cockpit:
 
     def write(self) -> None:
         """Make sure that the log is on the disk now, not within the next seconds."""
-        self.events.flush()
+        self._flush()
         self._sink.flush()
 
     def plot(
@@ -283,10 +283,12 @@ class Cockpit:
         """Draw the instrument panel, on rank 0. It takes the options of `CockpitPlotter.plot`."""
         if self._ranks.rank:
             return None
+        self._vitals.backlog.flush()
         return self._plotter.plot(show_plot, save_plot, *args, **options)
 
     def build_animation(self, *args: Any, **options: Any) -> Path | None:
         """Save a GIF, on rank 0. It takes the options of `CockpitPlotter.build_animation`."""
+        self._vitals.backlog.flush()
         return None if self._ranks.rank else self._plotter.build_animation(*args, **options)
 
     def close(self) -> None:
@@ -296,14 +298,17 @@ class Cockpit:
             # In reverse order, and each whatever the one before has raised.
             with ExitStack() as closing:
                 closing.callback(self._sink.close)
+                closing.callback(atexit.unregister, self._last_flush)
                 if self._monitor is not None:
                     closing.callback(self._monitor.close)
                 closing.callback(self.events.close)
+                closing.callback(self._last_flush)
                 closing.callback(self._tracker.close)
+                closing.callback(self._finish_training)
 
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint, taken after `optimizer.step()`. It holds tensors and plain data."""
-        awaited = self._tracker.awaited
+        awaited = self._measurement.awaited
         self.write()
         return {
             "version": _STATE_VERSION,
@@ -332,8 +337,24 @@ class Cockpit:
         for quantity in self.quantities:
             if quantity.key in state["quantities"]:
                 quantity.load_state_dict(state["quantities"][quantity.key])
-        self._tracker.rewind(state["update"] and SavedUpdate(state["update"]))
+        self._vitals.backlog.flush(final=True)
+        self._tracker.step = None
+        self._measurement.rewind(state["update"] and SavedUpdate(state["update"]))
         self._sink.rewind()
+
+    def _flush(self) -> None:
+        self.events.flush()
+        self._vitals.backlog.flush()
+
+    def _finish_training(self) -> None:
+        step, backlog = self._tracker.step, self._vitals.backlog
+        is_open = bool(step and step.blocks and not (step.has_ended or self._tracker.in_block))
+        on_shards = self._parameters.sharded and self._measurement.awaited is not None
+        with self._agreement.closing(is_open or on_shards or bool(backlog.own), TRAINING_ENDED):
+            if is_open:
+                self._tracker.end_step()
+            self._measurement.finish()
+            backlog.merge()
 
     @property
     def _shard(self) -> list[int] | None:

@@ -1,8 +1,9 @@
 """Vectors in parameter space, kept as one tensor per parameter."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,17 +32,62 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 def _dot_in(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
     if len(a) <= _CHUNK:
-        return a.to(dtype) @ b.to(dtype)
+        return a.to(dtype).dot(b.to(dtype))
     pairs = zip(a.split(_CHUNK), b.split(_CHUNK), strict=True)
-    return torch.stack([x.to(dtype) @ y.to(dtype) for x, y in pairs]).sum()
+    return torch.stack([x.to(dtype).dot(y.to(dtype)) for x, y in pairs]).sum()
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> list[Any]:
+    """Numbers for tensors on the CPU. For others they are tensors, so that nothing waits."""
+    values = [_elements(tensor) for tensor in tensors]
+    elsewhere = [wide(v) if v.is_mps else v for v in values if not v.is_cpu]
+    dtype = torch.float64 if any(v.dtype == torch.float64 for v in elsewhere) else torch.float32
+    norms: Any = torch._foreach_norm(elsewhere, 2, dtype=dtype) if elsewhere else []
+    squares = iter(torch._foreach_mul(norms, norms) if elsewhere else ())
+    return [_square(v.reshape(-1)) if v.is_cpu else next(squares) for v in values]
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.layout != torch.strided:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _square(flat: Tensor) -> float:
+    """It runs for each tensor at every step, so the usual case takes one operation."""
+    if (
+        flat.dtype in _WIDE
+        and flat.shape[0] <= _CHUNK
+        and 1e-25 < (found := flat.dot(flat).item()) < math.inf
+    ):
+        return found
+    return dot(flat, flat).item()
+
+
+def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:
+    """Of tensors of any layout and dtype."""
+    found = iter(numbers(squared_norms([tensor for tensor in tensors if tensor is not None])))
+    return [None if tensor is None else next(found) ** 0.5 for tensor in tensors]
+
+
+def numbers(values: Sequence[Any]) -> list[Any]:
+    """The values, with each tensor among them as a number."""
+    read = iter(floats(value for value in values if isinstance(value, Tensor)))
+    return [next(read) if isinstance(value, Tensor) else value for value in values]
 
 
 def floats(scalars: Iterable[Tensor]) -> list[float]:
     """Scalars as Python numbers, with one wait for the device instead of one each."""
     found = list(scalars)
-    if len({(scalar.device, scalar.dtype) for scalar in found}) == 1:
-        return torch.stack(found).tolist()
-    return [scalar.item() for scalar in found]
+    kinds = [(scalar.device, scalar.dtype) for scalar in found]
+    read = {
+        kind: iter(
+            torch.stack([s for s, k in zip(found, kinds, strict=True) if k == kind]).tolist()
+        )
+        for kind in set(kinds)
+    }
+    return [next(read[kind]) for kind in kinds]
 
 
 class Vector(tuple[Tensor, ...]):

@@ -1,9 +1,21 @@
 import os
 import signal
 
+import pytest
+
 # Tests run in parallel, one process per core, and download nothing.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 # A background job ignores Ctrl-C, and so would the programs that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def sandboxes(monkeypatch):
+    """Gets an item each time the user's code is run again, which that code cannot count."""
+    from cockpit.capture.sandbox import Sandbox
+
+    entered, enter = [], Sandbox.__enter__
+    monkeypatch.setattr(Sandbox, "__enter__", lambda self: entered.append(None) or enter(self))
+    return entered

@@ -39,6 +39,8 @@ class Case:
     shares: Callable | None = None
     # Whether Cockpit can find ℓₙ, without which alpha is an estimate.
     reveals_losses: bool = True
+    # The axis that Cockpit must say it guessed, where the model treats all positions alike.
+    guessed_axis: int | None = None
     # Whether a parameter may fall to the autograd engine.
     slow: bool = False
     diagonal: bool | None = None  # whether BackPACK must, or must not, give the diagonal
@@ -174,8 +176,11 @@ def check_first_order(case, cockpit, moments):
         for key, value in expected.items():
             assert key in logged, f"{key} at step {step}: {notes.get(key)}"
             assert_close(logged[key], value, case.tolerance, f"{key} at step {step}")
-        coupled = {"method": ["coupled"]} if case.shares else None
-        assert notes.get("norm_test") == coupled
+        expected_note = {"method": ["coupled"]} if case.shares else None
+        if case.guessed_axis is not None:
+            axis = {"batch_axis": case.guessed_axis, "batch_size": len(gn)}
+            expected_note = {"method": ["guessed"], **axis}
+        assert notes.get("norm_test") == expected_note
         assert "grad_norm" not in notes
         if gn.size <= 2**22 and case.tolerance <= 1e-6:
             assert_same_counts(

@@ -1,7 +1,7 @@
 """A recorded call of the model, or of one of its parts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.graph import Edge, Node, edge_of
-from cockpit.capture.module_state import ModuleState
-from cockpit.capture.randomness import RandomState
+from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.errors import Skip
+from cockpit.randomness import RandomState
 
 
 def autocast_dtypes(devices: Sequence[torch.device]) -> dict[str, torch.dtype | None]:
@@ -43,7 +44,7 @@ class Call:
         module: The module whose state the function reads.
         arguments: Its positional and keyword arguments.
         devices: Where it may draw random numbers.
-        foreseen: Copy inputs and module state now. Otherwise only references are kept, which
+        foreseen: Copy inputs and state now. Otherwise only references are kept, which
             costs next to nothing and is enough unless the forward pass changes either.
     """
 
@@ -66,11 +67,12 @@ class Call:
             self.arguments = map_tensors(arguments, self._detach)
         else:  # the same, at a fraction of the cost that every step pays
             self.arguments = tuple(map(self._detach, args)), {}
-        self.state: ModuleState | None = None
+        self.state: Snapshot | None = None
         # Compiled kernels, cuDNN's RNNs and lazy initialisation draw other numbers than a replay.
         self.draws_differently = False
         if foreseen:
-            self.preserve()
+            with suppress(Skip):  # It is raised again where it can be reported.
+                self.preserve()
 
     def _detach(self, tensor: Tensor) -> Tensor:
         self.edges.append(edge_of(tensor) if tensor.requires_grad else None)
@@ -94,11 +96,13 @@ class Call:
         call.autocast = {k: s["dtype"] if s["enabled"] else None for k, s in settings.items() if s}
         return call
 
-    def preserve(self) -> ModuleState:
-        """Make the call independent of what the user does next."""
+    def preserve(self, *others: Any, hooks: bool = False) -> Snapshot:
+        """Make the call independent of what the user does next. `others` is more code to run."""
         if self.state is None:
             self.arguments = map_tensors(self.arguments, Tensor.clone)
-            self.state = ModuleState(self.module, [*self.arguments[0], *self.arguments[1].values()])
+            roots = [self.function, self.module, self.arguments, *others]
+            own = list(map(id, tensors_in(self.arguments)))
+            self.state = Snapshot(roots, hooks=hooks, without=own)
         return self.state
 
     @property
@@ -123,6 +127,7 @@ class LossCall(NamedTuple):
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     value: Tensor
     autocast: dict[str, torch.dtype | None]
+    state: Snapshot | None  # from before the call
 
 
 class Label:
@@ -131,6 +136,8 @@ class Label:
     def __init__(self) -> None:
         self.outputs: dict[int, Output] = {}
         self.loss: LossCall | None = None
+        # The tensors themselves, by slot, if somebody asked for them.
+        self.values: dict[int, Tensor] = {}
 
 
 def output_edge(tensor: Tensor) -> Edge:

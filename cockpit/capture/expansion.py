@@ -7,12 +7,13 @@ linear in the placeholder, that no longer needs the old nodes.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cockpit.capture.graph import Edge, edge_of, pull
+from cockpit.capture.graph import Edge, edge_of, has_second_derivative, pull, walk
 from cockpit.errors import Skip, reason_of
 
 
@@ -76,7 +77,13 @@ class Expansion:
         self.sources = list(found)
         self._shapes = [edge.shape for edge in found]
         self._gradients = list(found.values())
-        if second_order:
+        code = walk([edge for edge, _ in targets], sources.__contains__) if second_order else []
+        if cut := next(filterfalse(has_second_derivative, code), None):
+            self.no_curvature = (
+                f"the loss code has no second derivative in PyTorch ({cut.name()} cuts the graph "
+                "of its gradient); write that operation in terms of ones that have"
+            )
+        elif second_order:
             self._record_curvature()
         if self._scalar:
             self._gradients = [gradient.detach() for gradient in self._gradients]

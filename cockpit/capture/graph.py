@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cockpit.capture.reachable import is_trusted
 from cockpit.errors import Skip
 
 # A node's saved tensors are attributes that differ by operation, so it has no useful type.
@@ -26,6 +27,7 @@ LEAF = "torch::autograd::AccumulateGrad"
 COMPILED = "CompiledFunctionBackward"
 CHECKPOINT = "CheckpointFunctionBackward"
 DDP_SINK = "_DDPSinkBackward"
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 
 
 class Edge(NamedTuple):
@@ -50,6 +52,33 @@ class Edge(NamedTuple):
         """A constant tensor like the one at this edge."""
         device = self.node._input_metadata[self.slot].device
         return torch.full(self.shape, value, dtype=self.dtype, device=device)
+
+
+def is_custom(node: Node) -> bool:
+    """Whether its backward formula is code of the user's, or of a library's beside PyTorch."""
+    if not hasattr(node, "_forward_cls"):
+        return False
+    is_an_operator = node.name().startswith("GeneratedBackwardFor")
+    return is_an_operator or not is_trusted(node._forward_cls.__module__)
+
+
+def has_second_derivative(node: Node) -> bool:
+    """A custom Function may cut the graph of its gradient, and products would then be wrong."""
+    if not hasattr(node, "_forward_cls"):
+        return True
+    if getattr(node._forward_cls.backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
+        return False
+    kept = [t for t in (*node.saved_tensors, *vars(node).values()) if isinstance(t, Tensor)]
+    detached = sum(t.is_floating_point() and not t.requires_grad for t in kept)
+    # A fused loss keeps its finished gradient, and nothing else.
+    is_fused = detached and Edge(node, 0).is_scalar and not any(t.requires_grad for t in kept)
+    return not is_fused and detached <= sum(source is None for source, _ in node.next_functions)
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass would write."""
+    nodes = walk([edge_of(loss)]) if loss.grad_fn is not None else []
+    return [node.variable for node in nodes if node.name() == LEAF]
 
 
 def in_backward_pass() -> bool:
@@ -96,20 +125,17 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def unpacks_lazily(node: Node) -> bool:
-    """Whether checkpointing or offloading stands between the node and what it saved."""
-    for name in _saved_names(node.__class__):
-        saved = getattr(node, name)
-        for tensor in saved if isinstance(saved, tuple) else [saved]:
-            if tensor is not None and tensor.unpack_hook is not None:
-                return True
-    return False
+def unpack_hooks(node: Node) -> list[Any]:
+    """Checkpointing or offloading, where it stands between the node and what it saved."""
+    saved = (getattr(node, name) for name in _saved_names(node.__class__))
+    tensors = (t for one in saved for t in (one if isinstance(one, tuple) else [one]))
+    return [t.unpack_hook for t in tensors if t is not None and t.unpack_hook is not None]
 
 
 def saved(node: Node, name: str) -> Tensor | None:
     """None where reading it would recompute, or where it was overwritten."""
     try:
-        tensor = None if unpacks_lazily(node) else getattr(node, f"_saved_{name}", None)
+        tensor = None if unpack_hooks(node) else getattr(node, f"_saved_{name}", None)
     except RuntimeError:
         return None
     return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_nested else None
@@ -152,6 +178,8 @@ def call_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | N
             "the loss depends on compiled code that Cockpit did not see being called; "
             "give Cockpit the compiled model, or pass info={'closure': ...}"
         )
+    if "CppNode" in node.name():
+        raise Skip(f"{node.name()} may overwrite what it saved; pass info={{'closure': ...}}")
     edges = [Edge(*pair) for pair in node.next_functions]
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         results = _call_custom(node, gradients, edges)

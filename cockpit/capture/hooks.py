@@ -1,13 +1,14 @@
-"""Module hooks that do not follow the module into copies and files."""
+"""Hooks that neither follow a module into copies and files, nor come after the user's own."""
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
@@ -48,3 +49,13 @@ class Unseen:
         hooks = self._handle.hooks_dict_ref()
         if hooks is not None and not any(isinstance(hook, Hook) for hook in hooks.values()):
             vars(hooks).pop("__reduce_ex__", None)
+
+
+@contextmanager
+def hook_first(parameter: Tensor, hook: Any) -> Iterator[None]:
+    """Ahead of the user's own hooks, which may clip the gradient."""
+    with parameter.register_hook(hook) as handle:
+        hooks: Any = parameter._backward_hooks
+        for key in [key for key in hooks if key != handle.id]:
+            hooks[key] = hooks.pop(key)
+        yield

@@ -1,6 +1,6 @@
 """What the user may say about a micro-batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from cockpit.arguments import one_of, whole_number
-from cockpit.capture.closure import Closure
+
+Closure = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)

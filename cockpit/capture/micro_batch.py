@@ -6,12 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from cockpit.capture.calls import Call, Output
-from cockpit.capture.closure import Closure
-from cockpit.capture.info import Info
-from cockpit.capture.module_state import ModuleState
+from cockpit.capture.info import Closure, Info
 from cockpit.capture.objective import Objective, OpaqueCode
 from cockpit.capture.reader import have_equal_inputs
 from cockpit.capture.sample_losses import LossParts
+from cockpit.capture.snapshot import Snapshot
 
 
 @dataclass(eq=False)
@@ -20,7 +19,7 @@ class MicroBatch:
     objective: Objective = field(default_factory=Objective)
     # Why the objective could not be read.
     problem: Exception | None = None
-    closure: tuple[Closure, ModuleState] | None = None
+    closure: tuple[Closure, Snapshot] | None = None
     # This batch's part of L, without the loss scale.
     loss: float = 0.0
     loss_parts: list[LossParts] | None = field(default_factory=list)

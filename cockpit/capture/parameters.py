@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cockpit.capture.compiled import eager_module
 from cockpit.capture.sharding import is_flattened, is_spread, lasting_parameters, local_part
+from cockpit.capture.wrappers import unwrap
 from cockpit.vectors import Vector
 
 Selector = str | nn.Module | Tensor
@@ -23,7 +23,7 @@ class TrackedParameters:
     def __init__(
         self, model: nn.Module, selection: Selector | Iterable[Selector] | None, keep_initial: bool
     ) -> None:
-        self._model = eager_module(model)
+        self._model = unwrap(model)
         single = isinstance(selection, (str, nn.Module, Tensor))
         self._selectors: list[Any] | None = (
             None if selection is None else [selection] if single else list(selection)  # type: ignore[arg-type]
@@ -33,6 +33,8 @@ class TrackedParameters:
         # False after resuming a log without the state that goes with it.
         self.from_the_start = True
         self.by_name: dict[str, nn.Parameter] = {}
+        # Those of the whole model, selected or not.
+        self.trainable: dict[nn.Parameter, str] = {}
         self.covers_model, self.sharded = True, False
         self._check_selectors()
         self._select()
@@ -63,13 +65,12 @@ class TrackedParameters:
         named = lasting_parameters(self._model)
         self.sharded = any(map(is_spread, named.values())) or is_flattened(self._model)
         trainable = {name: p for name, p in named.items() if p.requires_grad}
+        self.trainable = {p: name for name, p in trainable.items() if not nn.parameter.is_lazy(p)}
         chosen = (
             None if self._selectors is None else {i for s in self._selectors for i in self._ids(s)}
         )
         self.by_name = {
-            name: parameter
-            for name, parameter in trainable.items()
-            if (chosen is None or id(parameter) in chosen) and not nn.parameter.is_lazy(parameter)
+            n: p for p, n in self.trainable.items() if chosen is None or id(p) in chosen
         }
         self.covers_model = len(self.by_name) == len(trainable)
 
@@ -95,6 +96,8 @@ class TrackedParameters:
 
     def load_state_dict(self, initial: Mapping[str, Tensor]) -> None:
         known = lasting_parameters(self._model)
+        # Version 1 of the state has the names that DataParallel gives.
+        initial = {n if n in known else n.removeprefix("module."): t for n, t in initial.items()}
         for name, start in initial.items():
             if name not in known or not (
                 nn.parameter.is_lazy(known[name]) or local_part(known[name]).shape == start.shape

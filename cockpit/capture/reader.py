@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from cockpit.capture.calls import Call, Output
-from cockpit.capture.graph import Edge, Node, inputs_of, leaf_of, signed, walk
+from cockpit.capture.graph import Edge, Node, inputs_of, is_custom, leaf_of, signed, walk
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term
 from cockpit.capture.trees import tensors_in
+from cockpit.errors import Skip
 
 _LOOKUPS = ("EmbeddingBackward", "EmbeddingBagBackward", "IndexBackward", "IndexSelectBackward")
 _SUMS = ("AddBackward", "SubBackward")
@@ -72,6 +73,11 @@ def find_rows(
         return is_output(edge) or (edge.node in meetings and not edge.is_scalar)
 
     above = walk(roots, is_row)
+    if fused := next((node for node in above if node in meetings and is_custom(node)), None):
+        raise Skip(
+            f"{fused.name()} goes from the last layer's input straight to the loss, which hides "
+            "each sample's part in that layer; leave its weights out with `parameters=`"
+        )
     reached = dict.fromkeys([*roots, *(edge for node in above for edge in inputs_of(node))])
     return Cut(
         rows=[edge for edge in reached if is_row(edge)],

@@ -1,13 +1,14 @@
 """Watch the forward passes, which run before Cockpit's `with` block."""
 
 import weakref
-from typing import Any
+from contextlib import suppress
+from threading import get_ident
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, Label, LossCall, Output, autocast_dtypes, output_edge
-from cockpit.capture.compiled import WatchedCompiledCall, eager_module, wrappers_of
 from cockpit.capture.graph import (
     CHECKPOINT,
     DDP_SINK,
@@ -19,7 +20,10 @@ from cockpit.capture.graph import (
     inputs_of,
 )
 from cockpit.capture.hooks import Hook, Unseen
+from cockpit.capture.snapshot import CALLERS, Snapshot
 from cockpit.capture.trees import tensors_in
+from cockpit.capture.wrappers import WatchedCompiledCall, compiled_wrappers, unwrap
+from cockpit.errors import Skip
 from cockpit.meter import FIXED, SAMPLES, Meter
 
 Handle = Unseen | WatchedCompiledCall
@@ -30,20 +34,37 @@ def _remove(handles: list[Handle]) -> None:
         handles.pop().remove()
 
 
+def _is_pytorchs(lossfunc: nn.Module) -> bool:
+    return type(lossfunc).__module__ == nn.modules.loss.__name__
+
+
+class CallListener(Protocol):
+    def before_call(self, call: Call, trains: bool) -> None: ...
+    def after_call(self, call: Call, trains: bool) -> None: ...
+
+
 class Recorder:
     """Labels the outputs of every outermost call in the user's graph.
 
     The graph then says which calls a loss depends on, however many others ran in between.
+
+    Attributes:
+        armed: The coming step may be replayed, so each call takes a snapshot.
+        keeps_outputs: The labels hold the outputs themselves too.
+        evaluating: Calls are not for training, whatever the gradient mode.
+        calls: How many there were of the model as a whole.
     """
 
     def __init__(self, model: nn.Module, lossfunc: object, meter: Meter) -> None:
         self.model, self.meter = model, meter
-        self.armed = True
-        self.calls = 0  # of the model as a whole
+        self.armed, self.keeps_outputs, self.evaluating, self.calls = True, False, False, 0
+        self.listeners: list[CallListener] = []
         self.devices = self.find_devices()
         self._key = object()
         self._labels: set[weakref.ref[Label]] = set()
-        self._open: tuple[nn.Module, Call | None] | None = None
+        self._open: dict[int, tuple[nn.Module, Call | None, bool]] = {}  # by thread
+        self._callers = CALLERS.setdefault(unwrap(model), set())
+        self._loss_state: Snapshot | None = None
         self._saw_model = False
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[Handle] = []
@@ -54,22 +75,24 @@ class Recorder:
         self._lazy = self._has_lazy_modules()
         # TorchScript keeps its weights where no stand-in can take their place.
         self._replayable = not any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
-        if self._replayable:
+        if not isinstance(model, torch.jit.ScriptModule):
             self._handles += self._watch(model)
             if not self.watch_compiled():
                 self._watch_parts()
         if isinstance(lossfunc, nn.Module) and not isinstance(lossfunc, torch.jit.ScriptModule):
-            hook = Hook(lossfunc, self._after_loss)
-            self._handles.append(Unseen(lossfunc.register_forward_hook(hook, with_kwargs=True)))
+            before, after = Hook(lossfunc, self._before_loss), Hook(lossfunc, self._after_loss)
+            if not _is_pytorchs(lossfunc):
+                self._handles.append(Unseen(lossfunc.register_forward_pre_hook(before)))
+            self._handles.append(Unseen(lossfunc.register_forward_hook(after, with_kwargs=True)))
 
     def find_devices(self) -> list[torch.device]:
         return list({parameter.device for parameter in self.model.parameters()})
 
     def watch_compiled(self) -> bool:
         """Look for compiled forms of the model, and return whether there was a new one."""
-        if not self._replayable:
-            return False
-        wrappers = [wrapper for wrapper in wrappers_of(self.model) if wrapper not in self._wrappers]
+        wrappers = [
+            wrapper for wrapper in compiled_wrappers(self.model) if wrapper not in self._wrappers
+        ]
         for wrapper in wrappers:
             self._wrappers.add(wrapper)
             self._handles += self._watch(wrapper)
@@ -78,11 +101,16 @@ class Recorder:
             self._handles.append(WatchedCompiledCall(self.model, *hooks))
         return bool(wrappers) or in_place
 
+    def label_of(self, node: Node) -> Label | None:
+        return node.metadata.get(self._key)
+
     def output_at(self, edge: Edge) -> Output | None:
-        label = edge.node.metadata.get(self._key)
+        if not self._replayable:
+            return None
+        label = self.label_of(edge.node)
         if label is None and edge.node.name() == DDP_SINK:
             return self._output_behind_sink(edge)
-        if label is None and edge.node.name() == CHECKPOINT and self._replayable:
+        if label is None and edge.node.name() == CHECKPOINT:
             call = Call.from_checkpoint(edge.node, self.model, self.devices)
             label = self._label(edge.node)
             for slot in range(len(edge.node._input_metadata)):
@@ -90,21 +118,22 @@ class Recorder:
         return None if label is None else label.outputs.get(edge.slot)
 
     def loss_at(self, edge: Edge) -> LossCall | None:
-        label = edge.node.metadata.get(self._key)
+        label = self.label_of(edge.node)
         return None if label is None else label.loss
 
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""
         while self._labels:
             if (label := self._labels.pop()()) is not None:
-                label.outputs, label.loss = {}, None
-        self._open = None
-        if not self._saw_model and self._replayable and not self._part_handles:
+                label.outputs, label.values, label.loss = {}, {}, None
+        self._open.pop(get_ident(), None)
+        if not self._saw_model and not self._part_handles:
             self._watch_parts()
         self._saw_model = False
 
     def close(self) -> None:
         self.end_step()
+        self.listeners = []
         _remove(self._handles)
         _remove(self._part_handles)
 
@@ -126,9 +155,10 @@ class Recorder:
 
     def _watch_parts(self) -> None:
         """For code such as `model.encode(x)`, until the model is called as a whole."""
-        if eager_module(self.model) is self.model:
+        if unwrap(self.model) is self.model:
             for part in list(self.model.modules())[1:]:
-                self._part_handles += self._watch(part)
+                if not isinstance(part, torch.jit.ScriptModule):
+                    self._part_handles += self._watch(part)
 
     def _has_lazy_modules(self) -> bool:
         return any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers())))
@@ -138,29 +168,35 @@ class Recorder:
             _remove(self._part_handles)
         if module is self.model or module in self._wrappers:
             self._before_compiled(module, args, kwargs)
-        elif self._open is None:
+        elif get_ident() not in self._open:
             self._open_call(module, args, kwargs)
 
     def _before_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # The hooks on the parts stay: taking them away would make the model compile again.
         self._saw_model |= torch.is_grad_enabled()
-        self.calls += self._open is None and not in_backward_pass()
-        self._open_call(module, args, kwargs)
+        outer = self._open.get(get_ident())
+        self.calls += outer is None and not in_backward_pass()
+        # A KeyboardInterrupt skips the hook that closes a call, so the same module reopens it.
+        if outer is None or outer[0] is module or unwrap(outer[0]) is not unwrap(module):
+            self._open_call(module, args, kwargs)
 
     def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        call = None
-        if torch.is_grad_enabled() and not in_backward_pass():
-            with self.meter(SAMPLES if self.armed else FIXED):
-                call = self._start_call(module, (args, kwargs))
-        self._open = module, call
+        self._callers.add(thread := get_ident())
+        call, has_graph = None, torch.is_grad_enabled()
+        trains, foreseen = has_graph and not self.evaluating, has_graph and self.armed
+        if not in_backward_pass():
+            with self.meter(SAMPLES if foreseen else FIXED):
+                if (call := self._start_call(module, (args, kwargs), foreseen)) is not None:
+                    for listener in self.listeners:
+                        listener.before_call(call, trains)
+        self._open[thread] = module, call, trains
 
-    def _start_call(self, module: nn.Module, arguments: Any) -> Call | None:
+    def _start_call(self, module: nn.Module, arguments: Any, foreseen: bool) -> Call | None:
         try:
-            if self.armed:
+            if foreseen or self.keeps_outputs:
                 self.devices = self.find_devices()
             self._lazy = self._lazy and self._has_lazy_modules()
-            eager = eager_module(module)
-            foreseen = self.armed and not self._lazy
+            eager, foreseen = unwrap(module), foreseen and self._replayable and not self._lazy
             call = Call(eager, eager, arguments, self.devices, foreseen=foreseen)
         except Exception:
             # Say, inputs under vmap. Without a label the call counts as part of the loss code.
@@ -169,26 +205,44 @@ class Recorder:
         return call
 
     def _after(self, module: nn.Module, _args: Any, result: Any) -> None:
-        if self._open is None or self._open[0] is not module:
+        if self._open.get(get_ident(), (None,))[0] is not module:
             return
-        call, self._open = self._open[1], None
+        _, call, trains = self._open.pop(get_ident())
         if call is None:
             return
+        with self.meter(FIXED):
+            if call.state is not None:
+                call.state.note_changes()
+            self._label_outputs(call, result)
+            for listener in self.listeners:
+                listener.after_call(call, trains)
+
+    def _label_outputs(self, call: Call, result: Any) -> None:
         passed_through = {edge.node for edge in call.edges if edge is not None}
         for index, tensor in enumerate(tensors_in(result)):
             if tensor.grad_fn is None or tensor.is_nested:
                 continue
-            edge = output_edge(anchor(tensor))
+            edge = output_edge(base := anchor(tensor))
             if edge.node not in passed_through:
-                output = Output(call, index, tuple(tensor.shape))
-                self._label(edge.node).outputs.setdefault(edge.slot, output)
+                label = self._label(edge.node)
+                label.outputs.setdefault(edge.slot, Output(call, index, tuple(tensor.shape)))
+                if self.keeps_outputs:
+                    label.values[edge.slot] = base.detach()
+
+    def _before_loss(self, module: nn.Module, _args: Any) -> None:
+        if self.armed and torch.is_grad_enabled():
+            with self.meter(SAMPLES), suppress(Skip):
+                self._loss_state = Snapshot([module])
 
     def _after_loss(self, module: nn.Module, args: Any, kwargs: Any, value: Any) -> None:
-        if not self.armed and type(module).__module__ == nn.modules.loss.__name__:
-            return  # should the step be wanted after all, PyTorch's own losses show in the graph
+        if not self.armed and _is_pytorchs(module):
+            return  # should the step be wanted after all, such a loss shows in the graph
+        state, self._loss_state = self._loss_state, None
         if isinstance(value, Tensor) and value.grad_fn is not None and not in_backward_pass():
+            if state is not None:
+                state.note_changes()
             dtypes = autocast_dtypes(self.devices)
-            loss = LossCall(module, (args, kwargs), value.detach().clone(), dtypes)
+            loss = LossCall(module, (args, kwargs), value.detach().clone(), dtypes, state)
             self._label(value.grad_fn).loss = loss
 
     def _label(self, node: Node) -> Label:

@@ -10,19 +10,21 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
-from cockpit.capture.closure import run_closure
 from cockpit.capture.graph import Edge, Node, anchor, edge_of, leading_to, leaf_of, walk
 from cockpit.capture.heap import release_free_memory
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.module_state import ModuleState, sandbox
 from cockpit.capture.objective import OpaqueCode, Source, Weight
 from cockpit.capture.precision import differing_sketches, sketch, tolerance
-from cockpit.capture.randomness import RandomState
 from cockpit.capture.reader import find_rows
+from cockpit.capture.sandbox import Sandbox, around_modules
+from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, reason_of, without_frames
+from cockpit.threads import patched
 
 
 class Row(NamedTuple):
@@ -35,8 +37,8 @@ class Row(NamedTuple):
 class Replay:
     """A forward pass that was run again. `replay()` builds one and checks it against the user's."""
 
-    def __init__(self, step: CapturedStep, batch: MicroBatch) -> None:
-        self.batch = batch
+    def __init__(self, step: CapturedStep, batch: MicroBatch, second_order: bool) -> None:
+        self.batch, self._second_order = batch, second_order
         self.stand_ins = dict(step.untracked_weights)
         self.weights: list[Tensor] = [
             nn.Parameter(weight, position in batch.sketches)
@@ -98,17 +100,27 @@ class Replay:
         )
 
     @contextmanager
-    def running(self, state: ModuleState, call: Call | None, **options: bool) -> Iterator[None]:
-        """Put the modules, generators and autocast as they were at the start of a call."""
-        with sandbox(state, self.stand_ins, **options), autocast(call.autocast if call else {}):
-            if call is not None:
-                call.random.restore()
-            devices = {weight.device for weight in self.weights}
-            before = RandomState(devices, torch_only=True)
-            for hook in (*self.forward_hooks, self._note_outputs):
-                nn.modules.module.register_module_forward_hook(hook)
-            yield
-            self.drew_randomness |= not before.matches(RandomState(devices, torch_only=True))
+    def running(
+        self, state: Snapshot, call: Call | None, user_hooks: bool = False
+    ) -> Iterator[Sandbox]:
+        """Put the program and the generators as they were at the start of a call."""
+        random = None if call is None else call.random
+        sandbox = Sandbox(state, self.stand_ins, random, user_hooks=user_hooks)
+        with sandbox, around_modules(self._call_module), hooks_sandboxed(), ExitStack() as stack:
+            if self._second_order and sandbox.alone:
+                # The fused attention kernels have no second derivative.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            yield sandbox
+        self.drew_randomness |= sandbox.drew
+
+    def _call_module(
+        self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = call(module, *args, **kwargs)
+        for hook in (*self.forward_hooks, self._note_outputs):
+            changed = hook(module, args, result)
+            result = result if changed is None else changed
+        return result
 
     def _note_outputs(self, module: nn.Module, _args: Any, result: Any) -> None:
         if next(module.parameters(), None) is not None:
@@ -160,7 +172,7 @@ class _Values:
             self._copies[output] = results[output.position].clone()
         return self._copies[output] if output.copied else anchor(results[output.position])
 
-    def arguments_of(self, call: Call) -> Any:
+    def arguments_of(self, call: Call, sandbox: Sandbox) -> Any:
         links = iter(zip(self._inputs[call], call.edges, strict=True))
 
         def rebuild(recorded: Tensor) -> Tensor:
@@ -171,7 +183,7 @@ class _Values:
             linked = chain(self(source))
             return recorded + linked if isinstance(source, OpaqueCode) else linked.clone()
 
-        return map_tensors(call.arguments, rebuild)
+        return map_tensors(sandbox.copies(call.arguments), rebuild)
 
 
 def from_objective(replay: Replay) -> bool:
@@ -180,9 +192,10 @@ def from_objective(replay: Replay) -> bool:
     if replay.batch.problem is not None:
         raise replay.batch.problem
     for call in objective.calls:
-        args, kwargs = value.arguments_of(call)
-        with replay.running(call.preserve(), call):
-            value.results[call] = tensors_in(call.function(*args, **kwargs))
+        with replay.running(call.preserve(), call) as sandbox:
+            args, kwargs = value.arguments_of(call, sandbox)
+            with autocast(call.autocast):
+                value.results[call] = tensors_in(call.function(*args, **kwargs))
 
     replay.has_penalty, replay.entangled = objective.has_penalty, objective.entangled
     own = replay.batch.rows
@@ -216,11 +229,17 @@ def from_closure(step: CapturedStep, user_hooks: bool, replay: Replay) -> bool:
     assert batch.closure is not None
     closure, state = batch.closure
     first = next(iter(batch.objective.calls), None)
-    if first is not None and first.module is step.model:
-        state = first.preserve()
-    parameters = list(step.model.parameters())
-    with replay.running(state, first, user_hooks=user_hooks):
-        loss = run_closure(closure, replay.stand_ins, parameters)
+    if first is not None and first.module is unwrap(step.model):
+        state |= first.preserve()
+    with (
+        replay.running(state, first, user_hooks) as sandbox,
+        autocast(first.autocast if first else {}),
+        patched(torch.autograd, "backward", lambda *_, **__: None),  # as one for LBFGS calls
+    ):
+        loss = sandbox.copies(closure)()
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise Skip("`closure` must rerun the forward pass and return the loss, still attached")
+    loss = loss.sum()
     replay.tops.append(edge_of(loss))
     replay.find_rows_below(loss)
     # Under accumulation a closure may leave out the division by the number of micro-batches.
@@ -257,11 +276,9 @@ def replay(
     failure: Exception = Skip("nothing to replay")
     for route in candidates:
         release_free_memory(step.weights)
-        attempt = Replay(step, batch)
+        attempt = Replay(step, batch, second_order)
         try:
-            # The fused attention kernels have no second derivative.
-            attention = sdpa_kernel(SDPBackend.MATH) if second_order else nullcontext()
-            with torch.enable_grad(), attention, during_forward(attempt):
+            with torch.enable_grad(), during_forward(attempt):
                 same_loss = route(attempt)
             attempt.forget_modules()
             if forward_only and same_loss and len(candidates) == 1 and not batch.may_be_resampled:

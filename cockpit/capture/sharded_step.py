@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cockpit.capture.backward import Backward
 from cockpit.capture.info import Info
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.sharding import (
@@ -16,7 +17,6 @@ from cockpit.capture.sharding import (
     require_reduced_gradients,
 )
 from cockpit.capture.step import CapturedStep
-from cockpit.capture.watcher import differentiated
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.vectors import Vector, wide
 
@@ -43,6 +43,9 @@ class ShardedStep(CapturedStep):
         super().forget()
         self._before = None
 
+    def without_gradient(self) -> list[Any]:
+        return [parameter for parameter in self.parameters if parameter.grad is None]
+
     def take_gradient(self) -> Vector:
         gradient = self.ranks.agree("gradient of shards", self._own_gradient)
         pairs = zip(self.parameters, gradient, strict=True)
@@ -50,10 +53,10 @@ class ShardedStep(CapturedStep):
         return gradient
 
     @contextmanager
-    def backward(self, info: Info, last: bool, tensors: Any, seeds: Any) -> Iterator[None]:
+    def backward(self, info: Info, last: bool, backward: Backward) -> Iterator[None]:
         try:
             with self.working():
-                self._note_loss(differentiated(tensors, seeds), info)
+                self._note_loss(backward, info)
         except CockpitWarning:
             raise
         except Exception as error:
@@ -66,12 +69,10 @@ class ShardedStep(CapturedStep):
         except Exception as error:
             self._gradient = error
 
-    def _note_loss(self, loss: Tensor, info: Info) -> None:
-        self.keep_weights()
-        self.scale = self._loss_scale.of(loss)
-        if is_spread(loss) and part_count(loss) > 1:
+    def _note_loss(self, backward: Backward, info: Info) -> None:
+        if any(part_count(root) > 1 for root in backward.roots):
             raise Skip("each rank holds only a part of the loss")
-        self.batches.append(MicroBatch(info, loss=float(local_part(loss)) / self.scale))
+        self.batches.append(MicroBatch(info, loss=self._begin(backward)))
         if self._before is None:
             self._before = [gradient.clone() for gradient in self._present_gradients()]
 

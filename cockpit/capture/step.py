@@ -8,36 +8,38 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from cockpit.capture.backward import Backward
+from cockpit.capture.backward_code import functions_sandboxed
 from cockpit.capture.calls import Call, autocast
-from cockpit.capture.closure import frozen
 from cockpit.capture.graph import (
     COMPILED,
     Edge,
     Node,
     edge_of,
     inputs_of,
+    is_custom,
     leading_to,
-    unpacks_lazily,
+    unpack_hooks,
     walk,
 )
+from cockpit.capture.hooks import hook_first
 from cockpit.capture.info import Info
-from cockpit.capture.loss_scale import LossScale
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.module_state import ModuleState, sandbox
 from cockpit.capture.objective import ObjectiveBuilder
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import sketch
-from cockpit.capture.randomness import randomness_kept
+from cockpit.capture.reachable import is_trusted
 from cockpit.capture.reader import GraphReader, joins_calls_by_row, routes_by_data
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sample_losses import read_loss_parts
+from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.sharding import local_part
+from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.terms import summands
-from cockpit.capture.watcher import differentiated
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.meter import SAMPLES, STEP
+from cockpit.randomness import randomness_kept
 from cockpit.ranks import Ranks
-from cockpit.ranks.guard import collectives_refused
 from cockpit.vectors import Vector, wide
 
 
@@ -54,7 +56,7 @@ class CaptureNeeds(NamedTuple):
         return CaptureNeeds(*(a or b for a, b in zip(self, other, strict=True)))
 
 
-class Observer(Protocol):
+class BackwardTap(Protocol):
     """An engine that takes what it needs from the user's own backward pass."""
 
     def knows(self, signature: tuple[Any, ...]) -> bool:
@@ -70,7 +72,12 @@ class Observer(Protocol):
 def undisturbed(devices: Sequence[torch.device]) -> Iterator[None]:
     """Cockpit's own work runs without the user's autocast and gradient mode, and draws nothing."""
     kinds = {device.type for device in devices if torch.amp.is_autocast_available(device.type)}
-    with randomness_kept(devices), autocast(dict.fromkeys(kinds)), torch.no_grad():
+    with (
+        randomness_kept(devices),
+        autocast(dict.fromkeys(kinds)),
+        torch.no_grad(),
+        functions_sandboxed(),
+    ):
         yield
 
 
@@ -82,9 +89,8 @@ class CapturedStep:
         number: int,
         tracked: TrackedParameters,
         recorder: Recorder,
-        loss_scale: LossScale,
         wanted: CaptureNeeds,
-        observer: Observer,
+        observer: BackwardTap,
         ranks: Ranks,
     ) -> None:
         self.number, self.ranks = number, ranks
@@ -94,16 +100,12 @@ class CapturedStep:
         self.batches: list[MicroBatch] = []
         self.weights = Vector()
         self.untracked_weights: dict[int, Tensor] = {}
-        self.scale = 1.0
+        self.scale, self.scaler_in_use = 1.0, False
         # Why the loss and gradient of this step are not known.
         self.problem: Exception | None = None
-        self._recorder, self._loss_scale = recorder, loss_scale
+        self._recorder = recorder
         self.wanted, self._observer = wanted, observer
         self._sums: dict[int, Tensor] = {}
-
-    @property
-    def scaler_in_use(self) -> bool:
-        return self._loss_scale.in_use
 
     @contextmanager
     def working(self, account: str = STEP) -> Iterator[None]:
@@ -111,7 +113,7 @@ class CapturedStep:
         for device in self.devices:
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
-        with self._recorder.meter(account), undisturbed(self.devices), collectives_refused():
+        with self._recorder.meter(account), undisturbed(self.devices):
             yield
 
     def keep_weights(self) -> None:
@@ -132,10 +134,13 @@ class CapturedStep:
     def forget(self) -> None:
         self.batches, self.weights, self.problem, self._sums = [], Vector(), None, {}
 
-    def update(self) -> Vector:
-        """How far the parameters have moved since."""
-        pairs = zip(self.parameters, self.weights, strict=True)
+    def moved(self, start: Vector) -> Vector:
+        """How far the parameters are from there."""
+        pairs = zip(self.parameters, start, strict=True)
         return Vector(wide(local_part(now)).to(then.device) - then for now, then in pairs)
+
+    def without_gradient(self) -> list[nn.Parameter]:
+        return [parameter for i, parameter in enumerate(self.parameters) if i not in self._sums]
 
     def take_gradient(self) -> Vector:
         """The gradient of L, before clipping and without whatever was in `.grad` already."""
@@ -156,40 +161,49 @@ class CapturedStep:
         return norms
 
     @contextmanager
-    def backward(self, info: Info, last: bool, tensors: Any, seeds: Any) -> Iterator[None]:
+    def backward(self, info: Info, last: bool, backward: Backward) -> Iterator[None]:
         """Surrounds one backward pass of the user's, and never raises into it."""
         with ExitStack() as stack:
             try:
                 with self.working(SAMPLES if self.wanted.replay else STEP):
-                    self._prepare(differentiated(tensors, seeds), info, last, stack)
+                    self._prepare(backward, info, last, stack)
             except CockpitWarning:
                 raise  # the user has turned warnings into errors
             except Exception as error:
                 self.problem = error
             yield
 
-    def _prepare(self, loss: Tensor, info: Info, last: bool, stack: ExitStack) -> None:
+    def _begin(self, backward: Backward) -> float:
+        """Returns the loss of this pass."""
         self.keep_weights()
-        self.scale = self._loss_scale.of(loss)
+        self.scaler_in_use = backward.scale is not None
+        self.scale = 1.0 if backward.scale is None else float(backward.scale)
+        if backward.loss is None:
+            raise Skip("the backward pass does not start from a real-valued tensor")
+        return float(backward.loss)
+
+    def _prepare(self, backward: Backward, info: Info, last: bool, stack: ExitStack) -> None:
+        loss = self._begin(backward)
         batch, model_nodes = MicroBatch(info), None
         if self.wanted.replay:
-            root = edge_of(loss)
+            root = edge_of(backward.differentiated())
             nodes = walk([root])
             # Reading a checkpointed graph runs parts of the model again.
-            recomputes = any(map(unpacks_lazily, nodes))
-            with sandbox(ModuleState(self.model), {}) if recomputes else nullcontext():
+            hooks = [hook for node in nodes for hook in unpack_hooks(node)]
+            own = [hook for hook in hooks if not is_trusted(getattr(hook, "__module__", None))]
+            with Sandbox(Snapshot([self.model, *own])) if hooks else nullcontext():
                 batch, model_nodes = self._read_graph(root, nodes, info)
             if info.closure is not None:
-                batch.closure = frozen(info.closure), ModuleState(self.model)
+                batch.closure = info.closure, Snapshot([info.closure, self.model], hooks=True)
         if batch not in self.batches:
             self.batches.append(batch)
-        batch.loss += float(loss.detach()) / self.scale
+        batch.loss += loss
         batch.observed = None
         if model_nodes and self.wanted.sample_gradients:
             stack.enter_context(self._observer.observe(self, batch, model_nodes, last))
         for position, parameter in enumerate(self.parameters):
             if parameter.requires_grad:
-                stack.enter_context(_hook_first(parameter, partial(self._add, batch, position)))
+                stack.enter_context(hook_first(parameter, partial(self._add, batch, position)))
 
     def _read_graph(
         self, root: Edge, nodes: list[Node], info: Info
@@ -231,7 +245,8 @@ class CapturedStep:
             batch.loss_parts = None if parts is None else batch.loss_parts + parts
 
         watchable = first_pass and len(batch.parts()) == 1 and not batch.problem
-        if not watchable or batch.objective.has_opaque_below_rows:
+        # A fused kernel may overwrite what an engine has kept a reference to.
+        if not watchable or any(map(is_custom, nodes)) or batch.objective.has_opaque_below_rows:
             return batch, None
         tops = [builder.output_edges[row] for row in batch.objective.rows]  # type: ignore[index]
         return batch, leading_to(walk(tops), reader.is_parameter)
@@ -257,13 +272,3 @@ class CapturedStep:
             self._sums[position] = gradient.to(dtype, memory_format=layout, copy=True)
         if self.wanted.replay:
             batch.sketches[position] = batch.sketches.get(position, 0) + sketch(gradient)
-
-
-@contextmanager
-def _hook_first(parameter: Tensor, hook: Any) -> Iterator[None]:
-    """Ahead of the user's own hooks, which may clip the gradient."""
-    with parameter.register_hook(hook) as handle:
-        hooks: Any = parameter._backward_hooks
-        for key in [key for key in hooks if key != handle.id]:
-            hooks[key] = hooks.pop(key)
-        yield

@@ -32,10 +32,11 @@ from cockpit.capture.graph import (
     pull,
     saved,
     signed,
-    unpacks_lazily,
+    unpack_hooks,
     walk,
 )
-from cockpit.capture.module_state import ModuleState, sandbox
+from cockpit.capture.sandbox import Sandbox
+from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.vectors import wide
 
@@ -211,7 +212,7 @@ def _compared_at(node: Node) -> Node | None:
         return _unshaped(operand(node, 0))
     if name in LOSS_FUNCTIONS or name == _LOG_SOFTMAX:
         return node
-    if name in ("GatherBackward0", "IndexBackward0") and not unpacks_lazily(node):
+    if name in ("GatherBackward0", "IndexBackward0") and not unpack_hooks(node):
         below = operand(node, 0)
         if (source := _unshaped(below)).name() != _LOG_SOFTMAX:
             return None
@@ -265,7 +266,7 @@ def _weights_below(node: Node, factors: Factors) -> list[tuple[Edge, Factors]]:
     name, own = node.name(), Edge(node, 0)
     kind = name.partition("Backward")[0]
     operands = {i: Edge(*pair) for i, pair in enumerate(node.next_functions) if pair[0] is not None}
-    if isinstance(node, torch.autograd.function.BackwardCFunction) or unpacks_lazily(node):
+    if isinstance(node, torch.autograd.function.BackwardCFunction) or unpack_hooks(node):
         return []
     if kind in ("Sum", "Mean"):
         shape = operands[0].shape
@@ -412,7 +413,7 @@ def module_term(
 class _ModuleLoss:
     def __init__(self, call: LossCall, weights: Tensor | float) -> None:
         self._module, self._autocast, self._weights = call.module, call.autocast, weights
-        self._state = ModuleState(call.module)
+        self._state = call.state or Snapshot([call.module])
         self._unreduced = call.value.numel() > 1
         self._recorded = _total(wide(call.value), weights)
         self._arguments = map_tensors(
@@ -426,7 +427,7 @@ class _ModuleLoss:
             return tensor.narrow(0, row or 0, 1) if has_rows else tensor
 
         args, kwargs = map_tensors(self._arguments, fill)
-        with sandbox(self._state, {}), autocast(self._autocast):
+        with Sandbox(self._state), autocast(self._autocast):
             vars(self._module).update(attributes)
             return wide(self._module(*args, **kwargs))
 

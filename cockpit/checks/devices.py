@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from cockpit.checks.contents import all_modules, named_tensors
+from cockpit.capture.trees import named_tensors
+from cockpit.capture.wrappers import module_names
 
 
 class Placed(NamedTuple):
@@ -21,7 +22,7 @@ class Placed(NamedTuple):
 def model_tensors(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     """With role and name. Those that `model.to(device)` passes over are among them."""
     registered = set(model.modules())
-    for module, prefix in all_modules(model).items():
+    for module, prefix in module_names(model).items():
         plain = {k: v for k, v in vars(module).items() if k not in ("_parameters", "_buffers")}
         for role, tensors in {
             "parameter": module.named_parameters(prefix, recurse=False),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from cockpit.diagnosis.schema import FORMS, in_form
 from cockpit.log import Log
+from cockpit.log.vitals import RATE
 
 Floats = NDArray[np.float64]
 T = TypeVar("T")
@@ -110,19 +111,16 @@ class Run:
         """A quantity or a metric."""
         return curve(dict(zip(*self.log.series(key), strict=True)))
 
-    def _traced(self, column: str) -> Curve:
-        traces = [trace for _, trace in self.seen("losses")]
-        steps = np.array([step for trace in traces for step in trace["steps"]], dtype=float)
-        values = np.array([value for trace in traces for value in trace[column]], dtype=float)
-        return Curve(steps, values).where(np.argsort(steps, kind="stable"))
+    @cached_property
+    def _vitals(self) -> dict[str, Curve]:
+        vitals = self.log.vitals.items()
+        return {key: Curve(*(np.array(column, dtype=float) for column in s)) for key, s in vitals}
 
     @cached_property
     def all_losses(self) -> Curve:
-        """Of the training batches. A log without observations has them on the tracked steps."""
-        if self.seen("losses"):
-            return self._traced("values")
-        tracked = self.series("mini_batch_loss")
-        return tracked if len(tracked.steps) else self.series("train_loss")
+        """Of the training batches."""
+        losses = self._vitals["loss"]
+        return losses if len(losses.steps) else self.series("train_loss")
 
     @cached_property
     def losses(self) -> Curve:
@@ -132,11 +130,15 @@ class Run:
     @cached_property
     def rates(self) -> Curve:
         """The highest learning rate of any group."""
-        traced = self._traced("rates").finite()
-        return traced if len(traced.steps) else self.series("learning_rate").finite()
+        groups = [curve.finite() for key, curve in self._vitals.items() if RATE.fullmatch(key)]
+        steps, places = np.unique(np.concatenate([g.steps for g in groups]), return_inverse=True)
+        highest = np.full(len(steps), -np.inf)
+        np.maximum.at(highest, places, np.concatenate([group.values for group in groups]))
+        return Curve(steps, highest)
 
     @cached_property
     def first_nan(self) -> float:
         """The step of the first NaN or Inf, or infinity."""
-        in_losses = self.all_losses.steps[~np.isfinite(self.all_losses.values)]
-        return min([*in_losses[:1].tolist(), *(s for s, _ in self.seen("non_finite")), math.inf])
+        curves = self.all_losses, self._vitals["grad_norm"]
+        firsts = [s for c in curves for s in c.steps[~np.isfinite(c.values)][:1].tolist()]
+        return min([*firsts, *(step for step, _ in self.seen("non_finite")), math.inf])

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from cockpit.capture.compiled import eager_module
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CaptureNeeds
 from cockpit.capture.trees import tensors_in
+from cockpit.capture.wrappers import unwrap
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.notes import Answer, Note
 from cockpit.errors import Skip
@@ -160,7 +160,7 @@ class LayerOutputs(Need):
 
     def answer(self, answers: Answers) -> Answer:
         step, resampled = answers.step, False
-        listener = _Listener(eager_module(step.model))
+        listener = _Listener(unwrap(step.model))
         for batch in (batch for batch in step.batches if batch.sketches):
             resampled |= replay(step, batch, during_forward=listener.listening).resampled
         tallies: dict[str, _Tally] = defaultdict(_Tally)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor
 
-from cockpit.capture.module_state import replaced
 from cockpit.capture.replay import Replay
 from cockpit.engines.blocks import Block, Dense
 from cockpit.engines.plan import Plan
 from cockpit.engines.row_passes import RowPasses
+from cockpit.threads import replaced
 
 WeightedPass = Callable[[Tensor], dict[int, Tensor]]
 

@@ -14,7 +14,8 @@ from cockpit.errors import Skip
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
 _NO_SOURCE = -1
-_ON_FEATURES = 5  # the last rank
+# Ranks: the outputs have the samples where the input has, or on their last axis.
+_AS_THE_INPUT, _ON_FEATURES = 1, 5
 
 
 class Guess(NamedTuple):
@@ -25,8 +26,9 @@ class Guess(NamedTuple):
     axes: AxisReport | None = None
     survey: Survey | None = None
     samples_interact: bool = False
-    on_features: bool = False  # it puts the samples on an output's last axis
+    rank: int = 0
     from_outputs: bool = False  # no input has this size
+    has_rival: bool = False  # the input's other axis keeps its slices apart just as well
 
 
 def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | None:
@@ -44,7 +46,7 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
             guess.size == 1 and lengths != {1} and lengths <= set(sizes[_SECOND_AXIS + 1 : inputs])
         )
         if fits and not (on_features or (shared and max(len(shape) for shape, _ in placed) > 2)):
-            return 1 if guess.time_first == (guess.source == _SECOND_AXIS) else 2
+            return _AS_THE_INPUT if guess.time_first == (guess.source == _SECOND_AXIS) else 2
         if guess.source == _FIRST_AXIS and guess.size > 1 and not on_features:
             return 3
     if lengths != {guess.size}:
@@ -63,7 +65,7 @@ def _guesses(replay: Replay) -> list[Guess]:
             guess = Guess(source, size, time_first, layouts, from_outputs=source >= inputs)
             rank = _rank(guess, replay, sizes, inputs) if len(layouts) == len(fits) else None
             if rank is not None:
-                ranked.append((rank, len(ranked), guess._replace(on_features=rank == _ON_FEATURES)))
+                ranked.append((rank, len(ranked), guess._replace(rank=rank)))
     distinct: dict[object, Guess] = {}
     for *_, guess in sorted(ranked):
         distinct.setdefault((guess.size, *guess.layouts), guess)
@@ -79,6 +81,11 @@ def _require_one_batch(replay: Replay) -> None:
             "the loss joins forward passes on batches of different sizes; call backward once for "
             "each, or say how many samples there are with info={'batch_size': ...}"
         )
+
+
+def _is_a_rival(other: Guess, guess: Guess) -> bool:
+    sources = {other.source, guess.source}
+    return sources == {_FIRST_AXIS, _SECOND_AXIS} and other.rank == _AS_THE_INPUT and other.size > 1
 
 
 def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -> Guess:
@@ -104,7 +111,7 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
     tried: list[Guess] = []
     for guess in (guess for guess in guesses if guess.size > 1):
         # The classes of a last layer are always kept apart, so they need a reason to be tried.
-        if guess.on_features and not all(earlier.samples_interact for earlier in tried):
+        if guess.rank == _ON_FEATURES and not all(earlier.samples_interact for earlier in tried):
             continue
         axes = probe.run(guess.size, guess.layouts, guess.time_first)
         # A less likely guess has to explain more of the graph than the likeliest.
@@ -117,7 +124,9 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         )
         tried.append(guess._replace(axes=axes, survey=found, samples_interact=meet))
         if not (found.unserved or found.scrambled):
-            return tried[-1]
+            rivals = (g for g in guesses if _is_a_rival(g, guess))
+            mixed = (probe.run(g.size, g.layouts, g.time_first).mixed for g in rivals)
+            return tried[-1]._replace(has_rival=any(len(m) <= len(axes.mixed) for m in mixed))
     best = min(tried, key=lambda guess: guess.samples_interact)
     # One sequence in a time-first model. Elsewhere a second axis of length 1 is a channel.
     single = [guess for guess in guesses if guess.size == 1 and guess.source == _SECOND_AXIS]

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from itertools import filterfalse
 
-import torch
-from torch import Tensor
-
-from cockpit.capture.graph import Node, edge_of, walk
+from cockpit.capture.graph import edge_of, has_second_derivative, walk
 from cockpit.capture.precision import HALF_PRECISION
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
@@ -15,7 +13,6 @@ from cockpit.vectors import Vector
 
 # Micro-batches beyond this many activations are replayed for each product, one at a time.
 _KEPT_VALUES = 2**26
-_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 _NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
 
 
@@ -68,7 +65,8 @@ class Hessian:
         yield from self._kept
         for batch in self._batches[len(self._kept) :]:
             again = replay(self._step, batch, second_order=True)
-            _require_second_derivative(again)
+            if cut := next(filterfalse(has_second_derivative, walk([edge_of(again.loss)])), None):
+                raise _no_second_derivative(f"{cut.name()} cuts the graph of its gradient")
             self.resampled |= again.resampled
             self.rounded |= again.tolerance >= HALF_PRECISION
             small = len(self._batches) * activation_count(again) <= _KEPT_VALUES
@@ -83,15 +81,3 @@ def _no_second_derivative(detail: str) -> Skip:
         f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
         "track quantities='economy', or replace that operation"
     )
-
-
-def _require_second_derivative(again: Replay) -> None:
-    """A custom Function may cut the graph of its gradient, and the products would be wrong."""
-    nodes: list[Node] = walk([edge_of(again.loss)])
-    for node in (node for node in nodes if hasattr(node, "_forward_cls")):
-        if getattr(node._forward_cls.backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
-            raise _no_second_derivative(f"{node.name()} is marked once_differentiable")
-        kept = [t for t in (*node.saved_tensors, *vars(node).values()) if isinstance(t, Tensor)]
-        detached = sum(t.is_floating_point() and not t.requires_grad for t in kept)
-        if detached > sum(source is None for source, _ in node.next_functions):
-            raise _no_second_derivative(f"{node.name()} uses a result that is not in the graph")

@@ -38,7 +38,7 @@ class BatchSize(Need):
     wants = CaptureNeeds(replay=True)
 
     def answer(self, answers: Answers) -> Answer:
-        return Answer(answers.samples.count)
+        return Answer(answers.samples.count, answers.samples.axis_note)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 class Note(NamedTuple):
     methods: frozenset[str] = frozenset()
     stderr: float | None = None
+    # The axis of the input that was taken for the samples', and their number.
+    guessed: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, stderr: float | None = None, **methods: bool) -> "Note":
@@ -13,10 +15,12 @@ class Note(NamedTuple):
 
     def __or__(self, other: "Note") -> "Note":
         stderr = self.stderr if other.stderr is None else other.stderr
-        return Note(self.methods | other.methods, stderr)
+        return Note(self.methods | other.methods, stderr, self.guessed or other.guessed)
 
     def as_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"method": sorted(self.methods)} if self.methods else {}
+        if self.guessed is not None:
+            record |= dict(zip(("batch_axis", "batch_size"), self.guessed, strict=True))
         return record if self.stderr is None else {**record, "stderr": self.stderr}
 
 

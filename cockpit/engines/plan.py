@@ -27,6 +27,8 @@ class Plan:
     sites: list[SitePlan] = field(default_factory=list)
     services: dict[int, EngineChoice] = field(default_factory=dict)
     coupled: bool = False
+    # Nothing in the model tells its samples from its positions.
+    guessed: bool = False
     has_penalty: bool = False
     # Some rule or engine calls on the graph after the backward pass.
     needs_live_graph: bool = True

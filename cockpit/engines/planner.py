@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cockpit.capture.graph import Edge, Node, leaf_of, unpacks_lazily
+from cockpit.capture.graph import Edge, Node, leaf_of, unpack_hooks
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
 from cockpit.capture.replay import Replay, replay
@@ -50,6 +50,7 @@ def check(
         guess.time_first,
         tuple(node.name() for node in again.nodes),
         guess.layouts,
+        guessed=guess.has_rival,
         has_penalty=again.has_penalty,
     )
     if not 0 <= guess.source < len(size_candidates(batch)):
@@ -215,7 +216,7 @@ def _fits(plan: Plan, nodes: list[Node]) -> bool:
         plan.observable
         and tuple(node.name() for node in nodes) == plan.operations
         # Such a tensor is handed out once, and that is for the user's pass.
-        and not any(unpacks_lazily(nodes[site.node]) for site in plan.sites)
+        and not any(unpack_hooks(nodes[site.node]) for site in plan.sites)
     )
 
 

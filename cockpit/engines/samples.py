@@ -51,7 +51,12 @@ class Samples:
     @property
     def note(self) -> Note:
         coupled = any(plan.coupled for plan in self.plans.values())
-        return Note.of(coupled=coupled, resampled=self._resampled)
+        return Note.of(coupled=coupled, resampled=self._resampled) | self.axis_note
+
+    @property
+    def axis_note(self) -> Note:
+        axes = [int(plan.time_first) for plan in self.plans.values() if plan.guessed]
+        return Note(frozenset({"guessed"}), None, (axes[0], self.count)) if axes else Note()
 
     def services(self) -> dict[str, EngineChoice]:
         """Per parameter, the slowest engine that any micro-batch needed."""

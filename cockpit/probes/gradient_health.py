@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cockpit.checks.contents import all_modules, has_values
+from cockpit import text
+from cockpit.capture.wrappers import module_names
+from cockpit.checks.contents import has_values
 from cockpit.checks.moments import moments
-from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
-from cockpit.probes import text
-from cockpit.probes.messages import ProbeResult, announced
-from cockpit.probes.rehearsal import (
+from cockpit.checks.rerun import (
     Loss,
     checked_loss,
     checked_model,
     loss_of,
     rehearsal,
 )
+from cockpit.checks.summary import ProbeResult
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
+from cockpit.probes.messages import announced
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ def _layer(
 def _by_layer(model: nn.Module, found: Mapping[str, Tensor | None] | None = None) -> Gradients:
     report = Gradients()
     seen: set[int] = set()
-    for module, name in all_modules(model).items():
+    for module, name in module_names(model).items():
         own = {n: p for n, p in module.named_parameters(name, recurse=False) if id(p) not in seen}
         seen.update(map(id, own.values()))
         if own:
@@ -135,7 +137,7 @@ def _by_layer(model: nn.Module, found: Mapping[str, Tensor | None] | None = None
 def gradients(
     model: nn.Module, /, *args: Any, loss: Loss | None = None, quiet: bool = False, **kwargs: Any
 ) -> Gradients:
-    """Report each layer's gradient: its size, and whether it is missing, zero, tiny, huge or NaN.
+    """ProbeResult each layer's gradient: its size, and whether it is missing, zero, tiny, huge or NaN.
 
     Without a batch, this reads the gradients that the parameters hold. With one, it takes them on a
     copy of the model's state.
@@ -149,7 +151,11 @@ def gradients(
     """
     if checked_loss(loss) is None and not (args or kwargs):
         return announced(_by_layer(checked_model(model)), quiet)
-    with torch.inference_mode(False), torch.enable_grad(), rehearsal(model, args, kwargs) as stage:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        rehearsal(model, args, kwargs, loss) as stage,
+    ):
         value = loss_of(stage.call(), loss)
         if value is None:
             raise ValueError("the model returns no loss: pass loss=lambda output: ...")

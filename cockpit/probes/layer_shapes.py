@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from cockpit.checks.contents import Shape, named_tensors, shape_of
+from cockpit import text
+from cockpit.capture.trees import named_tensors
+from cockpit.checks.contents import Shape, shape_of
+from cockpit.checks.rerun import rehearsal
+from cockpit.checks.summary import ProbeResult
 from cockpit.errors import reason_of, without_frames
-from cockpit.probes import text
-from cockpit.probes.messages import ProbeResult, announced
-from cockpit.probes.rehearsal import rehearsal
+from cockpit.probes.messages import announced
 
 _COLUMN = 36
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cockpit import text
 from cockpit.checks.contents import has_values, shape_of
-from cockpit.probes import text
 
 
 class TensorGroup(NamedTuple):

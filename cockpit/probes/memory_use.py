@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from cockpit import text
 from cockpit.arguments import whole_number
-from cockpit.probes import text
+from cockpit.checks.summary import ProbeResult
 from cockpit.probes.live_tensors import TensorGroup, census
-from cockpit.probes.messages import ProbeResult, announced
+from cockpit.probes.messages import announced
 
 _OWN_FILES = (str(Path(__file__).parent), str(Path(psutil.__file__).parent), tracemalloc.__file__)
 
@@ -106,7 +107,7 @@ def _measured(top: int) -> Memory:
 
 
 def memory(top: int = 5, *, quiet: bool = False) -> Memory:
-    """Report the memory of the process, its tensors, Python's largest allocations and CUDA.
+    """ProbeResult the memory of the process, its tensors, Python's largest allocations and CUDA.
 
     Args:
         top: How many kinds of tensor, and lines of code, to show.
@@ -161,7 +162,7 @@ def _changes(before: Any, after: Any, keys: int) -> list[tuple[Any, ...]]:
 
 
 def memory_growth(top: int = 5, *, quiet: bool = False) -> MemoryGrowth:
-    """Report what a `with` block leaves behind. It traces Python's allocations, which is slow.
+    """ProbeResult what a `with` block leaves behind. It traces Python's allocations, which is slow.
 
     Args:
         top: How many kinds of tensor, and lines of code, to show.

@@ -6,16 +6,9 @@ import sys
 from types import FrameType
 from typing import TypeVar
 
+from cockpit.checks.summary import ProbeResult
+
 logger = logging.getLogger("cockpit.probes")
-
-
-class ProbeResult:
-    """What a probe returns. Its repr is its message."""
-
-    @property
-    def ok(self) -> bool:
-        """Whether the probe saw nothing wrong. If it did, the message is a warning."""
-        return True
 
 
 AnyResult = TypeVar("AnyResult", bound=ProbeResult)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cockpit.checks.contents import named_arguments, named_tensors
+from cockpit import text
+from cockpit.capture.trees import named_arguments, named_tensors
 from cockpit.checks.devices import Placed, census, model_tensors
-from cockpit.probes import text
-from cockpit.probes.messages import ProbeResult, announced
-from cockpit.probes.rehearsal import checked_model
+from cockpit.checks.rerun import checked_model
+from cockpit.checks.summary import ProbeResult
+from cockpit.probes.messages import announced
 
 _REMEDIES = {
     "parameter": "Move the model with model.to(device), unless it is split on purpose.",

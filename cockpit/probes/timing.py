@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from cockpit.probes import text
+from cockpit import text
 from cockpit.probes.messages import ProbeResult, logger
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from cockpit.randomness import RandomState
+
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed `random`, NumPy and torch, make cuDNN deterministic, and put it all back afterwards."""
     cudnn = torch.backends.cudnn
-    before, flags = generator_states(device), (cudnn.deterministic, cudnn.benchmark)
+    before, flags = RandomState([device]), (cudnn.deterministic, cudnn.benchmark)
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -22,26 +24,24 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
     finally:
         cudnn.deterministic, cudnn.benchmark = flags
-        restore_generators(before, device)
+        before.restore()
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
     """As tensors and plain data."""
-    numpy_state: Any = np.random.get_state()
-    name, keys, *rest = numpy_state
-    states = {
-        "python": random.getstate(),
-        "numpy": (name, keys.tolist(), *rest),
-        "cpu": torch.get_rng_state(),
+    state = RandomState([device])
+    numpy = state.numpy
+    keys, position = numpy["state"]["key"].tolist(), numpy["state"]["pos"]
+    return {
+        "python": state.python,
+        "numpy": (numpy["bit_generator"], keys, position, numpy["has_gauss"], numpy["gauss"]),
+        "cpu": state.cpu,
+        **{d.type: saved for d, saved in state.accelerators.items()},
     }
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return states
 
 
 def restore_generators(states: Mapping[str, Any], device: torch.device) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["cpu"])
-    if device.type != "cpu" and device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
+    state = RandomState([device])
+    state.python, state.numpy, state.cpu = states["python"], states["numpy"], states["cpu"]
+    state.accelerators = {d: states.get(d.type, now) for d, now in state.accelerators.items()}
+    state.restore()

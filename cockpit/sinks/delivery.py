@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cockpit.errors import reason_of
-from cockpit.sinks.randomness import generators_kept
+from cockpit.randomness import randomness_kept
 from cockpit.sinks.sink import Report, Sink
 
 PATIENCE = 60.0
@@ -96,7 +96,7 @@ class InlineQueue(ReportQueue):
         self._work(flush=True)
 
     def close(self, deadline: float) -> None:
-        with generators_kept():
+        with randomness_kept():
             if self._open():
                 while self._waiting and time.monotonic() < deadline:
                     self._deliver(1)
@@ -110,7 +110,7 @@ class InlineQueue(ReportQueue):
         self._saved_at = now
         if self._saved <= 0 or self._has_given_up:
             return
-        with generators_kept():
+        with randomness_kept():
             if not self._open():
                 return
             while self._waiting and self._saved > 0:

@@ -11,10 +11,10 @@ from typing import Any
 from cockpit.errors import CockpitWarning, reason_of
 from cockpit.log import Log
 from cockpit.log.records import Record
+from cockpit.randomness import randomness_kept
 from cockpit.sinks.choice import as_sink, listed, name_of
 from cockpit.sinks.delivery import PATIENCE, InlineQueue, ReportQueue, ThreadQueue
 from cockpit.sinks.process import SinkProcess
-from cockpit.sinks.randomness import generators_kept
 from cockpit.sinks.reports import Reporter
 from cockpit.sinks.sink import Report, Sink
 
@@ -110,7 +110,7 @@ class Sinks:
                 route.trouble = f"failed with {reason_of(error)}"  # type: ignore[arg-type]
 
     def _start(self, route: _Route) -> ReportQueue:
-        with generators_kept():
+        with randomness_kept():
             sink = route.sink.resolved()
             if sink.runs_in == "process":
                 sink = SinkProcess(sink)
@@ -124,7 +124,7 @@ class Sinks:
             return
         step, self._undrawn, started = self._undrawn, None, time.monotonic()
         try:
-            with generators_kept():
+            with randomness_kept():
                 picture = _draw_panel(self._log)
         except Exception as error:
             for queue in takers:

@@ -65,7 +65,7 @@ def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -
     for name in (name for name in entries if not name.endswith("edges")):
         note = view.accumulated_note
         if isinstance(value, Entries) and name in value.exact:
-            note = Note(note.methods - {"estimate"})
+            note = note._replace(methods=note.methods - {"estimate"}, stderr=None)
         if record := note.as_record():
             results.notes[name] = record
     return True

@@ -49,6 +49,7 @@ class LogSink:
         # Logged between resuming and the first step, which voids the log from there on.
         self._before_resume: list[dict[str, Any]] | None = [] if self.resumed else None
         self._strict, self._quiet, self._sinks = strict, quiet, sinks
+        self._has_vitals = False
         self._warned: set[str] = set()
         sinks.open(self.log)
 
@@ -66,13 +67,14 @@ class LogSink:
 
     def rewind(self) -> None:
         """The next step continues from a checkpoint."""
-        if self._before_resume is None and (self.log.steps or self.log.metrics):
+        if self._before_resume is None and (self.log.steps or self.log.metrics or self._has_vitals):
             self._before_resume = []
 
     def add(self, record: dict[str, Any]) -> None:
         if self._writer is not None:
             self._writer.append(record)
         self.log.add(record)
+        self._has_vitals |= "vitals" in record
         self._sinks.write(record)
         if self._before_resume is not None:
             self._before_resume.append(record)

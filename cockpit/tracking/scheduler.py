@@ -94,7 +94,7 @@ class Budget:
 
 class Scheduler:
     def __init__(self, quantities: list[Quantity], interval: int | None, budget: float) -> None:
-        self.quantities = quantities
+        self.quantities, self.is_due_next = quantities, True
         default = None if interval is None else linear(whole_number(interval, "track_interval", 1))
         self._schedules = [quantity.schedule or default for quantity in quantities]
         unscheduled = [q for q, s in zip(quantities, self._schedules, strict=True) if s is None]
@@ -115,6 +115,8 @@ class Scheduler:
         """Close the books on the step before, and say whether this one may need a replay."""
         self._budget.settle(spent)
         try:
-            return any(quantity.wants.replay for quantity in self.due(step))
+            due = self.due(step)
         except Exception:
-            return True  # a schedule need not know of a step that may never come
+            due = self.quantities  # a schedule need not know of a step that may never come
+        self.is_due_next = bool(due)
+        return any(quantity.wants.replay for quantity in due)

@@ -1,14 +1,19 @@
 """Carry the quantities that follow an update from their step to the next."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cockpit.capture.parameters import TrackedParameters
+from cockpit.capture.precision import fingerprint
+from cockpit.capture.sharding import local_part
+from cockpit.capture.step import CapturedStep
 from cockpit.engines.answers import Answers
 from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
 from cockpit.errors import Skip
-from cockpit.quantities.base import Quantity
+from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.tracking.evaluation import Optimizer, PendingUpdate, Start, evaluate_update
 from cockpit.tracking.log_sink import Results
 from cockpit.vectors import Vector
@@ -23,10 +28,100 @@ def skipped(step: int, keys: Sequence[str], reason: Exception) -> Results:
     return results
 
 
+DISPLACED = (
+    "the gradient was taken at other weights than an end of the update, as in SAM's second pass; "
+    "put the block around the first"
+)
+
+
+class UpdateWatch:
+    """Find the weights at which an update starts and ends.
+
+    Mostly they are those of two backward passes. But a loop may move the weights for a pass and
+    then back, as SAM and weight noise do, and that is no part of the update.
+
+    Attributes:
+        expects_a_step: The coming step will be measured.
+        is_displaced: The step's backward pass was at such weights.
+    """
+
+    def __init__(self, parameters: TrackedParameters) -> None:
+        self.expects_a_step, self.is_displaced = True, False
+        self._parameters = parameters
+        self._step: CapturedStep | None = None
+        self._start: Vector | None = None
+        self._update: Vector | None = None
+        self._has_stepped = False
+        # Fingerprints: after the last update, at its end, and of the calls before the first step.
+        self._resting = self._resting_before = self._end = self._last_end = None
+        self._first_calls: set[str] | None = set()
+        self._displaces = False
+
+    def follow(self, step: CapturedStep | None) -> None:
+        """At the start of each step."""
+        self._displaces |= len(self._first_calls or ()) > 1
+        self._step, self._start, self._update, self._first_calls = step, None, None, None
+        self._resting_before, self._resting = self._resting, None
+        self._last_end, self._end = self._end, None
+        self.is_displaced = self._has_stepped = False
+
+    def after_call(self) -> None:
+        if self._first_calls is not None and len(self._first_calls) < 2:
+            self._first_calls.add(self._fingerprint())
+        elif self._has_stepped and self._update is None:
+            self._freeze()
+
+    def before_update(self) -> None:
+        step = self._step
+        if step is not None and step.weights and not self._has_stepped and self._start is None:
+            at_backward = repr(fingerprint(step.weights))
+            # Decay by hand moves them too, but it starts from where the last update ended.
+            if self._resting_before != at_backward != self._fingerprint():
+                self._start = Vector(local_part(p).clone() for p in step.parameters)
+                self.is_displaced = True
+
+    def after_update(self) -> None:
+        if self._step is not None and self._step.weights:
+            self._has_stepped, self._update = True, None
+            if self.is_displaced:
+                self._freeze()
+        self._resting = self._fingerprint() if self.expects_a_step else None
+
+    def update(self) -> Vector:
+        """As it stands now. The step's weights become those at its start."""
+        step = self._step
+        assert step is not None
+        if self._displaces and not self._has_stepped:
+            raise Skip(
+                "the weights move between the forward passes of a step, and no torch optimizer "
+                "shows where the update starts; put the block around the first pass"
+            )
+        if self._start is not None:
+            step.weights, step.problem = self._start, Skip(DISPLACED)
+        return step.moved(step.weights) if self._update is None else self._update
+
+    def ended_at(self, weights: Vector) -> bool:
+        """Whether the last update led to these."""
+        return self._last_end in (None, repr(fingerprint(weights)))
+
+    def _freeze(self) -> None:
+        assert self._step is not None
+        with suppress(RuntimeError), self._step.working():  # a parameter may have another shape
+            self._update = self._step.moved(self._start or self._step.weights)
+            self._end = self._fingerprint()
+
+    def _fingerprint(self) -> Any:
+        """As text, NaN equals NaN."""
+        return repr(fingerprint(map(local_part, self._parameters.by_name.values())))
+
+
 class AwaitedUpdate:
     """A tracked step whose parameters have yet to move."""
 
-    def __init__(self, answers: Answers, quantities: list[Quantity], optimizer: Optimizer) -> None:
+    def __init__(
+        self, answers: Answers, quantities: list[Quantity], optimizer: Optimizer, watch: UpdateWatch
+    ) -> None:
+        self._watch = watch
         self._answers, self._quantities, self._optimizer = answers, quantities, optimizer
         self.step, self.keys = answers.step.number, [quantity.key for quantity in quantities]
         self._rank_count = answers.ranks.size
@@ -49,10 +144,18 @@ class AwaitedUpdate:
         captured = self._answers.step
         if captured.ranks.size != self._rank_count:
             raise Skip("the other ranks are out of reach")
-        update = captured.update()
+        update = self._watch.update()
         if if_moved and not any(captured.whole_norms(update.norms)):
             raise Skip("training ended before the update", expected=True)
-        return evaluate_update(self._answers, self._quantities, self._optimizer, Direction(update))
+        displaced = self._watch.is_displaced
+        refused = [q for q in self._quantities if displaced and isinstance(q, TwoStepQuantity)]
+        possible = [quantity for quantity in self._quantities if quantity not in refused]
+        results, pending = evaluate_update(
+            self._answers, possible, self._optimizer, Direction(update)
+        )
+        for quantity in refused:
+            results.skip(quantity.key, Skip(DISPLACED))
+        return results, pending
 
 
 class SavedUpdate:

@@ -171,8 +171,7 @@ def test_observed_numbers_against_float64():
         assert found == pytest.approx([length, slope, 0.1 * slope / length], rel=1e-4)
     assert log.observations[3]["fit"]["loss"] == pytest.approx(loss.item(), rel=1e-6)
     assert log.observations[3]["inputs"]["batch"]["rms"] == pytest.approx(x.square().mean().sqrt())
-    traced = [v for row in log.observations.values() for v in row["losses"]["values"]]
-    assert traced == run.losses
+    assert log.vitals["loss"].values == run.losses
 
 
 def test_overflow_under_a_scaler_is_no_fault():
@@ -189,7 +188,7 @@ def test_overflow_under_a_scaler_is_no_fault():
     assert run.findings() == []
     observations = run.cockpit.history.observations
     assert not math.isfinite(sum(observations[0]["gradient_norms"]))
-    assert [v for row in observations.values() for v in row["losses"]["values"]] == run.losses
+    assert run.cockpit.history.vitals["loss"].values == run.losses
 
 
 def test_a_scale_that_overflows_the_loss_is_no_fault():
@@ -216,10 +215,9 @@ def test_hooks_do_not_follow_the_model_and_go_on_closing():
     assert not run.optimizer._optimizer_step_pre_hooks | run.optimizer._optimizer_step_post_hooks
 
 
-def test_a_sound_model_is_never_run_twice():
-    calls = []
-    Training(model=lambda: mlp(Apply(lambda x: calls.append(1) or x))).train(12).findings()
-    assert len(calls) == 12
+def test_a_sound_model_is_never_run_twice(sandboxes):
+    Training().train(12).findings()
+    assert not sandboxes
 
 
 def test_reviews_read_a_linear_number_of_rows(monkeypatch):
@@ -229,7 +227,7 @@ def test_reviews_read_a_linear_number_of_rows(monkeypatch):
     )
     monitor = Monitor.alone(model := nn.Linear(1, 1), announce=True)
     for step in range(3000):
-        with monitor.block(step):
+        with monitor.tracker.block(step):
             model.bias.sum().backward()
         monitor.log.add({"step": step, "metrics": {"valid_loss": 1.0}})
         monitor.logged(step)
@@ -296,7 +294,7 @@ def test_other_kinds_of_model(build, clears):
         if clears:
             optimizer.zero_grad()
         loss = loss_of(x[step::30], y[step::30])
-        with monitor.block(step):
+        with monitor.tracker.block(step):
             loss.backward()
         optimizer.step()
     assert [finding.code for finding in monitor.diagnose()] == (

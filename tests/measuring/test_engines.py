@@ -266,7 +266,7 @@ def test_a_loss_without_a_second_derivative():
         def batch():
             return torch.randn(5, 4, 4), torch.randint(1, 3, (5, 2))
 
-        return Case(mlp(), batch, losses, reveals_losses=False)
+        return Case(mlp(), batch, losses, reveals_losses=False, guessed_axis=0)
 
     quantities = [*harness.first_order_quantities(), q.HessMaxEV]
     with pytest.warns(CockpitWarning, match="skips max_ev: .*no second derivative"):
@@ -274,17 +274,17 @@ def test_a_loss_without_a_second_derivative():
     harness.check_first_order(case, cockpit, moments)
 
 
-def test_later_steps_take_their_gradients_from_the_users_own_pass():
-    calls = []
-    model = Net(lambda m, x: calls.append(None) or m.net(x), net=mlp())
+def test_later_steps_take_their_gradients_from_the_users_own_pass(sandboxes):
+    model = mlp()
     cockpit, optimizer = Cockpit(model, None, 1, quantities="economy"), harness.Case.optimizer
     optimizer = optimizer(model.parameters())
     for step in range(5):
-        calls.clear()
+        assert sandboxes or step != 1
+        sandboxes.clear()
         with cockpit(step):
             F.cross_entropy(model(torch.randn(5, 4)), torch.randint(3, (5,))).backward()
         optimizer.step()
-    assert len(calls) == 1
+    assert not sandboxes
     assert "alpha" in cockpit.output[3]
 
 

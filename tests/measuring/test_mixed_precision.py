@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cockpit import CockpitWarning
-from tests.harness import assert_identical
+from tests.harness import assert_identical, cross_entropies
 from tests.measuring.loops import Run, everything, network, observed
 
 pytestmark = [
@@ -83,8 +82,33 @@ def test_steps_that_the_scaler_skips(fused):
     assert taken
 
 
-def test_a_scaled_loss_without_the_scaler_is_warned_of():
-    with pytest.warns(CockpitWarning, match="scaler=") as caught:
-        run = with_scaler(told=False)
-    assert len(caught) == 1
-    run.check(1e-4)
+@pytest.mark.parametrize("start", [2.0**12, 512.0, 3.0])
+def test_a_scaler_that_was_not_passed_is_seen(start):
+    with_scaler(start=start, told=False).check(1e-4)
+
+
+@pytest.mark.parametrize("factor", [torch.ones(1024).sum().float(), 1024, torch.tensor(2.0**16)])
+def test_a_factor_that_is_no_scalers_is_part_of_the_loss(factor):
+    def take_step(model, optimizer, block, x, y):
+        optimizer.zero_grad()
+        with block():
+            (F.cross_entropy(model(x), y) * factor).backward()
+        optimizer.step()
+
+    run = observed(take_step, optimizer=partial(torch.optim.SGD, lr=0.1 / float(factor)))
+    run.check(1e-4, losses=lambda *batch: cross_entropies(*batch) * float(factor))
+    assert run.cockpit.history.vitals["loss"] == run.cockpit.history.series("mini_batch_loss")
+
+
+def test_a_scaled_loss_that_is_divided_afterwards():
+    scaler = torch.amp.GradScaler("cpu", 512.0)
+
+    def take_step(model, optimizer, block, x, y):
+        optimizer.zero_grad()
+        for half in (slice(6), slice(6, None)):
+            with block(last=half.stop is None):
+                (scaler.scale(F.cross_entropy(model(x[half]), y[half])) / 2).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    observed(take_step).check(1e-4)

@@ -1,16 +1,15 @@
 """Tell a layer that is cut off from the loss from one that the loss does not use."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cockpit.capture.calls import Call
 from cockpit.capture.trees import tensors_in
-from cockpit.checks.monitor.forward import Pass
 from cockpit.checks.monitor.moments import is_plain
-from cockpit.checks.monitor.rerun import Rerun
-from cockpit.checks.monitor.subject import layer_of
+from cockpit.checks.rerun import ModuleStack, rerun
+from cockpit.diagnosis.rules.wording import layer_of
 
 _MOST_PROBES = 8
 # A zero last layer hides all influence at first, so a set is probed twice.
@@ -24,7 +23,7 @@ class Cuts:
         self._known: dict[frozenset[str], list[str]] = {}
         self._probes = _MOST_PROBES
 
-    def observe(self, missing: dict[nn.Parameter, str], used: dict[Pass, set[int]]) -> list[str]:
+    def observe(self, missing: dict[nn.Parameter, str], used: dict[Call, set[int]]) -> list[str]:
         """Those of the tensors without a gradient that shape the output, in the order of use.
 
         `used` has the positions of each pass's outputs that are in the graph of the loss.
@@ -33,25 +32,23 @@ class Cuts:
         self._seen[key] += 1
         if self._seen[key] in _PROBED_AT and self._probes and not self._known.get(key):
             self._probes -= 1
-            found = (_cut(Rerun(self._model, call), missing, used[call]) for call in used)
+            found = (_cut(self._model, call, missing, used[call]) for call in used)
             self._known[key] = list(dict.fromkeys(name for names in found for name in names))
         return self._known.get(key, [])
 
 
-def _cut(rerun: Rerun, missing: dict[nn.Parameter, str], used: set[int]) -> list[str]:
-    own = set(rerun.call.module.parameters())
+def _cut(
+    model: nn.Module, call: Call, missing: dict[nn.Parameter, str], used: set[int]
+) -> list[str]:
+    own = set(call.module.parameters())
     missing = {p: name for p, name in missing.items() if p in own}
     if not missing:
         return []
-    ran: dict[str, int] = {}
-
-    def enter(name: str, _arguments: Any) -> None:
-        ran.setdefault(name, len(ran))
-
-    with rerun.running(enter) as run:
-        before = tensors_in(run())
-    with rerun.running(weights={id(p): nn.Parameter(_shaken(p)) for p in missing}) as run:
-        after = tensors_in(run())
+    ran = (stack := ModuleStack()).ran
+    with rerun(model, call) as again:
+        before = tensors_in(again.call(stack))
+    with rerun(model, call, {id(p): nn.Parameter(_shaken(p)) for p in missing}) as again:
+        after = tensors_in(again.call())
     pairs = enumerate(zip(before, after, strict=False))
     if not any(_differ(a, b) for position, (a, b) in pairs if position in used or not used):
         return []

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from cockpit.capture.randomness import RandomState
-from cockpit.checks.monitor.forward import ForwardWatcher, Pass
+from cockpit.capture.calls import Call
+from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.inputs import batch_tensors
-from cockpit.checks.monitor.looks import Attempt
 from cockpit.checks.monitor.modes import Layers, Modes
 from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.monitor.step_graph import TrainingCalls
+from cockpit.randomness import RandomState
 
 # Of one kind. More of the same would tell nothing new.
 _MOST_RECORDS = 8
@@ -21,20 +22,18 @@ class Evaluations:
     so their record says how they are spaced.
     """
 
-    def __init__(self, watcher: ForwardWatcher, modes: Modes, rows: Rows, attempt: Attempt) -> None:
+    def __init__(self, calls: TrainingCalls, modes: Modes, rows: Rows, guard: Guard) -> None:
         self.named: tuple[int, str] | None = None
-        self._watcher, self._modes, self._rows = watcher, modes, rows
-        self.pending: dict[tuple[int, str] | None, tuple[Pass, Layers] | None] = {}
-        self._attempt, self._last_unnamed = attempt, -1
+        self._calls, self._modes, self._rows = calls, modes, rows
+        self.pending: dict[tuple[int, str] | None, tuple[Call, Layers] | None] = {}
+        self._guard, self._last_unnamed = guard, -1
         self._written: Counter[Any] = Counter()
 
-    def before(self, call: Pass) -> None:
-        if self.named is None and call.module is not self._watcher.model:
+    def before(self, call: Call) -> None:
+        if self.named is None and call.module is not self._calls.model:
             return  # a frozen part of a training pass
         if self.named is not None and self.named[1] in ("validation", "test"):
-            tensors = (
-                batch_tensors(call.args, call.kwargs) if self._watcher.takes_batches(call) else []
-            )
+            tensors = batch_tensors(*call.arguments) if self._calls.takes_batches(call) else []
             if tensors:
                 self._rows.held_out(*self.named, tensors)
         layers = self._modes.read(call.module, training=True)
@@ -47,11 +46,11 @@ class Evaluations:
             if layers and self.named is not None:
                 self._modes.prepare(call, layers, training=True)
 
-    def after(self, call: Pass) -> None:
+    def after(self, call: Call) -> None:
         """Random numbers drawn without a live layer may be `F.dropout` with its default."""
         if self.named is None or self.pending.get(self.named, ()) is not None:
             return
-        if not call.random.matches(RandomState(self._watcher.devices, torch_only=True)):
+        if not call.random.matches(RandomState(call.random.accelerators, torch_only=True)):
             self._modes.prepare(call, {}, training=True)
             self.pending[self.named] = call, {}
 
@@ -73,6 +72,6 @@ class Evaluations:
                 records.append((at, {f"evaluation_{phase}": record}))
         return records
 
-    def _confirmed(self, call: Pass, layers: Layers) -> Layers:
-        confirmed = self._attempt("rerun", lambda: self._modes.confirm(call, layers, training=True))
+    def _confirmed(self, call: Call, layers: Layers) -> Layers:
+        confirmed = self._guard("rerun", lambda: self._modes.confirm(call, layers, training=True))
         return layers if confirmed is None else confirmed

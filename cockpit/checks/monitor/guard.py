@@ -25,11 +25,11 @@ class Guard:
         self._meter, self._strict, self._announce = meter, strict, announce
         self._failed: set[str] = set()
 
-    def __call__(self, part: str, work: Callable[[], Any]) -> Any:
+    def __call__(self, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
         casting = {kind: None for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         try:
             with self._meter(FIXED), torch.no_grad(), autocast(dict(casting)):
-                return work()
+                return work(*arguments)
         except Exception as error:
             # Many a sound model cannot be run twice, and the observation stands without that.
             if self._strict and part != "rerun":

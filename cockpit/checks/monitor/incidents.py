@@ -6,31 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from cockpit.capture.calls import Call
 from cockpit.capture.graph import walk
 from cockpit.checks.monitor.fit import terms_of
-from cockpit.checks.monitor.forward import Pass
-from cockpit.checks.monitor.nan_case import NanCase
-from cockpit.checks.monitor.origins import (
-    inplace_culprit,
-    non_finite_origin,
-    origin,
-    overwritten_shape,
-)
-from cockpit.checks.monitor.rerun import Rerun
+from cockpit.checks.monitor.nan_case import NanCase, nan_origin, place
 from cockpit.checks.monitor.step_graph import StepGraph
+from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.errors import reason_of
 
 _RISKY = ("Log", "Sqrt", "Rsqrt", "Div", "Pow", "Exp", "Reciprocal", "Acos", "Asin", "Std", "Norm")
 _SAFE = ("LogSoftmax", "LogSigmoid", "Expand")
-
-
-def risky_operations(graph: StepGraph) -> list[str]:
-    """Those between the model's output and the loss that can make NaN of finite numbers."""
-    inside = set(walk(graph.results))
-    names = (node.name() for node in graph.data if graph.depth[node] == 0 and node not in inside)
-    return list(dict.fromkeys(n for n in names if n.startswith(_RISKY) and not n.startswith(_SAFE)))
 
 
 def _tried(work: Callable[[], Any], record: dict[str, Any]) -> Any:
@@ -47,71 +35,108 @@ class Incidents:
 
     Attributes:
         first_nan: The batch and weights that made it, if they could be kept.
-        risky: The result of `risky_operations` at the last look.
     """
 
     def __init__(self, model: nn.Module, may_rerun: bool, log_path: Path | None) -> None:
         self.first_nan: NanCase | None = None
-        self.risky: list[str] = []
         self.met_nan = False
         self._model, self._may_rerun, self._log_path = model, may_rerun, log_path
+        self._risky: list[str] = []
         self._errors: set[str] = set()
 
+    def note_risks(self, graph: StepGraph) -> None:
+        """The operations between the model and the loss that can make NaN of finite numbers."""
+        inside = set(walk(graph.outputs))
+        names = (
+            node.name() for node in graph.data if graph.depth[node] == 0 and node not in inside
+        )
+        risky = (name for name in names if name.startswith(_RISKY) and not name.startswith(_SAFE))
+        self._risky = list(dict.fromkeys(risky))
+
     def non_finite(
-        self, step: int, what: str, passes: Sequence[Pass], graph: StepGraph | None
+        self, step: int, what: str, calls: Sequence[Call], graph: StepGraph | None
     ) -> dict[str, Any]:
         """`what` is "loss", with the intact graph, or "gradient"."""
         self.met_nan = True
-        record = {"what": what, **origin("unknown"), "file": None, "problem": None}
-        if not self._may_rerun or not passes:
+        record = {"what": what, **place("unknown"), "file": None, "problem": None}
+        if not self._may_rerun or not calls:
             return record
         terms = [] if graph is None else _tried(lambda: terms_of(graph), record) or []
         target = terms[0].target if len(terms) == 1 else None
-        guilty, found = _tried(lambda: self._origin(what, passes, target), record) or (
-            passes[-1],
-            {},
-        )
+        guilty, found = _tried(lambda: self._origin(what, calls, target), record) or (calls[-1], {})
         record |= found
         _tried(lambda: self._keep(step, guilty, target, record), record)
         return record
 
     def _origin(
-        self, what: str, passes: Sequence[Pass], target: Tensor | None
-    ) -> tuple[Pass, dict[str, Any]]:
-        for call in passes:
-            found = non_finite_origin(Rerun(self._model, call), backward=what == "gradient")
-            if found is not None:
+        self, what: str, calls: Sequence[Call], target: Tensor | None
+    ) -> tuple[Call, dict[str, Any]]:
+        for call in calls:
+            if found := nan_origin(self._model, call, backward=what == "gradient"):
                 return call, found
         if target is not None and not target.isfinite().all():
-            return passes[-1], origin("target", "target")
-        return passes[-1], origin("loss", "loss", " or ".join(self.risky) or None)
+            return calls[-1], place("target", "target")
+        return calls[-1], place("loss", "loss", " or ".join(self._risky) or None)
 
-    def _keep(self, step: int, call: Pass, target: Tensor | None, record: dict[str, Any]) -> None:
+    def _keep(self, step: int, call: Call, target: Tensor | None, record: dict[str, Any]) -> None:
         self.first_nan = NanCase.capture(step, self._model, call, target)
         if self._log_path is not None:
             record["file"] = self.first_nan.save_beside(self._log_path).name
 
-    def failure(self, error: RuntimeError, passes: Sequence[Pass]) -> dict[str, Any]:
+    def failure(self, error: RuntimeError, calls: Sequence[Call]) -> dict[str, Any]:
         """The observations of an error of autograd's, if it is a known one, and new."""
         text = str(error)
         if "modified by an inplace operation" in text and "inplace" not in self._errors:
             self._errors.add("inplace")
-            shape, operation = overwritten_shape(text), re.search(r"output \d+ of (\w+)", text)
-            record: dict[str, Any] = {
-                "module": None,
-                "saved_by": None,
-                "problem": None,
-                "shape": shape,
-            }
-            record["operation"] = operation and operation[1]
-            for call in passes if self._may_rerun else ():
-                rerun = Rerun(self._model, call)
-                if found := _tried(partial(inplace_culprit, rerun, shape), record):
-                    record |= found
-                    if found["module"] is not None:
-                        break
+            sizes, operation = (
+                re.search(r"Tensor \[([\d, ]*)\]", text),
+                re.search(r"output \d+ of (\w+)", text),
+            )
+            shape = sizes and [int(size) for size in re.findall(r"\d+", sizes[1])]
+            record: dict[str, Any] = dict.fromkeys(("module", "saved_by", "problem"))
+            record |= {"shape": shape, "operation": operation and operation[1]}
+            for call in calls if self._may_rerun else ():
+                record |= _tried(partial(self._overwriter, call, shape), record) or {}
+                if record["module"] is not None:
+                    break
             return {"inplace_error": record}
         if "does not require grad" in text and "no graph" not in self._errors:
             self._errors.add("no graph")
             return {"loss_without_graph": True}
         return {}
+
+    def _overwriter(self, call: Call, shape: Any) -> dict[str, Any]:
+        watch = _SavedTensors(shape, type(self._model).__name__)
+        with (
+            torch.enable_grad(),
+            rerun(self._model, call) as again,
+            torch.autograd.graph.saved_tensors_hooks(watch.pack, lambda tensor: tensor),
+        ):
+            again.call(watch)
+        return watch.found or (
+            {"saved_by": watch.kept[-1][2]} if watch.kept and shape is not None else {}
+        )
+
+
+class _SavedTensors(ModuleStack):
+    """Finds the module in which a saved tensor changes, and the one that had saved it."""
+
+    def __init__(self, shape: list[int] | None, root: str) -> None:
+        super().__init__()
+        self.kept: list[tuple[Tensor, int, str]] = []
+        self.found: dict[str, Any] = {}
+        self._shape, self._root = shape, root
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        if self.running and self._shape in (None, list(tensor.shape)):
+            self.kept.append((tensor.detach(), tensor._version, self.running[-1]))
+        return tensor.detach()
+
+    def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.returned(None)
+        super().enter(name or self._root, module, args, kwargs)
+
+    def returned(self, output: Any) -> None:
+        savers = (name for tensor, version, name in self.kept if tensor._version != version)
+        if self.running and not self.found and (saver := next(savers, None)) is not None:
+            self.found = {"module": self.running[-1], "saved_by": saver}

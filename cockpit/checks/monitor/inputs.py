@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from cockpit.capture.calls import Call
 from cockpit.capture.graph import saved
 from cockpit.capture.trees import tensors_in
-from cockpit.checks.monitor.forward import Pass
 from cockpit.checks.monitor.moments import is_plain, size_of
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
-from cockpit.checks.monitor.subject import layer_of
+from cockpit.diagnosis.rules.wording import layer_of
 
 _MOST_LAYERS = 4
 _NOT_FEATURES = ("mask", "label", "target", "weight", "length", "position", "time")
@@ -29,13 +29,15 @@ def _holds_ids(batch: Tensor, graph: StepGraph) -> bool:
 
 
 def observe_inputs(
-    call: Pass | None, graph: StepGraph, names: dict[Any, str], has_frozen: bool
+    call: Call | None, graph: StepGraph, names: dict[Any, str], has_frozen: bool
 ) -> dict[str, Any]:
     """`first_layers` matters more than `batch`: a model may well scale its inputs itself."""
     batch = None
     if call is not None:
-        named = [v for k, v in call.kwargs.items() if not any(w in k for w in _NOT_FEATURES)]
-        batch = next((t for t in tensors_in((call.args, named)) if is_plain(t) and t.ndim), None)
+        named = [v for k, v in call.arguments[1].items() if not any(w in k for w in _NOT_FEATURES)]
+        batch = next(
+            (t for t in tensors_in((call.arguments[0], named)) if is_plain(t) and t.ndim), None
+        )
     is_numeric = batch is not None and batch.is_floating_point() and not _holds_ids(batch, graph)
     layers: dict[str, Any] = {}
     for node, weights in graph.weights.items():

@@ -1,15 +1,17 @@
 """The layers that behave differently in training and evaluation, and the mode that each is in."""
 
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from cockpit.capture.module_state import ModuleState
-from cockpit.checks.monitor.forward import Pass
-from cockpit.checks.monitor.rerun import Rerun
-from cockpit.checks.monitor.subject import module_names
+from cockpit.capture.calls import Call
+from cockpit.capture.wrappers import module_names
+from cockpit.checks.rerun import ModuleStack, rerun
+from cockpit.errors import Skip
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _MOST_RERUNS = 6
@@ -45,12 +47,14 @@ class _SeeDropout(TorchFunctionMode):
 
 
 class Modes:
-    """Flags are read at every look. A rerun then says which layers run, and finds `F.dropout`."""
+    """Flags are read at inspections. A rerun says which layers run, and finds `F.dropout`."""
 
     def __init__(self, model: nn.Module, may_rerun: bool) -> None:
         self._model = model
         self._reruns = _MOST_RERUNS if may_rerun else 0
         self._below: dict[nn.Module, list[tuple[nn.Module, str, str]]] = {}
+        # The calls of an inspected step that ran with layers in eval mode.
+        self.in_eval: dict[Call, Layers] = WeakKeyDictionary()  # type: ignore[assignment]
         self._confirmed: dict[Any, Layers] = {}
 
     def refresh(self) -> None:
@@ -59,24 +63,25 @@ class Modes:
     def read(self, root: nn.Module, training: bool) -> Layers:
         """The layers of a module that are in the given mode."""
         if root not in self._below:
-            names = module_names(self._model)
+            names = module_names(self._model, type(self._model).__name__)
             kinds = ((module, _kind(module)) for module in root.modules())
             self._below[root] = [(m, names.get(m, ""), kind) for m, kind in kinds if kind]
         return {name: kind for m, name, kind in self._below[root] if m.training == training}
 
-    def note_training_pass(self, call: Pass) -> None:
+    def note_training_call(self, call: Call) -> None:
         layers = self.read(call.module, training=False)
         trainable = {p for p in self._model.parameters() if p.requires_grad} if layers else set()
         if not call.module.training or (layers and self.not_frozen(layers, trainable)):
-            call.in_eval = layers
+            self.in_eval[call] = layers
             self.prepare(call, layers, training=False)
 
-    def prepare(self, call: Pass, layers: Layers, training: bool) -> None:
+    def prepare(self, call: Call, layers: Layers, training: bool) -> None:
         """Keep the modes for `confirm`, since the user may switch them before that."""
         if self._reruns and (call.module, training, *layers) not in self._confirmed:
-            call.state = ModuleState(call.module)
+            with suppress(Skip):
+                call.preserve()
 
-    def confirm(self, call: Pass, layers: Layers, training: bool) -> Layers:
+    def confirm(self, call: Call, layers: Layers, training: bool) -> Layers:
         key = (call.module, training, *layers)
         if key not in self._confirmed and call.state is not None and self._reruns:
             self._reruns -= 1
@@ -84,25 +89,23 @@ class Modes:
             self._confirmed[key] = self._in_use(call, layers, training)
         return self._confirmed.get(key, layers)
 
-    def _in_use(self, call: Pass, layers: Layers, training: bool) -> Layers:
-        stack: list[str] = []
-        ran: set[str] = set()
-
-        def enter(name: str, _arguments: Any) -> None:
-            stack.append(name)
-            ran.add(name)
-
-        def leave(_name: str, _result: Any) -> None:
-            stack.pop()
-
-        with Rerun(self._model, call).running(enter, leave) as run, _SeeDropout(stack) as seen:
-            run()
-        functional = {name: "dropout" for name, on in seen.training.items() if on == training}
+    def _in_use(self, call: Call, layers: Layers, training: bool) -> Layers:
+        stack = ModuleStack()
+        with rerun(self._model, call) as again, _SeeDropout(stack.running) as seen:
+            again.call(stack)
+        root = type(self._model).__name__
+        ran = {name or root for name in stack.ran}
+        functional = {
+            name or root: "dropout" for name, on in seen.training.items() if on == training
+        }
         return {name: kind for name, kind in layers.items() if name in ran} | functional
 
     def not_frozen(self, layers: Layers, trained: set[Any]) -> Layers:
         """Without those in a part that is not trained, where eval mode is meant."""
-        modules = {name: module for module, name in module_names(self._model).items()}
+        modules = {
+            name: module
+            for module, name in module_names(self._model, type(self._model).__name__).items()
+        }
         # A layer without weights goes with the last one before it, or else with the first.
         owners = [
             m for m in modules.values() if next(m.parameters(recurse=False), None) is not None

@@ -1,29 +1,44 @@
-"""Observe a run and diagnose it as it goes."""
+"""Diagnosis as a listener: inspect a step now and then, and review the log when there is news."""
 
+import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from cockpit.arguments import one_of
+from cockpit.capture.backward import Backward
+from cockpit.capture.calls import Call
+from cockpit.capture.parameters import TrackedParameters
+from cockpit.capture.recorder import Recorder
+from cockpit.capture.wrappers import unwrap, unwrap_optimizer
 from cockpit.checks.monitor.announcer import Announcer, OnFinding
-from cockpit.checks.monitor.backward import Block
+from cockpit.checks.monitor.evaluations import Evaluations
 from cockpit.checks.monitor.guard import Guard
-from cockpit.checks.monitor.losses import LossTrace
-from cockpit.checks.monitor.nan_case import NanCase
-from cockpit.checks.monitor.observer import Observer
+from cockpit.checks.monitor.incidents import Incidents
+from cockpit.checks.monitor.inspections import Inspections, Observations, steps_to_next_inspection
+from cockpit.checks.monitor.modes import Modes
+from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
+from cockpit.checks.monitor.updates import GradientWatch
 from cockpit.diagnosis import Finding, Rule, cause_first
 from cockpit.diagnosis.run import HELD_OUT_METRIC
 from cockpit.diagnosis.verdict import checked_rules
-from cockpit.log import Log
 from cockpit.meter import FIXED, USER, Meter
+from cockpit.ranks import Ranks
+from cockpit.sinks import Sinks
+from cockpit.tracking.log_sink import LogSink
+from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
+from cockpit.tracking.vitals import Vitals
 
 # These are diagnosed at once, however long the log is.
 _URGENT = frozenset({"non_finite", "inplace_error", "loss_without_graph"})
 # A review reads the whole log. One is due after a step for so many rows, so the total is linear.
-_ROWS_PER_STEP = 20
+_ROWS_PER_STEP, _VITALS_PER_ROW = 20, 4
+_EARLY_INSPECTIONS, _INSPECTIONS_OF_EVAL_MODE = 4, 8
 
 
 def check_options(rules: Iterable[Rule], on_finding: OnFinding) -> tuple[Rule, ...]:
@@ -37,17 +52,10 @@ def check_options(rules: Iterable[Rule], on_finding: OnFinding) -> tuple[Rule, .
     return checked_rules(rules)
 
 
-class Monitor:
+class Monitor(Listener):
     """Writes the observations that diagnosis needs, and announces new findings.
 
     Args:
-        model: With or without the wrappers of `torch.compile` and DistributedDataParallel.
-        lossfunc: Not needed: losses are recognised in the graph.
-        log: Holds each record once `add` has had it.
-        add: Appends a record.
-        optimizer: Can also be set later.
-        scaler: The GradScaler, whose overflows are no fault.
-        meter: Is charged with the time.
         rules: The user's own.
         on_finding: A function of each new finding, "raise" or "breakpoint".
         strict: Raise where an observation or a rule fails.
@@ -56,157 +64,285 @@ class Monitor:
 
     def __init__(
         self,
-        model: nn.Module,
-        lossfunc: object,
-        log: Log,
-        add: Callable[[dict[str, Any]], None],
-        *,
-        optimizer: Any = None,
-        scaler: Any = None,
-        meter: Meter | None = None,
-        rules: Iterable[Rule] = (),
+        tracker: Tracker,
+        vitals: Vitals,
+        rules: tuple[Rule, ...] = (),
         on_finding: OnFinding = None,
+        *,
         strict: bool = False,
         announce: bool = True,
     ) -> None:
-        rules = check_options(rules, on_finding)
-        self.log, self._add, self._meter = log, add, meter or Meter()
-        self._has_own_rules = bool(rules)
-        self._reviews = announce or log.path is not None
-        self._announcer = Announcer(log, add, rules, on_finding, strict, announce)
-        guard, losses = (
-            Guard(self._meter, strict, announce),
-            LossTrace(scaler, on_finding is not None),
-        )
-        self._observer = Observer(model, self._write, guard, losses, log.path)
-        self._observer.optimizer = optimizer
-        self._block = Block(self._observer, self._meter, self._after_block)
-        self._is_urgent = self._closed = False
-        self._next_review, self._traced_at = 0, -1
+        self.tracker, self.log = tracker, tracker.sink.log
+        self._vitals, self._recorder = vitals, tracker.recorder
+        self._model, sharded = unwrap(tracker.recorder.model), tracker.parameters.sharded
+        self._announcer = Announcer(self.log, tracker.sink.add, rules, on_finding, strict, announce)
+        self._guard = guard = Guard(tracker.meter, strict, announce)
+        self._calls, self._rows = TrainingCalls(self._model), Rows()
+        self._modes = Modes(self._model, may_rerun=not sharded)
+        self._evaluations = Evaluations(self._calls, self._modes, self._rows, guard)
+        self._inspections = Inspections(self._calls, self._modes, sharded, guard)
+        self._gradients = GradientWatch()
+        self.incidents = Incidents(self._model, not sharded, self.log.path)
+        self._has_own_rules, self._reviews = bool(rules), announce or self.log.path is not None
+        # With `on_finding`, every step waits for an accelerator, to catch the first NaN.
+        self._waits = on_finding is not None
+        self._number, self._steps, self._next_inspection, self._next_review = -1, 0, 0, 0
+        self._early, self._of_eval_mode = _EARLY_INSPECTIONS, _INSPECTIONS_OF_EVAL_MODE
+        self._is_inspecting = self._has_news = self._is_urgent = self._closed = False
+        self._was_training = self._recorder.keeps_outputs = True
+        self._missed_a_compiled_call = False
+        self._found: Observations = {}
         self._keys_seen: set[str] = set()
 
     @classmethod
     def alone(cls, model: nn.Module, optimizer: Any = None, **options: Any) -> "Monitor":
-        """One without a Cockpit, silent by default, whose `log` is in memory."""
-        log, options = Log(), {"announce": False, **options}
-        return cls(model, None, log, log.add, optimizer=optimizer, **options)
+        """On a tracker of its own that measures no quantity. It is silent by default."""
+        sink = LogSink(None, [], False, False, Sinks(), quiet=True)
+        tracker = Tracker(
+            Recorder(model, None, Meter()), TrackedParameters(model, None, False), sink
+        )
+        tracker.optimizer, tracker.recorder.armed = optimizer, False
+        monitor = cls(tracker, vitals := Vitals(tracker, Ranks()), **{"announce": False, **options})
+        tracker.listen(vitals)
+        tracker.listen(monitor)
+        return monitor
 
-    @property
-    def optimizer(self) -> Any:
-        return self._observer.optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: Any) -> None:
-        self._observer.optimizer = optimizer
-
-    @property
-    def first_nan(self) -> NanCase | None:
-        """The batch and weights of the first NaN or Inf."""
-        return self._observer.incidents.first_nan
-
-    def block(
-        self, step: int, info: object = None, last: bool = True
-    ) -> AbstractContextManager[None]:
-        """The context for one backward pass."""
-        if self._closed:
-            return nullcontext()
-        block = self._block
-        if not block.depth:
-            block.step, block.last = step, last
-        return block
-
-    @contextmanager
-    def evaluating(self, step: int, phase: str) -> Iterator[None]:
-        """Names the forward passes inside."""
-        earlier = self._observer.name_passes((step, phase))
-        try:
-            yield
-        finally:
-            self._observer.name_passes(earlier)
-
-    def logged(self, step: int) -> None:
-        """Call this after adding metrics, or observations of another's, at `step`."""
-        scored = any(map(HELD_OUT_METRIC.fullmatch, self.log.metrics.get(step, ())))
-        if scored:
-            self._observer.end_evaluation(step, scored=True)
-        compared = "replicas" in self.log.observations.get(step, ())
-        self._block.has_news |= scored or compared or self._has_own_rules
-        if self._block.has_news and not self._block.depth:
-            self._review()
-
-    def diagnose(self, fold: bool = True) -> list[Finding]:
-        """What is wrong so far. The log gets the findings too, but nothing is announced."""
-        if not self._closed:
-            self._flush()
-        with self._meter(FIXED):
-            found = self._announcer.findings()
-            folded = cause_first(found)
-            if not self._closed:
-                self._announcer.record(self._observer.step, folded, folded, refresh=True)
-        return folded if fold else found
-
-    def close(self) -> None:
-        """Remove every hook, and announce the findings that were held back."""
-        if self._closed:
+    def before_call(self, call: Call, trains: bool) -> None:
+        if not trains:
+            self._guard("evaluation", self._evaluations.before, call)
             return
-        try:
-            self._observer.end_step()
+        self._calls.add(call)
+        if self._was_training is not self._model.training:
+            self._was_training = self._model.training
+            if self._of_eval_mode and not self._was_training:
+                self._recorder.keeps_outputs, self._of_eval_mode = True, self._of_eval_mode - 1
+        if self._recorder.keeps_outputs:
+            self._guard("modes", self._modes.note_training_call, call)
+
+    def after_call(self, call: Call, trains: bool) -> None:
+        if not trains:
+            self._guard("evaluation", self._evaluations.after, call)
+
+    def begin_step(self, step: TrainingStep) -> None:
+        if self._evaluations.pending:
+            self._end_evaluation(step.number, scored=False)
+        # The forward pass has run already, so it is too late to change that decision.
+        self._number, self._is_inspecting = step.number, self._recorder.keeps_outputs
+
+    def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
+        is_first = not (step.passes or step.has_ended)
+        inspects, graph = is_first and self._is_inspecting, None
+        if self._gradients.trail is not None:
+            self._report_update(
+                self._guard("update", self._gradients.next_pass, is_first, inspects)
+            )
+        if inspects:
+            graph = self._guard("graph", self._inspect, step, backward)
+        if is_first:
+            self._rows.hold(self._calls.with_the_batch())
+        if not (self.incidents.met_nan or self._is_finite(backward.loss)):
+            self._guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
+
+    def after_backward(self, step: TrainingStep, backward: Backward) -> None:
+        if self._gradients.trail is not None:
+            self._guard("update", self._gradients.trail.after_backward)
+        if self._is_inspecting:
+            read, squares = self._inspections.after_backward, self._vitals.squares
+            self._found |= (
+                self._guard("gradients", read, squares, backward.scale, not step.passes) or {}
+            )
+        if not self._is_finite(self._vitals.square):
+            self._gradients.drop()
+            # A GradScaler skips such steps, until its scale has fallen to no avail.
+            if not (self.incidents.met_nan or (backward.scale is not None and backward.scale > 1)):
+                self._guard("NaN", self._meet_nan, "gradient", None)
+        self._calls.clear()
+
+    def backward_failed(self, step: TrainingStep, error: RuntimeError) -> None:
+        found = self._guard("error", self.incidents.failure, error, list(self._calls)) or {}
+        self._calls.clear()
+        self._gradients.drop()
+        self._write(self._number, found)
+
+    def end_step(self, step: TrainingStep) -> None:
+        self._steps += 1
+        if self._is_inspecting and step.passes:
+            size = sum(p.numel() for p in self._model.parameters() if not is_lazy(p))
+            self._next_inspection = (
+                self._steps - 1 + steps_to_next_inspection(self._steps - 1, size)
+            )
+            self._found |= self._guard("gradients", self._gradients.complete_gradient) or {}
+            self._modes.refresh()
+            if self._missed_a_compiled_call:
+                self._recorder.watch_compiled()
+            if "in_eval" in self._found or "cut_off" in self._found:
+                self._inspect_soon()
             self._flush()
-        finally:
-            self._closed = True
-            self._observer.close()
-        if self._reviews:
-            # In a `finally` or an `except`, the exception that is on its way matters more.
-            may_raise = sys.exc_info()[0] is None
-            self._announcer.announce(self._announcer.review(self._observer.step, True), may_raise)
+        self._is_inspecting = False
+        self._recorder.keeps_outputs = self._steps >= self._next_inspection
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain data."""
-        if not self._closed:
-            self._observer.flush()
-        return self._observer.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._observer.load_state_dict(state)
-        self._next_review, self._traced_at = 0, -1
-
-    def _write(self, step: int, observations: dict[str, Any]) -> None:
-        earlier = self.log.observations.get(step, {}).get("losses")
-        if "losses" in observations and self._traced_at == step and earlier:
-            # A step that was flushed half-way must not lose the steps before it.
-            observations["losses"] = {k: earlier[k] + v for k, v in observations["losses"].items()}
-        if "losses" in observations:
-            self._traced_at = step
-        self._add({"step": step, "observations": observations})
-        self._block.has_news = True
-        self._is_urgent |= not _URGENT.isdisjoint(observations)
-        if not self._keys_seen.issuperset(observations):
-            self._keys_seen.update(observations)
-            self._next_review = 0
-
-    def _flush(self) -> None:
-        self._observer.end_evaluation(self._observer.step + 1, scored=False)
-        self._observer.flush()
-
-    def _after_block(self, failed: bool) -> None:
-        if not failed:
+    def after_block(self, step: TrainingStep, failed: bool) -> None:
+        if self._has_news and not failed:
             self._review()
         elif self._is_urgent:
             with suppress(Exception):
                 self._review(may_raise=False)
 
+    def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
+        # With a closure, the backward pass is yet to come.
+        if self._gradients.trail is not None and self._is_named(optimizer) and not has_closure:
+            self._guard("update", self._gradients.trail.before_optimizer_step)
+
+    def after_update(self, step: TrainingStep, optimizer: Any) -> None:
+        if self._gradients.trail is not None and self._is_named(optimizer):
+            self._guard("update", self._gradients.trail.after_optimizer_step)
+
+    @contextmanager
+    def evaluating(self, step: int, phase: str) -> Iterator[None]:
+        """Names the forward passes inside."""
+        earlier, self._evaluations.named = self._evaluations.named, (step, phase)
+        try:
+            yield
+        finally:
+            self._evaluations.named = earlier
+
+    def logged(self, step: int) -> None:
+        """Call this after adding metrics at `step`."""
+        scored = any(map(HELD_OUT_METRIC.fullmatch, self.log.metrics.get(step, ())))
+        if scored:
+            self._end_evaluation(step, scored=True)
+        compared = "replicas" in self.log.observations.get(step, ())
+        self._has_news |= scored or compared or self._has_own_rules
+        if self._has_news and not self.tracker.in_block:
+            self._review()
+
+    def diagnose(self, fold: bool = True) -> list[Finding]:
+        """What is wrong so far. The log gets the findings too, but nothing is announced."""
+        if not self._closed:
+            self._catch_up()
+        with self.tracker.meter(FIXED):
+            found = self._announcer.findings()
+            folded = cause_first(found)
+            if not self._closed:
+                self._announcer.record(self._number, folded, folded, refresh=True)
+        return folded if fold else found
+
+    def close(self) -> None:
+        """Let go of the model's tensors, and announce the findings that were held back."""
+        try:
+            self._catch_up()
+        finally:
+            self._closed, self._gradients, self._inspections.tensors = True, GradientWatch(), None
+            self._calls.clear()
+        if self._reviews:
+            # In a `finally` or an `except`, the exception that is on its way matters more.
+            may_raise = sys.exc_info()[0] is None
+            self._announcer.announce(self._announcer.review(self._number, True), may_raise)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain data."""
+        if not self._closed:
+            self._flush()
+        named = (n for n, module in self._model.named_modules() if module is self._calls.first_part)
+        return {
+            "steps": self._steps,
+            "rows": self._rows.state_dict(),
+            "first_part": next(named, None),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a checkpoint, with an inspection."""
+        self._rows.load_state_dict(state["rows"])
+        self._calls.first_part = dict(self._model.named_modules()).get(state["first_part"])
+        self._number, self._steps, self._next_inspection, self._next_review = (
+            -1,
+            state["steps"],
+            0,
+            0,
+        )
+        self._is_inspecting = self.incidents.met_nan = False
+        self._recorder.keeps_outputs, self._found, self._gradients = True, {}, GradientWatch()
+        self._inspections.start_again()
+
+    def _is_named(self, optimizer: Any) -> bool:
+        return optimizer is unwrap_optimizer(self.tracker.optimizer)
+
+    def _is_finite(self, value: Any) -> bool:
+        """As far as is known without waiting for an accelerator."""
+        may_read = type(value) is float or self._waits or self._is_inspecting
+        return value is None or not may_read or math.isfinite(value)
+
+    def _graph(self, backward: Backward) -> StepGraph:
+        return StepGraph(backward.roots, self._recorder)
+
+    def _inspect(self, step: TrainingStep, backward: Backward) -> StepGraph:
+        graph, optimizer = self._graph(backward), self.tracker.optimizer
+        self._missed_a_compiled_call = graph.compiled and not self._calls
+        self.incidents.note_risks(graph)
+        self._found = self._inspections.before_backward(graph, optimizer)
+        if (tensors := self._inspections.tensors) is not None:
+            is_seen = hasattr(unwrap_optimizer(optimizer), "_optimizer_step_pre_hooks")
+            self._gradients.begin(step.number, tensors, is_seen)
+        return graph
+
+    def _inspect_soon(self) -> None:
+        """The rules want to see a fault more than once, and the next inspection may be far off."""
+        if self._early and self._next_inspection > self._steps + 1:
+            self._early, self._next_inspection = self._early - 1, 0
+
+    def _report_update(self, ended: tuple[int, Observations] | None) -> None:
+        if ended is not None:
+            self._write(*ended)
+            if ended[1]["update"]["survived"] or ended[1]["update"]["discarded"]:
+                self._inspect_soon()
+
+    def _meet_nan(self, what: str, graph: StepGraph | None) -> None:
+        calls = (graph and graph.calls()) or list(self._calls)
+        record = self.incidents.non_finite(self._number, what, calls, graph)
+        self._write(self._number, {"non_finite": record})
+
+    def _end_evaluation(self, step: int, scored: bool) -> None:
+        for record in self._guard("evaluation", self._evaluations.take, step, scored) or ():
+            self._write(*record)
+        if self._rows.changed:
+            self._write(max(self._number, self._rows.evaluated_at), self._overlap())
+
+    def _overlap(self) -> Observations:
+        self._guard("batches", self._rows.hash_held)
+        return self._guard("batches", self._rows.overlap) or {}
+
+    def _flush(self) -> None:
+        """Write what has gathered since the last inspection."""
+        found, self._found = self._found | self._overlap(), {}
+        found["unobserved"], self._guard.failures = self._guard.failures or None, {}
+        self._write(self._number, found)
+
+    def _catch_up(self) -> None:
+        self._end_evaluation(self._number + 1, scored=False)
+        self._flush()
+        self._vitals.backlog.flush()
+
+    def _write(self, step: int, found: Observations) -> None:
+        if found := {key: value for key, value in found.items() if value is not None}:
+            self.tracker.sink.add({"step": max(step, 0), "observations": found})
+            self._has_news = True
+            self._is_urgent |= not _URGENT.isdisjoint(found)
+            if not self._keys_seen.issuperset(found):
+                self._keys_seen.update(found)
+                self._next_review = 0
+
     def _review(self, may_raise: bool = True) -> None:
-        observer, log = self._observer, self.log
-        if not self._reviews or not (self._is_urgent or observer.steps >= self._next_review):
+        log, meter = self.log, self.tracker.meter
+        if not self._reviews or not (self._is_urgent or self._steps >= self._next_review):
             return
         if self._is_urgent:
-            observer.flush()
-        self._block.has_news = self._is_urgent = False
+            self._flush()
+        self._has_news = self._is_urgent = False
         rows = len(log.observations) + len(log.metrics) + len(log.steps)
-        self._next_review = observer.steps + max(
-            min(observer.steps // 3, 50), rows // _ROWS_PER_STEP
-        )
-        with self._meter(FIXED):
-            due = self._announcer.review(observer.step, final=False)
-        with self._meter(USER):  # `on_finding` may sit at a breakpoint for an hour
+        rows += self._steps // _VITALS_PER_ROW
+        self._next_review = self._steps + max(min(self._steps // 3, 50), rows // _ROWS_PER_STEP)
+        with meter(FIXED):
+            self._vitals.backlog.flush()
+            due = self._announcer.review(self._number, final=False)
+        with meter(USER):  # `on_finding` may sit at a breakpoint for an hour
             self._announcer.announce(due, may_raise)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cockpit.capture.calls import Call
 from cockpit.checks.monitor.inputs import batch_tensors
 from cockpit.checks.row_hashes import Hashes, entropy, hash_rows, overlap, some_columns
 
@@ -69,6 +70,14 @@ class Rows:
         self._phases: dict[str, _HeldOut] = {}
         self._reported: dict[str, Any] = {}
         self._first_batches: set[bytes] = set()
+
+    def hold(self, call: Call | None) -> None:
+        """At each step, with the call that got its batch."""
+        self.batches += 1
+        if call is not None and len(self.held) < self.room:
+            args, kwargs = call.arguments
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            self.held.append((args, kwargs, first, version_of(first)))
 
     def held_out(self, step: int, phase: str, tensors: list[Tensor]) -> None:
         """Only the first evaluation of each phase is read."""

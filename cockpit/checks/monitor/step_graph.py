@@ -1,10 +1,11 @@
 """The user's graph, read before the backward pass frees what it saved."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from cockpit.capture.calls import Call, Output
 from cockpit.capture.graph import (
     CHECKPOINT,
     COMPILED,
@@ -15,17 +16,44 @@ from cockpit.capture.graph import (
     inputs_of,
     walk,
 )
-from cockpit.checks.monitor.forward import Pass, Result
+from cockpit.capture.recorder import Recorder
 
 REARRANGEMENTS = RESHAPES | {
     f"{name}Backward0" for name in ("T", "Transpose", "Permute", "Slice", "Select", "Expand")
 }
+_CALLS_KEPT, _PARTS_KEPT = 2, 32
 _STEP_FUNCTIONS = tuple(f"{name}Backward" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign"))
 _PRODUCTS = ("AddmmBackward", "MmBackward", "BmmBackward", "MvBackward", "LinearBackward")
 
 
 def is_product(node: Node) -> bool:
     return node.name().startswith(_PRODUCTS)
+
+
+class TrainingCalls(deque[Call]):
+    """The last calls for training since a backward pass.
+
+    Attributes:
+        first_part: If the model is called by its parts, the one that gets the batch.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(maxlen=_PARTS_KEPT)
+        self.model = model
+        self.first_part: nn.Module | None = None
+
+    def add(self, call: Call) -> None:
+        self.append(call)
+        if call.module is not self.model:
+            self.first_part = call.module if self.first_part is None else self.first_part
+        elif len(self) > _CALLS_KEPT:
+            self.popleft()
+
+    def takes_batches(self, call: Call) -> bool:
+        return call.module is self.model or call.module is self.first_part
+
+    def with_the_batch(self) -> Call | None:
+        return next(filter(self.takes_batches, reversed(self)), None)
 
 
 class StepGraph:
@@ -35,15 +63,19 @@ class StepGraph:
         weights: The parameters that a node takes, as they are or rearranged.
         data: Its other operands that need a gradient.
         depth: The most weight matrices on a path from a node to the loss, without its own.
-        results: What the model returned, by its place in the graph.
+        outputs: What the model returned, by its place in the graph.
+        values: Those tensors themselves, at an inspection.
     """
 
-    def __init__(
-        self, roots: Sequence[Tensor], take_results: Callable[[list[Node]], dict[Edge, Result]]
-    ) -> None:
+    def __init__(self, roots: Sequence[Tensor], recorder: Recorder) -> None:
         tops = [Edge(root.grad_fn, root.output_nr) for root in roots if root.grad_fn is not None]
         self._tops, self.nodes = tops, walk(tops)
-        self.results = take_results(self.nodes)
+        self.outputs: dict[Edge, Output] = {}
+        self.values: dict[Edge, Tensor] = {}
+        for node in self.nodes:
+            if (label := recorder.label_of(node)) is not None:
+                self.outputs |= {Edge(node, slot): found for slot, found in label.outputs.items()}
+                self.values |= {Edge(node, slot): found for slot, found in label.values.items()}
         self.weights: dict[Node, list[nn.Parameter]] = {}
         self.data: dict[Node, list[Edge]] = {}
         self.consumers: dict[Node, list[Node]] = defaultdict(list)
@@ -83,9 +115,9 @@ class StepGraph:
         nodes = walk(self._tops, lambda edge: edge.node in steps) if steps else self.nodes
         return {node.variable for node in nodes if node.name() == LEAF}
 
-    def passes(self) -> list[Pass]:
+    def calls(self) -> list[Call]:
         """Those that the loss depends on."""
-        return list(dict.fromkeys(result.call for result in self.results.values()))
+        return list(dict.fromkeys(output.call for output in self.outputs.values()))
 
     def source(self, edge: Edge) -> Edge:
         """The tensor that this one only rearranges."""
@@ -96,8 +128,8 @@ class StepGraph:
     def value_at(self, edge: Edge) -> Tensor | None:
         """Known if it is an output of the model, in the same order."""
         shape = edge.shape
-        while edge not in self.results:
+        while edge not in self.values:
             if edge.node.name() not in RESHAPES or not self.data.get(edge.node):
                 return None
             edge = self.data[edge.node][0]
-        return self.results[edge].value.reshape(shape)
+        return self.values[edge].reshape(shape)

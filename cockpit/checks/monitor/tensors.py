@@ -1,7 +1,6 @@
 """The trainable tensors: who holds them, how large they are, and what gradient they get."""
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -10,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.graph import walk
-from cockpit.capture.trees import tensors_in
+from cockpit.capture.wrappers import module_names, unregistered
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
-from cockpit.vectors import Vector, wide
+from cockpit.vectors import wide
 
 _SAMPLED = 2**13
-_SENTINEL = 2**12
 _COMPARED = 128
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 
@@ -40,14 +38,6 @@ def sample(tensor: Tensor) -> Tensor:
     return wide(flat[:: _stride(len(flat))]).clone()
 
 
-def norms(tensors: list[Tensor | None]) -> list[float | None]:
-    present = (t.coalesce().values() if t.is_sparse else t for t in tensors if t is not None)
-    found = iter(
-        Vector(_real(t if t.layout == torch.strided else t.values()) for t in present).norms
-    )
-    return [None if tensor is None else next(found) for tensor in tensors]
-
-
 class Tensors:
     """The model's trainable parameters, and those that it uses without having registered them."""
 
@@ -67,7 +57,7 @@ class Tensors:
         groups = () if optimizer is None else optimizer.param_groups
         self.optimized = {p for group in groups for p in group["params"]}
         self.knows_optimizer = optimizer is not None
-        self._registered = registered
+        self.registered = registered
         self._depths = _depths_by_order(self.parameters) if graph.opaque else depths
         self._in_layers = {w for node, ws in graph.weights.items() if is_product(node) for w in ws}
         for module in model.modules():
@@ -82,14 +72,9 @@ class Tensors:
             "dtypes": [str(p.dtype).removeprefix("torch.") for p in parameters],
             "depths": [self._depths.get(p) for p in parameters],
             "in_layer": [p.ndim > 1 and p in self._in_layers for p in parameters],
-            "registered": [p in self._registered for p in parameters],
+            "registered": [p in self.registered for p in parameters],
             "optimized": [p in self.optimized if known else None for p in parameters],
         }
-
-    def sentinel(self) -> nn.Parameter | None:
-        """A small tensor near the input. A NaN anywhere in the backward pass flows down to it."""
-        small = [p for p in self.parameters if p.numel() <= _SENTINEL and p in self.reached]
-        return max(small, key=lambda p: (self._depths.get(p, 0), -p.numel()), default=None)
 
     def identical_units(self, names: set[str] | None) -> dict[str, float]:
         """The share of a layer's units that repeat another, among `names` or all, from a half."""
@@ -125,7 +110,10 @@ def _names_of_strangers(
     model: nn.Module, strangers: list[nn.Parameter], graph: StepGraph
 ) -> dict[nn.Parameter, str]:
     """Those of another network, such as a discriminator, are left out."""
-    held = dict(_in_plain_containers(model))
+    held: dict[Any, str] = {}
+    for module, prefix in module_names(model).items():
+        held |= {p: name for name, p in module.named_parameters(prefix, recurse=False)}
+        held |= dict(unregistered(module, prefix))
     inside = _used_inside_the_model(graph)
     return {
         p: held.get(p, f"unregistered[{index}]")
@@ -134,26 +122,8 @@ def _names_of_strangers(
     }
 
 
-def _in_plain_containers(model: nn.Module) -> Iterator[tuple[nn.Parameter, str]]:
-    for prefix, module in model.named_modules():
-        for attribute, value in vars(module).items():
-            if attribute not in ("_modules", "_parameters", "_buffers"):
-                yield from _contents(value, f"{prefix}.{attribute}".lstrip("."), 3)
-
-
-def _contents(value: Any, name: str, depth: int) -> Iterator[tuple[nn.Parameter, str]]:
-    if isinstance(value, nn.Parameter):
-        yield value, name
-    elif isinstance(value, nn.Module):
-        yield from ((p, own) for own, p in value.named_parameters(name))
-    elif depth and isinstance(value, (list, tuple, dict)) and len(value) <= 1024:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _contents(item, f"{name}[{key!r}]", depth - 1)
-
-
 def _used_inside_the_model(graph: StepGraph) -> set[nn.Parameter]:
     """Only if the inputs need no gradient does all below the outputs belong to the model."""
-    arguments = [(call.args, call.kwargs) for call in graph.passes()]
-    if any(tensor.requires_grad for tensor in tensors_in(arguments)):
+    if any(any(call.edges) for call in graph.calls()):
         return set()
-    return {weight for node in walk(graph.results) for weight in graph.weights.get(node, ())}
+    return {weight for node in walk(graph.outputs) for weight in graph.weights.get(node, ())}

@@ -8,7 +8,7 @@ from torch import Tensor
 from cockpit.capture.graph import RESHAPES, Node, saved
 from cockpit.checks.monitor.moments import first_rows
 from cockpit.checks.monitor.step_graph import StepGraph
-from cockpit.checks.monitor.subject import layer_of
+from cockpit.diagnosis.rules.wording import layer_of
 from cockpit.engines import activations
 
 # With the saved tensor that shows the input's sign.

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cockpit.capture.hooks import Hook
-from cockpit.checks.monitor.subject import innermost_optimizer
-from cockpit.checks.monitor.tensors import Tensors, norms, sample
-from cockpit.vectors import Vector, floats
+from cockpit.checks.monitor.tensors import Tensors, sample
+from cockpit.vectors import Vector, floats, norms
 
 _MOST_PASSES = 64
 _WITNESSES = 6
@@ -26,8 +24,8 @@ def _cosine(a: Vector, b: Vector) -> float:
     return a.dot(b) / length if (length := a.norm * b.norm) else 0.0
 
 
-class Trail:
-    """Follows the backward passes from a look until the weights move.
+class GradientTrail:
+    """Follows the backward passes from an inspection until the weights move.
 
     A few tensors serve as witnesses of the gradient, so that a further pass costs little.
     """
@@ -101,8 +99,8 @@ class Trail:
             "unchanged_shares": [shares.get(p) for p in self.weights],
         }
 
-    def compared_with(self, earlier: "Trail") -> dict[str, Any]:
-        """Which tensors stood still since an earlier look, and whether its gradient still holds."""
+    def compared_with(self, earlier: "GradientTrail") -> dict[str, Any]:
+        """Which tensors stood still since an earlier trail, and whether its gradient holds."""
         still = [
             self.tensors.names[p]
             for p, now in self.weights.items()
@@ -137,21 +135,32 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return _alike(a, b) and torch.equal(a, b)
 
 
-class OptimizerHooks:
-    """On an optimizer for as long as a trail is followed, so that other steps pay nothing."""
+class GradientWatch:
+    """Keeps a trail from each inspection to the update that ends it. `trail` is None otherwise."""
 
-    def __init__(self, optimizer: Any, before: Any, after: Any) -> None:
-        optimizer = innermost_optimizer(optimizer)
-        self._handles = []
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            self._handles = [
-                optimizer.register_step_pre_hook(Hook(optimizer, before)),
-                optimizer.register_step_post_hook(Hook(optimizer, after)),
-            ]
+    def __init__(self) -> None:
+        self.trail: GradientTrail | None = None
+        self._earlier: GradientTrail | None = None
+        self._sees_optimizer = False
 
-    def __bool__(self) -> bool:
-        return bool(self._handles)
+    def begin(self, step: int, tensors: Tensors, sees_optimizer: bool) -> None:
+        self.trail, self._sees_optimizer = GradientTrail(step, tensors), sees_optimizer
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def complete_gradient(self) -> dict[str, Any]:
+        """At the end of the inspected step."""
+        if self.trail is None:
+            return {}
+        self.trail.keep_gradients()
+        earlier, self._earlier = self._earlier, self.trail
+        return {} if earlier is None else self.trail.compared_with(earlier)
+
+    def next_pass(self, in_a_new_step: bool, must_end: bool) -> tuple[int, dict[str, Any]] | None:
+        """The record of the trail, if it ends here."""
+        trail = self.trail
+        if trail is None or not (trail.has_ended(in_a_new_step) or must_end):
+            return None
+        self.drop()
+        return trail.step, trail.result(self._sees_optimizer)
+
+    def drop(self) -> None:
+        self.trail = None

@@ -39,7 +39,7 @@ def probabilities_as_logits(graph: StepGraph) -> dict[str, Any] | None:
         if loss is None:
             continue
         given = _MAKE_PROBABILITIES.get(source.node.name())
-        if given is None and source in graph.results and _sums_to_one(graph, source):
+        if given is None and source in graph.values and _sums_to_one(graph, source):
             given = "softmax"
         if given is not None:
             return {"loss": loss, "given": given}
@@ -48,7 +48,7 @@ def probabilities_as_logits(graph: StepGraph) -> dict[str, Any] | None:
 
 def _sums_to_one(graph: StepGraph, edge: Edge) -> bool:
     """For a softmax that is compiled, or written out."""
-    values = wide(graph.results[edge].value)
+    values = wide(graph.values[edge])
     if values.ndim < 2 or values.shape[-1] < 2 or values.numel() < 8:
         return False
     return bool(values.min() >= 0) and bool(((values.sum(-1) - 1).abs() < 1e-3).all())

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from cockpit.capture.randomness import randomness_kept
+from cockpit.capture.graph import leaves_of
 from cockpit.checks.preflight.loss_terms import constant_loss, is_whole, loss_and_term
 from cockpit.checks.preflight.result import Result, attempt, counted, number
 from cockpit.checks.preflight.small_batch import small_batch
 from cockpit.checks.preflight.subject import Subject, Trial
-from cockpit.checks.preflight.twin import leaves_of
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.randomness import randomness_kept
 
 # Rates and steps. The long run is for a narrow network, which the faster rates kill.
 _ATTEMPTS = ((3e-3, 200), (3e-2, 200), (3e-4, 200), (3e-1, 200), (3e-3, 1000))

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cockpit.capture.graph import leaves_of
 from cockpit.checks.moments import as_columns
 from cockpit.checks.preflight.columns import checked_names, column_names, named_input
 from cockpit.checks.preflight.result import Result, attempt, counted
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.scaling import check_feature_names
 from cockpit.checks.preflight.subject import Subject
-from cockpit.checks.preflight.twin import leaves_of
 from cockpit.diagnosis.finding import Finding
 
 

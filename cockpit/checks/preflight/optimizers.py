@@ -8,20 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from cockpit.capture.wrappers import learning_rates
 from cockpit.checks.preflight.twin import Twin
 from cockpit.errors import Skip
-
-_FRAMEWORKS = ("accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.")
-
-
-def without_wrapper(optimizer: Any) -> Any:
-    """A framework's wrapper steps through the framework's own state, which is not ours to move."""
-    while type(optimizer).__module__.startswith(_FRAMEWORKS):
-        inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-        if inner is None:
-            break
-        optimizer = inner
-    return optimizer
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
@@ -30,9 +19,9 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 def configured_rate(optimizer: Optimizer) -> float:
     """The highest rate of any group, as it stands."""
-    if any(group.get("lr") is None for group in optimizer.param_groups):
+    if any(rate is None for rate in learning_rates(optimizer)):
         raise Skip(f"{type(optimizer).__name__} has no learning rate", expected=True)
-    return max(float(group["lr"]) for group in optimizer.param_groups)
+    return max(map(float, learning_rates(optimizer)))
 
 
 def is_scheduled(optimizer: Optimizer) -> bool:
@@ -47,10 +36,10 @@ def needs_closure(optimizer: Optimizer) -> bool:
 def optimizer_for(twin: Twin, optimizer: Optimizer, rate: float | None) -> Optimizer:
     """A copy with the same state, whose fastest group runs at `rate`. Groups keep their ratios."""
     for weight in weights_of(optimizer):
-        twin.stand_in(weight)
-    own = _copied(optimizer, dict(twin.copies))
+        twin.copies.weight(weight)
+    own = _copied(optimizer, dict(twin.copies.made))
     if rate is not None:
-        rates = [float(group["lr"]) for group in own.param_groups]
+        rates = list(map(float, learning_rates(own)))
         if not any(rates):  # A warm-up starts at zero.
             rates = [float(group.get("initial_lr", 0)) or 1.0 for group in own.param_groups]
         for group, share in zip(own.param_groups, rates, strict=True):

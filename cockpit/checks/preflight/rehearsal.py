@@ -61,10 +61,10 @@ def rehearsal(subject: Subject, rate: float | None, time_share: float, result: R
     failure = ""
     with subject.trial() as trial:
         optimizer = optimizer_for(trial.twin, subject.optimizer, rate)
-        with closing(Monitor.alone(trial.model, optimizer)) as monitor:
+        with closing((monitor := Monitor.alone(trial.model, optimizer)).tracker) as tracker:
             for step, batch in enumerate(_across_the_epoch(subject)):
                 try:
-                    losses.append(trial.step(optimizer, batch, partial(monitor.block, step)))
+                    losses.append(trial.step(optimizer, batch, partial(tracker.block, step)))
                 except Exception as error:
                     failure = f"step {step} of training raised {reason_of(error)}"
                 if failure or is_late():

@@ -1,9 +1,10 @@
 """Read a loader once, and leave it as it was."""
 
+import io
 import random
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -11,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from cockpit.capture.module_state import replaced, without_global_hooks
+from cockpit.capture.reachable import Reachable, is_a, is_foreign
+from cockpit.capture.sandbox import Sandbox
+from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.layout import BatchLayout
-from cockpit.checks.preflight.reach import cannot_rewind, is_a, reachable
-from cockpit.checks.preflight.snapshot import Snapshot
 from cockpit.errors import CockpitWarning, Skip, reason_of
 
 _MOST_BYTES = 2**28
@@ -25,6 +27,8 @@ _MOST_SECONDS = 10.0
 _MOST_BATCHES = 4096
 _WITHOUT_LENGTH = 256
 _FROM_AN_ITERATOR = 64
+# A longer container is data, and its items are not looked into.
+_SEARCH: dict[str, Any] = {"unnamed": True, "longest": 64}
 
 
 @dataclass
@@ -112,24 +116,24 @@ def check_loader(loader: Any, name: str) -> None:
 def read(loader: Any, name: str) -> Sample:
     """As much of one epoch as fits the limits of time and memory."""
     sample = Sample(name, loader)
-    is_one_shot = cannot_rewind(loader)
+    is_one_shot = _cannot_rewind(loader)
     with ExitStack() as stack:
-        objects = [] if is_one_shot else reachable([loader])
-        for inner in objects:
-            if is_a(inner, DataLoader) and inner._iterator is not None:
-                # Persistent workers would be reset, in the middle of the user's epoch perhaps.
-                stack.enter_context(replaced(inner, "_iterator", None))
-                objects = reachable([loader])
-        stack.enter_context(Snapshot(objects).restored_afterwards())
-        stack.enter_context(without_global_hooks())
+        snapshot = Snapshot([] if is_one_shot else [loader], **_SEARCH)
         stack.enter_context(torch.inference_mode(False))
-        held = [value for value in objects if cannot_rewind(value)]
+        stack.enter_context(Sandbox(snapshot, user_hooks=True, on_request=True, trains=True))
+        # Persistent workers would be reset, in the middle of the user's epoch perhaps.
+        for place, attributes in snapshot.places.values():
+            if isinstance(attributes, dict) and is_a(
+                attributes.get("_iterator"), _BaseDataLoaderIter
+            ):
+                place.owner["_iterator"] = None
+        held = _iterators_in(loader, is_one_shot)
         most = _FROM_AN_ITERATOR if is_one_shot or held else _WITHOUT_LENGTH
         try:
             _fill(sample, most if _length(loader) is None else _MOST_BATCHES, is_one_shot)
         except Exception as error:
             sample.failure = f"batch {len(sample.batches)} of {name} raised {reason_of(error)}"
-        still_held = {id(value) for value in reachable([loader])} if held else set()
+        still_held = set(map(id, _iterators_in(loader, is_one_shot)))
     if sample.is_complete and not sample.batches:
         raise ValueError(f"{name} has no batches" + "; is it used up?" * is_one_shot)
     if sample.batches and not tensors_in(sample.first):
@@ -148,6 +152,16 @@ def read(loader: Any, name: str) -> Sample:
             f"{len(sample.batches)} batches. Build it anew before training",
         )
     return sample
+
+
+def _cannot_rewind(value: Any) -> bool:
+    """Whether this is an iterator that hides its position."""
+    return is_a(value, Iterator) and not is_a(value, io.IOBase) and is_foreign(type(value))
+
+
+def _iterators_in(loader: Any, is_one_shot: bool) -> list[Any]:
+    leaves = Reachable([] if is_one_shot else [loader], **_SEARCH).leaves
+    return list(filter(_cannot_rewind, leaves.values()))
 
 
 def _fill(sample: Sample, most: int, is_one_shot: bool) -> None:

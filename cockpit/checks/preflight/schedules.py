@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from cockpit.capture.reachable import is_a
 from cockpit.checks.preflight.optimizers import configured_rate
-from cockpit.checks.preflight.reach import is_a
 
 _STEPS = sorted({round(1.05**power) - 1 for power in range(260)})
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.criteria import Criterion
+from cockpit.capture.graph import leaves_of
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.loss_terms import loss_and_term
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import Subject
-from cockpit.checks.preflight.twin import leaves_of
 
 _MOST_ROWS, _FEWEST_ROWS = 16, 2
 _CHOSEN_FROM = 128

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cockpit.capture.compiled import eager_module
+from cockpit.capture.graph import leaves_of
 from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.capture.wrappers import unwrap, unwrap_optimizer
 from cockpit.checks.preflight.layout import BatchLayout, layouts
-from cockpit.checks.preflight.optimizers import needs_closure, without_wrapper
+from cockpit.checks.preflight.optimizers import needs_closure
 from cockpit.checks.preflight.sample import Sample, check_loader, read
-from cockpit.checks.preflight.twin import Original, Twin, leaves_of
+from cockpit.checks.preflight.twin import Original, Twin
 from cockpit.errors import Skip, reason_of
 
 ABSENT: Any = object()
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Subject:
@@ -46,11 +46,9 @@ class Subject:
         self.max_seconds = _positive(max_seconds, "max_seconds") or math.inf
         self.max_grad_norm = _positive(max_grad_norm, "max_grad_norm")
         self.has_model = model is not ABSENT
-        while self.has_model and isinstance(model := eager_module(model), _WRAPPERS):
-            model = model.module
-        self.model: nn.Module = model
+        self.model: nn.Module = unwrap(model) if self.has_model else model
         self.lossfunc = lossfunc
-        self.optimizer: Optimizer = without_wrapper(optimizer)
+        self.optimizer: Optimizer = unwrap_optimizer(optimizer)
         self.train = read(loader, "train_loader")
         self.valid: Sample | None = None
         if valid_loader is not None:
@@ -125,8 +123,7 @@ class Subject:
                     with self._trial(layout) as trial:
                         prepared = trial.prepared(batch)
                         output, has_output = trial.predict(prepared), True
-                        leaves = leaves_of(trial.score(output, prepared))
-                        ours = {id(copy) for copy in trial.twin.copies.values()}
+                        trial.score(output, prepared)
                 except Skip as skip:
                     return layout, str(skip)
                 except Exception as error:
@@ -135,7 +132,6 @@ class Subject:
                     if not has_output:
                         break
                 else:
-                    self.original.loose = [leaf for leaf in leaves if id(leaf) not in ours]
                     return layout, ""
         return max(failures, key=lambda failure: failure[0])[1:]
 
@@ -153,12 +149,10 @@ class Trial:
         return map_tensors(batch, lambda t: t.to(device if t.is_cpu else None, copy=True))
 
     def predict(self, prepared: Any) -> Any:
-        with self.twin.redirected():
-            return self._layout.predict(self.model, prepared, self.twin.lossfunc is None)
+        return self._layout.predict(self.model, prepared, self.twin.lossfunc is None)
 
     def score(self, output: Any, prepared: Any) -> Tensor:
-        with self.twin.redirected():
-            return self._layout.score(self.twin.lossfunc, output, prepared)
+        return self._layout.score(self.twin.lossfunc, output, prepared)
 
     def loss(self, batch: Any) -> Tensor:
         prepared = self.prepared(batch)
@@ -180,8 +174,10 @@ class Trial:
                 raise FloatingPointError("the model's output is NaN")
             loss = self.score(output, prepared)
             losses.append(loss.item())
+            # Only into the twin's weights, whatever else the loss has reached.
+            own = set(map(id, self.twin.copies.made.values()))
             with block():
-                loss.backward()
+                loss.backward(inputs=[leaf for leaf in leaves_of(loss) if id(leaf) in own] or None)
             if self._subject.max_grad_norm is not None:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self._subject.max_grad_norm)
             return loss

@@ -21,15 +21,17 @@ def non_finite(run: Run) -> Finding | None:
         return None
     keys, records = ["mini_batch_loss", "grad_norm"], run.seen("non_finite")
     if not records:
-        return finding(
-            "non_finite", "error", run.first_nan, None, "The loss is NaN or Inf.", keys=keys
-        )
+        in_the_loss = not all(map(math.isfinite, run.all_losses.between(0, run.first_nan)))
+        message = f"The {'loss' if in_the_loss else 'gradient'} is NaN or Inf."
+        return finding("non_finite", "error", run.first_nan, None, message, keys=keys)
     record = records[0][1]
     kind, operation, file = record["kind"], record["operation"], record["file"]
     message = f"The {record['what']} is NaN or Inf."
     message += _ORIGINS.get(kind, "").format(where=record["where"], operation=operation)
     if kind == "loss" and operation:
         message += f" Look at {operation}."
+    if kind == "forward" and type(record.get("function")) is str:
+        message += f" Look at its {record['function']}."
     if file:
         message += f" The batch and the weights are in {file}, beside the log."
     evidence = {"origin": kind, "operation": operation, "file": file, "keys": keys}

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.module_state import without_global_hooks
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors
@@ -28,14 +27,14 @@ _LAYERS = (
 
 
 def _rerun_on_twin(layer: nn.Module, args: tuple[Any, ...], _output: Any) -> Any:
-    if type(layer) not in _LAYERS:
+    if type(layer) not in _LAYERS or "_is_twin" in vars(layer):
         return None
     twin = copy.copy(layer)
     for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"):
         vars(twin)[name] = OrderedDict()
-    with without_global_hooks():
-        # The clone lets the model change the output in place, which BackPACK's hook forbids.
-        return map_tensors(extended(twin)(*args), Tensor.clone)
+    vars(twin)["_is_twin"] = True
+    # The clone lets the model change the output in place, which BackPACK's hook forbids.
+    return map_tensors(extended(twin)(*args), Tensor.clone)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The diagonal of the Hessian or the GGN from BackPACK, a few samples at a time."""
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,8 @@ from backpack import backpack, extensions
 from torch import Tensor, nn
 
 from cockpit.capture.micro_batch import MicroBatch
+from cockpit.capture.operators import own_generators
 from cockpit.capture.precision import differing_sketches, sketch
-from cockpit.capture.randomness import seed_globally
 from cockpit.capture.replay import replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.backpack.extended import extended, quietly
@@ -70,10 +71,11 @@ def diagonal(
     values = {position: torch.zeros_like(weight) for position, weight in twin.weights.items()}
     found = {position: torch.zeros_like(value) for position, value in expected.items()}
     twin_value = 0.0
-    seed_globally(step.devices, seed)  # DiagGGNMC takes no generator; the caller restores them
+    # DiagGGNMC takes no generator.
+    drawing = own_generators(step.devices, seed).active if kind == "diag_ggn_mc" else nullcontext
     for rows in chunks(batch_size, per_sample, _CHUNK):
         active = extension()
-        with quietly(), torch.enable_grad(), backpack(active):
+        with quietly(), drawing(), torch.enable_grad(), backpack(active):
             prediction, target = as_matrix(twin(rows)), loss.target[rows]
             value = criterion(prediction, target.to(prediction) if target.ndim > 1 else target)
             gradients = torch.autograd.grad(value, weights)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from cockpit.threads import EXCLUSIVE
+
 
 def extended(twin: nn.Module) -> nn.Module:
     # Imported late: BackPACK loads torchvision, which takes a second.
@@ -21,6 +23,6 @@ def extended(twin: nn.Module) -> nn.Module:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Its warnings are about twins that the user never sees; the checks here cover their causes."""
-    with warnings.catch_warnings():
+    with EXCLUSIVE, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

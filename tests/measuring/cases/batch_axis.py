@@ -53,7 +53,9 @@ def output_of_flattened_tokens():
         return F.cross_entropy(m(x), y.flatten(), reduction="none").view(y.shape).mean(1)
 
     model = Net(lambda m, x: m.net(x.flatten(0, 1)), net=mlp())
-    return Case(model, lambda: (torch.randn(5, 3, 4), torch.randint(3, (5, 3))), losses)
+    return Case(
+        model, lambda: (torch.randn(5, 3, 4), torch.randint(3, (5, 3))), losses, guessed_axis=0
+    )
 
 
 def flattened_before_the_model():

@@ -93,7 +93,7 @@ def output_changed_in_place():
         out /= 2
         return _ce(out.mean(1), y)
 
-    return Case(mlp(), classes(5, 2, 4), losses)
+    return Case(mlp(), classes(5, 2, 4), losses, guessed_axis=0)
 
 
 def dict_input():

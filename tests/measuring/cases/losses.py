@@ -129,7 +129,7 @@ def shifted_and_padded_tokens():
     def loss(m, x, y):
         return F.cross_entropy(m(x)[:, :-1].reshape(-1, 3), y[:, 1:].reshape(-1))
 
-    return Case(mlp(), batch, losses, loss)
+    return Case(mlp(), batch, losses, loss, guessed_axis=0)
 
 
 def multi_label_bce():
@@ -264,6 +264,7 @@ def masked_by_hand():
         batch,
         lambda m, x, y, mask: each(m, x, y, mask).sum(1) * 5 / mask.sum(),
         lambda m, x, y, mask: each(m, x, y, mask).sum() / mask.sum(),
+        guessed_axis=0,
     )
 
 

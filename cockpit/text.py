@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-import torch
-
 
 def number(value: float | None) -> str:
     if value is None:
@@ -42,7 +40,7 @@ def some(names: Sequence[str], shown: int = 4) -> str:
     return ", ".join(names[:shown]) + rest
 
 
-def typed_shape(dtype: torch.dtype, shape: Sequence[int | None] | None) -> str:
+def typed_shape(dtype: object, shape: Sequence[int | None] | None) -> str:
     """As in `float32[8, 3]`. A ragged axis, or a shape that is not known yet, is a `?`."""
     sizes = "?" if shape is None else ", ".join("?" if n is None else str(n) for n in shape)
     return f"{str(dtype).removeprefix('torch.')}[{sizes}]"

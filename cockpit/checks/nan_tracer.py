@@ -18,8 +18,11 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cockpit.checks.contents import has_values, named_tensors, non_finite_kind
-from cockpit.probes.summaries import Summary, summarise
+from cockpit.capture.trees import named_arguments, named_tensors
+from cockpit.checks.contents import has_values, non_finite_kind
+from cockpit.checks.rerun import Loss, Rerun, loss_of, sum_of
+from cockpit.checks.summary import ProbeResult, Summary, summarise
+from cockpit.errors import reason_of
 
 _SHOWN_OPERANDS = 3
 
@@ -56,7 +59,7 @@ def _users_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         package = frame.f_globals.get("__name__", "")
-        if package == "cockpit.probes.rehearsal":
+        if package == Rerun.__module__:
             return None
         if package.partition(".")[0] not in ("torch", "cockpit"):
             file, number = frame.f_code.co_filename, frame.f_lineno
@@ -192,3 +195,97 @@ class Tracer(TorchFunctionMode):
                 shown = tuple(summarise(g, "incoming gradient") for g in received[:_SHOWN_OPERANDS])
                 trail = (Origin(kind, "backward", module, node.name(), line, shown),)
             self._arriving.setdefault(following, trail)
+
+
+@dataclass(frozen=True, repr=False)
+class NanReport(ProbeResult):
+    """The way of a NaN or an Inf.
+
+    Attributes:
+        subject: What is not finite, such as "the loss". If all is finite, what was looked at.
+        trail: Where it arose and, for an Inf, where that then turned into NaN.
+    """
+
+    subject: str
+    trail: Trail = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether all was finite."""
+        return not self.trail
+
+    @property
+    def origin(self) -> Origin | None:
+        """The place to look at: the first of the trail that is not a mask's own -inf."""
+        return min(self.trail, key=lambda origin: origin.deliberate, default=None)
+
+    def __repr__(self) -> str:
+        if self.ok:
+            return f"No NaN or Inf in {self.subject}."
+        lines = [f"Not finite: {self.subject}."]
+        for origin in self.trail:
+            details = filter(None, [origin.line, *map(repr, origin.operands)])
+            lines += [_sentence(origin), *(f"    {detail}" for detail in details)]
+        return "\n".join(lines)
+
+
+def _sentence(origin: Origin) -> str:
+    places = {None: "the loss", "": "the model's own code"}
+    place = places.get(origin.module, f"module {origin.module}")
+    if origin.stage in ("forward", "backward"):
+        return f"{origin.kind} arises in {place}, in the {origin.stage} pass of {origin.operation}:"
+    if origin.stage == "outside":
+        return f"{origin.kind} is already in a tensor that {place} takes from elsewhere:"
+    return f"{origin.kind} is already in the {origin.stage} `{origin.operation}`:"
+
+
+def trace(again: Rerun, loss: Loss | None, backward: bool = True) -> NanReport:
+    """Run the pass, and follow what is not finite in its loss or else in its gradients."""
+    tracer = Tracer()
+    try:
+        return _traced(again, tracer, loss, backward)
+    finally:
+        tracer.release()
+
+
+def _traced(stage: Rerun, tracer: Tracer, loss: Loss | None, backward: bool) -> NanReport:
+    for name, tensor in named_arguments(stage.args, stage.kwargs):
+        tracer.given("input", None, name, tensor)
+    for module, prefix in stage.names.items():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            tracer.given("parameter", prefix, name, parameter)
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            tracer.given("buffer", prefix, name, buffer)
+    try:
+        with tracer:
+            output = stage.call(tracer)
+            value = loss_of(output, loss)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        # Binary cross-entropy and torch.distributions refuse a NaN, and so may the user's code.
+        if not tracer.last_used:
+            raise
+        return NanReport(
+            f"a tensor in use when the code raised {reason_of(error)}".rstrip(": ."),
+            tracer.last_used,
+        )
+    results = [("loss", value)] if value is not None else list(named_tensors(output, "output"))
+    if not any(has_values(tensor) for _, tensor in results):
+        return NanReport("the output, which holds no values")
+    for name, tensor in results:
+        if trail := tracer.trail_of(tensor):
+            return NanReport(f"the {name}", trail)
+
+    if not backward:
+        return NanReport("the output")
+    gradients = stage.gradients(sum_of(output) if value is None else value)
+    parameters = stage.parameters()
+    for name, gradient in reversed(gradients.items()):
+        if trail := tracer.trail_of_gradient(parameters[name], name, gradient):
+            return NanReport(f"the gradient of {name}", trail)
+    if all(gradient is None for gradient in gradients.values()):
+        return NanReport(
+            f"the {'output' if value is None else 'loss'}; no parameter has a gradient"
+        )
+    return NanReport(
+        "the output or the gradients of its sum" if value is None else "the loss or its gradients"
+    )

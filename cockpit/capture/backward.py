@@ -1,0 +1,168 @@
+"""See the user's backward passes, the scale of their loss, and the optimizer's steps.
+
+Every call of `backward` ends in one function of `torch.autograd`, which is wrapped while a block is
+open. A `TorchFunctionMode` would see them too, but it turns off the fused attention path of a
+forward pass inside the block, which changes its bits, and makes compiled code compile again.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property, wraps
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from cockpit.capture.graph import Edge, in_backward_pass, walk
+from cockpit.capture.sharding import local_part
+from cockpit.threads import Patch, replaced
+from cockpit.vectors import wide
+
+_SCALED = "cockpit.loss_scale"
+
+
+def _untraced(function: Any) -> Any:
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+_ENGINE = Patch(torch.autograd, "_engine_run_backward", _untraced)
+
+
+class Backward:
+    """One call of `backward`. Nothing here waits for an accelerator.
+
+    Attributes:
+        scale: The factor of a GradScaler in the loss, as a number or a tensor. None without one.
+    """
+
+    def __init__(self, roots: Sequence[Any], seeds: Sequence[Tensor], scaler: Any) -> None:
+        self.roots, self._seeds = [r for r in roots if isinstance(r, Tensor)], seeds
+        self._has_edges = len(self.roots) < len(roots)
+        self.scale: Any
+        self._unscaled: Tensor | None
+        self.scale, self._unscaled = _scale_in(self.roots) if _Watch.saw_a_scaler else (None, None)
+        if self.scale is None and scaler is not None and scaler.is_enabled():
+            self.scale = scaler.get_scale()
+
+    @cached_property
+    def loss(self) -> Tensor | float | None:
+        """Without its scale: a number on the CPU, and else a tensor."""
+        total: Any = None
+        for root, seed in zip(self.roots, () if self._has_edges else self._seeds, strict=False):
+            if root.is_complex() or seed is None:  # autograd refuses a root without a graph
+                return None
+            value, seed = (
+                local_part(root if self._unscaled is None else self._unscaled),
+                local_part(seed),
+            )
+            if value.is_cpu and value.numel() == 1:
+                part: Any = value.item() * seed.item()
+            else:
+                part = (wide(value) * seed).sum()
+                part = part.item() if part.is_cpu else part
+            total = part if total is None else total + part
+        if total is None or self.scale is None or self._unscaled is not None:
+            return total
+        return total / (self.scale or float("nan") if isinstance(self.scale, float) else self.scale)
+
+    def differentiated(self) -> Tensor:
+        """The scalar whose gradient the pass computes, with its graph and its scale."""
+        with torch.enable_grad():
+            scalars = [
+                root if root.numel() == 1 and seed.item() == 1 else (root * seed).sum()
+                for root, seed in zip(self.roots, self._seeds, strict=True)
+            ]
+            return sum(scalars[1:], scalars[0])
+
+
+def _scale_in(roots: Sequence[Tensor]) -> tuple[Any, Tensor | None]:
+    """What `GradScaler.scale` multiplied by and, if its result is the root, what it was given."""
+    tops = [Edge(root.grad_fn, root.output_nr) for root in roots if root.grad_fn is not None]
+    if len(tops) == len(roots) == 1 and _SCALED in tops[0].node.metadata:
+        return tops[0].node.metadata[_SCALED]
+    labels = (node.metadata.get(_SCALED) for node in walk(tops, lambda edge: not edge.is_scalar))
+    return next(filter(None, labels), (None,))[0], None
+
+
+def watching_backward(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Each backward pass of this thread becomes `around(run, roots, seeds)`."""
+
+    def watched(run: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        # Not `autograd.grad`, nor the inner pass of a reentrant checkpoint.
+        if not kwargs.get("accumulate_grad") or in_backward_pass():
+            return run(roots, seeds, *args, **kwargs)
+        return around(lambda: run(roots, seeds, *args, **kwargs), roots, seeds)
+
+    return _ENGINE(watched)
+
+
+class OptimizerListener(Protocol):
+    def optimizer_step(self, optimizer: Any, has_closure: bool, is_over: bool) -> None: ...
+
+
+class _Watch:
+    """The hooks on every optimizer and scaler of the process, for as long as anybody listens."""
+
+    listeners: tuple[weakref.ref[OptimizerListener], ...] = ()
+    installed = ExitStack()
+    lock = threading.RLock()
+    saw_a_scaler = False
+
+
+def _tell(optimizer: Any, has_closure: bool, is_over: bool) -> None:
+    for reference in _Watch.listeners:
+        if (listener := reference()) is not None:
+            listener.optimizer_step(optimizer, has_closure, is_over)
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _tell(optimizer, any(map(callable, (*args[1:], *kwargs.values()))), False)
+
+
+def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _tell(optimizer, False, True)
+
+
+def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(scale)
+    def labelled(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if not torch.compiler.is_compiling() and scaled is not outputs:
+            pairs = [(outputs, scaled)] if isinstance(scaled, Tensor) else []
+            pairs += zip(outputs, scaled, strict=True) if isinstance(scaled, (list, tuple)) else []
+            for given, result in pairs:
+                if (node := getattr(result, "grad_fn", None)) is not None:
+                    factor = scaler._scale.item() if scaler._scale.is_cpu else scaler._scale.clone()
+                    node.metadata[_SCALED], _Watch.saw_a_scaler = (factor, given.detach()), True
+        return scaled
+
+    return labelled
+
+
+def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
+    """Tell of each optimizer's step, until the result is called or the listener is collected."""
+    reference = weakref.ref(listener)
+    with _Watch.lock:
+        if not _Watch.listeners:
+            enter, scaler = _Watch.installed.enter_context, torch.amp.GradScaler
+            enter(register_optimizer_step_pre_hook(_before_step))
+            enter(register_optimizer_step_post_hook(_after_step))
+            enter(replaced(scaler, "scale", _labelling(scaler.scale)))
+        _Watch.listeners += (reference,)
+    return weakref.finalize(listener, _stop_watching, reference)
+
+
+def _stop_watching(reference: object) -> None:
+    with _Watch.lock:
+        _Watch.listeners = tuple(other for other in _Watch.listeners if other is not reference)
+        if not _Watch.listeners:
+            _Watch.installed.close()

@@ -1,0 +1,78 @@
+"""The user's code in Cockpit's own backward passes: custom Functions, and hooks on gradients.
+
+It may count its calls or overwrite what it saved, as fused kernels do. So each call runs in a
+sandbox and on copies of its tensors, and leaves the graph as the forward pass built it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
+
+from cockpit.capture.graph import Node, is_custom
+from cockpit.capture.sandbox import Sandbox
+from cockpit.capture.snapshot import Snapshot, memory_of
+from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.errors import Skip
+from cockpit.threads import patched
+
+_OURS = ("torch.", "backpack", "cockpit.")
+
+
+def _sandboxed(function: Callable[..., Any], *arguments: Any) -> Any:
+    arguments = map_tensors(arguments, Tensor.clone)
+    own = tensors_in(arguments)
+    with Sandbox(Snapshot([function, arguments], without=list(map(id, own)))) as sandbox:
+        sandbox.copies.owned.update(map(memory_of, own))
+        return sandbox.copies(function)(*sandbox.copies(arguments))
+
+
+def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
+    if not is_custom(node):
+        return apply(node, *gradients)
+    context = SimpleNamespace(
+        **vars(node), saved_tensors=node.saved_tensors, needs_input_grad=node.needs_input_grad
+    )
+    owner = node._forward_cls
+    backward = owner.backward if owner.vjp is torch.autograd.Function.vjp else owner.vjp
+    # `owner` is among the arguments so that the state of its class is put back.
+    return _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
+
+
+@contextmanager
+def functions_sandboxed() -> Iterator[None]:
+    """For this thread's backward passes, which then stay on it."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(patched(BackwardCFunction, "apply", _apply))
+        yield
+
+
+def _hook_or_nothing(hook: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return _sandboxed(hook, *arguments)
+    except Skip:
+        return None  # If it would have changed the gradient, the replay fails its check.
+
+
+@contextmanager
+def hooks_sandboxed() -> Iterator[None]:
+    """For the hooks that are registered inside, and fire later."""
+    handles: list[RemovableHandle] = []
+
+    def note(init: Callable[..., None], handle: RemovableHandle, *args: Any, **kwargs: Any) -> None:
+        init(handle, *args, **kwargs)
+        handles.append(handle)
+
+    with patched(RemovableHandle, "__init__", note):
+        yield
+    for handle in handles:
+        hook = (hooks := handle.hooks_dict_ref() or {}).get(handle.id)
+        if hook is not None and not str(getattr(hook, "__module__", "")).startswith(_OURS):
+            hooks[handle.id] = partial(_hook_or_nothing, hook)

@@ -1,0 +1,169 @@
+"""Stand between the user's code and PyTorch's kernels, for what no copy of its state can cover."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cockpit.capture.snapshot import memory_of
+from cockpit.capture.trees import tensors_in
+from cockpit.errors import Skip
+from cockpit.randomness import RandomState
+from cockpit.threads import other_threads, patched
+
+_CPU = torch.device("cpu")
+_DEFAULT: Any = torch.default_generator
+
+
+@cache
+def _written(operator: Any) -> list[tuple[int, str]]:
+    """The arguments whose values an operator changes."""
+    arguments = () if torch.Tag.inplace_view in operator.tags else operator._schema.arguments
+    return [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
+
+
+@cache
+def _allocates(operator: Any) -> bool:
+    is_a_view = "unsafe" in operator.name() or "lift_fresh" in operator.name()
+    return not is_a_view and all(result.alias_info is None for result in operator._schema.returns)
+
+
+def _argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+@cache
+def _with_generator(operator: Any) -> Any:
+    """The overload that differs only in taking a generator, or None."""
+    wanted, packet = {*_argument_names(operator), "generator"}, operator.overloadpacket
+    overloads = (operator, *(getattr(packet, name) for name in packet.overloads()))
+    return next((o for o in overloads if set(_argument_names(o)) == wanted), None)
+
+
+class Operators(TorchDispatchMode):
+    """On this thread, random operators draw from generators of their own, and writes are undone.
+
+    Args:
+        start: The state of those generators.
+        owned: The memory of tensors that may be written to.
+
+    Attributes:
+        drew: Whether a random number was drawn.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import it, and nothing is compiled in a sandbox
+
+    def __init__(self, start: RandomState, owned: set[int]) -> None:
+        super().__init__()
+        self.drew, self._owned = False, owned
+        self._generator = torch.Generator().set_state(start.cpu)
+        self._states = {device.index or 0: state for device, state in start.accelerators.items()}
+        self._overwritten: dict[Any, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        own, seeding = self._generator, ExitStack()
+        with seeding:
+            for module in (torch, torch.random):
+                for name, method in (
+                    ("manual_seed", own.manual_seed),
+                    ("get_rng_state", own.get_state),
+                    ("set_rng_state", own.set_state),
+                ):
+                    seeding.enter_context(patched(module, name, lambda _, *a, m=method: m(*a)))
+            seeding.callback(self._undo)
+            with self:
+                yield
+
+    def _undo(self) -> None:
+        while self._overwritten:
+            tensor, values = self._overwritten.popitem()[1]
+            tensor.data.copy_(values)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        for position, name in _written(func):
+            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
+                self._keep(tensor)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            result = self._draw(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if _allocates(func):
+            self._owned.update(map(memory_of, tensors_in(result)))
+        return result
+
+    def _keep(self, tensor: Tensor) -> None:
+        if (memory := memory_of(tensor)) not in self._owned:
+            part = (
+                (tensor.storage_offset(), *tensor.shape, *tensor.stride())
+                if memory != id(tensor)
+                else ()
+            )
+            if (memory, part) not in self._overwritten:
+                self._overwritten[memory, part] = tensor.detach(), tensor.detach().clone()
+
+    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
+        given = dict(zip(_argument_names(func), args, strict=False)) | kwargs
+        device = given.get("device") or next((t.device for t in tensors_in(args)), _CPU)
+        is_off = "dropout_p" in _argument_names(func) and not given.get("dropout_p")
+        own = given.get("generator")
+        is_global = own is None or own._cdata == _DEFAULT._cdata
+        if is_off or not is_global or device.type == "meta":
+            return func(*args, **kwargs)
+        if device.type == "cpu" and (overload := _with_generator(func)) is not None:
+            before = self._generator.get_state()
+            result = overload(
+                *args[: _argument_names(overload).index("generator")],
+                **{**kwargs, "generator": self._generator},
+            )
+            self.drew |= not torch.equal(before, self._generator.get_state())
+            return result
+        if device.type == "cpu" and other_threads():
+            raise Skip(f"{func} draws from the global generator, which another thread may be using")
+        with self._borrowed(device):
+            return func(*args, **kwargs)
+
+    @contextmanager
+    def _borrowed(self, device: torch.device) -> Iterator[None]:
+        """For one operator that takes no generator, the device's own is put in our state."""
+        if device.type == "cpu":
+            get, put = _DEFAULT.get_state, _DEFAULT.set_state
+            ours = self._generator.get_state()
+        else:
+            module = torch.get_device_module(device)
+            get, put = (
+                partial(f, device=device) for f in (module.get_rng_state, module.set_rng_state)
+            )
+            ours = self._states.get(device.index or 0, get())
+        theirs = get()
+        put(ours)
+        try:
+            yield
+        finally:
+            after = get()
+            put(theirs)
+            self.drew |= not torch.equal(ours, after)
+            if device.type == "cpu":
+                self._generator.set_state(after)
+            else:
+                self._states[device.index or 0] = after
+
+
+def own_generators(devices: Sequence[torch.device], seed: int) -> Operators:
+    start = RandomState(devices, torch_only=True)
+    start.cpu = torch.Generator().manual_seed(seed).get_state()
+    start.accelerators = {
+        d: torch.Generator(d).manual_seed(seed).get_state() for d in start.accelerators
+    }
+    return Operators(start, set())

@@ -1,0 +1,381 @@
+"""Find every place in which the user's code can keep state.
+
+The search follows what the code can follow: closures, containers, and the globals and attributes
+whose names occur in it. So a model's reference to its trainer is left alone unless `forward`, or
+something that it calls, names it.
+"""
+
+import array
+import dis
+import enum
+import io
+import random
+import sys
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from operator import is_
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from cockpit.capture.trees import slots_of
+from cockpit.errors import Skip
+
+ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+METHODS = (MethodType, BuiltinFunctionType, MethodWrapperType)
+ABSENT: Any = object()
+MODULE_REGISTRIES = frozenset(
+    name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))
+)
+"""The attributes in which a module keeps its children, tensors and hooks."""
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_CONTENTS = ("_modules", "_parameters", "_buffers")
+_MOST_OBJECTS = 2**18
+# Their code keeps no state of the program's in globals or classes.
+_TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
+_OUR_PROGRAMS = ("cockpit.data", "cockpit.demo", "cockpit.drills", "cockpit.runners")
+_STATELESS = frozenset(
+    {"cockpit", "logging", "threading", "pathlib", "typing", "abc", "_abc", "re", "dataclasses"}
+    | {"builtins", "datetime", "decimal", "_thread", "_struct", "zoneinfo", "_contextvars"}
+)
+_OUTSIDE = frozenset({"queue", "multiprocessing", "concurrent", "asyncio", "subprocess", "socket"})
+_BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "attrgetter", "globals"})
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_NEVER_RUN = frozenset(
+    f"__{name}__"
+    for name in (
+        *("init", "new", "post_init", "init_subclass", "getstate", "setstate", "reduce"),
+        *("reduce_ex", "deepcopy", "repr", "dir", "annotations", "dataclass_fields"),
+    )
+)
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """Unlike `isinstance`, this runs no code of a proxy's or a lazy object's."""
+    return issubclass(type(value), kinds)
+
+
+def is_trusted(module: Any) -> bool:
+    """Whether the module of this name is a part of Python, PyTorch, NumPy or Cockpit."""
+    return str(module).partition(".")[0] in _TRUSTED and not module.startswith(_OUR_PROGRAMS)
+
+
+class Place:
+    """Something mutable whose contents can be read and put back: here, a container."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.key = owner, (id(owner), "")
+        # A subclass may refuse changes, or count them.
+        self._kind: Any = next(kind for kind in _CONTAINERS if is_a(owner, kind))
+
+    def read(self) -> Any:
+        """A dict or a list."""
+        if is_a(self.owner, dict):
+            return dict(self._kind.items(self.owner))
+        return list(self._kind.__iter__(self.owner))
+
+    def write(self, contents: Any) -> None:
+        if is_a(self.owner, dict):
+            if not all_same(list(self._kind.keys(self.owner)), list(contents)):
+                self._kind.clear(self.owner)
+            for key, value in contents.items():
+                self._kind.__setitem__(self.owner, key, value)
+        elif is_a(self.owner, (set, deque)):
+            self._kind.clear(self.owner)
+            (set.update if self._kind is set else deque.extend)(self.owner, contents)
+        else:
+            self._kind.__delitem__(self.owner, slice(None))
+            self._kind.extend(self.owner, contents)
+
+
+_CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray, array.array)
+
+
+class _Variable(Place):
+    """One global, slot or cell. Without a value it is empty."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.key, self._name = owner, (id(owner), name), name
+
+    def read(self) -> dict[str, Any]:
+        with suppress(KeyError, AttributeError, ValueError):
+            get = dict.__getitem__ if type(self.owner) is dict else object.__getattribute__
+            return {self._name: get(self.owner, self._name)}
+        return {}
+
+    def write(self, contents: dict[str, Any]) -> None:
+        is_global = type(self.owner) is dict
+        if contents:
+            put: Any = dict.__setitem__ if is_global else object.__setattr__
+            put(self.owner, self._name, contents[self._name])
+        else:
+            (dict.__delitem__ if is_global else object.__delattr__)(self.owner, self._name)
+
+
+class _ClassAttributes(Place):
+    def __init__(self, owner: type) -> None:
+        self.owner, self.key = owner, (id(owner), "")
+
+    def read(self) -> dict[str, Any]:
+        return dict(vars(self.owner))
+
+    def write(self, contents: dict[str, Any]) -> None:
+        for name in vars(self.owner).keys() - contents.keys():
+            type.__delattr__(self.owner, name)
+        for name, value in contents.items():
+            if vars(self.owner).get(name, ABSENT) is not value:
+                type.__setattr__(self.owner, name, value)
+
+
+def all_same(now: Any, then: Any) -> bool:
+    """Whether two results of `Place.read` hold the very same objects."""
+    if isinstance(now, dict):
+        return all_same(list(now), list(then)) and all(map(is_, now.values(), then.values()))
+    return len(now) == len(then) and all(map(is_, now, then))
+
+
+def is_foreign(kind: Any) -> bool:
+    """Whether its objects keep state out of Python's sight, as iterators and files do."""
+    return _is_foreign(kind)
+
+
+@lru_cache(maxsize=4096)
+def _is_foreign(kind: Any) -> bool:
+    homes = {str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1]}
+    if issubclass(kind, (io.IOBase, _BaseDataLoaderIter)) or homes & _OUTSIDE:
+        return True
+    known: Any = (*_CONTAINERS, *GENERATORS, *ATOMS, tuple, threading.local, enum.Enum)
+    native = [
+        base
+        for base in kind.__mro__[:-1]
+        if base.__flags__ & _IMMUTABLE_TYPE or is_a(vars(base).get("__new__"), BuiltinFunctionType)
+    ]
+    if not native or issubclass(kind, known) or homes & {"torch", "numpy"}:
+        return False
+    is_harmless = issubclass(kind, Callable) or all(  # type: ignore[arg-type]
+        str(base.__module__).partition(".")[0] in _STATELESS | {"types"} for base in native
+    )
+    return issubclass(kind, Iterator) or not is_harmless
+
+
+class _Names(NamedTuple):
+    attributes: frozenset[str]
+    variables: frozenset[str]
+    imports: frozenset[str]
+    texts: frozenset[str]
+    assigned: frozenset[str]
+
+
+@lru_cache(maxsize=8192)
+def _names_in(code: CodeType) -> _Names:
+    operations = list(dis.get_instructions(code))
+    variables = {op.argval for op in operations if op.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+    attributes = {op.argval for op in operations if op.opname.endswith(("_ATTR", "_METHOD"))}
+    assigned = {op.argval for op in operations if op.opname == "STORE_GLOBAL"}
+    imports = {op.argval for op in operations if op.opname == "IMPORT_NAME"}
+    texts = {const for const in code.co_consts if type(const) is str and const.isidentifier()}
+    own = _Names(*map(frozenset, (attributes, variables, imports, texts, assigned)))
+    inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
+
+
+@lru_cache(maxsize=4096)
+def _special_methods(kind: type) -> list[str]:
+    return [name for name in vars(kind) if name.startswith("__") and name not in _NEVER_RUN]
+
+
+def _is_in_a_library(file: object) -> bool:
+    return "-packages" in str(file)
+
+
+class Reachable:
+    """What the code and objects among `roots` can get at.
+
+    Args:
+        hooks: The modules' forward hooks will run too.
+        unnamed: Also follow the attributes that no code names.
+        longest: A longer container is data, and its items are not looked into.
+        without: The ids of objects to leave out.
+
+    Attributes:
+        places: Each with its contents.
+        modules: Each with a copy of its `__dict__`, in which an empty registry is None.
+        leaves: By id, the tensors, arrays, generators and foreign objects.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        *,
+        hooks: bool = False,
+        unnamed: bool = False,
+        longest: int = _MOST_OBJECTS,
+        without: Collection[int] = (),
+    ) -> None:
+        self.places: dict[Any, tuple[Place, Any]] = {}
+        self.modules: dict[nn.Module, dict[str, Any]] = {}
+        self.leaves: dict[int, Any] = {}
+        self.seen: dict[int, Any] = dict.fromkeys(without)
+        self._unnamed, self._longest, self._queue = unnamed, longest, list(roots)
+        self._hooks, self._names, self._classes = hooks, {"forward"}, set[type]()
+        # Each with the names that were followed so far.
+        self._namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = []
+        while self._queue:
+            while self._queue:
+                self._visit(self._queue.pop())
+            self._follow_names()
+        del self._namespaces
+
+    def _follow_names(self) -> None:
+        for namespace, owner, followed in self._namespaces:
+            takes_all = self._unnamed and owner is None
+            names = (namespace.keys() if takes_all else namespace.keys() & self._names) - followed
+            followed |= names
+            if is_a(owner, ModuleType):
+                for name in names:
+                    self._add(_Variable(namespace, name))
+            else:
+                self._queue += [namespace[name] for name in names]
+
+    def _add(self, place: Place, follow: bool = True) -> Any:
+        if place.key not in self.places:
+            self.places[place.key] = place, (contents := place.read())
+            if follow and len(contents) <= self._longest:
+                self._follow(contents.values() if isinstance(contents, dict) else contents)
+        return self.places[place.key][1]
+
+    def _follow(self, items: Collection[Any]) -> None:
+        if not ATOMS.issuperset(map(type, items)):
+            self._queue += items
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind in ATOMS or id(value) in self.seen:
+            return
+        self.seen[id(value)] = value
+        if len(self.seen) > _MOST_OBJECTS:
+            raise Skip("the code reaches more objects than Cockpit can put back after running it")
+        if kind in _CONTAINERS:
+            self._add(Place(value))
+        elif kind is FunctionType:
+            self._visit_function(value)
+        elif issubclass(kind, nn.Module):
+            self._visit_module(value)
+        elif issubclass(kind, (Tensor, np.ndarray, *GENERATORS)) or is_foreign(kind):
+            self.leaves[id(value)] = value
+        elif issubclass(kind, type):
+            if not is_trusted(value.__module__):
+                self._visit_class(value)
+                self._names |= {"backward"} if hasattr(value, "_backward_cls") else set()
+                self._queue += [vars(b).get(n) for b in value.__mro__ for n in _CONSTRUCTORS]
+        elif issubclass(kind, ModuleType):
+            if not is_trusted(vars(value).get("__name__")):
+                self._namespaces.append((vars(value), value, set()))
+        elif kind is FrameType:
+            self._visit_code(value.f_code, value.f_globals)
+            self._queue += [] if value.f_locals is value.f_globals else value.f_locals.values()
+        else:
+            self._visit_object(value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        home = function.__globals__.get("__name__")
+        self._visit_code(function.__code__, function.__globals__)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._queue += [] if name == "__class__" else [cell]
+        if not (is_trusted(home) or _is_in_a_library(function.__code__.co_filename)):
+            self._queue += [vars(function), function.__kwdefaults__]
+            self._add(_Variable(function, "__defaults__"))
+
+    def _visit_code(self, code: CodeType, variables: dict[str, Any]) -> None:
+        names = _names_in(code)
+        self._names |= names.attributes - _NEVER_RUN
+        if is_trusted(variables.get("__name__")):
+            return
+        in_a_library = _is_in_a_library(code.co_filename)
+        if not in_a_library:
+            self._names |= names.texts
+            self._unnamed |= not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
+            self._queue += map(sys.modules.get, names.imports)
+        for name in names.assigned | (names.variables & variables.keys()):
+            # A library's other classes and packages would lead through all of it.
+            if not (in_a_library and is_a(variables.get(name), (ModuleType, type))):
+                self._add(_Variable(variables, name))
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__[:-1]:
+            if base not in self._classes and base is not nn.Module:
+                self._classes.add(base)
+                trusted = is_trusted(base.__module__)
+                members = vars(base) if trusted else self._add(_ClassAttributes(base), follow=False)
+                is_own = not trusted and not _is_in_a_library(
+                    sys.modules.get(base.__module__)
+                    and vars(sys.modules[base.__module__]).get("__file__")
+                )
+                self._namespaces.append((members, None if is_own else base, set(_NEVER_RUN)))
+                self._queue += [] if trusted else map(members.get, _special_methods(base))
+
+    def _visit_module(self, module: nn.Module) -> None:
+        state = self.modules[module] = dict(vars(module))
+        if is_a(module, torch.jit.ScriptModule):
+            return
+        registries = state.keys() & MODULE_REGISTRIES
+        for name in registries:
+            state[name] = state[name].copy() if state[name] else None
+        for name in (*_CONTENTS, *(FORWARD_HOOKS if self._hooks else ())):
+            self._queue += (state[name] or {}).values()
+        self._queue += [value for value in state.values() if is_a(value, Tensor)]
+        self._namespaces.append((state, None, registries))
+        self._visit_class(type(module))
+
+    def _visit_object(self, value: Any) -> None:
+        kind: Any = type(value)
+        home = str(kind.__module__)
+        if issubclass(kind, (tuple, frozenset, MappingProxyType)):
+            if len(value) <= self._longest:
+                self._follow(list(value.values()) if kind is MappingProxyType else value)
+        elif issubclass(kind, _CONTAINERS):
+            self._add(Place(value))
+        elif kind is CellType:
+            self._add(_Variable(value, "cell_contents"))
+        elif issubclass(kind, (*METHODS, staticmethod, classmethod)):
+            self._queue += [getattr(value, name, None) for name in ("__self__", "__func__")]
+        elif kind is property:
+            self._queue += [value.fget, value.fset]
+        elif issubclass(kind, partial):
+            self._queue += [value.func, value.args, value.keywords]
+        elif issubclass(kind, weakref.ref):
+            self._queue.append(value())
+        trusted = is_trusted(home)
+        if (trusted and home.partition(".")[0] in _STATELESS) or issubclass(kind, enum.Enum):
+            return
+        self._visit_class(kind)
+        for name in slots_of(kind):
+            self._add(_Variable(value, name))
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
+            get = threading.local if issubclass(kind, threading.local) else object
+            place = Place(get.__getattribute__(value, "__dict__"))
+            # What a library does with its own attributes is not searched for names.
+            attributes = self._add(place, follow=trusted)
+            self._namespaces += [] if trusted else [(attributes, None, set())]

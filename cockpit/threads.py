@@ -1,0 +1,132 @@
+"""Share the process with the program's other threads."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any
+
+EXCLUSIVE = threading.RLock()
+"""Held while Cockpit reads or swaps the program's state, or uses BackPACK, which is global."""
+
+# Their threads draw no random numbers and use nothing of the program's.
+_SERVICES = sys.stdlib_module_names | {
+    *("cockpit", "torch", "tqdm", "tensorboard", "wandb", "mlflow"),
+    *("IPython", "ipykernel", "zmq", "tornado", "debugpy", "pydevd", "execnet"),
+}
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+_JOINS = ("join", "_wait_for_tstate_lock")
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def other_threads() -> dict[int, list[FrameType]]:
+    """By thread, the frames of those that run the program's code, or may at any moment."""
+    found: dict[int, list[FrameType]] = {}
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]  # This frame would hold itself, and its callers' tensors.
+    for thread, top in tops.items():
+        waits = _package_of(top) == "threading" and top.f_code.co_name in _JOINS
+        frame = None if waits else top
+        while frame is not None:
+            if _package_of(frame) not in _SERVICES or frame.f_globals.get("__name__") in _POOLS:
+                found.setdefault(thread, []).append(frame)
+            frame = frame.f_back
+    return found
+
+
+class _Replacements(threading.local):
+    stack: tuple[Callable[..., Any], ...] = ()
+
+
+class Patch:
+    """Replaces a function for single threads. It is installed once, while any of them needs it.
+
+    Args:
+        owner: A module, class or object with that attribute, or a dict with that key.
+        decorate: Is applied to what gets installed.
+    """
+
+    def __init__(self, owner: Any, name: Any, decorate: Callable[[Any], Any] = lambda f: f) -> None:
+        self._name, self._decorate, self._own = name, decorate, _Replacements()
+        self._owner, self._namespace = owner, owner if isinstance(owner, dict) else vars(owner)
+        self._users, self._lock = 0, threading.RLock()
+        self._before = self._original = self._installed = None
+
+    @contextmanager
+    def __call__(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        """Inside, this thread's calls become `replacement(original, *args, **kwargs)`."""
+        outer = self._own.stack
+        self._acquire()
+        self._own.stack = (*outer, replacement)
+        try:
+            yield
+        finally:
+            self._own.stack = outer
+            self._release()
+
+    def _acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._before = self._namespace.get(self._name)
+                original = self._before if self._is_key else getattr(self._owner, self._name)
+                if original != self._original:
+                    self._original, self._installed = original, self._dispatcher(original)
+                self._put(self._installed)
+
+    def _release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            # Under another library's wrapper it has to stay, and passes every call on.
+            if not self._users and self._namespace.get(self._name) is self._installed:
+                self._put(self._before)
+
+    @property
+    def _is_key(self) -> bool:
+        return self._owner is self._namespace
+
+    def _put(self, value: Any) -> None:
+        if self._is_key:
+            self._owner[self._name] = value
+        elif value is None:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, value)
+
+    def _dispatcher(self, original: Any) -> Any:
+        own = self._own = _Replacements()
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            call = original
+            for replacement in own.stack:
+                call = partial(replacement, call)
+            return call(*args, **kwargs)
+
+        return self._decorate(dispatch)
+
+
+_patches: dict[tuple[int, Any], Patch] = {}
+
+
+def patched(owner: Any, name: Any, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Enter the `Patch` of this function. Only those of modules and classes are kept."""
+    if not isinstance(owner, (ModuleType, type)):
+        return Patch(owner, name)(replacement)
+    key = id(owner), name
+    return (_patches.get(key) or _patches.setdefault(key, Patch(owner, name)))(replacement)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Unlike `patched`, for every thread."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
