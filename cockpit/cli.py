@@ -15,8 +15,8 @@ from cockpit.dashboard import commands as web
 from cockpit.dashboard.extra import require_web
 from cockpit.log import log_stem, read_log
 from cockpit.log.paths import expand_home, find_log
-from cockpit.log.printable import printable
 from cockpit.runners import commands as runs
+from cockpit.text import printable
 
 _Command = Callable[[argparse.Namespace], int | None]
 

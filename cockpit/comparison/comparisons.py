@@ -19,7 +19,7 @@ from cockpit.comparison.settings import Setting, by_name, group_into_settings, o
 from cockpit.display.files import save_screen
 from cockpit.instruments import Readings, Screen
 from cockpit.log.export import inert
-from cockpit.log.printable import printable
+from cockpit.text import printable, table
 
 StrPath = str | os.PathLike[str]
 
@@ -31,8 +31,6 @@ _TITLES = {
     "valid_accuracy": "Valid acc.",
     "test_accuracy": "Test acc.",
 }
-# One long name must not push every other row off the screen.
-_MOST_PADDING = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +126,9 @@ def _format_table(comparison: Comparison) -> str:
         notes.append(f"* Chosen on the final {spelled(comparison.selection.key)}.")
     notes += comparison.selection.caveats
     headline = ": ".join(filter(None, [comparison.problem, overview(comparison.settings)]))
-    table = _aligned([["Run", "Seeds", *(_TITLES[key] for key in keys)], *rows])
-    blocks = [[printable(headline)], table, list(map(printable, notes))]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    results = table([["Run", "Seeds", *(_TITLES[key] for key in keys)], *rows], widest=48)
+    blocks = [printable(headline), results, "\n".join(map(printable, notes))]
+    return "\n\n".join(filter(None, blocks))
 
 
 def write_csv(comparisons: Iterable[Comparison], file: str | Path) -> Path:
@@ -178,9 +176,3 @@ def _cell(setting: Setting, key: str) -> str:
     if deviation is None or not math.isfinite(deviation):
         return text
     return f"{text} ± {100 * deviation:.2f}" if is_share else f"{text} ± {deviation:.2g}"
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    table = [list(map(printable, row)) for row in rows]
-    widths = [min(max(map(len, column)), _MOST_PADDING) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -11,11 +11,10 @@ from cockpit.comparison.plain_logs import name_by_path, run_of_log
 from cockpit.comparison.result_file import ResultError, read_result
 from cockpit.comparison.run import Run
 from cockpit.errors import CockpitWarning
-from cockpit.instruments.labels import counted
 from cockpit.log import LogError, log_stem
 from cockpit.log.paths import expand_home, find_log, packed_path
-from cockpit.log.printable import printable
 from cockpit.log.unpacking import read_text
+from cockpit.text import counted, printable
 
 _RESULT_START, _LOG_END, _LOG_FOLDER = "random_seed__", "__log", "cockpit"
 _SUPERSEDED = re.compile(r".*\.old\d+")

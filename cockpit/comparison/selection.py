@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cockpit.arguments import one_of
 from cockpit.comparison.settings import Setting, by_name
-from cockpit.instruments.labels import counted
+from cockpit.text import counted
 
 CRITERIA = {"accuracy": "valid_accuracy", "loss": "valid_loss"}
 

@@ -12,7 +12,7 @@ import numpy as np
 from cockpit.comparison.discovery import warn
 from cockpit.comparison.plain_logs import distinguishing_names
 from cockpit.comparison.run import Run
-from cockpit.instruments.labels import counted
+from cockpit.text import counted
 
 _RATE_NAMES = ("lr", "learning_rate")
 _OF_THE_RUN = ("l2_reg", "batch_size", "num_epochs")

@@ -8,7 +8,7 @@ from cockpit.dashboard.entry import write_report
 from cockpit.dashboard.extra import require_web
 from cockpit.log import log_stem
 from cockpit.log.paths import expand_home, find_log
-from cockpit.log.printable import printable
+from cockpit.text import printable
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp

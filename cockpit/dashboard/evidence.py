@@ -5,8 +5,8 @@ from typing import Any
 
 from cockpit.dashboard.wire import Json, value_text
 from cockpit.diagnosis import diagnose
-from cockpit.instruments.labels import plain
 from cockpit.log import Log
+from cockpit.text import one_line
 
 _LOSS, _ACCURACY, _RATE = "gauge:mini_batch_loss", "gauge:train_accuracy", "gauge:learning_rate"
 _NORM, _ALPHA, _DISTANCE = "gauge:grad_norm", "gauge:alpha", "gauge:d2init"
@@ -48,7 +48,7 @@ def diagnosed(log: Log) -> tuple[list[dict[str, Any]], str]:
     try:
         return [finding.as_dict() for finding in diagnose(log)], ""
     except Exception as error:  # The instruments are worth seeing all the same.
-        cause = plain(f"{type(error).__name__}: {error}")
+        cause = one_line(f"{type(error).__name__}: {error}")
         return list(log.findings), f"Diagnosis failed ({cause}); these were found in training."
 
 
@@ -63,7 +63,9 @@ def finding_json(finding: Mapping[str, Any], available: Mapping[str, Sequence[st
         **{key: _text(finding, key) for key in ("code", "where", "message", "fix")},
         "severity": finding["severity"] if finding["severity"] in ("error", "warning") else "info",
         "step": finding.get("step"),
-        "evidence": [[plain(key).replace("_", " "), value_text(value)] for key, value in numbers],
+        "evidence": [
+            [one_line(key).replace("_", " "), value_text(value)] for key, value in numbers
+        ],
         "symptoms": [[_text(s, "code"), _text(s, "message")] for s in symptoms[:_MOST_NUMBERS]],
         "instruments": [name for name in wanted if name in available][:_MOST_INSTRUMENTS],
     }
@@ -76,4 +78,4 @@ def _take_list(evidence: dict[str, Any], key: str, kind: type) -> list[Any]:
 
 
 def _text(finding: Mapping[str, Any], key: str) -> str:
-    return plain(finding.get(key) or "", _LONGEST_TEXT)
+    return one_line(finding.get(key) or "", _LONGEST_TEXT)

@@ -8,9 +8,9 @@ import numpy as np
 
 from cockpit.dashboard.wire import Json, value_text
 from cockpit.instruments import Readings, Series
-from cockpit.instruments.labels import counted, number, plain
 from cockpit.log.columns import non_finite_since
 from cockpit.log.summary import key_range
+from cockpit.text import counted, one_line, typeset
 
 _MOST_ROWS = 1000
 
@@ -20,7 +20,7 @@ def headline(run: Readings) -> list[list[str]]:
     if not (steps := run.steps):
         return []
     epochs = run.series("epoch_count")
-    reached = f"epoch {number(epochs.values[-1])}" if epochs else f"from {steps[0]:,}"
+    reached = f"epoch {typeset(epochs.values[-1])}" if epochs else f"from {steps[0]:,}"
     facts = [["Step", f"{steps[-1]:,}", reached]]
     loss = _latest("Mini-batch loss", run.vital("loss"))
     facts += loss or _latest("Training loss", run.series("train_loss"))
@@ -30,12 +30,12 @@ def headline(run: Readings) -> list[list[str]]:
     )
     facts += _latest("Gradient norm", run.vital("grad_norm"), highest=True)
     if rates := run.vital("learning_rate"):
-        facts.append(["Learning rate", rates.readout, f"highest {number(rates.values.max())}"])
+        facts.append(["Learning rate", rates.readout, f"highest {typeset(rates.values.max())}"])
     times = run.series("time")
     if times and 0 < (seconds := times.values[-1] - times.values[0]) < 1e9:
-        pace = f"{number((times.steps[-1] - times.steps[0]) / seconds)} steps a second"
+        pace = f"{typeset((times.steps[-1] - times.steps[0]) / seconds)} steps a second"
         pace += f", to step {times.steps[-1]:,.0f}" if times.steps[-1] < steps[-1] else ""
-        duration = f"{number(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
+        duration = f"{typeset(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
         facts.append(["Duration", str(duration), pace])
     if tensors := run.log.meta.get("parameters"):
         size = sum(math.prod(tensor["shape"]) for tensor in tensors)
@@ -46,18 +46,18 @@ def headline(run: Readings) -> list[list[str]]:
 def tables(run: Readings) -> list[Json]:
     """Every key with its range, what was skipped and why, and the tracked tensors."""
     keys = [key for key in run.logged_keys if key != "time"]
-    skips = [[plain(key), plain(run.skip_reason(key))] for key in run.skipped_keys]
+    skips = [[one_line(key), one_line(run.skip_reason(key))] for key in run.skipped_keys]
     tensors = [
         [
-            plain(t["name"]),
+            one_line(t["name"]),
             value_text(math.prod(t["shape"])),
-            plain(" × ".join(map(str, t["shape"]))),
+            one_line(" × ".join(map(str, t["shape"]))),
         ]
         for t in run.log.meta.get("parameters", [])
     ]
     fixed = ("format", "version", "parameters")
     header = [
-        [plain(key), value_text(v, 600)] for key, v in run.log.meta.items() if key not in fixed
+        [one_line(key), value_text(v, 600)] for key, v in run.log.meta.items() if key not in fixed
     ]
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
     found = [
@@ -93,7 +93,7 @@ def _latest(
     is_share = is_accuracy and not (np.abs(series.values) > 1).any()
 
     def text(value: float) -> str:
-        return f"{value:.1%}" if is_share and math.isfinite(value) else number(value)
+        return f"{value:.1%}" if is_share and math.isfinite(value) else typeset(value)
 
     if (since := non_finite_since(series.steps.tolist(), series.values.tolist())) is not None:
         remark = f"not finite since step {since:,}"
@@ -107,4 +107,4 @@ def _latest(
 
 def _range(key: str, values: list[Any], notes: list[str]) -> list[str]:
     *cells, remark = key_range(key, values, lambda value: value_text(value, 40))
-    return [plain(key), *cells, plain("; ".join(filter(None, [remark, *notes])))]
+    return [one_line(key), *cells, one_line("; ".join(filter(None, [remark, *notes])))]

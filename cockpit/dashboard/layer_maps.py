@@ -11,10 +11,10 @@ from cockpit.dashboard.timeline import step_axis_with
 from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json
 from cockpit.instruments import Axis, Chart, Heatmap, Instrument, NothingToShow, Points, Readings
-from cockpit.instruments.labels import number, plain
 from cockpit.instruments.marks import Array, Mark, Symbol
 from cockpit.instruments.palette import ORANGE, RED
 from cockpit.instruments.series import buckets
+from cockpit.text import one_line, typeset
 
 _COLUMNS = 160
 _MARKED_COLUMNS, _MARKED_ROWS = 24, 24
@@ -103,7 +103,7 @@ def layer_table(health: Health) -> Json:
                     span = {"first": int(steps[0]), "last": int(steps[-1]), "count": steps.size}
                     marks.append({"name": name, **span})
         norms = [*_ends(gradients, layer), *_ends(weights, layer)]
-        rows.append({"layer": plain(layer), "norms": norms, "marks": marks})
+        rows.append({"layer": one_line(layer), "norms": norms, "marks": marks})
     # Weights are measured less often than gradients, so "latest" may be another step for each.
     until = [int(table.steps[-1]) if table.steps.size else None for table in (gradients, weights)]
     return {"rows": rows, "until": until}
@@ -113,7 +113,7 @@ def _ends(table: LayerNorms, layer: str) -> list[str]:
     norms = table.norms[:, table.layers.index(layer)] if layer in table.layers else np.empty(0)
     if not (norms := norms[~np.isnan(norms)]).size:
         return ["", ""]
-    return [number(norm) if np.isfinite(norm) else "not finite" for norm in norms[[0, -1]]]
+    return [typeset(norm) if np.isfinite(norm) else "not finite" for norm in norms[[0, -1]]]
 
 
 def _short(layers: tuple[str, ...]) -> tuple[str, ...]:

@@ -9,8 +9,8 @@ from cockpit.dashboard.timeline import Timeline
 from cockpit.dashboard.wire import Json
 from cockpit.instruments import Instrument, Readings
 from cockpit.instruments.charts import Heading
-from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import SCREENS, plan_screen
+from cockpit.text import one_line
 
 _TIMELINE = Timeline()
 # The overview shows the first six that have data, and that the open finding does not show.
@@ -36,7 +36,7 @@ class ViewLayout:
         for screen in SCREENS:
             plan, footnotes = plan_screen(screen, run)
             self.rows[screen] = [self._row(s.instruments, s.widths, s.headings) for s in plan]
-            self.footnotes[screen] = [plain(note, 1000) for note in footnotes]
+            self.footnotes[screen] = [one_line(note, 1000) for note in footnotes]
         self.health = Health(run)
         self.rows["layers"] = [self._row([GradientMap(self.health), WeightMap(self.health)])]
         self.rows["events"] = [self._row([_TIMELINE])]

@@ -13,7 +13,7 @@ from cockpit.dashboard.layout import row_json
 from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json, panel_json, style_json
 from cockpit.instruments import Line, Readings, Screen
-from cockpit.instruments.labels import plain
+from cockpit.text import one_line
 
 
 def overlay_json(runs: Mapping[str, Readings], log_steps: bool) -> Json:
@@ -45,7 +45,9 @@ def _screen(runs: Mapping[str, Readings], window: Window | None, log_steps: bool
 
 def _panels(screen: Screen) -> Json:
     """By title, which a user's key may share with one of ours. Each line gets its run's name."""
-    runs = {(key.color, key.dash): plain(key.label) for key in screen.legend if type(key) is Line}
+    runs = {
+        (key.color, key.dash): one_line(key.label) for key in screen.legend if type(key) is Line
+    }
     panels: Json = {}
     for panel in screen.panels:
         name = f"overlay:{panel.title}"

@@ -16,11 +16,11 @@ from cockpit.dashboard.extra import plotly_script
 from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.dashboard.view_request import VIEWS, Window
 from cockpit.dashboard.wire import Json, dumps
-from cockpit.instruments.labels import plain
 from cockpit.instruments.screens import run_name
 from cockpit.log import Log, read_log
 from cockpit.log.paths import expand_home
 from cockpit.log.reader import collector_paused
+from cockpit.text import one_line
 
 _STATIC = Path(__file__).parent / "static"
 _IMPORT = re.compile(r'^import \{([^}]*)\} from "\./([\w.-]+)";$', re.MULTILINE)
@@ -43,7 +43,7 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise ValueError(f"{file}: a report is a file whose name ends in .html")
     log = log if isinstance(log, Log) else read_log(log)
-    name = plain(run_name(log.path))
+    name = one_line(run_name(log.path))
     page = _page(name, _data(name, PreparedRun(log, _STOPS, _EVENTS)))
     draft = file.with_name(f".cockpit-report-{os.getpid()}")
     try:

@@ -8,11 +8,11 @@ import numpy as np
 
 from cockpit.dashboard.wire import Json, value_text
 from cockpit.instruments import Axis, Chart, Instrument, NothingToShow, Points, Readings
-from cockpit.instruments.labels import counted, plain
 from cockpit.instruments.marks import Array, Symbol
 from cockpit.instruments.palette import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from cockpit.instruments.series import buckets
 from cockpit.log import Log
+from cockpit.text import counted, one_line
 
 _STYLES: dict[str, tuple[str, Symbol]] = {
     "finding: error": (RED, "diamond"),
@@ -79,7 +79,7 @@ def _lanes(log: Log) -> dict[str, list[tuple[int, Event]]]:
         if finding.get("step") is not None:
             data = {key: finding.get(key) for key in ("code", "where")}
             event = {"step": finding["step"], "data": data}
-            found[f"finding: {plain(finding['severity'])}"].append((-1 - position, event))
+            found[f"finding: {one_line(finding['severity'])}"].append((-1 - position, event))
     for position, event in enumerate(log.events):
         lane = _lane(event)
         found[lane if lane in found or len(found) < _MOST_LANES else _OTHER].append(
@@ -105,5 +105,5 @@ def _row(lane: str, event: Event) -> Json:
         del data["rank"]
     if lane == _OTHER:
         data = {"kind": event["event"], **data}
-    details = [[plain(key), value_text(value, 300)] for key, value in list(data.items())[:20]]
+    details = [[one_line(key), value_text(value, 300)] for key, value in list(data.items())[:20]]
     return {"step": event["step"], "epoch": epoch, "lane": lane, "details": details}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cockpit.instruments import Axis, Chart, Heatmap, Panel
-from cockpit.instruments.labels import number, plain
 from cockpit.instruments.settling import settle
+from cockpit.text import one_line, typeset
 
 Json = dict[str, Any]
 
@@ -33,10 +33,10 @@ def settled_json(panel: Panel) -> Json:
 def panel_json(panel: Panel) -> Json:
     """A panel that has been settled."""
     return {
-        "title": plain(panel.title),
-        "message": plain(panel.message),
-        "readout": plain(panel.readout),
-        "remarks": [plain(remark) for remark in panel.remarks],
+        "title": one_line(panel.title),
+        "message": one_line(panel.message),
+        "readout": one_line(panel.readout),
+        "remarks": [one_line(remark) for remark in panel.remarks],
         "legend": [style_json(mark) for mark in panel.legend if not isinstance(mark, Heatmap)],
         "charts": [_chart(chart) for chart in panel.charts],
     }
@@ -45,7 +45,7 @@ def panel_json(panel: Panel) -> Json:
 def style_json(mark: Any) -> Json:
     """A mark without its data, as a legend needs it."""
     style = {k: v for k, v in _members(mark).items() if not isinstance(v, np.ndarray)}
-    return {"kind": type(mark).__name__.lower(), **style, "label": plain(style.get("label", ""))}
+    return {"kind": type(mark).__name__.lower(), **style, "label": one_line(style.get("label", ""))}
 
 
 def numbers(array: Any) -> list[Any]:
@@ -67,12 +67,12 @@ def value_text(value: Any, longest: int = _LONGEST_VALUE) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if isinstance(value, float):
-        return number(value, 4)
+        return typeset(value, 4)
     if isinstance(value, list):
         value = ", ".join(value_text(item) for item in value[:longest])
     elif isinstance(value, dict):
         value = ", ".join(f"{key} {value_text(item)}" for key, item in value.items())
-    return "none" if value is None else plain(value, longest)
+    return "none" if value is None else one_line(value, longest)
 
 
 def _chart(chart: Chart) -> Json:
@@ -91,9 +91,9 @@ def _chart(chart: Chart) -> Json:
 def _axis(axis: Axis) -> Json:
     return {
         **_members(axis),
-        "label": plain(axis.label),
+        "label": one_line(axis.label),
         "limits": list(axis.limits or (0, 1)),
-        "names": [plain(name) for name in axis.names],
+        "names": [one_line(name) for name in axis.names],
     }
 
 

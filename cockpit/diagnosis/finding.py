@@ -6,7 +6,7 @@ from typing import Any
 
 from cockpit.arguments import one_of
 from cockpit.log import plain
-from cockpit.log.printable import printable
+from cockpit.text import printable
 
 SEVERITIES = ("error", "warning", "info")
 

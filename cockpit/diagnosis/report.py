@@ -1,13 +1,11 @@
 """Findings as text for people, and as JSON for programs."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable
 
-from cockpit.diagnosis.finding import SEVERITIES, Finding
+from cockpit.diagnosis.finding import Finding
 from cockpit.log.values import spell_non_finite
-
-_NOUNS = {"error": "error", "warning": "warning", "info": "remark"}
+from cockpit.text import tally
 
 
 def as_text(findings: Iterable[Finding]) -> str:
@@ -15,9 +13,7 @@ def as_text(findings: Iterable[Finding]) -> str:
     listed = list(findings)
     if not listed:
         return "No findings."
-    counts = Counter(finding.severity for finding in listed)
-    tally = [f"{counts[s]} {_NOUNS[s]}{'s' * (counts[s] > 1)}" for s in SEVERITIES if counts[s]]
-    return "\n\n".join([*map(str, listed), ", ".join(tally) + "."])
+    return "\n\n".join([*map(str, listed), tally(finding.severity for finding in listed) + "."])
 
 
 def as_json(findings: Iterable[Finding]) -> str:

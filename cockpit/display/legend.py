@@ -11,8 +11,8 @@ from cockpit.display.lettering import LEGEND, READOUT, REMARK, Font
 from cockpit.display.sheet import Box, Sheet
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Panel
-from cockpit.instruments.labels import number
 from cockpit.instruments.marks import Band, Bars, Heatmap, Line, Mark, Points, Rule
+from cockpit.text import typeset
 
 LINE_HEIGHT = 12.0
 
@@ -99,7 +99,7 @@ def _broken(entries: list[Entry], room: float) -> list[list[Entry]]:
 def _color_scale(mark: Heatmap, panel: Panel, room: float) -> Entry:
     axis = next((chart.color for chart in panel.charts if chart.color.ticks != "none"), Axis())
     low, high = (
-        f"{end:.0%}" if axis.ticks == "percent" and abs(end) < 100 else number(end, 2)
+        f"{end:.0%}" if axis.ticks == "percent" and abs(end) < 100 else typeset(end, 2)
         for end in axis.limits or (0, 1)
     )
     label = ", ".join(filter(None, [axis.label, "" if axis.scale == "linear" else axis.scale]))

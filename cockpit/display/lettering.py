@@ -10,8 +10,8 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
 from cockpit.display.style import TICK_SIZE, font_families
-from cockpit.instruments.labels import plain
 from cockpit.instruments.palette import ALARM, GREY, INK
+from cockpit.text import one_line
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Font:
 
     def shorten(self, text: str, room: float) -> str:
         """`text` with an ellipsis for the end that does not fit."""
-        return self._elided(plain(text), room, tail_share=0)
+        return self._elided(one_line(text), room, tail_share=0)
 
     def shorten_name(self, name: str, room: float) -> str:
         """Abbreviate the parts of a dotted name, so its indices survive; else drop its middle."""
-        name = plain(name)
+        name = one_line(name)
         if name.count(".") > 1 and " " not in name:
             for letters in (8, 6, 4, 3):
                 if self.width(name) > room:
@@ -42,7 +42,7 @@ class Font:
 
     def wrap(self, text: str, room: float, most_lines: int) -> list[str]:
         lines: list[str] = []
-        for word in plain(text, longest=700).split():
+        for word in one_line(text, longest=700).split():
             if lines and (len(lines) == most_lines or self.width(f"{lines[-1]} {word}") <= room):
                 lines[-1] += " " + word
             else:

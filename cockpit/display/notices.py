@@ -10,9 +10,10 @@ from cockpit.display.artists import stroke
 from cockpit.display.lettering import CAPTION, HEADING, LEGEND
 from cockpit.display.sheet import Box, Sheet
 from cockpit.instruments.charts import Notice
-from cockpit.instruments.findings import MOST_LISTED, tally
+from cockpit.instruments.findings import MOST_LISTED
 from cockpit.instruments.marks import Points
 from cockpit.instruments.palette import GREY, INK
+from cockpit.text import tally
 
 _BAR, _LINE, _GAP = 19.0, 13.0, 6.0
 _INDENT, _LABELS = 22.0, 270.0
@@ -35,7 +36,8 @@ def draw_notices(sheet: Sheet, notices: Sequence[Notice], page: Box, width: floa
     bar = replace(page, bottom=page.top + _BAR)
     sheet.fill(bar, color, 0.11)
     sheet.fill(replace(bar, right=bar.left + 3), color)
-    sheet.write(f"Findings: {tally(shown) or 'none yet'}", bar.left + 10, bar.top + 13.2, HEADING)
+    counts = tally(notice.severity for notice in shown) or "none yet"
+    sheet.write(f"Findings: {counts}", bar.left + 10, bar.top + 13.2, HEADING)
     top = bar.bottom + _GAP
     for notice in notices[:MOST_LISTED]:
         if notice.is_shown:

@@ -10,8 +10,8 @@ from matplotlib.ticker import Formatter, Locator
 
 from cockpit.display.lettering import TICK
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.labels import number, power_of_ten
 from cockpit.instruments.marks import Array
+from cockpit.text import power_of_ten, typeset
 
 Labels = dict[float, str]
 
@@ -77,7 +77,7 @@ class PanelFormatter(Formatter):
         self.locator = locator
 
     def __call__(self, x: float, pos: int | None = None) -> str:
-        return self.locator.labels().get(x) or number(x, 4)
+        return self.locator.labels().get(x) or typeset(x, 4)
 
 
 def _candidates(axis: Axis, low: float, high: float) -> Iterator[Labels]:
@@ -137,10 +137,10 @@ def _logarithmic(low: float, high: float) -> Iterator[Labels]:
     if high < 300 * low:
         for factors in ((1, 2, 5), (1, 3)):
             values = [factor * 10.0**decade for decade in decades for factor in factors]
-            yield {value: number(value) for value in values if low <= value <= high}
+            yield {value: typeset(value) for value in values if low <= value <= high}
     for stride in _STRIDES:
         chosen = [d for d in decades if d % stride == 0 and low <= 10.0**d <= high]
-        yield {10.0**d: number(10.0**d) if is_plain else _decade(d) for d in chosen}
+        yield {10.0**d: typeset(10.0**d) if is_plain else _decade(d) for d in chosen}
 
 
 def _symmetric(axis: Axis, low: float, high: float) -> Iterator[Labels]:
@@ -149,7 +149,7 @@ def _symmetric(axis: Axis, low: float, high: float) -> Iterator[Labels]:
     for stride in _STRIDES:
         for first in (nearest, nearest + stride):
             decades = range(first, math.floor(math.log10(largest)) + 1, stride)
-            above = {10.0**d: number(10.0**d) if is_plain else _decade(d) for d in decades}
+            above = {10.0**d: typeset(10.0**d) if is_plain else _decade(d) for d in decades}
             labels = {0.0: "0", **above, **{-at: "−" + label for at, label in above.items()}}
             yield {at: labels[at] for at in sorted(labels) if low <= at <= high}
 

@@ -1,16 +1,15 @@
 """Findings and checkpoints: listed above the panel, and marked on the loss."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from cockpit.instruments.charts import Milestones, Notice
-from cockpit.instruments.labels import counted, plain
 from cockpit.instruments.marks import Symbol
 from cockpit.instruments.palette import GREY, ORANGE, PURPLE, RED
 from cockpit.instruments.readings import Readings
+from cockpit.text import one_line
 
 MOST_LISTED = 4
 
@@ -28,19 +27,12 @@ def notices(run: Readings) -> tuple[Notice, ...]:
     return tuple(_notice(finding, run) for finding in findings)
 
 
-def tally(shown: list[Notice]) -> str:
-    """Such as "1 error, 2 warnings"."""
-    counts = Counter(notice.severity for notice in shown)
-    nouns = {"error": "error", "warning": "warning", "info": "remark"}
-    return ", ".join(counted(counts[key], noun) for key, noun in nouns.items() if counts[key])
-
-
 def milestones(run: Readings) -> list[Milestones]:
     """The gravest come last, so that they are drawn on top."""
     kinds = [(run.checkpoints, "checkpoint", PURPLE, "square", False)]
     for severity, (color, symbol) in reversed(_SEVERITIES.items()):
         found = [finding for finding in run.findings if _severity(finding) == severity]
-        codes = {plain(finding.get("code")) for finding in found}
+        codes = {one_line(finding.get("code")) for finding in found}
         label = codes.pop() if len(codes) == 1 else f"{severity}s".replace("infos", "remarks")
         kinds.append(([finding["step"] for finding in found], label, color, symbol, True))
     return [
@@ -65,4 +57,4 @@ def _notice(finding: Mapping[str, Any], run: Readings) -> Notice:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else plain(value, longest=600)
+    return "" if value is None else one_line(value, longest=600)

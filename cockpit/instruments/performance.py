@@ -9,13 +9,13 @@ from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart, Milestones
 from cockpit.instruments.findings import milestones
 from cockpit.instruments.instrument import Instrument, SeriesInstrument
-from cockpit.instruments.labels import number
 from cockpit.instruments.layer_chart import layer_chart
 from cockpit.instruments.marks import Dash, Mark
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, INK, ORANGE
 from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series
 from cockpit.log.vitals import RATE
+from cockpit.text import typeset
 
 _SPLITS: dict[str, tuple[str, str, Dash]] = {
     "train": (BLUE, "training", "solid"),
@@ -118,7 +118,7 @@ class AccuracyGauge(Instrument):
         is_share = not any((np.abs(series.values) > 1).any() for series in splits.values())
         split = "valid" if "valid" in splits else list(splits)[-1]
         last = splits[split].values[-1]
-        value = f"{last:.1%}" if is_share and np.isfinite(last) else number(last)
+        value = f"{last:.1%}" if is_share and np.isfinite(last) else typeset(last)
         return Chart(
             _split_lines(splits),
             run.step_axis,

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.labels import counted
 from cockpit.instruments.marks import Array
 from cockpit.instruments.series import Series
 from cockpit.log import Log
 from cockpit.log.columns import non_finite_since
+from cockpit.text import counted
 
 Column = tuple[list[int], list[Any]]
 Reduction = Callable[[Array], Any]

@@ -15,7 +15,6 @@ from cockpit.instruments.flow import evenly, flow
 from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
 from cockpit.instruments.instrument import Instrument, SeriesInstrument
-from cockpit.instruments.labels import counted
 from cockpit.instruments.layers import ActivationGauge, PerTensorGauge
 from cockpit.instruments.marks import Heatmap
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
@@ -30,6 +29,7 @@ from cockpit.instruments.settling import settle
 from cockpit.instruments.step_size import AlphaGauge, DistanceGauge
 from cockpit.instruments.trajectory import TrajectoryGauge
 from cockpit.log import log_stem
+from cockpit.text import counted
 
 SCREENS = ("primary", "secondary")
 

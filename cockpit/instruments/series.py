@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cockpit.instruments.axis import LARGEST
-from cockpit.instruments.labels import number
 from cockpit.instruments.marks import Array, Band, Dash, Line, Mark, Points
 from cockpit.instruments.palette import BLUE
+from cockpit.text import typeset
 
 _MOST_POINTS = 500
 _BUCKETS = 250
@@ -41,9 +41,9 @@ class Series:
         if not len(self):
             return ""
         if not np.isfinite(self.values[-1]):
-            return number(self.values[-1])
-        error = f" ± {number(self.stderr[-1], 2)}" if np.isfinite(self.stderr[-1]) else ""
-        return ("≈ " if self.inexact[-1] and not error else "") + number(self.values[-1]) + error
+            return typeset(self.values[-1])
+        error = f" ± {typeset(self.stderr[-1], 2)}" if np.isfinite(self.stderr[-1]) else ""
+        return ("≈ " if self.inexact[-1] and not error else "") + typeset(self.values[-1]) + error
 
     def where(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> "Series":
         steps, values = self.steps[chosen], self.values[chosen]

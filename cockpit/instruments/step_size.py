@@ -5,10 +5,10 @@ import numpy as np
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.instrument import Instrument, NothingToShow
-from cockpit.instruments.labels import counted, number
 from cockpit.instruments.marks import Array, Band, Line, Mark, Points
 from cockpit.instruments.palette import BLUE, INK, ORANGE
 from cockpit.instruments.readings import Readings, total_norm
+from cockpit.text import counted, typeset
 
 _REACH = 1.5
 ALPHA_GRID = np.linspace(-_REACH, _REACH, 151)
@@ -56,7 +56,7 @@ class AlphaGauge(Instrument):
             marks,
             ALPHA_AXIS,
             Axis("density", limits=(0, 2.45), ticks="none"),
-            readout=f"median {number(float(np.median(alphas)), 2)}",
+            readout=f"median {typeset(float(np.median(alphas)), 2)}",
             remarks=remarks,
         )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cockpit.log import lock
 from cockpit.log.errors import LogError, LogWarning
-from cockpit.log.printable import printable
+from cockpit.text import printable
 
 SYNC_SECONDS = 2.0
 

@@ -1,6 +1,6 @@
 """What can go wrong with a log."""
 
-from cockpit.log.printable import printable
+from cockpit.text import printable
 
 
 class LogError(ValueError):

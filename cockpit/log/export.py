@@ -9,7 +9,7 @@ from typing import Any
 
 from cockpit.log.columns import Column, columns_of, free_name, spread_columns
 from cockpit.log.contents import Log
-from cockpit.log.printable import printable
+from cockpit.text import printable
 
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
 _FORMULA_START = re.compile(r"""(^|;)(?=[ "]*[=+\-@＝＋－＠])""")

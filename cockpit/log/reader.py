@@ -12,11 +12,11 @@ from cockpit.log import older_layouts
 from cockpit.log.contents import Log
 from cockpit.log.errors import EmptyLogError, LogError, LogWarning
 from cockpit.log.paths import find_log
-from cockpit.log.printable import printable
 from cockpit.log.records import FORMAT, Record, decode, header, is_header
 from cockpit.log.scanner import Scanner
 from cockpit.log.unpacking import read_text
 from cockpit.log.values import TOO_DEEP
+from cockpit.text import counted, printable
 
 
 class Reading(NamedTuple):
@@ -74,8 +74,7 @@ def read_records(logpath: str | os.PathLike[str]) -> Reading:
         cause = "is cut off before the end of its first record" if cut_off else "is empty"
         raise EmptyLogError(f"{path}: {cause}")
     if cut_off:
-        count = len(records) - 1
-        whole = f"{count:,} whole record{'' if count == 1 else 's'}"
+        whole = counted(len(records) - 1, "whole record")
         message = f"{path}: is cut off; read the {whole} before the cut"
         warnings.warn(printable(message), LogWarning, stacklevel=4)
     log = Log(path.absolute())

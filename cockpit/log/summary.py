@@ -9,15 +9,13 @@ from typing import Any
 from cockpit.log.columns import Column, Table, columns_of, non_finite_since
 from cockpit.log.contents import Log, Series
 from cockpit.log.keys import NORMS_BY_TENSOR
-from cockpit.log.printable import printable
 from cockpit.log.values import is_numbers
+from cockpit.text import counted, printable, table
 
 _Row = list[str]
 
 _MAX_REASONS = 3
 _MAX_TEXT = 24
-# One long name must not push every other row off the screen.
-_MAX_PADDING = 40
 _TOTALS: dict[str, tuple[Callable[[list[float]], float], str]] = {
     "trace": (lambda parts: sum(parts, 0.0), "sum over all tensors"),
     **dict.fromkeys(NORMS_BY_TENSOR, (lambda norms: math.hypot(*norms), "norm over all tensors")),
@@ -31,15 +29,15 @@ def summarize(log: Log) -> str:
     vitals = {key: series for key, series in log.vitals.items() if series.steps}
     vital_rows = [[key, *key_range(key, values, _cell)] for key, (_, values) in vitals.items()]
     blocks = [
-        _overview(log, vitals),
-        _align(["Vital", *statistics], vital_rows, numeric=5),
-        _align(["Quantity", *statistics], _range_rows(log.steps, "time"), numeric=5),
-        _align(["Metric", *statistics], _range_rows(log.metrics), numeric=5),
-        _align(["Not exact", "Steps", "From step", "Method"], _method_rows(notes), numeric=2),
-        _align(["Skipped", "Steps", "From step", "Reason"], _skip_rows(notes), numeric=2),
-        _align(["Event", "Count"], _event_rows(log), numeric=1),
+        "\n".join(_overview(log, vitals)),
+        _table(["Vital", *statistics], vital_rows, numeric=5),
+        _table(["Quantity", *statistics], _range_rows(log.steps, "time"), numeric=5),
+        _table(["Metric", *statistics], _range_rows(log.metrics), numeric=5),
+        _table(["Not exact", "Steps", "From step", "Method"], _method_rows(notes), numeric=2),
+        _table(["Skipped", "Steps", "From step", "Reason"], _skip_rows(notes), numeric=2),
+        _table(["Event", "Count"], _event_rows(log), numeric=1),
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return "\n\n".join(filter(None, blocks))
 
 
 def _overview(log: Log, vitals: dict[str, Series]) -> list[str]:
@@ -51,12 +49,12 @@ def _overview(log: Log, vitals: dict[str, Series]) -> list[str]:
             lines.append(f"{name} not finite since step {since}")
     if log.steps:
         span = f"from step {min(log.steps)} to {max(log.steps)}"
-        lines.append(f"{_count(len(log.steps), 'tracked step')}, {span}{_duration(log)}")
+        lines.append(f"{counted(len(log.steps), 'tracked step')}, {span}{_duration(log)}")
     else:
         lines.append("No tracked steps")
     if parameters := log.meta.get("parameters"):
         size = sum(math.prod(parameter["shape"]) for parameter in parameters)
-        lines.append(f"{_count(size, 'parameter')} in {_count(len(parameters), 'tensor')}")
+        lines.append(f"{counted(size, 'parameter')} in {counted(len(parameters), 'tensor')}")
     return lines
 
 
@@ -92,8 +90,8 @@ def key_range(key: str, values: list[Any], text: Callable[[Any], str]) -> _Row:
     return [f"{len(values):,}", first, last, *extremes, "; ".join(remarks)]
 
 
-def _range_rows(table: Table, left_out: str | None = None) -> list[_Row]:
-    columns = columns_of(table).items()
+def _range_rows(rows: Table, left_out: str | None = None) -> list[_Row]:
+    columns = columns_of(rows).items()
     return [[key, *key_range(key, [*c.values()], _cell)] for key, c in columns if key != left_out]
 
 
@@ -113,7 +111,7 @@ def _skip_rows(notes: dict[str, Column]) -> list[_Row]:
         rows += [_steps_row(key, steps, reason) for reason, steps in groups[:_MAX_REASONS]]
         if others := groups[_MAX_REASONS:]:
             steps = [step for _, group in others for step in group]
-            rows.append(_steps_row(key, steps, _count(len(others), "other reason")))
+            rows.append(_steps_row(key, steps, counted(len(others), "other reason")))
     return rows
 
 
@@ -137,10 +135,10 @@ def _event_rows(log: Log) -> list[_Row]:
 
 def _size(value: Any) -> str:
     if isinstance(value, dict):
-        return _count(len(value), "field")
+        return counted(len(value), "field")
     if isinstance(value, list):
         nested = bool(value) and isinstance(value[0], list)
-        return _count(len(value), "list" if nested else "value")
+        return counted(len(value), "list" if nested else "value")
     return ""
 
 
@@ -153,20 +151,6 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _align(titles: _Row, rows: list[_Row], numeric: int) -> list[str]:
-    """A table whose `numeric` columns after the first are flush right. Nothing without rows."""
-    if not rows:
-        return []
-    table = [[printable(cell) for cell in row] for row in (titles, *rows)]
-    widths = [min(max(map(len, column)), _MAX_PADDING) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if 0 < position <= numeric else cell.ljust(width)
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in table
-    ]
+def _table(titles: _Row, rows: list[_Row], numeric: int) -> str:
+    """The `numeric` columns after the first are flush right. Nothing without rows."""
+    return table([titles, *rows], right=range(1, numeric + 1), widest=40) if rows else ""

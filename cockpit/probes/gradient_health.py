@@ -79,7 +79,7 @@ class Gradients(dict[str, LayerGradient], ProbeResult):
         for layer in self.values():
             numbers = map(text.number, (layer.norm, layer.rms, layer.largest, layer.ratio))
             zeros = text.share(layer.zeros, layer.count) if layer.count else "-"
-            which = f" ({text.some(layer.missing)})" if layer.missing and layer.count else ""
+            which = f" ({text.listed(layer.missing)})" if layer.missing and layer.count else ""
             rows.append((layer.name or "(model)", *numbers, zeros, layer.status + which))  # type: ignore[arg-type]
         verdict = f"{len(self.problems)} of {text.counted(len(self), 'layer')} to look at"
         total = f"Total norm {text.number(self.norm)}" + ("." if self.ok else f"; {verdict}.")
@@ -137,7 +137,7 @@ def _by_layer(model: nn.Module, found: Mapping[str, Tensor | None] | None = None
 def gradients(
     model: nn.Module, /, *args: Any, loss: Loss | None = None, quiet: bool = False, **kwargs: Any
 ) -> Gradients:
-    """ProbeResult each layer's gradient: its size, and whether it is missing, zero, tiny, huge or NaN.
+    """Report each layer's gradient: its size, and whether it is missing, zero, tiny, huge or NaN.
 
     Without a batch, this reads the gradients that the parameters hold. With one, it takes them on a
     copy of the model's state.

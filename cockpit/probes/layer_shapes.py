@@ -94,7 +94,7 @@ class Shapes(ProbeResult):
 def _listed(outlines: list[Outline]) -> str:
     texts = list(map(repr, outlines))
     fitting = sum(width <= _COLUMN for width in accumulate(len(one) + 2 for one in texts))
-    return text.some(texts, max(fitting, 1))
+    return text.listed(texts, max(fitting, 1))
 
 
 def _outlines(tensors: Iterable[tuple[str, Tensor]]) -> list[Outline]:

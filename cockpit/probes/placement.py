@@ -55,7 +55,7 @@ class Devices(ProbeResult):
         groups: dict[tuple[str, str], list[str]] = {}
         for role, name, device in self.tensors:
             groups.setdefault((str(device), role), []).append(name)
-        rows = [(*key, text.some(names)) for key, names in groups.items()]
+        rows = [(*key, text.listed(names)) for key, names in groups.items()]
         remedies = dict.fromkeys(_REMEDIES[placed.role] for placed in self.strays)
         verdict = f"{text.counted(len(self.strays), 'tensor')} not on {self.device}:"
         return "\n".join([verdict, text.table(rows), *remedies])

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from cockpit.log.printable import printable
 from cockpit.runners.flags import DEFAULTS, FLAGS, SWEPT, RaisingParser, add_flag
+from cockpit.text import printable
 
 _FURTHER_FLAGS = (
     "Any other flag, such as --momentum 0.9 or --nesterov, goes to the optimizer. "

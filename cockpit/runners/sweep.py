@@ -11,9 +11,9 @@ import joblib
 from joblib.parallel import get_active_backend
 from tqdm import tqdm
 
-from cockpit.log.printable import printable
 from cockpit.runners.sweep_jobs import Job, Optimizers, plan_jobs
 from cockpit.runners.sweep_process import PackedCall, pack
+from cockpit.text import counted, printable
 
 Status = Literal["finished", "diverged", "skipped", "failed"]
 
@@ -58,7 +58,7 @@ class SweepReport:
     def __str__(self) -> str:
         counts = Counter(outcome.status for outcome in self.outcomes)
         parts = [f"{counts[status]:,} {status}" for status in get_args(Status) if counts[status]]
-        total = f"{len(self.outcomes):,} run{'' if len(self.outcomes) == 1 else 's'}"
+        total = counted(len(self.outcomes), "run")
         return "\n".join([f"{total}: {', '.join(parts)}", *map(str, self.failed)])
 
 

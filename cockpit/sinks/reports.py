@@ -9,10 +9,10 @@ from typing import Any
 
 from cockpit.log import Log
 from cockpit.log.keys import BY_TENSOR, NORMS_BY_TENSOR, NOT_BY_TENSOR
-from cockpit.log.printable import printable
 from cockpit.log.records import Record
 from cockpit.log.values import is_numbers
 from cockpit.sinks.sink import VITALS_PREFIX, Histogram, Report
+from cockpit.text import printable
 
 Numbers = Iterator[tuple[str, float]]
 

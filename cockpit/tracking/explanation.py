@@ -8,6 +8,7 @@ from cockpit.engines.plan import EngineChoice
 from cockpit.log import Log
 from cockpit.quantities.base import Quantity
 from cockpit.quantities.step import as_need
+from cockpit.text import table
 
 
 class Explanation(str):
@@ -37,15 +38,13 @@ def _curvature_service(quantity: Quantity, engines: Engines, log: Log) -> Engine
     return EngineChoice("autograd", "Hessian products on a replay")
 
 
-def _table(title: str, rows: dict[str, EngineChoice]) -> list[str]:
-    width = max(map(len, [title, *rows]))
-    lines = [(title, "engine", "why"), *((name, *service) for name, service in rows.items())]
-    return [f"{name:<{width}}  {engine:<8}  {why}" for name, engine, why in lines]
+def _table(title: str, rows: dict[str, EngineChoice]) -> str:
+    return table([(title, "engine", "why"), *((name, *service) for name, service in rows.items())])
 
 
 def explain(quantities: Sequence[Quantity], engines: Engines, log: Log) -> Explanation:
     if engines.parameter_services:
-        lines = _table("parameter", engines.parameter_services)
+        lines = [_table("parameter", engines.parameter_services)]
     else:
         per_sample = (q for q in quantities if q.wants.sample_gradients)
         reason = next((_last_skip(log, q.key) for q in per_sample), "no quantity needs them")
@@ -57,5 +56,5 @@ def explain(quantities: Sequence[Quantity], engines: Engines, log: Log) -> Expla
         if quantity.wants.curvature and (quantity in quantities or log.series(quantity.key).steps)
     }
     if curvature:
-        lines += ["", *_table("quantity", curvature)]
+        lines += ["", _table("quantity", curvature)]
     return Explanation("\n".join(lines))

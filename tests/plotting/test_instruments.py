@@ -19,7 +19,7 @@ from cockpit.instruments import (
     prepare_frames,
     prepare_screen,
 )
-from cockpit.instruments.labels import number
+from cockpit.text import typeset
 from tests.plotting.runs import INF, NAN, described, full_run, log_of, series_log, tensor_names
 
 
@@ -216,8 +216,8 @@ def test_a_faulty_instrument_reports_in_its_own_place(prepare, cause):
     [(0, "0"), (-0.01234, "−0.0123"), (999.9, "1,000"), (1e-6, "10⁻⁶"), (2.5e7, "2.5×10⁷")],
 )
 def test_numbers_read_well(value, text):
-    assert number(value) == text
+    assert typeset(value) == text
 
 
 def test_few_digits_do_not_bring_an_exponent():
-    assert number(803, digits=2) == "803"
+    assert typeset(803, digits=2) == "803"

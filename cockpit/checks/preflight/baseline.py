@@ -11,10 +11,11 @@ from torch import nn
 from cockpit.capture.criteria import Criterion, ElementCriterion
 from cockpit.checks.moments import moments
 from cockpit.checks.preflight.loss_terms import constant_loss, is_whole, loss_and_term
-from cockpit.checks.preflight.result import Result, attempt, number
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.text import number
 
 _BATCHES = 16
 _TIME_SHARE = 0.05

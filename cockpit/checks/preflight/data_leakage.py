@@ -17,13 +17,14 @@ from torch.utils.data import (
 
 from cockpit.checks.preflight.frames import as_numbers, is_frame
 from cockpit.checks.preflight.layout import BatchLayout
-from cockpit.checks.preflight.result import Result, attempt, counted
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.sample import Sample, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.checks.row_hashes import Hashes, entropy, hash_rows, overlap
 from cockpit.diagnosis.data_faults import LEAKED_SHARE, leaked_share
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.text import counted
 
 
 def check_data_leakage(train_loader: Iterable[Any], valid_loader: Iterable[Any]) -> Result:

@@ -13,6 +13,7 @@ from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.text import listed
 
 
 def check_devices(
@@ -74,4 +75,4 @@ def devices(subject: Subject, result: Result) -> None:
 
 
 def _listed(places: Iterable[torch.device]) -> str:
-    return " and ".join(sorted(set(map(str, places)))) or "no device"
+    return listed(sorted(set(map(str, places)))) or "no device"

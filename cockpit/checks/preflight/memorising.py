@@ -11,12 +11,13 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from cockpit.capture.graph import leaves_of
 from cockpit.checks.preflight.loss_terms import constant_loss, is_whole, loss_and_term
-from cockpit.checks.preflight.result import Result, attempt, counted, number
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.small_batch import small_batch
 from cockpit.checks.preflight.subject import Subject, Trial
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 from cockpit.randomness import randomness_kept
+from cockpit.text import counted, number
 
 # Rates and steps. The long run is for a narrow network, which the faster rates kill.
 _ATTEMPTS = ((3e-3, 200), (3e-2, 200), (3e-4, 200), (3e-1, 200), (3e-3, 1000))

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from cockpit.capture.graph import leaves_of
 from cockpit.checks.moments import as_columns
 from cockpit.checks.preflight.columns import checked_names, column_names, named_input
-from cockpit.checks.preflight.result import Result, attempt, counted
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.scaling import check_feature_names
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
+from cockpit.text import counted
 
 
 def check_missing_values(

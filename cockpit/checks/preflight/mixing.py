@@ -10,11 +10,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.layout import main_tensor
-from cockpit.checks.preflight.result import Result, attempt, counted
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.text import counted
 
 # Per module call: its name, and one number for each row of its first input and of its output.
 Trace = list[tuple[str, Tensor, Tensor]]

@@ -6,11 +6,11 @@ import os
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from cockpit.checks.preflight.result import number
 from cockpit.display.figure import PanelFigure
 from cockpit.display.files import picture_path
 from cockpit.display.style import panel_style
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, INK, ORANGE
+from cockpit.text import number
 
 # The configured, the best and the suggested rate.
 Marks = tuple[float | None, float | None, float | None]

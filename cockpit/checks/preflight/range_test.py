@@ -18,12 +18,13 @@ from torch.optim import Optimizer
 from cockpit.arguments import whole_number
 from cockpit.checks.preflight.baseline import baseline
 from cockpit.checks.preflight.optimizers import configured_rate, optimizer_for
-from cockpit.checks.preflight.result import Result, attempt, number
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.sample import repeated
 from cockpit.checks.preflight.schedules import peak_rate
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip, reason_of
+from cockpit.text import number
 
 if TYPE_CHECKING:
     from cockpit.display.figure import PanelFigure

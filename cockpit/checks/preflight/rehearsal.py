@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from cockpit.checks.monitor import Monitor
 from cockpit.checks.preflight.optimizers import optimizer_for
-from cockpit.checks.preflight.result import Result, attempt, counted, number
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.sample import repeated
 from cockpit.checks.preflight.subject import Subject
 from cockpit.errors import Skip, reason_of
+from cockpit.text import counted, number
 
 _STEPS, _FEWEST_STEPS = 60, 12
 # The other codes concern the user's loop, or have a check that sees more: all rows, or all rates.

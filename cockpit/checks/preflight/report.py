@@ -9,11 +9,11 @@ from html import escape
 from typing import TYPE_CHECKING, Any, cast
 
 from cockpit.checks.preflight.range_test import RangeTest
-from cockpit.checks.preflight.result import Result, counted
+from cockpit.checks.preflight.result import Result
 from cockpit.diagnosis.finding import Finding
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, RED
 from cockpit.log import plain
-from cockpit.log.printable import printable
+from cockpit.text import counted, printable
 
 if TYPE_CHECKING:
     from cockpit.display.figure import PanelFigure

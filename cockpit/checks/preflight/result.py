@@ -1,6 +1,5 @@
 """What one check found."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import reason_of
-from cockpit.log.printable import printable
+from cockpit.text import printable
 
 
 @dataclass(repr=False)
@@ -62,12 +61,3 @@ def attempt(
     if subject is not None:
         result.taken = {sample.name: sample.taken for sample in subject.samples if sample.taken}
     return result
-
-
-def number(value: float) -> str:
-    """Three significant digits, without an exponent where people would write none."""
-    return f"{value:,.0f}" if math.isfinite(value) and 1e3 <= abs(value) < 1e7 else f"{value:.3g}"
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -17,11 +17,12 @@ from cockpit.checks.preflight.columns import (
     named_input,
 )
 from cockpit.checks.preflight.rescaling import model_rescales, target_is_harmless
-from cockpit.checks.preflight.result import Result, attempt, counted, number
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.diagnosis.data_faults import off_scale
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.text import counted, number
 
 _MOST_VALUES = 2**22
 

@@ -13,11 +13,12 @@ from torch.nn import functional as F
 from cockpit.checks.moments import as_columns
 from cockpit.checks.preflight.columns import checked_names, column_names, named_input
 from cockpit.checks.preflight.frames import as_numbers, is_frame
-from cockpit.checks.preflight.result import Result, attempt, counted
+from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.scaling import check_feature_names
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
+from cockpit.text import counted
 
 _LEAK = 0.95
 _FEWEST_ROWS, _MOST_ROWS = 10, 20_000

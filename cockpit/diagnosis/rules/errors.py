@@ -3,8 +3,9 @@
 import math
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.rules.wording import finding, listed
+from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run
+from cockpit.text import listed
 
 _ORIGINS = {
     "input": " The batch held NaN or Inf already, in {where}.",

@@ -6,8 +6,9 @@ import numpy as np
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import is_warming_up, progress
-from cockpit.diagnosis.rules.wording import finding, layers_of, listed
+from cockpit.diagnosis.rules.wording import finding, layers_of
 from cockpit.diagnosis.run import Run, median
+from cockpit.text import listed
 
 _LOST, _LOST_IF_STALLED = 0.8, 0.6
 

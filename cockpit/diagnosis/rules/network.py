@@ -8,9 +8,10 @@ import numpy as np
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import progress
-from cockpit.diagnosis.rules.wording import finding, layer_of, layers_of, listed
+from cockpit.diagnosis.rules.wording import finding, layer_of, layers_of
 from cockpit.diagnosis.run import Look, Run, median
 from cockpit.diagnosis.thresholds import VANISHING_RATIO, relative_norms
+from cockpit.text import listed
 
 _IDENTICAL = 0.95
 # Half of a sound layer's units may be silent, and more once it has learned.

@@ -3,8 +3,9 @@
 from typing import Any
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.rules.wording import finding, layers_of, listed
+from cockpit.diagnosis.rules.wording import finding, layers_of
 from cockpit.diagnosis.run import Run
+from cockpit.text import listed
 
 _KINDS = {"dropout": "dropout", "batch_norm": "batch normalisation"}
 # Unnamed passes this far apart are no part of the training step.

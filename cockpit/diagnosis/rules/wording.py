@@ -7,7 +7,7 @@ from typing import Any
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.fixes import FIXES
 
-_MOST_NAMED, _MOST_LISTED = 3, 20
+_MOST_LISTED = 20
 
 
 def finding(
@@ -21,14 +21,6 @@ def finding(
     }
     plain = {name: float(v) if isinstance(v, float) else v for name, v in known.items()}
     return Finding(code, severity, int(step), where, message, plain, FIXES[code])
-
-
-def listed(names: Iterable[str]) -> str:
-    """Such as "a, b, c and 4 more"."""
-    names = list(names)
-    if len(names) > _MOST_NAMED + 1:
-        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def layer_of(parameter: str) -> str:
