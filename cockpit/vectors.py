@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK = 2**20
+_CHUNK, _ROW = 2**20, 2**10
 _WIDE = (torch.float32, torch.float64)
 
 
@@ -55,14 +55,16 @@ def _elements(tensor: Tensor) -> Tensor:
 
 
 def _square(flat: Tensor) -> float:
-    """It runs for each tensor at every step, so the usual case takes one operation."""
-    if (
-        flat.dtype in _WIDE
-        and flat.shape[0] <= _CHUNK
-        and 1e-25 < (found := flat.dot(flat).item()) < math.inf
-    ):
-        return found
-    return dot(flat, flat).item()
+    """It runs for each tensor at every step. Short rows keep a sum in float32 accurate."""
+    parts = [flat]
+    if (size := flat.shape[0]) > _ROW * 64:
+        whole = size - size % _ROW
+        rows = torch.linalg.vector_norm(
+            flat[:whole].view(-1, _ROW), dim=1, dtype=wide(flat[:0]).dtype
+        )
+        parts = [rows.double(), flat[whole:]]
+    found = sum(part.dot(part).item() for part in map(wide, parts))
+    return found if 1e-25 < found < math.inf else dot(flat, flat).item()
 
 
 def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:

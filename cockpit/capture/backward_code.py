@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
-from cockpit.capture.graph import Node, is_custom
+from cockpit.capture.graph import CUT, Node, is_custom
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot, memory_of
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.errors import Skip
 from cockpit.threads import patched
 
-_OURS = ("torch.", "backpack", "cockpit.")
+_OURS = ("torch.utils.hooks", "backpack", "cockpit.")
 
 
 def _sandboxed(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,7 +42,11 @@ def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
     owner = node._forward_cls
     backward = owner.backward if owner.vjp is torch.autograd.Function.vjp else owner.vjp
     # `owner` is among the arguments so that the state of its class is put back.
-    return _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
+    results = _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
+    depends = torch.is_grad_enabled() and any(g.requires_grad for g in tensors_in(gradients))
+    if depends and not all(result.requires_grad for result in tensors_in(results)):
+        node.metadata[CUT] = True
+    return results
 
 
 @contextmanager

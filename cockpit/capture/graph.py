@@ -27,6 +27,8 @@ LEAF = "torch::autograd::AccumulateGrad"
 COMPILED = "CompiledFunctionBackward"
 CHECKPOINT = "CheckpointFunctionBackward"
 DDP_SINK = "_DDPSinkBackward"
+# Marks a custom Function whose backward was seen to return a gradient without a graph.
+CUT = "cockpit.cut"
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 
 
@@ -66,7 +68,10 @@ def has_second_derivative(node: Node) -> bool:
     """A custom Function may cut the graph of its gradient, and products would then be wrong."""
     if not hasattr(node, "_forward_cls"):
         return True
-    if getattr(node._forward_cls.backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
+    if (
+        getattr(node._forward_cls.backward, "__code__", None) is _ONCE_DIFFERENTIABLE
+        or CUT in node.metadata
+    ):
         return False
     kept = [t for t in (*node.saved_tensors, *vars(node).values()) if isinstance(t, Tensor)]
     detached = sum(t.is_floating_point() and not t.requires_grad for t in kept)
@@ -110,6 +115,11 @@ def anchor(tensor: Tensor) -> Tensor:
 def inputs_of(node: Node) -> list[Edge]:
     """The operands that need a gradient."""
     return [Edge(*pair) for pair in node.next_functions if pair[0] is not None]
+
+
+def operands_of(node: Node) -> dict[int, Edge]:
+    """The same, by their position among all."""
+    return {i: Edge(*pair) for i, pair in enumerate(node.next_functions) if pair[0] is not None}
 
 
 def operand(node: Node, position: int) -> Edge:

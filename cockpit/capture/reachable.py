@@ -14,8 +14,9 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from operator import is_
 from types import (
@@ -147,6 +148,20 @@ class _ClassAttributes(Place):
                 type.__setattr__(self.owner, name, value)
 
 
+class _ContextVariable(Place):
+    """One that has a value cannot be made empty again."""
+
+    def __init__(self, owner: ContextVar[Any]) -> None:
+        self.owner, self.key = owner, (id(owner), "")
+
+    def read(self) -> list[Any]:
+        return [] if (value := self.owner.get(ABSENT)) is ABSENT else [value]
+
+    def write(self, contents: list[Any]) -> None:
+        if contents:
+            self.owner.set(contents[0])
+
+
 def all_same(now: Any, then: Any) -> bool:
     """Whether two results of `Place.read` hold the very same objects."""
     if isinstance(now, dict):
@@ -172,7 +187,8 @@ def _is_foreign(kind: Any) -> bool:
     ]
     if not native or issubclass(kind, known) or homes & {"torch", "numpy"}:
         return False
-    is_harmless = issubclass(kind, Callable) or all(  # type: ignore[arg-type]
+    is_code = any("__call__" in vars(base) or "__get__" in vars(base) for base in native)
+    is_harmless = is_code or all(
         str(base.__module__).partition(".")[0] in _STATELESS | {"types"} for base in native
     )
     return issubclass(kind, Iterator) or not is_harmless
@@ -357,6 +373,8 @@ class Reachable:
                 self._follow(list(value.values()) if kind is MappingProxyType else value)
         elif issubclass(kind, _CONTAINERS):
             self._add(Place(value))
+        elif kind is ContextVar:
+            self._add(_ContextVariable(value))
         elif kind is CellType:
             self._add(_Variable(value, "cell_contents"))
         elif issubclass(kind, (*METHODS, staticmethod, classmethod)):
@@ -368,7 +386,10 @@ class Reachable:
         elif issubclass(kind, weakref.ref):
             self._queue.append(value())
         trusted = is_trusted(home)
-        if (trusted and home.partition(".")[0] in _STATELESS) or issubclass(kind, enum.Enum):
+        is_stateless = (
+            trusted and home.partition(".")[0] in _STATELESS and kind is not threading.local
+        )
+        if is_stateless or issubclass(kind, enum.Enum):
             return
         self._visit_class(kind)
         for name in slots_of(kind):

@@ -158,7 +158,9 @@ class Tracer(TorchFunctionMode):
         result = func(*args, **kwargs)
 
         written = args[0] if name == "__setitem__" else result
-        self._claim(written, _users_line)
+        # A NaN that the operation was given is in what it saved, whatever becomes of its result.
+        given = inherited if inherited and inherited[0].stage == "input" else ()
+        self._claim(written, _users_line, given)
         for _, tensor in named_tensors(written):
             if (kind := non_finite_kind(tensor)) is None:
                 continue
@@ -173,18 +175,26 @@ class Tracer(TorchFunctionMode):
             self._trails[_owner(tensor)] = trail
         return result
 
-    def _claim(self, tree: Any, line: Callable[[], str | None] = lambda: None) -> None:
+    def _claim(
+        self, tree: Any, line: Callable[[], str | None] = lambda: None, given: Trail = ()
+    ) -> None:
         """The nodes below these tensors that are not known yet belong to the running module."""
         pending = [tensor.grad_fn for _, tensor in named_tensors(tree)]
         while pending:
             node = pending.pop()
             if node is not None and node not in self._watched and node.next_functions:
-                hook = partial(self._after_node, node, self._module, line())
+                hook = partial(self._after_node, node, self._module, line(), given)
                 self._watched[node] = node.register_hook(hook)
                 pending += [following for following, _ in node.next_functions]
 
     def _after_node(
-        self, node: Node, module: str | None, line: str | None, made: Any, received: Any
+        self,
+        node: Node,
+        module: str | None,
+        line: str | None,
+        given: Trail,
+        made: Any,
+        received: Any,
     ) -> None:
         received = [gradient for gradient in received if gradient is not None]
         for gradient, (following, _) in zip(made, node.next_functions, strict=False):
@@ -193,7 +203,10 @@ class Tracer(TorchFunctionMode):
             trail = self._arriving.get(node) if any(map(non_finite_kind, received)) else None
             if trail is None:
                 shown = tuple(summarise(g, "incoming gradient") for g in received[:_SHOWN_OPERANDS])
-                trail = (Origin(kind, "backward", module, node.name(), line, shown),)
+                trail = (
+                    *given,
+                    Origin(kind, "backward", module, node.name(), line, shown),
+                )
             self._arriving.setdefault(following, trail)
 
 

@@ -20,6 +20,7 @@ from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import Skip
 from cockpit.log.vitals import rate_key
 from cockpit.quantities.base import Quantity, TwoStepQuantity
+from cockpit.quantities.basic import Distance
 from cockpit.tracking.evaluation import (
     WHOLE_WITHOUT_SAMPLES,
     Optimizer,
@@ -147,8 +148,9 @@ class Measurement(Listener):
             self._updates.expects_a_step = armed or self._scheduler.is_due_next
 
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
-        if not has_closure:
-            self._updates.before_update()
+        is_displaced = not has_closure and self._updates.before_update()
+        if is_displaced and Distance.key in self._sink.log.steps.get(step.number, ()):
+            self._sink.add({"step": step.number, "notes": {Distance.key: {"method": ["estimate"]}}})
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
         self._updates.after_update()

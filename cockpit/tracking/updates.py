@@ -53,7 +53,8 @@ class UpdateWatch:
         self._update: Vector | None = None
         self._has_stepped = False
         # Fingerprints: after the last update, at its end, and of the calls before the first step.
-        self._resting = self._resting_before = self._end = self._last_end = None
+        self._resting_before = self._end = self._last_end = None
+        self._resting = self._fingerprint()
         self._first_calls: set[str] | None = set()
         self._displaces = False
 
@@ -71,7 +72,8 @@ class UpdateWatch:
         elif self._has_stepped and self._update is None:
             self._freeze()
 
-    def before_update(self) -> None:
+    def before_update(self) -> bool:
+        """Returns whether it turns out now that the step was displaced."""
         step = self._step
         if step is not None and step.weights and not self._has_stepped and self._start is None:
             at_backward = repr(fingerprint(step.weights))
@@ -79,6 +81,8 @@ class UpdateWatch:
             if self._resting_before != at_backward != self._fingerprint():
                 self._start = Vector(local_part(p).clone() for p in step.parameters)
                 self.is_displaced = True
+                return True
+        return False
 
     def after_update(self) -> None:
         if self._step is not None and self._step.weights:
@@ -112,7 +116,8 @@ class UpdateWatch:
 
     def _fingerprint(self) -> Any:
         """As text, NaN equals NaN."""
-        return repr(fingerprint(map(local_part, self._parameters.by_name.values())))
+        weights = map(local_part, self._parameters.by_name.values())
+        return repr(fingerprint(weight for weight in weights if not weight.is_meta))
 
 
 class AwaitedUpdate:

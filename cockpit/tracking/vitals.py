@@ -178,6 +178,8 @@ class Vitals(Listener):
                 is_new = parameter not in self.squares
                 adds_up = is_new or not step.has_ended or earlier[i] == self._before[i]
                 fresh += [parameter] if is_new or (adds_up and not step.updates) else []
+        if step.has_ended and (new := [p for p in fresh if p not in self.squares]):
+            fresh = new  # another model's loss, which only passes through the first
         gradients: list[Any] = [parameter.grad for parameter in fresh]
         if tracked.sharded:
             parts = squared_norms(list(map(local_part, gradients)))

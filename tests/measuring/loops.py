@@ -42,6 +42,8 @@ class Run:
         pristine, self.optimizer = copy.deepcopy(self.model), optimizer(self.model.parameters())
         if options.get("quantities") is not None:
             options = {"track_interval": 1, "optimizer": self.optimizer, **options}
+            if options.pop("hide_optimizer", False):
+                del options["optimizer"]
             self.cockpit = Cockpit(self.model, **options)
         for step in steps:
             x, y = torch.randn(SIZE, 4), torch.randint(3, (SIZE,))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.criteria import ClassCriterion, Criterion, ElementCriterion, best_constant
+from cockpit.capture.criteria_reader import criteria
 from cockpit.capture.graph import Edge
-from cockpit.capture.terms import criteria
 from cockpit.checks.monitor.moments import size_of
 from cockpit.checks.monitor.step_graph import StepGraph
 

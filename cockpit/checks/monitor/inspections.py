@@ -47,11 +47,11 @@ class Inspections:
         self._symmetric: set[str] | None = None
         self._used: dict[Call, set[int]] = {}
 
-    def before_backward(self, graph: StepGraph, optimizer: Any) -> Observations:
+    def before_backward(self, graph: StepGraph, optimizer: Any, scale: Any) -> Observations:
         if not self._sharded:
             self.tensors = self._guard("tensors", lambda: Tensors(self._model, graph, optimizer))
         self._used = self._outputs_used(graph)
-        found: Observations = self._guard("loss", lambda: self._loss(graph)) or {}
+        found: Observations = self._guard("loss", self._loss, graph, scale) or {}
         found |= self._guard("modes", self._layers_in_eval) or {}
         names = {} if self.tensors is None else self.tensors.names
         frozen = self.tensors is not None and self.tensors.has_frozen
@@ -105,11 +105,11 @@ class Inspections:
             used.setdefault(call, set())
         return used
 
-    def _loss(self, graph: StepGraph) -> Observations:
+    def _loss(self, graph: StepGraph, scale: Any) -> Observations:
         return {
             "probabilities_as_logits": probabilities_as_logits(graph),
             "broadcast": broadcast_over_the_batch(graph),
-            **self._fit.observe(graph),
+            **self._fit.observe(graph, 1.0 if scale is None else float(scale) or math.nan),
         }
 
     def _layers_in_eval(self) -> Observations:

@@ -279,7 +279,7 @@ class Monitor(Listener):
         graph, optimizer = self._graph(backward), self.tracker.optimizer
         self._missed_a_compiled_call = graph.compiled and not self._calls
         self.incidents.note_risks(graph)
-        self._found = self._inspections.before_backward(graph, optimizer)
+        self._found = self._inspections.before_backward(graph, optimizer, backward.scale)
         if (tensors := self._inspections.tensors) is not None:
             is_seen = hasattr(unwrap_optimizer(optimizer), "_optimizer_step_pre_hooks")
             self._gradients.begin(step.number, tensors, is_seen)

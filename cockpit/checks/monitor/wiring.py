@@ -4,8 +4,9 @@ import math
 from itertools import pairwise
 from typing import Any
 
+from cockpit.capture.criteria_reader import difference_below
 from cockpit.capture.graph import Edge, Node, saved
-from cockpit.capture.terms import LOSS_FUNCTIONS, difference_below
+from cockpit.capture.terms import LOSS_FUNCTIONS
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.vectors import wide
 

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.criteria import Criterion, best_constant
+from cockpit.capture.criteria_reader import criteria
 from cockpit.capture.graph import Edge, edge_of, operand
-from cockpit.capture.terms import criteria
 from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.subject import Subject, Trial
 

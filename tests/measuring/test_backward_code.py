@@ -1,0 +1,194 @@
+"""Gradient hooks and custom Functions: their state, and kernels that overwrite their tensors."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cockpit import CockpitWarning
+from cockpit import quantities as q
+from tests.harness import assert_close, assert_identical
+from tests.measuring.cases.parts import Net
+from tests.measuring.loops import SIZE, Run, observed
+from tests.measuring.test_program_state import assert_right_and_harmless, train
+
+FIRST_ORDER = ("mini_batch_loss", "grad_norm", "norm_test", "inner_product_test", "alpha")
+
+
+def around(change):
+    """`change(model, h)` runs between the layers, and counts in `model.tally`."""
+    model = Net(lambda m, x: m.b(change(m, m.a(x).tanh())), a=nn.Linear(4, 5), b=nn.Linear(5, 3))
+    model.register_buffer("saliency", torch.zeros(5))
+    model.tally = SimpleNamespace(calls=0, kept=[])
+    model.counters = (lambda: model.tally.calls, lambda: len(model.tally.kept))
+    return model
+
+
+def _note(m, gradient):
+    m.tally.calls += 1
+    m.saliency += gradient.detach().abs().sum()
+
+
+HOOKS = {
+    "on an activation": lambda m, h: h.register_hook(lambda g: _note(m, g)),
+    "a bound method": lambda m, h: h.register_hook(m.tally.kept.append),
+    "on a weight": lambda m, h: m.b.weight.register_hook(lambda g: _note(m, g)),
+    "on a node": lambda m, h: h.grad_fn.register_prehook(lambda g: _note(m, g[0])),
+    "on several": lambda m, h: torch.autograd.graph.register_multi_grad_hook(
+        [h], lambda g: _note(m, g[0])
+    ),
+    "after accumulation": lambda m, h: m.b.bias.register_post_accumulate_grad_hook(
+        lambda p: _note(m, p.grad)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_hook_that_forward_registers_leaves_no_trace(name):
+    def build():
+        return around(lambda m, h: (HOOKS[name](m, h), h)[1])
+
+    cockpit, end, _ = train(build, track_interval=1, strict=True)
+    assert_identical(end, train(build)[1])
+    assert "max_ev" in cockpit.output[2]
+
+
+def test_a_hook_that_reverses_the_gradient_is_followed():
+    def reverse(_, h):
+        h = h.clone()
+        h.register_hook(lambda gradient: -0.5 * gradient)
+        return h
+
+    def build():
+        return around(reverse)
+
+    cockpit, *_ = train(build, track_interval=1, strict=True, quantities="economy")
+    truth = train(build, brute_force=True)[2]
+    assert_close(cockpit.history.series("norm_test").values, truth, 1e-6, "norm_test")
+
+
+def test_a_function_that_counts_in_its_class_and_through_its_context():
+    def build():
+        class Counting(torch.autograd.Function):
+            calls = 0
+
+            @staticmethod
+            def forward(ctx, h, owner):
+                ctx.owner = owner
+                return h.clone()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                Counting.calls += 1
+                _note(ctx.owner, gradient)
+                return gradient, None
+
+        model = around(lambda m, h: Counting.apply(h, m))
+        model.counters += (lambda: Counting.calls,)
+        return model
+
+    assert_right_and_harmless(build)
+
+
+class FusedLoss(torch.autograd.Function):
+    """Keeps its gradient in the logits, and scales it there. `.data` is a kernel's write."""
+
+    @staticmethod
+    def forward(ctx, logits, y):
+        loss = F.cross_entropy(logits, y)
+        logits.data.copy_((logits.softmax(1) - F.one_hot(y, 3)) / len(y))
+        ctx.save_for_backward(logits.detach())
+        return loss
+
+    @staticmethod
+    def backward(ctx, seed):
+        (gradient,) = ctx.saved_tensors
+        gradient.data.mul_(seed.data)
+        return gradient, None
+
+
+def fused_in_halves(model, optimizer, block, x, y):
+    optimizer.zero_grad()
+    for half in (slice(SIZE // 2), slice(SIZE // 2, None)):
+        with block(last=half.stop is None):
+            (FusedLoss.apply(model(x[half]), y[half]) / 2).backward()
+    optimizer.step()
+
+
+def test_a_fused_loss_that_scales_its_saved_gradient():
+    observed(fused_in_halves, quantities="economy").check(keys=FIRST_ORDER[:-1])
+
+
+def test_a_fused_loss_has_no_curvature():
+    with pytest.warns(CockpitWarning, match="no second derivative"):
+        run = observed(fused_in_halves, quantities=[q.HessMaxEV], strict=False)
+    assert "max_ev" not in run.cockpit.output.get(0, {})
+
+
+class FusedGate(torch.autograd.Function):
+    """Writes its results over what it saved, and over the incoming gradient."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b = (tensor.data for tensor in ctx.saved_tensors)
+        by_a = gradient.data * b
+        b.copy_(gradient.data * a)
+        return a.copy_(by_a), b
+
+
+def gated(multiply):
+    def forward(m, x):
+        return m.out(multiply(m.gate(x), m.up(x)))
+
+    return Net(forward, gate=nn.Linear(4, 5), up=nn.Linear(4, 5), out=nn.Linear(5, 3))
+
+
+def test_a_kernel_that_overwrites_what_it_saved():
+    fused = observed(build=lambda: gated(FusedGate.apply), quantities="economy").cockpit
+    plain = Run(build=lambda: gated(torch.mul))
+    for step in range(2):
+        expected = plain.expected(step)
+        for key in FIRST_ORDER:
+            assert_close(fused.output[step][key], expected[key], 1e-6, key)
+
+
+def test_a_kernel_that_cuts_the_graph_of_its_gradient_has_no_curvature():
+    with pytest.warns(CockpitWarning, match="no second derivative"):
+        run = observed(build=lambda: gated(FusedGate.apply), quantities=[q.HessMaxEV], strict=False)
+    assert "max_ev" not in run.cockpit.output.get(0, {})
+
+
+class FusedHead(torch.autograd.Function):
+    """The last layer and the loss in one, with both gradients from the forward pass."""
+
+    @staticmethod
+    def forward(ctx, h, weight, y):
+        logits = h @ weight.T
+        errors = (logits.softmax(1) - F.one_hot(y, 3)) / len(y)
+        ctx.save_for_backward(errors @ weight, errors.T @ h)
+        return F.cross_entropy(logits, y)
+
+    @staticmethod
+    def backward(ctx, seed):
+        return *(gradient * seed for gradient in ctx.saved_tensors), None
+
+
+def test_a_fused_last_layer_gives_no_wrong_per_sample_value():
+    def take_step(model, optimizer, block, x, y):
+        optimizer.zero_grad()
+        with block():
+            FusedHead.apply(model[0](x).tanh(), model[2].weight, y).backward()
+        optimizer.step()
+
+    with pytest.warns(CockpitWarning, match="hides each sample's part"):
+        run = observed(take_step, quantities="economy", strict=False)
+    assert "norm_test" not in run.cockpit.output[0]
+    options = {"quantities": "economy", "parameters": "0"}
+    assert "norm_test" in observed(take_step, **options).cockpit.output[0]
