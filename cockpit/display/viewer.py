@@ -8,7 +8,6 @@ import contextlib
 import os
 import pickle
 import queue
-import signal
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from typing import Any, BinaryIO, cast
 
 import matplotlib.pyplot as plt
 
+from cockpit import child_process
 from cockpit.display.figure import PanelFigure
 from cockpit.display.page import page_size
 from cockpit.display.window import READY
@@ -83,13 +83,9 @@ def _dpi(screen: Screen, pixels: tuple[int, int]) -> float:
 
 
 def main() -> None:
-    # Ctrl-C in the terminal is meant for the training.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    pipe, requests = child_process.connect_to_parent()
     if sys.platform != "win32":
         os.nice(10)
-    # Whatever a toolkit prints must not be taken for a request.
-    requests = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)
     plt.ioff()
     probe = plt.figure()
     if probe.canvas.required_interactive_framework is None:
@@ -97,7 +93,6 @@ def main() -> None:
     plt.close(probe)
 
     inbox: queue.SimpleQueue[list[Screen]] = queue.SimpleQueue()
-    pipe = os.fdopen(os.dup(0), "rb")
     threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
     requests.write(READY)
     _serve(inbox, requests)

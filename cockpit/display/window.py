@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from functools import cache
 
+from cockpit import child_process
 from cockpit.instruments.charts import Screen
 
 Prepare = Callable[[], list[Screen]]
@@ -27,8 +28,6 @@ READY = b"."
 # Preparing holds the interpreter lock, so it rests this many times as long as it has worked.
 _REST = 50
 _FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
-# multiprocessing would import the user's script again, or fork a process that holds CUDA state.
-_LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; from cockpit.display.viewer import main; main()"
 
 
 def obstacle() -> str:
@@ -54,9 +53,8 @@ class LiveWindow:
 
     def __init__(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the feeder)
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", _LAUNCH, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
+        self.process = child_process.start(
+            "cockpit.display.viewer",
             stdout=subprocess.PIPE,
             stderr=self._errors,
             env=_viewer_environment(),
@@ -148,4 +146,4 @@ def _viewer_environment() -> dict[str, str]:
     # The back end of an IDE or a notebook works only inside its own process.
     if (backend := _chosen_backend()) and not backend.startswith(("module://", "inline")):
         environment["MPLBACKEND"] = backend
-    return environment | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return environment | child_process.ONE_THREAD

@@ -56,7 +56,7 @@ def _call_in_process(packed: bytes, output: Path, threads: int | None) -> str | 
         with tempfile.TemporaryDirectory() as folder, output.open("wb") as printed:
             Path(folder, _CALL).write_bytes(packed)
             with child_process.start(
-                _main, folder, stdout=printed, stderr=printed, env=environment
+                __name__, folder, stdout=printed, stderr=printed, env=environment
             ) as process:
                 status = process.wait()
             verdict = Path(folder, _VERDICT)
@@ -81,7 +81,7 @@ def _stop_when_orphaned() -> None:
         _thread.interrupt_main()
 
 
-def _main(folder: str) -> None:
+def main(folder: str) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()

@@ -7,7 +7,6 @@ numbers from training, and the training thread would have to wait for the server
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,9 +26,7 @@ class SinkProcess(Sink):
         self.per_tensor, self.takes_panel = sink.per_tensor, sink.takes_panel
         self._pickled = pickle.dumps(sink)
         self._process = child_process.start(
-            serve,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            __name__, stdout=subprocess.PIPE, env=os.environ | child_process.ONE_THREAD
         )
 
     def open(self, logpath: Path | None, resumed: bool) -> None:
@@ -69,13 +66,8 @@ class SinkProcess(Sink):
             raise Skip(failure)
 
 
-def serve() -> None:
-    # Ctrl-C in the terminal is meant for the training, which then closes its sinks.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # A library must neither print into the answers nor take a request for a login.
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+def main() -> None:
+    requests, answers = child_process.connect_to_parent()
     sink, method = None, ""
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while method != "close":
