@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cockpit.diagnosis.sizes import tensor_sizes
-from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_run
 from cockpit.instruments import PerTensorGauge, Readings
 from cockpit.instruments.layer_chart import Stretch, named_series
 from cockpit.instruments.marks import Array
@@ -50,7 +50,7 @@ class LayerNorms:
 
 
 class Health:
-    """The layers of a whole run. Weights are set against its start, whichever steps are shown."""
+    """The layers of a whole run. A verdict needs its start, whichever steps are shown."""
 
     def __init__(self, run: Readings) -> None:
         self._run = run
@@ -73,12 +73,14 @@ class Health:
 
     @cached_property
     def exploding(self) -> Mask:
-        return is_exploding(self.gradients.norms) & ~np.isnan(self.gradients.norms)
+        norms, is_found = self.gradients.norms, self._has_finding("lr_too_high")
+        return is_exploding(norms, scale_of_run(norms), is_found) & ~np.isnan(norms)
 
     @cached_property
     def vanishing(self) -> Mask:
         """Twice in a row, since a layer may well start at zero."""
-        is_low = is_vanishing(self.gradients.norms)
+        norms, is_found = self.gradients.norms, self._has_finding("vanishing_gradients")
+        is_low = is_vanishing(norms, scale_of_run(norms), is_found)
         twice, stays = is_low[1:] & is_low[:-1], np.zeros_like(is_low)
         stays[1:] |= twice
         stays[:-1] |= twice
@@ -87,6 +89,9 @@ class Health:
     @cached_property
     def _sizes(self) -> Mapping[str, Mapping[str, Mapping[int, float]]]:
         return tensor_sizes(self._run.log)
+
+    def _has_finding(self, code: str) -> bool:
+        return any(finding["code"] == code for finding in self._run.findings)
 
     def _observed(self, key: str) -> Curves:
         return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_run
 from cockpit.log import Log
 
 
@@ -47,13 +47,14 @@ class TrainingHistory:
             for layer, norms in self.layer_norms.items()
         }
         means = {layer: fmean(norms) for layer, norms in finite.items()}
-        vanishing = is_vanishing(list(means.values())).tolist()
+        scale = scale_of_run(list(zip(*self.layer_norms.values(), strict=False)))
+        vanishing = is_vanishing(list(means.values()), scale, is_suspected=True).tolist()
         return [
             {
                 "layer_name": layer,
                 "mean_norm": mean,
                 "max_norm": max(finite[layer]),
-                "is_exploding": bool(is_exploding(mean))
+                "is_exploding": bool(is_exploding(mean, scale))
                 or finite[layer] != self.layer_norms[layer],
                 "is_vanishing": vanishes,
             }

@@ -20,7 +20,7 @@ from cockpit.checks.rerun import (
     rehearsal,
 )
 from cockpit.checks.summary import ProbeResult
-from cockpit.diagnosis.thresholds import is_exploding, is_vanishing
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_loss
 from cockpit.probes.messages import announced
 
 
@@ -87,7 +87,7 @@ class Gradients(dict[str, LayerGradient], ProbeResult):
 
 
 def _layer(
-    name: str, own: Mapping[str, Tensor], found: Mapping[str, Tensor | None]
+    name: str, own: Mapping[str, Tensor], found: Mapping[str, Tensor | None], scale: float
 ) -> LayerGradient:
     if not all(map(has_values, own.values())):
         return LayerGradient(name, "no values")
@@ -111,14 +111,16 @@ def _layer(
         "non-finite": not math.isfinite(norm),
         "missing": bool(missing),
         "zero": zeros == count,
-        "exploding": bool(is_exploding(norm)),
+        "exploding": bool(is_exploding(norm, scale)),
     }
     status = next((sign for sign, shows in signs.items() if shows), "ok")
     ratio = norm / length if length else None
     return LayerGradient(name, status, norm, rms, largest, ratio, zeros, count, missing)
 
 
-def _by_layer(model: nn.Module, found: Mapping[str, Tensor | None] | None = None) -> Gradients:
+def _by_layer(
+    model: nn.Module, found: Mapping[str, Tensor | None] | None = None, scale: float = 1.0
+) -> Gradients:
     report = Gradients()
     seen: set[int] = set()
     for module, name in module_names(model).items():
@@ -126,9 +128,9 @@ def _by_layer(model: nn.Module, found: Mapping[str, Tensor | None] | None = None
         seen.update(map(id, own.values()))
         if own:
             held = found if found is not None else {n: p.grad for n, p in own.items()}
-            report[name] = _layer(name, own, held)
+            report[name] = _layer(name, own, held, scale)
     norms = [math.nan if layer.norm is None else layer.norm for layer in report.values()]
-    for layer, vanishes in zip(list(report.values()), is_vanishing(norms), strict=True):
+    for layer, vanishes in zip(list(report.values()), is_vanishing(norms, scale), strict=True):
         if vanishes and layer.status == "ok":
             report[layer.name] = replace(layer, status="vanishing")
     return report
@@ -159,5 +161,7 @@ def gradients(
         value = loss_of(stage.call(), loss)
         if value is None:
             raise ValueError("the model returns no loss: pass loss=lambda output: ...")
-        report = _by_layer(stage.model, stage.gradients(value))
+        found = stage.gradients(value)
+        scale = scale_of_loss(value.item()) if has_values(value) else 1.0
+        report = _by_layer(stage.model, found, scale)
     return announced(report, quiet)

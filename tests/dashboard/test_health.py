@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from cockpit import probes
+from cockpit import Cockpit, probes, read_log
 from cockpit.dashboard.health import Health
 from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.drills.run import TrainingHistory
 from cockpit.instruments import Readings
+from cockpit.quantities import GradNorm
 from tests.dashboard.runs import LAYERS, log_of, tensors
 
 
@@ -88,14 +89,16 @@ def test_observations_give_the_weights_and_fill_the_gaps():
     ("norms", "expected"),
     [
         ([2e-3, 1, 1, 1], {}),
-        ([5e-4, 1, 1, 1], {"fc1": "vanishing"}),
+        ([5e-5, 1, 1, 1], {"fc1": "vanishing"}),
         ([1e-9, 1e-9, 1e-9, 1e-9], {}),
         ([0.02, 1, 1, 99], {}),
-        ([0.02, 0.005, 1, 101], {"fc2": "vanishing", "head": "exploding"}),
+        ([0.02, 0.0005, 1, 101], {"fc2": "vanishing", "head": "exploding"}),
     ],
 )
 def test_the_probe_and_the_drills_judge_the_same_norms_alike(norms, expected):
-    log = with_norms(lambda _: [part for norm in norms for part in (norm, 0)])
+    # The probe has no reference here, which equals a first gradient of length 1.
+    steps = [[norm / math.hypot(*norms) for norm in norms]] + [norms] * 999
+    log = with_norms(lambda step: [part for norm in steps[step] for part in (norm, 0)])
     assert {layer: found[0][0] for layer, found in marks(log).items()} == expected
 
     model = nn.ModuleDict({layer: nn.Linear(1, 1, bias=False) for layer in LAYERS})
@@ -103,12 +106,73 @@ def test_the_probe_and_the_drills_judge_the_same_norms_alike(norms, expected):
         parameter.grad = torch.full_like(parameter, norm)
     assert {layer.name: layer.status for layer in probes.gradients(model).problems} == expected
 
-    run = TrainingHistory(
-        layer_norms={layer: [norm] for layer, norm in zip(LAYERS, norms, strict=True)}
-    )
+    run = TrainingHistory(layer_norms=dict(zip(LAYERS, np.transpose(steps).tolist(), strict=True)))
     assert expected == {
         layer["layer_name"]: verdict
         for layer in run.gradient_stats()
         for verdict in ("exploding", "vanishing")
         if layer[f"is_{verdict}"]
     }
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_the_marks_do_not_depend_on_the_scale_of_the_loss(scale):
+    steps = [[1e-5 * scale, scale, scale, scale * (1e3 if s >= 12 else 1)] for s in range(20)]
+    log = with_norms(lambda step: [part for norm in steps[step] for part in (norm, 0)])
+    assert marks(log) == {"fc1": [("vanishing", 0, 19)], "head": [("exploding", 12, 19)]}
+    run = TrainingHistory(layer_norms=dict(zip(LAYERS, np.transpose(steps).tolist(), strict=True)))
+    verdicts = [(layer["is_vanishing"], layer["is_exploding"]) for layer in run.gradient_stats()]
+    assert verdicts == [(True, False), (False, False), (False, False), (False, True)]
+
+
+def summed_regression():
+    torch.manual_seed(0)
+    x = torch.randn(256, 8, dtype=torch.float64)
+    y = 10 * x.sum(1, keepdim=True)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ELU(), nn.Linear(16, 1)).double()
+    return model, x, lambda output: nn.functional.mse_loss(output, y, reduction="sum")
+
+
+@pytest.mark.parametrize(("rate", "explodes"), [(3e-6, False), (1e-3, True)])
+def test_a_summed_loss_is_marked_only_if_its_run_explodes(rate, explodes, tmp_path):
+    model, x, loss_of = summed_regression()
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    cockpit = Cockpit(model, tmp_path / "run", optimizer=optimizer, quantities=[GradNorm(1)])
+    for step in range(5 if explodes else 150):
+        optimizer.zero_grad()
+        loss = loss_of(model(x))
+        with cockpit(step):
+            loss.backward()
+        optimizer.step()
+    cockpit.close()
+    log = read_log(tmp_path / "run")
+    losses, norms = (log.vitals[key].values for key in ("loss", "grad_norm"))
+    assert np.median(norms) > 100 and max(norms) < math.inf
+    assert losses[-1] > 100 * losses[0] if explodes else losses[-1] < losses[0] / 10
+    found = {name for layer in marks(log).values() for name, _, _ in layer}
+    assert "exploding" in found if explodes else not found
+
+
+def test_the_probe_sets_a_gradient_against_its_loss():
+    model, x, loss_of = summed_regression()
+    healthy = probes.gradients(model, x, loss=loss_of)
+    assert healthy.ok and healthy.norm > 1000
+    chaotic = nn.Sequential(*(m for _ in range(80) for m in (nn.Linear(8, 8), nn.Tanh())))
+    for layer in chaotic[::2]:
+        nn.init.orthogonal_(layer.weight, gain=3)
+    found = probes.gradients(chaotic.double(), x, loss=lambda output: output.square().mean())
+    assert found["0"].status == "exploding"
+
+
+def test_a_finding_marks_layers_that_a_healthy_network_may_have():
+    early, late = [3e-4, 0, 1, 0, 1, 0, 1, 0], [0.1, 0, 1, 0, 1, 0, 50, 0]
+    log = with_norms(lambda step: early if step < 12 else late)
+    for code, marked in [
+        ("overfitting", []),
+        ("vanishing_gradients", ["fc1"]),
+        ("lr_too_high", ["fc1", "head"]),
+    ]:
+        log.add({"step": 0, "finding": {"code": code, "severity": "warning"}})
+        health = Health(Readings(log))
+        is_marked = (health.exploding | health.vanishing).any(axis=0)
+        assert np.array(LAYERS)[is_marked].tolist() == marked
