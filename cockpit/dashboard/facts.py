@@ -59,13 +59,14 @@ def tables(run: Readings) -> list[Json]:
     header = [
         [one_line(key), value_text(v, 600)] for key, v in run.log.meta.items() if key not in fixed
     ]
+    shared = run.remarks("vitals")
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
     found = [
         (
             "Vitals",
             ranges,
             5,
-            [_range(key, run.vital(key).values.tolist(), []) for key in run.vital_keys],
+            [_range(key, run.vital(key).values.tolist(), shared) for key in run.vital_keys],
         ),
         (
             "Quantities and metrics",

@@ -34,6 +34,9 @@ class VitalGauge(SeriesInstrument):
     def has_data(self, run: Readings) -> bool:
         return self.vital in run.vital_keys or super().has_data(run)
 
+    def shown_keys(self, run: Readings) -> Sequence[str]:
+        return [*self.keys, "vitals"]
+
     def series(self, run: Readings) -> Series:
         return run.vital(self.vital)
 
@@ -86,6 +89,9 @@ class LossGauge(Instrument):
 
     def has_data(self, run: Readings) -> bool:
         return "loss" in run.vital_keys or super().has_data(run)
+
+    def shown_keys(self, run: Readings) -> Sequence[str]:
+        return [*self.keys, "vitals"]
 
     def prepare(self, run: Readings) -> Chart:
         batches, splits = run.vital("loss"), _by_split(run, "loss")
