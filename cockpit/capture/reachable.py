@@ -59,6 +59,7 @@ _STATELESS = frozenset(
     | {"builtins", "datetime", "decimal", "_thread", "_struct", "zoneinfo", "_contextvars"}
 )
 _OUTSIDE = frozenset({"queue", "multiprocessing", "concurrent", "asyncio", "subprocess", "socket"})
+_TRACKERS = ("wandb.", "mlflow.", "tensorboardX.", "torch.utils.tensorboard.")
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "attrgetter", "globals"})
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NEVER_RUN = frozenset(
@@ -79,6 +80,17 @@ def is_a(value: Any, kinds: Any) -> bool:
 def is_trusted(module: Any) -> bool:
     """Whether the module of this name is a part of Python, PyTorch, NumPy or Cockpit."""
     return str(module).partition(".")[0] in _TRUSTED and not module.startswith(_OUR_PROGRAMS)
+
+
+def _home_of(value: Any) -> str:
+    if is_a(value, ModuleType):
+        return str(vars(value).get("__name__"))
+    return str((value if is_a(value, (type, FunctionType)) else type(value)).__module__)
+
+
+def is_a_tracker(value: Any) -> bool:
+    """Whether it is a part of an experiment tracker, to which a replay has nothing to say."""
+    return f"{_home_of(value)}.".startswith(_TRACKERS)
 
 
 class Place:
@@ -293,6 +305,8 @@ class Reachable:
             raise Skip("the code reaches more objects than Cockpit can put back after running it")
         if kind in _CONTAINERS:
             self._add(Place(value))
+        elif is_a_tracker(value):
+            self.leaves[id(value)] = value
         elif kind is FunctionType:
             self._visit_function(value)
         elif issubclass(kind, nn.Module):
@@ -335,8 +349,12 @@ class Reachable:
             self._unnamed |= not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
             self._queue += map(sys.modules.get, names.imports)
         for name in names.assigned | (names.variables & variables.keys()):
-            # A library's other classes and packages would lead through all of it.
-            if not (in_a_library and is_a(variables.get(name), (ModuleType, type))):
+            # Classes from a library's other files would lead through all of it.
+            value, home = variables.get(name), str(variables.get("__name__"))
+            near = home.partition(".")[0] if is_a(value, ModuleType) else home
+            if not (in_a_library and is_a(value, (ModuleType, type))) or _home_of(value).startswith(
+                near
+            ):
                 self._add(_Variable(variables, name))
 
     def _visit_class(self, kind: type) -> None:

@@ -1,9 +1,10 @@
 """Watch the forward passes, which run before Cockpit's `with` block."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,11 +39,6 @@ def _is_pytorchs(lossfunc: nn.Module) -> bool:
     return type(lossfunc).__module__ == nn.modules.loss.__name__
 
 
-class CallListener(Protocol):
-    def before_call(self, call: Call, trains: bool) -> None: ...
-    def after_call(self, call: Call, trains: bool) -> None: ...
-
-
 class Recorder:
     """Labels the outputs of every outermost call in the user's graph.
 
@@ -53,12 +49,13 @@ class Recorder:
         keeps_outputs: The labels hold the outputs themselves too.
         evaluating: Calls are not for training, whatever the gradient mode.
         calls: How many there were of the model as a whole.
+        tell: Gets the name of an event, the call, and whether that is for training.
     """
 
     def __init__(self, model: nn.Module, lossfunc: object, meter: Meter) -> None:
         self.model, self.meter = model, meter
         self.armed, self.keeps_outputs, self.evaluating, self.calls = True, False, False, 0
-        self.listeners: list[CallListener] = []
+        self.tell: Callable[[str, Call, bool], None] = lambda *_: None
         self.devices = self.find_devices()
         self._key = object()
         self._labels: set[weakref.ref[Label]] = set()
@@ -133,7 +130,6 @@ class Recorder:
 
     def close(self) -> None:
         self.end_step()
-        self.listeners = []
         _remove(self._handles)
         _remove(self._part_handles)
 
@@ -187,8 +183,7 @@ class Recorder:
         if not in_backward_pass():
             with self.meter(SAMPLES if foreseen else FIXED):
                 if (call := self._start_call(module, (args, kwargs), foreseen)) is not None:
-                    for listener in self.listeners:
-                        listener.before_call(call, trains)
+                    self.tell("before_call", call, trains)
         self._open[thread] = module, call, trains
 
     def _start_call(self, module: nn.Module, arguments: Any, foreseen: bool) -> Call | None:
@@ -214,8 +209,7 @@ class Recorder:
             if call.state is not None:
                 call.state.note_changes()
             self._label_outputs(call, result)
-            for listener in self.listeners:
-                listener.after_call(call, trains)
+            self.tell("after_call", call, trains)
 
     def _label_outputs(self, call: Call, result: Any) -> None:
         passed_through = {edge.node for edge in call.edges if edge is not None}

@@ -3,6 +3,8 @@
 import builtins
 import io
 import logging
+import socket
+import subprocess
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -32,6 +34,7 @@ _COLLECTIVES = (
     *("all", "_all", "barrier", "broadcast", "gather"),
     *("recv", "reduce", "_reduce", "scatter", "send"),
 )
+_REACHES_OUT = "the model calls another program, so it is not run again; do that outside of it"
 _TALKS = (
     "the forward pass talks to other ranks, as SyncBatchNorm does, so it cannot be replayed; "
     "track quantities that need no samples, such as Loss, GradNorm and UpdateRatio"
@@ -184,9 +187,7 @@ def _eagerly(alone: bool) -> AbstractContextManager[Any]:
 @contextmanager
 def _without_output() -> Iterator[None]:
     def open_to_read(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        # Python itself writes files when it imports a module.
-        is_import = str(sys._getframe(2).f_globals.get("__name__")).startswith("importlib")
-        if not (is_import or set(mode).isdisjoint("wax+")):
+        if not set(mode).isdisjoint("wax+"):
             raise Skip(f"the model writes to {file}, so it is not run again; write that outside it")
         return original(file, mode, *args, **kwargs)
 
@@ -195,6 +196,8 @@ def _without_output() -> Iterator[None]:
             stack.enter_context(patched(module, "open", open_to_read))
         for owner, name in ((logging.Logger, "handle"), (torch, "save")):
             stack.enter_context(patched(owner, name, _nothing))
+        for kind, name in ((socket.socket, "connect"), (subprocess.Popen, "__init__")):
+            stack.enter_context(patched(kind, name, partial(_refuse, _REACHES_OUT)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, TypeError):  # no stream, or one without attributes
                 stack.enter_context(patched(stream, "write", lambda _, text: len(text)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain
+from threading import get_ident
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ from cockpit.capture.reachable import (
     Reachable,
     all_same,
     is_a,
+    is_a_tracker,
     is_foreign,
 )
 from cockpit.capture.trees import children, with_children
@@ -77,9 +79,14 @@ def _is_copied(leaf: Any) -> bool:
 
 
 class Snapshot:
-    """All that some code can reach, as it is now. It takes the arguments of `Reachable`."""
+    """All that some code can reach, as it is now.
 
-    def __init__(self, roots: Iterable[Any], **options: Any) -> None:
+    Args:
+        room: How many values to copy of the tensors and arrays that are no module's.
+        options: Those of `Reachable`.
+    """
+
+    def __init__(self, roots: Iterable[Any], room: int = _OF_OTHERS, **options: Any) -> None:
         with EXCLUSIVE:
             found = Reachable(roots, **options)
         self.places, self.modules, self.leaves = found.places, found.modules, found.leaves
@@ -92,7 +99,7 @@ class Snapshot:
         arrays = list(filter(_is_copied, self.leaves.values()))
         kept = [
             *_smallest((a for a in arrays if id(a) in own), _OF_MODULES),
-            *_smallest((a for a in arrays if id(a) not in own), _OF_OTHERS),
+            *_smallest((a for a in arrays if id(a) not in own), room),
             *(g for g in self.leaves.values() if is_a(g, GENERATORS) and _has_a_state(g)),
         ]
         self.saved = {id(leaf): _copy_of(leaf) for leaf in kept}
@@ -131,7 +138,7 @@ class Snapshot:
         changed = self._changes() if self._changed is None else self._changed
         for key in shared if insist else ():
             value = self.leaves[key] if key in self.leaves else self.places[key][0].owner
-            if key in changed or is_foreign(type(value)):
+            if key in changed or (is_foreign(type(value)) and not is_a_tracker(value)):
                 raise Skip(
                     f"the model uses a {type(value).__name__} that another thread uses too, so it "
                     "cannot be run again without a trace; give the model one of its own"
@@ -147,13 +154,26 @@ class _Foreign:
     """Takes the place of an object whose state cannot be put back: a copy of it, or a refusal."""
 
     def __init__(self, original: Any) -> None:
-        vars(self)["_Foreign__own"] = cache(partial(_copy_or_refuse, original))
+        own, thread = cache(partial(_copy_or_refuse, original)), get_ident()
+        vars(self)["_Foreign__find"] = lambda: own() if get_ident() == thread else original
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_Foreign__own"](), name)
+        return getattr(vars(self)["_Foreign__find"](), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(vars(self)["_Foreign__own"](), name, value)
+        setattr(vars(self)["_Foreign__find"](), name, value)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _Silence:
+    """Takes any call, and does nothing."""
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> "_Silence":
+        return self
+
+    __getattr__ = __call__
 
 
 def _special(name: str) -> Any:
@@ -162,10 +182,11 @@ def _special(name: str) -> Any:
 
 for _name in ("call", "next", "iter", "enter", "exit", "getitem", "setitem", "len", "contains"):
     setattr(_Foreign, f"__{_name}__", _special(f"__{_name}__"))
-_Foreign.__bool__ = lambda self: True  # type: ignore[attr-defined]
 
 
 def _copy_or_refuse(original: Any) -> Any:
+    if is_a_tracker(original):
+        return _Silence()
     reason = Skip(
         f"the model uses a {type(original).__name__}, which cannot be put back, so it is not run "
         "again; use that outside of the model, or keep its state in an attribute"
@@ -217,7 +238,7 @@ class Copies:
         if id(value) in self.made:
             return self.made[id(value)]
         if id(value) in self._snapshot.leaves:
-            is_left = id(value) in self._shared and not is_a(value, Tensor)
+            is_left = id(value) in self._shared and is_a(value, (np.ndarray, *GENERATORS))
             return value if is_left else self.made.setdefault(id(value), self._leaf(value))
         if is_a(value, (tuple, MappingProxyType)):
             changed = {

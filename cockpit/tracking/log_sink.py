@@ -95,6 +95,12 @@ class LogSink:
             topic = "".join(character for character in reason if not character.isdigit())
             self.warn(topic, f"Cockpit skips {', '.join(keys)}: {reason}")
 
+    def failed(self, what: str, error: Exception) -> None:
+        """Cockpit's own trouble inside one of the user's passes."""
+        if self._strict or isinstance(error, Warning):  # the user has made warnings errors
+            raise error
+        self.warn(what, f"Cockpit goes on without {what}: {reason_of(error)}")
+
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned and not self._quiet:
             self._warned.add(topic)

@@ -39,7 +39,7 @@ class TrainingStep:
 
 
 class Listener:
-    """The events of a step, in their order. None may raise into the user's passes."""
+    """The events of a step, in their order. Only those at the edges of a block may raise."""
 
     def before_call(self, call: Call, trains: bool) -> None:
         """Of the model, or of a part of it that is called by itself."""
@@ -83,10 +83,10 @@ class Tracker:
         self.in_block = False
         self._listeners: list[Listener] = []
         self._stop_watching = watch_optimizers(self)
+        recorder.tell = self._tell
 
     def listen(self, listener: Listener) -> None:
         self._listeners.append(listener)
-        self.recorder.listeners.append(listener)
 
     @contextmanager
     def block(self, number: int, info: Info | None = None, last: bool = True) -> Iterator[None]:
@@ -118,28 +118,36 @@ class Tracker:
 
     def end_step(self) -> None:
         """The last window of an epoch, or of the run, may end without `last=True`."""
-        step = self.step
         self.recorder.end_step()
-        if step is not None and not step.has_ended:
-            step.has_ended = True
-            for listener in self._listeners:
-                listener.end_step(step)
+        self._end(self.step)
 
     def optimizer_step(self, optimizer: Any, has_closure: bool, is_over: bool) -> None:
         if (step := self.step) is None or not self._steps_the_model(optimizer):
             return
         with self.meter(FIXED):
             step.updates += is_over
-            for listener in self._listeners:
-                if is_over:
-                    listener.after_update(step, optimizer)
-                else:
-                    listener.before_update(step, optimizer, has_closure)
+            if is_over:
+                self._tell("after_update", step, optimizer)
+            else:
+                self._tell("before_update", step, optimizer, has_closure)
 
     def close(self) -> None:
         self._stop_watching()
         self.recorder.close()
         self._listeners = []
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for listener in self._listeners:
+            try:
+                getattr(listener, event)(*arguments)
+            except Exception as error:
+                self.sink.failed(f"a part of its {type(listener).__name__.lower()}", error)
+
+    def _end(self, step: TrainingStep | None) -> None:
+        if step is not None and not step.has_ended:
+            step.has_ended = True
+            for listener in self._listeners:
+                listener.end_step(step)
 
     def _steps_the_model(self, optimizer: Any) -> bool:
         held = (p for group in optimizer.param_groups for p in group["params"])
@@ -156,10 +164,7 @@ class Tracker:
             ):
                 step.interrupted, step.blocks, step.passes = False, 0, 0  # it is tried again
             return step
-        if step is not None and not step.has_ended:
-            step.has_ended = True  # The recorder holds the new step's forward pass by now.
-            for listener in self._listeners:
-                listener.end_step(step)
+        self._end(step)  # The recorder holds the new step's forward pass by now.
         self.step = step = TrainingStep(number)
         self.sink.begin(number)
         if self.parameters.refresh():
@@ -173,18 +178,15 @@ class Tracker:
             return run()  # one of Cockpit's own
         with self.meter(FIXED), ExitStack() as stack:
             backward = Backward(roots, seeds, self.scaler)
-            for listener in self._listeners:
-                listener.before_backward(step, backward, stack)
+            self._tell("before_backward", step, backward, stack)
             try:
                 with self.meter(USER):
                     result = run()
             except RuntimeError as error:
-                for listener in self._listeners:
-                    listener.backward_failed(step, error)
+                self._tell("backward_failed", step, error)
                 raise
             stack.close()
-            for listener in self._listeners:
-                listener.after_backward(step, backward)
+            self._tell("after_backward", step, backward)
             step.passes += 1
         return result
 

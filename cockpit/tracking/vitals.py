@@ -13,7 +13,7 @@ from cockpit.capture.backward import Backward
 from cockpit.capture.hooks import hook_first
 from cockpit.capture.sharding import is_flattened, local_part, part_count
 from cockpit.capture.wrappers import learning_rates, unwrap_optimizer
-from cockpit.errors import Skip, reason_of
+from cockpit.errors import Skip
 from cockpit.log.vitals import as_records, rate_key
 from cockpit.ranks import Ranks
 from cockpit.tracking.log_sink import LogSink
@@ -58,7 +58,7 @@ class Backlog:
                 if square is None
                 else square**0.5 / (1 if scale is None else scale or math.nan)
             )
-            if norm is not None and not math.isfinite(norm) and scaler_skips(loss, scale):
+            if norm is not None and not math.isfinite(norm) and _scaler_skips(loss, scale):
                 norm = None
             self.rows.setdefault(step, {}).update(loss=loss, grad_norm=norm)
 
@@ -66,13 +66,14 @@ class Backlog:
         """Nothing is sent, since one rank may do this alone."""
         if final or self._ranks.link is None:
             self.merge(alone=True)
-        rows, self.rows, self.written_at = self.rows, {}, time.monotonic()
+        rows = {step: self.rows.pop(step) for step in list(self.rows) if step not in self.own}
+        self.written_at = time.monotonic()
         read = iter(numbers([value for row in rows.values() for value in row.values()]))
         for record in as_records({s: {key: next(read) for key in row} for s, row in rows.items()}):
             self._sink.add(record)
 
 
-def scaler_skips(loss: Any, scale: Any) -> bool:
+def _scaler_skips(loss: Any, scale: Any) -> bool:
     """Whether an overflow is a GradScaler's trial. That ends once its scale is down to 1."""
     return scale is not None and scale > 1 and loss is not None and math.isfinite(loss)
 
@@ -111,7 +112,7 @@ class Vitals(Listener):
         parameters = self._tracker.parameters.trainable
         self._before = [_mark(parameter.grad) for parameter in parameters]
         if not step.passes:
-            self.squares, self._loss, self._rates, self._after = {}, None, [], []
+            self.squares, self.square, self._loss, self._rates = {}, None, None, []
             self._read_rates(step)
             for p in parameters if self._ranks.size == 1 else ():
                 # The user's hooks may clip the gradient, or apply it and let it go.
@@ -119,14 +120,11 @@ class Vitals(Listener):
                     stack.enter_context(hook_first(p, partial(self._intercept, p)))
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
-        try:
-            counts, loss = self._read_gradients(step) or not step.has_ended, backward.loss
-            if counts:
-                self._loss = loss if self._loss is None or loss is None else self._loss + loss
-                self.backlog.own[step.number] = self._loss, self.square, backward.scale
-                self.backlog.rows.setdefault(step.number, {})
-        except Exception as error:
-            self._tracker.sink.warn("vitals", f"Cockpit skips the vitals: {reason_of(error)}")
+        if self._read_gradients(step) or not step.has_ended:
+            loss = backward.loss
+            self._loss = loss if self._loss is None or loss is None else self._loss + loss
+            self.backlog.own[step.number] = self._loss, self.square, backward.scale
+            self.backlog.rows.setdefault(step.number, {})
 
     def end_step(self, step: TrainingStep) -> None:
         self._steps += 1

@@ -187,6 +187,19 @@ def test_a_replay_prints_logs_and_saves_nothing(capsys, caplog, tmp_path):
     assert "norm_test" in cockpit.output[0]
 
 
+def test_a_replay_tells_an_experiment_tracker_nothing(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path) as writer:
+        train(
+            lambda: gained(lambda: bool(writer.add_scalar("x", 1)) * 0),
+            track_interval=1,
+            strict=True,
+        )
+    assert len(EventAccumulator(str(tmp_path)).Reload().Scalars("x")) == STEPS + 1
+
+
 def test_a_model_that_appends_to_a_file_is_not_replayed(tmp_path):
     def report():
         with (tmp_path / "trace.txt").open("a") as file:

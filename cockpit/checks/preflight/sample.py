@@ -27,6 +27,7 @@ _MOST_SECONDS = 10.0
 _MOST_BATCHES = 4096
 _WITHOUT_LENGTH = 256
 _FROM_AN_ITERATOR = 64
+_COPIED_VALUES = 2**25
 # A longer container is data, and its items are not looked into.
 _SEARCH: dict[str, Any] = {"unnamed": True, "longest": 64}
 
@@ -118,7 +119,10 @@ def read(loader: Any, name: str) -> Sample:
     sample = Sample(name, loader)
     is_one_shot = _cannot_rewind(loader)
     with ExitStack() as stack:
-        snapshot = Snapshot([] if is_one_shot else [loader], **_SEARCH)
+        snapshot = Snapshot([] if is_one_shot else [loader], _COPIED_VALUES, **_SEARCH)
+        # A larger array is handed to the loader read-only, of which PyTorch would warn.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(Sandbox(snapshot, user_hooks=True, on_request=True, trains=True))
         # Persistent workers would be reset, in the middle of the user's epoch perhaps.

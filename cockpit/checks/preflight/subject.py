@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -21,6 +21,7 @@ from cockpit.checks.preflight.optimizers import needs_closure
 from cockpit.checks.preflight.sample import Sample, check_loader, read
 from cockpit.checks.preflight.twin import Original, Twin
 from cockpit.errors import Skip, reason_of
+from cockpit.threads import replaced
 
 ABSENT: Any = object()
 
@@ -174,10 +175,12 @@ class Trial:
                 raise FloatingPointError("the model's output is NaN")
             loss = self.score(output, prepared)
             losses.append(loss.item())
-            # Only into the twin's weights, whatever else the loss has reached.
             own = set(map(id, self.twin.copies.made.values()))
-            with block():
-                loss.backward(inputs=[leaf for leaf in leaves_of(loss) if id(leaf) in own] or None)
+            with ExitStack() as stack, block():
+                # The loss may have got at a tensor of the user's in a way that no search finds.
+                for leaf in (leaf for leaf in leaves_of(loss) if id(leaf) not in own):
+                    stack.enter_context(replaced(leaf, "grad", None))
+                loss.backward()
             if self._subject.max_grad_norm is not None:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self._subject.max_grad_norm)
             return loss
