@@ -13,7 +13,7 @@ from cockpit.capture.snapshot import memory_of
 from cockpit.capture.trees import tensors_in
 from cockpit.errors import Skip
 from cockpit.randomness import RandomState
-from cockpit.threads import other_threads, patched
+from cockpit.threads import other_threads, patched, replaced
 
 _CPU = torch.device("cpu")
 _DEFAULT: Any = torch.default_generator
@@ -63,7 +63,7 @@ class Operators(TorchDispatchMode):
 
     def __init__(self, start: RandomState, owned: set[int]) -> None:
         super().__init__()
-        self.drew, self._owned = False, owned
+        self.drew, self._in_a_kernel, self._owned = False, False, owned
         self._generator = torch.Generator().set_state(start.cpu)
         self._states = {device.index or 0: state for device, state in start.accelerators.items()}
         self._overwritten: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -78,10 +78,14 @@ class Operators(TorchDispatchMode):
                     ("get_rng_state", own.get_state),
                     ("set_rng_state", own.set_state),
                 ):
-                    seeding.enter_context(patched(module, name, lambda _, *a, m=method: m(*a)))
+                    seeding.enter_context(patched(module, name, partial(self._instead, method)))
             seeding.callback(self._undo)
             with self:
                 yield
+
+    def _instead(self, own: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A device whose kernels are written in Python means the real generator."""
+        return original(*args, **kwargs) if self._in_a_kernel else own(*args, *kwargs.values())
 
     def _undo(self) -> None:
         while self._overwritten:
@@ -96,7 +100,8 @@ class Operators(TorchDispatchMode):
             for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
                 self._keep(tensor)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            result = self._draw(func, args, kwargs)
+            with replaced(self, "_in_a_kernel", True):
+                result = self._draw(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         if _allocates(func):

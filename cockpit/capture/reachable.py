@@ -8,6 +8,7 @@ something that it calls, names it.
 import array
 import dis
 import enum
+import gc
 import io
 import random
 import sys
@@ -69,6 +70,7 @@ _NEVER_RUN = frozenset(
         *("reduce_ex", "deepcopy", "repr", "dir", "annotations", "dataclass_fields"),
     )
 )
+_LRU_CACHE = type(lru_cache(print))
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -189,7 +191,7 @@ def is_foreign(kind: Any) -> bool:
 @lru_cache(maxsize=4096)
 def _is_foreign(kind: Any) -> bool:
     homes = {str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1]}
-    if issubclass(kind, (io.IOBase, _BaseDataLoaderIter)) or homes & _OUTSIDE:
+    if issubclass(kind, (io.IOBase, memoryview, _BaseDataLoaderIter)) or homes & _OUTSIDE:
         return True
     known: Any = (*_CONTAINERS, *GENERATORS, *ATOMS, tuple, threading.local, enum.Enum)
     native = [
@@ -249,6 +251,7 @@ class Reachable:
         places: Each with its contents.
         modules: Each with a copy of its `__dict__`, in which an empty registry is None.
         leaves: By id, the tensors, arrays, generators and foreign objects.
+        caches: Functions under `lru_cache`, which cannot be rewound, with their misses.
     """
 
     def __init__(
@@ -263,6 +266,7 @@ class Reachable:
         self.places: dict[Any, tuple[Place, Any]] = {}
         self.modules: dict[nn.Module, dict[str, Any]] = {}
         self.leaves: dict[int, Any] = {}
+        self.caches: dict[Any, int] = {}
         self.seen: dict[int, Any] = dict.fromkeys(without)
         self._unnamed, self._longest, self._queue = unnamed, longest, list(roots)
         self._hooks, self._names, self._classes = hooks, {"forward"}, set[type]()
@@ -313,6 +317,8 @@ class Reachable:
             self._visit_module(value)
         elif issubclass(kind, (Tensor, np.ndarray, *GENERATORS)) or is_foreign(kind):
             self.leaves[id(value)] = value
+            if kind is np.ndarray and value.dtype.hasobject and value.size <= self._longest:
+                self._follow(list(value.flat))
         elif issubclass(kind, type):
             if not is_trusted(value.__module__):
                 self._visit_class(value)
@@ -401,6 +407,11 @@ class Reachable:
             self._queue += [value.fget, value.fset]
         elif issubclass(kind, partial):
             self._queue += [value.func, value.args, value.keywords]
+        elif kind is _LRU_CACHE:
+            self.caches[value] = value.cache_info().misses
+            # Its table is Python's to keep. What it returns is the program's.
+            for held in gc.get_referents(value):
+                self._queue += held.values() if type(held) is dict else [held]
         elif issubclass(kind, weakref.ref):
             self._queue.append(value())
         trusted = is_trusted(home)

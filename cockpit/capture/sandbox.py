@@ -3,6 +3,7 @@
 import builtins
 import io
 import logging
+import os
 import socket
 import subprocess
 import sys
@@ -34,7 +35,7 @@ _COLLECTIVES = (
     *("all", "_all", "barrier", "broadcast", "gather"),
     *("recv", "reduce", "_reduce", "scatter", "send"),
 )
-_REACHES_OUT = "the model calls another program, so it is not run again; do that outside of it"
+_REACHES_OUT = "the model calls another program or changes the environment, so it is not run again"
 _TALKS = (
     "the forward pass talks to other ranks, as SyncBatchNorm does, so it cannot be replayed; "
     "track quantities that need no samples, such as Loss, GradNorm and UpdateRatio"
@@ -87,7 +88,7 @@ class Sandbox:
         self._stack.__exit__(*error)
 
     def _isolate(self) -> None:
-        enter, snapshot = self._stack.enter_context, self._snapshot
+        enter, snapshot = self._stack.enter_context, self._snapshot.with_new_results()
         devices = {leaf.device for leaf in snapshot.leaves.values() if torch.is_tensor(leaf)}
         self._global_generator = enter(randomness_kept(devices, self._random))
         random = self._random or RandomState(devices, torch_only=True)
@@ -191,13 +192,18 @@ def _without_output() -> Iterator[None]:
             raise Skip(f"the model writes to {file}, so it is not run again; write that outside it")
         return original(file, mode, *args, **kwargs)
 
+    owner: Any
     with ExitStack() as stack:
         for module in (builtins, io):
             stack.enter_context(patched(module, "open", open_to_read))
         for owner, name in ((logging.Logger, "handle"), (torch, "save")):
             stack.enter_context(patched(owner, name, _nothing))
-        for kind, name in ((socket.socket, "connect"), (subprocess.Popen, "__init__")):
-            stack.enter_context(patched(kind, name, partial(_refuse, _REACHES_OUT)))
+        for owner, name in (
+            (socket.socket, "connect"),
+            (subprocess.Popen, "__init__"),
+            (os, "putenv"),
+        ):
+            stack.enter_context(patched(owner, name, partial(_refuse, _REACHES_OUT)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, TypeError):  # no stream, or one without attributes
                 stack.enter_context(patched(stream, "write", lambda _, text: len(text)))

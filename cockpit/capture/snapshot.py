@@ -90,6 +90,7 @@ class Snapshot:
         with EXCLUSIVE:
             found = Reachable(roots, **options)
         self.places, self.modules, self.leaves = found.places, found.modules, found.leaves
+        self.caches = found.caches
         own = {
             id(value)
             for state in self.modules.values()
@@ -109,9 +110,14 @@ class Snapshot:
     def __or__(self, other: "Snapshot") -> "Snapshot":
         """Where both hold something, the second counts."""
         both = copy.copy(other)
-        for name in ("places", "modules", "leaves", "saved"):
+        for name in ("places", "modules", "leaves", "saved", "caches"):
             setattr(both, name, getattr(self, name) | getattr(other, name))
         return both
+
+    def with_new_results(self) -> "Snapshot":
+        """With what has been cached since, which the code would get again."""
+        grown = [f for f, misses in self.caches.items() if f.cache_info().misses != misses]
+        return Snapshot(grown) | self if grown else self
 
     def note_changes(self) -> None:
         """Call this once the code has run for the user."""

@@ -88,6 +88,7 @@ class Vitals(Listener):
     Attributes:
         squares: By parameter, the squared norm of the step's gradient so far, with the loss scale.
         square: Their sum.
+        on_cpu: Whether reading them takes no waiting.
     """
 
     def __init__(self, tracker: Tracker, ranks: Ranks) -> None:
@@ -100,10 +101,10 @@ class Vitals(Listener):
         self._before: list[Any] = []
         self._after: list[Any] = []
         self._hooked: dict[Tensor, Any] = {}
-        self._steps, self._on_cpu = 0, True
+        self._steps, self.on_cpu = 0, True
 
     def begin_step(self, step: TrainingStep) -> None:
-        steps, seconds = _ON_THE_CPU if self._on_cpu else _ON_AN_ACCELERATOR
+        steps, seconds = _ON_THE_CPU if self.on_cpu else _ON_AN_ACCELERATOR
         backlog = self.backlog
         if len(backlog.rows) >= steps or time.monotonic() - backlog.written_at >= seconds:
             backlog.flush()
@@ -192,7 +193,7 @@ class Vitals(Listener):
     def _total(self) -> Any:
         waiting = [square for square in self.squares.values() if isinstance(square, Tensor)]
         total = sum(square for square in self.squares.values() if type(square) is float)
-        self._on_cpu = not waiting
+        self.on_cpu = not waiting
         if not waiting:
             return total
         return (

@@ -249,6 +249,19 @@ def layer_in_a_closure():
 
 
 @restored
+def cached_result():
+    table = functools.lru_cache(lambda key: [0])
+    table(0)
+    return _in_place(lambda: table(0))
+
+
+@restored
+def array_of_objects():
+    table = np.array([[0], None], dtype=object)
+    return _in_place(lambda: table[0])
+
+
+@restored
 def own_generators():
     generators = random.Random(0), np.random.default_rng(0), np.random.RandomState(0)
     draws, own = [g.random for g in generators], torch.Generator().manual_seed(0)
@@ -305,6 +318,12 @@ def message_queue():
 def open_file():
     file = io.TextIOWrapper(io.BytesIO())
     return lambda: print("called", file=file, flush=True) or file.tell()
+
+
+@foreign
+def memory_view():
+    view = memoryview(bytearray(2))
+    return _in_place(lambda: view)
 
 
 @foreign

@@ -1,5 +1,6 @@
 """Wherever `forward` keeps state, the program ends as it would without Cockpit."""
 
+import functools
 import logging
 import random
 import warnings
@@ -105,6 +106,16 @@ def test_an_array_that_is_too_large_to_copy_is_left_as_it_was(make):
             return float(table[0])
 
         return gained(count)
+
+    with pytest.warns(CockpitWarning, match="replay"):
+        _, end, _ = train(build, track_interval=1)
+    assert_identical(end, train(build)[1])
+
+
+def test_a_result_that_is_first_cached_in_a_tracked_pass():
+    def build():
+        table = functools.lru_cache(lambda key: [0])
+        return gained(lambda: table(0).append(None) or len(table(0)))
 
     with pytest.warns(CockpitWarning, match="replay"):
         _, end, _ = train(build, track_interval=1)

@@ -316,6 +316,8 @@ class Monitor(Listener):
         found, self._found = self._found | self._overlap(), {}
         found["unobserved"], self._guard.failures = self._guard.failures or None, {}
         self._write(self._number, found)
+        if not self._vitals.on_cpu:  # This step waits anyway, and a later review should not.
+            self._vitals.backlog.flush()
 
     def _catch_up(self) -> None:
         self._end_evaluation(self._number + 1, scored=False)
@@ -342,7 +344,8 @@ class Monitor(Listener):
         rows += self._steps // _VITALS_PER_ROW
         self._next_review = self._steps + max(min(self._steps // 3, 50), rows // _ROWS_PER_STEP)
         with meter(FIXED):
-            self._vitals.backlog.flush()
+            if self._vitals.on_cpu:
+                self._vitals.backlog.flush()
             due = self._announcer.review(self._number, final=False)
         with meter(USER):  # `on_finding` may sit at a breakpoint for an hour
             self._announcer.announce(due, may_raise)
