@@ -47,3 +47,9 @@ def non_finite_kind(tensor: Tensor) -> str | None:
     if values.isfinite().all():
         return None
     return "NaN" if values.isnan().any() else "Inf"
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it holds real numbers in the usual layout."""
+    unusual = tensor.is_nested or tensor.is_complex() or tensor.is_meta or tensor.is_quantized
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not unusual

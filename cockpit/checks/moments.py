@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cockpit.checks.contents import stored_values
 
-_PIECE = 2**20
+_PIECE, _MOST_VALUES = 2**20, 2**17
 MOST_CHANNELS = 16
 
 
@@ -124,3 +124,26 @@ def as_columns(tensor: Tensor, axis: int) -> Tensor:
     if axis == 0:
         return tensor.reshape(len(tensor), -1)
     return tensor.movedim(axis, -1).flatten(0, -2)
+
+
+def first_rows(tensor: Tensor, most_values: int = _MOST_VALUES) -> Tensor:
+    if tensor.ndim == 0 or tensor.numel() <= most_values:
+        return tensor
+    return tensor[: max(1, most_values * len(tensor) // tensor.numel())]
+
+
+def size_of(tensor: Tensor) -> dict[str, Any]:
+    """As the log keeps it: with the root mean square of its largest column, feature or channel."""
+    values = first_rows(tensor.detach()).cpu()  # one wait, not one for each number
+    whole = moments(values)
+    found = {"mean": whole.mean, "rms": whole.rms, "min": whole.min, "max": whole.max}
+    if whole.mean is None:
+        found = dict.fromkeys(found, math.nan)
+    column, largest = None, found["rms"]
+    if values.ndim > 1 and (axis := feature_axis(values)) is not None:
+        table = as_columns(values, axis)
+        if len(table) > 1:
+            columns = column_moments(table)
+            sizes = columns.mean.hypot(columns.std).nan_to_num(0)
+            column, largest = int(sizes.argmax()), float(sizes.max())
+    return {**found, "column": column, "column_rms": largest}

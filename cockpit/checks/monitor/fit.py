@@ -8,7 +8,7 @@ from torch import Tensor
 from cockpit.capture.criteria import ClassCriterion, Criterion, ElementCriterion, best_constant
 from cockpit.capture.criteria_reader import criteria
 from cockpit.capture.graph import Edge
-from cockpit.checks.monitor.moments import size_of
+from cockpit.checks.moments import size_of
 from cockpit.checks.monitor.step_graph import StepGraph
 
 _COMMONEST = 8

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cockpit.capture.calls import Call, autocast
 from cockpit.capture.trees import map_tensors, named_arguments
 from cockpit.capture.wrappers import module_names, unwrap
-from cockpit.checks.monitor.moments import is_plain
+from cockpit.checks.contents import is_plain
 from cockpit.checks.monitor.plain_data import as_data, from_data
 from cockpit.checks.nan_tracer import trace
 from cockpit.checks.rerun import rerun

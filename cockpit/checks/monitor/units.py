@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import RESHAPES, Node, saved
-from cockpit.checks.monitor.moments import first_rows
+from cockpit.checks.moments import first_rows
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.diagnosis.rules.wording import layer_of
 from cockpit.engines import activations
