@@ -2,24 +2,24 @@
 
 import os
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cockpit.display.files import save_screen
 from cockpit.display.notebook import NotebookOutput, running_kernel
-from cockpit.display.source import LogSource
 from cockpit.display.window import LiveWindow, Prepare, notify, obstacle
 from cockpit.instruments import Instrument, Readings, Screen, SeriesInstrument
-from cockpit.instruments.screens import SCREENS, prepare_frames, prepare_screen, run_name
-from cockpit.log import Log
+from cockpit.instruments.screens import SCREENS, prepare_frames, prepare_screen
+from cockpit.log import Log, log_path, read_log
+from cockpit.log.paths import StrPath, expand_home, find_log, run_name, stamp, write_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from cockpit.display.figure import PanelFigure
 
-StrPath = str | os.PathLike[str]
 
 STILL_FORMATS = ("png", "pdf", "svg")
 
@@ -40,7 +40,15 @@ class CockpitPlotter:
         secondary_screen: bool = False,
         instruments: Iterable[Instrument | type[Instrument] | str] = (),
     ) -> None:
-        self._source = LogSource(path_or_log)
+        if not isinstance(path_or_log, str | os.PathLike | Log):
+            raise TypeError(
+                f"Expected the path of a log or a Log, not {type(path_or_log).__name__}."
+            )
+        # Absolute, because the window goes on reading after the script changes its folder.
+        self._source = (
+            path_or_log if isinstance(path_or_log, Log) else expand_home(path_or_log).absolute()
+        )
+        self._read_file = lru_cache(maxsize=1)(lambda path, _stamp: read_log(path))
         if isinstance(instruments, str | Instrument | type):
             instruments = [instruments]
         self.instruments = tuple(map(_as_instrument, instruments))
@@ -75,14 +83,15 @@ class CockpitPlotter:
         """
         save_format = _known_format(save_format, STILL_FORMATS)
         _check_discard(discard)
-        self._source.check()
+        if not self._read_file.cache_info().currsize:
+            self._log()  # Raises for a file that has never been readable.
         prepare = partial(self._prepare, show_log_iter, discard)
         shell = running_kernel() if show_plot else None
         figures = _draw(prepare) if save_plot or not show_plot else []
         if save_plot:
             for screen, figure in zip(SCREENS, figures, strict=False):
                 name = f"{screen}{'' if savename_append is None else savename_append}.{save_format}"
-                _write(self._beside_log(name, savedir), figure.encode(save_format))
+                figure.save(self._beside_log(name, savedir))
         if shell is not None:
             self._notebook = self._notebook or NotebookOutput(shell)
             drawn = figures
@@ -99,15 +108,13 @@ class CockpitPlotter:
         discard: int | None = None,
     ) -> Path:
         """Write one screen as PNG, PDF or SVG, or its animation as GIF, going by the suffix."""
-        path = Path(file).expanduser()
-        file_format = _known_format(path.suffix, (*STILL_FORMATS, "gif"))
-        if file_format == "gif":
+        path = expand_home(file)
+        if _known_format(path.suffix, (*STILL_FORMATS, "gif")) == "gif":
             return self.build_animation(
                 path, screen=screen, show_log_iter=show_log_iter, discard=discard
             )
         run = self._readings(show_log_iter, discard)
-        (figure,) = _draw(lambda: [prepare_screen(screen, run, self.instruments)])
-        return _write(path, figure.encode(file_format))
+        return save_screen(prepare_screen(screen, run, self.instruments), path)
 
     def build_animation(
         self,
@@ -130,7 +137,7 @@ class CockpitPlotter:
         """
         from cockpit.display.animation import encode_gif, moments
 
-        file = self._beside_log(f"{screen}.gif") if path is None else Path(path).expanduser()
+        file = self._beside_log(f"{screen}.gif") if path is None else expand_home(path)
         _known_format(file.suffix, ("gif",))
         if frames < 1 or not 0 < duration <= 60_000 or not 0 <= (loop or 0) < 2**16:
             raise ValueError(
@@ -139,7 +146,7 @@ class CockpitPlotter:
             )
         run = self._readings(show_log_iter, discard)
         screens = prepare_frames(screen, run, moments(run, frames), self.instruments)
-        return _write(file, encode_gif(screens, duration, loop))
+        return write_file(file, encode_gif(screens, duration, loop))
 
     def close(self) -> None:
         """Close the live window. A later `plot` opens a new one."""
@@ -149,9 +156,20 @@ class CockpitPlotter:
         if self._notebook is not None:
             self._notebook.finish()
 
+    def _log(self) -> Log:
+        """The log as it is now. A file is read again only if it has changed."""
+        if isinstance(self._source, Log):
+            return self._source
+        try:
+            # Taken before reading, so that a write in between leads to another read.
+            version: object = stamp(find_log(self._source).stat())
+        except OSError:
+            version = object()
+        return self._read_file(self._source, version)
+
     def _readings(self, show_log_iter: bool, discard: int | None) -> Readings:
         _check_discard(discard)
-        return Readings(self._source.read(), discard, show_log_iter)
+        return Readings(self._log(), discard, show_log_iter)
 
     def _prepare(self, show_log_iter: bool, discard: int | None) -> list[Screen]:
         run = self._readings(show_log_iter, discard)
@@ -178,10 +196,10 @@ class CockpitPlotter:
             self.close()
 
     def _beside_log(self, ending: str, folder: StrPath | None = None) -> Path:
-        path = self._source.path
+        path = self._source.path if isinstance(self._source, Log) else log_path(self._source)
         if folder is None:
             folder = Path() if path is None else path.parent
-        return Path(folder).expanduser() / f"{run_name(path)}__{ending}"
+        return expand_home(folder) / f"{run_name(path)}__{ending}"
 
 
 def _as_instrument(given: Instrument | type[Instrument] | str) -> Instrument:
@@ -211,9 +229,3 @@ def _draw(prepare: Prepare) -> "list[PanelFigure]":
     from cockpit.display.figure import draw_screen
 
     return [draw_screen(screen) for screen in prepare()]
-
-
-def _write(path: Path, content: bytes) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    return path

@@ -1,14 +1,11 @@
 """The comparison of the runs on one problem, and its final results as text and as CSV."""
 
-import csv
-import json
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from cockpit.comparison.contenders import log_of, styled
 from cockpit.comparison.discovery import find_runs
@@ -18,10 +15,9 @@ from cockpit.comparison.selection import Selection, select, spelled
 from cockpit.comparison.settings import Setting, by_name, group_into_settings, overview
 from cockpit.display.files import save_screen
 from cockpit.instruments import Readings, Screen
-from cockpit.log.export import inert
+from cockpit.log.export import write_table
+from cockpit.log.paths import StrPath
 from cockpit.text import printable, table
-
-StrPath = str | os.PathLike[str]
 
 _TITLES = {
     "mini_batch_loss": "Last batch loss",
@@ -139,27 +135,16 @@ def write_csv(comparisons: Iterable[Comparison], file: str | Path) -> Path:
     ]
     names = list(dict.fromkeys(name for _, setting in pairs for name in setting.hyperparameters))
     titles = ["problem", "name", "chosen", "seeds", "diverged", *(f"setting/{n}" for n in names)]
-    rows: list[list[Any]] = [[*titles, *(f"{k}{end}" for k in keys for end in ("", ":std"))]]
-    for comparison, setting in pairs:
-        is_chosen = setting in comparison.chosen
-        rows.append(
-            [
-                *(comparison.problem, setting.name, is_chosen, len(setting.runs), setting.diverged),
-                *(setting.hyperparameters.get(name) for name in names),
-                *(value for key in keys for value in (setting.mean(key), setting.deviation(key))),
-            ]
-        )
-    path = Path(file)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", newline="") as stream:
-        csv.writer(stream).writerows(map(_csv_cell, row) for row in rows)
-    return path
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        value = json.dumps(value, ensure_ascii=False)
-    return inert(value) if isinstance(value, str) else value
+    titles += [f"{key}{end}" for key in keys for end in ("", ":std")]
+    rows = [
+        [
+            *(c.problem, setting.name, setting in c.chosen, len(setting.runs), setting.diverged),
+            *(setting.hyperparameters.get(name) for name in names),
+            *(value for key in keys for value in (setting.mean(key), setting.deviation(key))),
+        ]
+        for c, setting in pairs
+    ]
+    return write_table(Path(file), titles, rows)
 
 
 def _seeds(setting: Setting) -> str:

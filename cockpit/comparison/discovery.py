@@ -12,7 +12,7 @@ from cockpit.comparison.result_file import ResultError, read_result
 from cockpit.comparison.run import Run
 from cockpit.errors import CockpitWarning
 from cockpit.log import LogError, log_stem
-from cockpit.log.paths import expand_home, find_log, packed_path
+from cockpit.log.paths import expand_home, find_log, json_files, packed_path
 from cockpit.log.unpacking import read_text
 from cockpit.text import counted, printable
 
@@ -78,18 +78,10 @@ def _json_files(folder: Path) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         warn(f"left out: {error.filename}: {error.strerror}")
 
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            is_json = name.lower().endswith((".json", ".json.gz")) and not name.startswith(".")
-            is_twin = name.endswith(".gz") and name.removesuffix(".gz") in names
-            if is_json and not is_twin and not _SUPERSEDED.fullmatch(log_stem(name)):
-                yield Path(parent, name)
+    for file in json_files(folder, unreadable, followlinks=True):
+        is_twin = file.suffix == ".gz" and os.path.lexists(file.with_suffix(""))
+        if not is_twin and not _SUPERSEDED.fullmatch(log_stem(file)):
+            yield file
 
 
 def _read(file: Path) -> Run:

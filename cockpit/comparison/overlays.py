@@ -10,7 +10,7 @@ from cockpit.comparison.contenders import Contender
 from cockpit.comparison.run import ACCURACIES, Run
 from cockpit.comparison.selection import spelled
 from cockpit.instruments import Axis, Band, Chart, Panel, Points, Readings, Rule, SeriesInstrument
-from cockpit.instruments.axis import LARGEST
+from cockpit.instruments.axis import LARGEST, time_axis
 from cockpit.instruments.histograms import latest_histogram, occupied
 from cockpit.instruments.marks import Array, Mark
 from cockpit.instruments.performance import VitalGauge
@@ -199,10 +199,8 @@ def _against_time(
     # A diverging run leaves the picture, and does not flatten all the others.
     if (values := np.concatenate(healthy)).size and any(run.diverged for run in curves):
         y_axis = y_axis.fitted(values, margin=0.12)
-    ends = np.array([end for x, _ in curves.values() for end in (x.min(), x.max())])
-    ends = ends if np.ptp(ends) else ends[0] + np.array([-1.0, 1.0])
-    x_axis = Axis(unit, "symlog" if log_steps else "linear", ticks="integer")
-    return Chart(marks, x_axis.fitted(ends, margin=0.02), y_axis)
+    times = np.concatenate([x for x, _ in curves.values()])
+    return Chart(marks, time_axis(times, log_steps, unit), y_axis)
 
 
 def _envelope(contender: Contender, curves: Sequence[Curve], log_steps: bool) -> Band:

@@ -40,9 +40,8 @@ def tuning_panel(
     is_accuracy = key == "valid_accuracy"
     y = Axis(scale="linear", ticks="percent") if is_accuracy else Axis()
     y = y.fitted(np.concatenate([[*m.low, *m.high] for m in marks if isinstance(m, Band)]), 0.14)
-    assert y.limits is not None
     # Crosses stand at the bad end of the axis, in a row for each optimizer.
-    bad, good = y.forward(y.limits if is_accuracy else y.limits[::-1])
+    bad, good = y.forward(y.ends if is_accuracy else y.ends[::-1])
     for row, cross in enumerate(crosses):
         height = y.inverse(bad + (good - bad) * (0.035 + 0.05 * row))
         marks.append(replace(cross, y=np.full(len(cross.x), height)))

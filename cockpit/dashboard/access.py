@@ -5,7 +5,6 @@ import re
 import secrets
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
 _HOST_NAME = re.compile(r"[A-Za-z0-9._-]+")
@@ -13,9 +12,8 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9._-]+")
 _TOKEN = re.compile(r"[A-Za-z0-9._~-]+")
 
 
-@dataclass(frozen=True)
 class Access:
-    """The rules of one server. The default suits a loopback address.
+    """The rules of one server.
 
     Attributes:
         token: What every request must carry, or None.
@@ -25,21 +23,14 @@ class Access:
         embeddable: Whether other pages, such as a notebook, may show this one in a frame.
     """
 
-    token: str | None = None
-    is_public: bool = False
-    own_names: frozenset[str] = frozenset()
-    proxies: frozenset[str] = frozenset()
-    embeddable: bool = False
-
-    @classmethod
-    def at(
-        cls,
+    def __init__(
+        self,
         address: str,
         host: str,
         token: str | None = None,
         allow_hosts: Iterable[str] = (),
         embeddable: bool = False,
-    ) -> "Access":
+    ) -> None:
         """The rules for a socket at the IP `address`, which the user called `host`."""
         if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
             raise ValueError("a token is made of letters, digits and the signs . _ ~ -")
@@ -52,7 +43,9 @@ class Access:
         if token is None and (is_public or proxies):
             token = secrets.token_urlsafe(24)
         own_names = [host, socket.gethostname()] if is_public else [host]
-        return cls(token, is_public, _lowered(own_names), _lowered(proxies), embeddable)
+        self.token, self.is_public, self.embeddable = token, is_public, embeddable
+        self.own_names = {name.lower() for name in own_names}
+        self.proxies = {name.lower() for name in proxies}
 
     def knows_host(self, authority: str) -> bool:
         """Whether a Host header means this server. Another site's name may resolve to it too."""
@@ -84,7 +77,3 @@ class Access:
 def _host_name(authority: str) -> str | None:
     match = _AUTHORITY.fullmatch(authority.lower())
     return (match[1] or match[2]) if match else None
-
-
-def _lowered(names: Iterable[str]) -> frozenset[str]:
-    return frozenset(name.lower() for name in names)

@@ -8,11 +8,12 @@ import logging
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from starlette.concurrency import run_in_threadpool
 
+from cockpit.dashboard.extra import STATIC
 from cockpit.dashboard.guard import error_message
 from cockpit.dashboard.run_registry import POLL_SECONDS, RunRegistry
 from cockpit.dashboard.view_request import ViewRequest
 from cockpit.dashboard.watcher import Watcher
-from cockpit.dashboard.web_app import STATIC, new_app
+from cockpit.dashboard.web_app import new_app
 from cockpit.dashboard.wire import dumps
 
 _logger = logging.getLogger(__name__)

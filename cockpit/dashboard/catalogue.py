@@ -7,11 +7,12 @@ import re
 import stat
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 from cockpit.log import LogNotFoundError, log_stem
-from cockpit.log.paths import expand_home, find_log
+from cockpit.log.paths import expand_home, find_log, json_files, stamp
 
 MOST_RUNS = 2000
 
@@ -29,7 +30,6 @@ class Catalogue:
         self.path = expand_home(path).absolute()
         self._is_folder: bool | None = None
         self._files: dict[str, Path] = {}
-        self._verdicts: dict[Path, tuple[tuple[int, ...], bool]] = {}
 
     @property
     def is_folder(self) -> bool:
@@ -67,13 +67,9 @@ class Catalogue:
 
     def _logs(self) -> Iterator[tuple[Path, float]]:
         # A link to a folder leads outside, or to where the walk gets anyway.
-        for parent, folders, names in os.walk(self.path):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for name in sorted(names):
-                if name.lower().endswith((".json", ".json.gz")) and not name.startswith("."):
-                    file = Path(parent, name)
-                    if (status := self._status(file)) and self._is_log(file, status):
-                        yield file, status.st_mtime
+        for file in json_files(self.path, followlinks=False):
+            if (status := self._status(file)) and _starts_like_a_log(file, stamp(status)):
+                yield file, status.st_mtime
 
     def _status(self, file: Path) -> os.stat_result | None:
         """None unless it is a regular file that really lies in the folder."""
@@ -85,12 +81,6 @@ class Catalogue:
         is_inside = real.is_relative_to(self.path)
         return status if is_inside and stat.S_ISREG(status.st_mode) else None
 
-    def _is_log(self, file: Path, status: os.stat_result) -> bool:
-        stamp = status.st_ino, status.st_size, status.st_mtime_ns
-        if self._verdicts.get(file, (None,))[0] != stamp:
-            self._verdicts[file] = stamp, _starts_like_a_log(file)
-        return self._verdicts[file][1]
-
 
 def is_log_there(logpath: Path) -> bool:
     try:
@@ -99,7 +89,9 @@ def is_log_there(logpath: Path) -> bool:
         return False
 
 
-def _starts_like_a_log(file: Path) -> bool:
+@lru_cache(maxsize=2**16)
+def _starts_like_a_log(file: Path, _stamp: object) -> bool:
+    """Opened again only once it has changed."""
     try:
         with file.open("rb") as stream:
             is_packed = stream.peek().startswith(b"\x1f\x8b")

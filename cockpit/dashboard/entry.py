@@ -1,17 +1,16 @@
 """The two ways in. Each imports what it needs only when it is called."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cockpit.dashboard.extra import require_web
+from cockpit.log.paths import StrPath
 
 if TYPE_CHECKING:
     from cockpit.dashboard.hosting import Server
     from cockpit.log import Log
 
-StrPath = str | os.PathLike[str]
 
 # Beside training, preparing a growing log waits this many times as long as it took.
 _REST = 9

@@ -1,7 +1,9 @@
-"""The packages of the `web` extra, found without importing them."""
+"""The packages of the `web` extra, found without importing them, and the files of the page."""
 
 from importlib.util import find_spec
 from pathlib import Path
+
+STATIC = Path(__file__).parent / "static"
 
 _PACKAGES = ("fastapi", "uvicorn", "websockets", "plotly")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cockpit.dashboard.wire import Json, value_text
 from cockpit.instruments import Readings, Series
-from cockpit.log.columns import non_finite_since
+from cockpit.log.columns import non_finite_since, parameter_count
 from cockpit.log.summary import key_range
 from cockpit.text import counted, one_line, typeset
 
@@ -38,7 +38,7 @@ def headline(run: Readings) -> list[list[str]]:
         duration = f"{typeset(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
         facts.append(["Duration", str(duration), pace])
     if tensors := run.log.meta.get("parameters"):
-        size = sum(math.prod(tensor["shape"]) for tensor in tensors)
+        size = parameter_count(tensors)
         facts.append(["Parameters", value_text(size), f"in {counted(len(tensors), 'tensor')}"])
     return facts
 
@@ -60,20 +60,12 @@ def tables(run: Readings) -> list[Json]:
         [one_line(key), value_text(v, 600)] for key, v in run.log.meta.items() if key not in fixed
     ]
     shared = run.remarks("vitals")
+    vitals = [_range(key, run.vital(key).values.tolist(), shared) for key in run.vital_keys]
+    logged = [_range(key, run.column(key)[1], run.remarks(key)) for key in keys]
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
     found = [
-        (
-            "Vitals",
-            ranges,
-            5,
-            [_range(key, run.vital(key).values.tolist(), shared) for key in run.vital_keys],
-        ),
-        (
-            "Quantities and metrics",
-            ranges,
-            5,
-            [_range(key, run.column(key)[1], run.remarks(key)) for key in keys],
-        ),
+        ("Vitals", ranges, 5, vitals),
+        ("Quantities and metrics", ranges, 5, logged),
         ("Never measured", ["Key", "Reason"], 0, skips),
         ("Tensors", ["Name", "Elements", "Shape"], 1, tensors),
         ("Header", ["Field", "Value"], 0, header),

@@ -8,10 +8,11 @@ from typing import BinaryIO
 
 from cockpit.log import Log, LogError, LogWarning
 from cockpit.log.errors import EmptyLogError, LogNotFoundError
+from cockpit.log.paths import stamp
 from cockpit.log.reader import read_records
 from cockpit.log.records import Record, decode, is_header
 from cockpit.log.scanner import Scanner
-from cockpit.log.unpacking import DEFAULT_LIMIT_MB, LIMIT_VARIABLE
+from cockpit.log.unpacking import size_limit
 
 # The bytes before the next record. While they stay, it is still the same log.
 _SEAM = 512
@@ -51,7 +52,7 @@ class Follower:
             path = self._locate()
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
-                if self._seen is not None and _stamp(status) == _stamp(self._seen):
+                if self._seen is not None and stamp(status) == stamp(self._seen):
                     return False
                 before, self._seen, self.modified = self._seen, status, status.st_mtime
                 if before is not None and not os.path.samestat(before, status):
@@ -96,7 +97,7 @@ class Follower:
 
     def _appended(self, file: BinaryIO, size: int) -> list[Record] | None:
         """The whole records after the last one read. None if only a full reading can tell."""
-        if self._end is None or size < self._end or size > _size_limit():
+        if self._end is None or size < self._end or size > size_limit():
             return None
         file.seek(self._end - len(self._seam))
         if file.read(len(self._seam)) != self._seam:
@@ -119,11 +120,3 @@ class Follower:
 
     def _fail(self, trouble: str, is_absent: bool) -> None:
         self.trouble, self.is_absent = trouble, is_absent
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _size_limit() -> int:
-    return int(os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT_MB) * 10**6

@@ -37,8 +37,8 @@ class Guard:
     The token may come as `?token=`, which also sets a cookie, or as `Authorization: Bearer`.
     """
 
-    def __init__(self, app: ASGIApp, access: Access | None = None) -> None:
-        self.app, self.access = app, access or Access()
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.app, self.access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

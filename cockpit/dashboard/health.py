@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from cockpit.diagnosis.sizes import tensor_sizes
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_run
-from cockpit.instruments import PerTensorGauge, Readings
-from cockpit.instruments.layer_chart import Stretch, named_series
+from cockpit.instruments import Readings
+from cockpit.instruments.layer_chart import named_series
+from cockpit.instruments.layers import tensor_stretches
 from cockpit.instruments.marks import Array
-from cockpit.instruments.readings import as_numbers
 
 Curves = Mapping[str, tuple[Array, Array]]
 Mask = NDArray[np.bool_]
@@ -101,22 +101,8 @@ class Health:
         }
 
     def _tracked(self, key: str) -> Curves:
-        return _TensorColumns(key).curves(self._run)
-
-
-class _TensorColumns(PerTensorGauge):
-    def curves(self, run: Readings) -> Curves:
-        stretches = self._one_stretch(run) or self._stretches(run)
-        return {name: (s.steps, s.values) for name, s in named_series(run, stretches).items()}
-
-    def _one_stretch(self, run: Readings) -> list[Stretch]:
-        """Most runs track the same tensors throughout, and then need no look at each step."""
-        steps, lists = run.column(self.keys[0])
-        if not steps or run.log.parameters_at(steps[0]) is not run.log.parameters_at(steps[-1]):
-            return []
-        if (table := as_numbers(lists)) is None or table.ndim != 2:
-            return []
-        return [(steps, run.tensor_names(steps[0], table.shape[1]), table)]
+        tensors = named_series(self._run, tensor_stretches(self._run, key))
+        return {name: (series.steps, series.values) for name, series in tensors.items()}
 
 
 def _joined(curve: tuple[Array, Array], other: tuple[Array, Array] | None) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ class Server:
         listener = _listen(host, port)
         try:
             address, self.port = listener.getsockname()[:2]
-            access = Access.at(address, host, token, allow_hosts, embeddable)
+            access = Access(address, host, token, allow_hosts, embeddable)
             self.token = access.token
             query = f"?token={self.token}" if self.token else ""
             self.url = f"http://{_name_to_open(host, address)}:{self.port}/{query}"

@@ -1,7 +1,6 @@
 """The health of the layers as two heat maps of layer by step, and as a table."""
 
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import ClassVar
 
 import numpy as np
@@ -10,13 +9,13 @@ from cockpit.dashboard.health import Health, LayerNorms, Mask
 from cockpit.dashboard.timeline import step_axis_with
 from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json
-from cockpit.instruments import Axis, Chart, Heatmap, Instrument, NothingToShow, Points, Readings
+from cockpit.instruments import Axis, Chart, Instrument, NothingToShow, Points, Readings
+from cockpit.instruments.layer_chart import MAP_COLUMNS, layer_heatmap, shared_start
 from cockpit.instruments.marks import Array, Mark, Symbol
 from cockpit.instruments.palette import ORANGE, RED
 from cockpit.instruments.series import buckets
 from cockpit.text import one_line, typeset
 
-_COLUMNS = 160
 _MARKED_COLUMNS, _MARKED_ROWS = 24, 24
 
 _Verdict = tuple[str, Mask, str, Symbol]
@@ -35,19 +34,15 @@ class LayerMap(Instrument):
     def has_data(self, run: Readings) -> bool:
         return bool(run.log.observations) or self.stand_in in run
 
-    def within(self, window: Window) -> "LayerMap":
-        return replace(self, window=window)
-
     def _chart(self, run: Readings, table: LayerNorms, colors: Axis, *verdicts: _Verdict) -> Chart:
         shown = slice(None)
         if self.window is not None:
             first, last = np.searchsorted(table.steps, self.window)
             shown = slice(max(first - 1, 0), last + 1)
         steps, norms = table.steps[shown], table.norms[shown]
-        starts = buckets(steps, _COLUMNS, run.log_steps)
-        cells = np.fmax.reduceat(norms, starts)
-        edges = _edges(steps, starts)
-        marks: list[Mark] = [Heatmap(edges, np.arange(-0.5, len(table.layers)), cells)]
+        starts = buckets(steps, MAP_COLUMNS, run.log_steps)
+        gap = np.diff(steps).min() if len(steps) > 1 else 1
+        marks: list[Mark] = [layer_heatmap(steps, starts, np.fmax.reduceat(norms, starts), gap)]
         # Where a norm is not finite, its colour says so, and only the start needs a mark.
         stays_broken = np.zeros(norms.shape, dtype=bool)
         stays_broken[1:] = np.isinf(norms[1:]) & np.isinf(norms[:-1])
@@ -117,20 +112,8 @@ def _ends(table: LayerNorms, layer: str) -> list[str]:
 
 
 def _short(layers: tuple[str, ...]) -> tuple[str, ...]:
-    """Without the leading parts, such as "model.encoder.", that all of them have."""
-    levels = zip(*(layer.split(".")[:-1] for layer in layers), strict=False)
-    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels)]
-    is_worth_it = len(layers) > 1 and len(".".join(shared)) > 8
-    return tuple("…" + n.split(".", len(shared))[-1] for n in layers) if is_worth_it else layers
-
-
-def _edges(steps: Array, starts: np.ndarray) -> Array:
-    """Halfway between the steps of neighbouring cells."""
-    if len(steps) == 1:
-        return steps + np.array([-0.5, 0.5])
-    borders = (steps[starts[1:]] + steps[starts[1:] - 1]) / 2
-    reach = np.diff(steps).min() / 2
-    return np.concatenate([[steps[0] - reach], borders, [steps[-1] + reach]])
+    is_worth_it = len(layers) > 1 and len(start := shared_start(layers)) > 9
+    return tuple("…" + name.removeprefix(start) for name in layers) if is_worth_it else layers
 
 
 def _marked(steps: Array, mask: Mask, log_steps: bool) -> tuple[Array, Array]:

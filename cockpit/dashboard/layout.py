@@ -6,7 +6,7 @@ from cockpit.dashboard.captions import name_of
 from cockpit.dashboard.health import Health
 from cockpit.dashboard.layer_maps import GradientMap, WeightMap
 from cockpit.dashboard.timeline import Timeline
-from cockpit.dashboard.wire import Json
+from cockpit.dashboard.wire import Json, row_json
 from cockpit.instruments import Instrument, Readings
 from cockpit.instruments.charts import Heading
 from cockpit.instruments.screens import SCREENS, plan_screen
@@ -60,8 +60,3 @@ class ViewLayout:
         named = {name_of(instrument): instrument for instrument in instruments}
         self.instruments |= named
         return row_json(list(named), widths or [1] * len(named), headings)
-
-
-def row_json(names: list[str], widths: Sequence[float], headings: Sequence[Heading]) -> Json:
-    captions = [{"text": h.text, "color": h.color, "span": h.span} for h in headings]
-    return {"panels": names, "widths": list(widths), "headings": captions}

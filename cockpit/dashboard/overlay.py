@@ -9,9 +9,8 @@ from cockpit.comparison.plain_logs import outcome
 from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.selection import Selection
 from cockpit.dashboard.captions import caption_of_overlay
-from cockpit.dashboard.layout import row_json
 from cockpit.dashboard.view_request import Window
-from cockpit.dashboard.wire import Json, panel_json, style_json
+from cockpit.dashboard.wire import Json, panel_json, row_json, style_json
 from cockpit.instruments import Line, Readings, Screen
 from cockpit.text import one_line
 

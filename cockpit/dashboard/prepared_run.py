@@ -1,6 +1,7 @@
 """One run at one moment, prepared for the page as far as somebody has asked for it."""
 
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +14,7 @@ from cockpit.dashboard.layout import ViewLayout
 from cockpit.dashboard.timeline import events_json
 from cockpit.dashboard.view_request import Window
 from cockpit.dashboard.wire import Json, settled_json
-from cockpit.instruments import Instrument, Readings
+from cockpit.instruments import Readings
 from cockpit.instruments.curvature import SpectrumGauge
 from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
@@ -86,11 +87,13 @@ class PreparedRun:
         if self._excerpt is None or self._excerpt[0] != (window, log_steps):
             self._excerpt = (window, log_steps), self.readings(log_steps).between(*window)
         part = self._excerpt[1]
-        panels = {
-            name: settled_json(_within(self._layout.instruments[name], window).panel(part))
-            for name, panel in self.view(view, log_steps)["panels"].items()
-            if any(chart["timed"] for chart in panel["charts"])
-        }
+        panels = {}
+        for name, panel in self.view(view, log_steps)["panels"].items():
+            instrument = self._layout.instruments[name]
+            if isinstance(instrument, LayerMap):
+                instrument = replace(instrument, window=window)
+            if any(chart["timed"] for chart in panel["charts"]):
+                panels[name] = settled_json(instrument.panel(part))
         events = self._tables(view, part.log) if view == "events" else {}
         return {"panels": panels, "stops": self._stops(view, part), **events}
 
@@ -134,7 +137,3 @@ class PreparedRun:
         if view == "layers":
             return {"layers": layer_table(self._layout.health)}
         return {"tables": facts.tables(self.readings())} if view == "summary" else {}
-
-
-def _within(instrument: Instrument, window: Window) -> Instrument:
-    return instrument.within(window) if isinstance(instrument, LayerMap) else instrument

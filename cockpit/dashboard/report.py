@@ -12,17 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from cockpit.dashboard.extra import plotly_script
+from cockpit.dashboard.extra import STATIC, plotly_script
 from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.dashboard.view_request import VIEWS, Window
 from cockpit.dashboard.wire import Json, dumps
-from cockpit.instruments.screens import run_name
 from cockpit.log import Log, read_log
-from cockpit.log.paths import expand_home
+from cockpit.log.paths import cannot_write, expand_home, run_name, write_file
 from cockpit.log.reader import collector_paused
 from cockpit.text import one_line
 
-_STATIC = Path(__file__).parent / "static"
 _IMPORT = re.compile(r'^import \{([^}]*)\} from "\./([\w.-]+)";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?(?:function|class|const) (\w+))", re.MULTILINE)
 
@@ -47,13 +45,9 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
     page = _page(name, _data(name, PreparedRun(log, _STOPS, _EVENTS)))
     draft = file.with_name(f".cockpit-report-{os.getpid()}")
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(page.encode())
-        draft.replace(file)
+        write_file(draft, page.encode()).replace(file)
     except OSError as error:
-        is_blocked = isinstance(error, FileExistsError | NotADirectoryError)
-        cause = "a file is in the place of one of its folders" if is_blocked else error.strerror
-        raise OSError(f"{file}: cannot be written: {cause}") from error
+        raise OSError(cannot_write(file, error)) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -137,7 +131,7 @@ def _bundle(entry: str) -> str:
 
 
 def _read(name: str) -> str:
-    return (_STATIC / name).read_text(encoding="utf-8")
+    return (STATIC / name).read_text(encoding="utf-8")
 
 
 def _base64(data: bytes) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from cockpit.dashboard.wire import Json, value_text
 from cockpit.instruments import Axis, Chart, Instrument, NothingToShow, Points, Readings
+from cockpit.instruments.findings import SEVERITY_STYLES
 from cockpit.instruments.marks import Array, Symbol
 from cockpit.instruments.palette import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from cockpit.instruments.series import buckets
@@ -15,9 +16,7 @@ from cockpit.log import Log
 from cockpit.text import counted, one_line
 
 _STYLES: dict[str, tuple[str, Symbol]] = {
-    "finding: error": (RED, "diamond"),
-    "finding: warning": (ORANGE, "circle"),
-    "finding: info": (GREY, "right"),
+    **{f"finding: {severity}": style for severity, style in SEVERITY_STYLES.items()},
     "checkpoint": (PURPLE, "square"),
     "evaluation: validation": (ORANGE, "up"),
     "evaluation: test": (GREEN, "up"),
@@ -56,8 +55,7 @@ class Timeline(Instrument):
 def step_axis_with(run: Readings, steps: Array) -> Axis:
     """The axis of all other instruments, unless it would leave out some of `steps`."""
     axis = run.step_axis
-    assert axis.limits is not None
-    if axis.limits[0] <= steps.min() and steps.max() <= axis.limits[1]:
+    if axis.ends[0] <= steps.min() and steps.max() <= axis.ends[1]:
         return axis
     return replace(axis, limits=None).fitted(np.append(steps, run.steps), margin=0.02)
 

@@ -5,9 +5,7 @@ from pathlib import Path
 from fastapi import FastAPI
 from fastapi.responses import FileResponse
 
-from cockpit.dashboard.extra import plotly_script
-
-STATIC = Path(__file__).parent / "static"
+from cockpit.dashboard.extra import STATIC, plotly_script
 
 # Spelled out, since the system's table of types may call a script plain text.
 _TYPES = {

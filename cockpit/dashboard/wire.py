@@ -1,12 +1,14 @@
 """What goes to a page: prepared panels as strict JSON, and patches between two such states."""
 
 import json
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cockpit.instruments import Axis, Chart, Heatmap, Panel
+from cockpit.instruments.charts import Heading
 from cockpit.instruments.settling import settle
 from cockpit.text import one_line, typeset
 
@@ -44,7 +46,7 @@ def panel_json(panel: Panel) -> Json:
 
 def style_json(mark: Any) -> Json:
     """A mark without its data, as a legend needs it."""
-    style = {k: v for k, v in _members(mark).items() if not isinstance(v, np.ndarray)}
+    style = {k: v for k, v in vars(mark).items() if not isinstance(v, np.ndarray)}
     return {"kind": type(mark).__name__.lower(), **style, "label": one_line(style.get("label", ""))}
 
 
@@ -90,20 +92,16 @@ def _chart(chart: Chart) -> Json:
 
 def _axis(axis: Axis) -> Json:
     return {
-        **_members(axis),
+        **vars(axis),
         "label": one_line(axis.label),
-        "limits": list(axis.limits or (0, 1)),
+        "limits": list(axis.ends),
         "names": [one_line(name) for name in axis.names],
     }
 
 
 def _mark(mark: Any) -> Json:
-    arrays = {k: numbers(v) for k, v in _members(mark).items() if isinstance(v, np.ndarray)}
+    arrays = {k: numbers(v) for k, v in vars(mark).items() if isinstance(v, np.ndarray)}
     return style_json(mark) | arrays
-
-
-def _members(instance: Any) -> Json:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
 def difference(old: Any, new: Any) -> Json | None:
@@ -123,3 +121,7 @@ def difference(old: Any, new: Any) -> Json | None:
         if kept:
             return {"keep": kept, "append": new[kept:]}
     return {"set": new}
+
+
+def row_json(names: list[str], widths: Sequence[float], headings: Sequence[Heading]) -> Json:
+    return {"panels": names, "widths": list(widths), "headings": list(map(vars, headings))}

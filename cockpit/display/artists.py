@@ -39,8 +39,7 @@ def draw_mark(axes: Axes, mark: Mark, chart: Chart) -> None:
             x, y = np.append(mark.x, mark.x[::-1]), np.append(mark.high, mark.low[::-1])
             _area(axes, x, y, mark, mark.outline)
         case Bars():
-            assert chart.y.limits is not None
-            floor = np.clip(0.0, min(chart.y.limits), max(chart.y.limits))
+            floor = np.clip(0.0, min(chart.y.ends), max(chart.y.ends))
             _area(axes, *staircase(mark.edges, mark.heights, floor), mark, 0)
         case Heatmap():
             shades = _shades(mark.values, chart.color).T
@@ -85,8 +84,6 @@ def _area(axes: Axes, x: Array, y: Array, mark: Band | Bars, outline: float) -> 
 
 def _shades(values: Array, axis: Axis) -> Array:
     """Values from 0 to 1 along the colour axis; above 1 if not finite, below 0 if too small."""
-    assert axis.limits is not None
-    low, high = axis.forward(axis.limits)
-    shades = np.clip((axis.forward(values.clip(-LARGEST, LARGEST)) - low) / (high - low), 0, 1)
+    shades = axis.fraction(values.clip(-LARGEST, LARGEST)).clip(0, 1)
     off_scale = np.where(np.abs(values) > LARGEST, 2.0, -1.0)
     return np.where(axis.can_place(values) | np.isnan(values), shades, off_scale)

@@ -9,7 +9,7 @@ from cockpit.display.artists import draw_mark, staircase, stroke
 from cockpit.display.lettering import AXIS_LABEL, TICK
 from cockpit.display.sheet import Box, Sheet
 from cockpit.display.style import TICK_ROOM
-from cockpit.display.ticks import PanelFormatter, PanelLocator, choose_ticks
+from cockpit.display.ticks import PanelLocator, choose_ticks
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.marks import Array, Heatmap
@@ -23,9 +23,8 @@ _MARGINAL = 17.0
 
 def left_margin(chart: Chart, height: float) -> float:
     """The room that the y axis needs for its labels, beside a plotting area of `height`."""
-    assert chart.y.limits is not None
     height -= _MARGINAL if _with_marginals(chart) else 0
-    labels = choose_ticks(chart.y, chart.y.limits, round(height, 2), False).values()
+    labels = choose_ticks(chart.y, chart.y.ends, round(height, 2), False).values()
     widest = max(map(TICK.width, labels), default=0)
     return widest + TICK_ROOM + (_LABEL_ROOM if chart.y.label else 0)
 
@@ -60,7 +59,7 @@ def _set_up(axes: Axes, scale: Axis, across: bool) -> None:
         set_scale("function", functions=(scale.forward, scale.inverse))
     locator = PanelLocator(scale, across)
     axis.set_major_locator(locator)
-    axis.set_major_formatter(PanelFormatter(locator))
+    axis.set_major_formatter(locator.label)
     axis.set_minor_locator(NullLocator())
     (axes.set_xlim if across else axes.set_ylim)(scale.limits)
     # Fixed places spare matplotlib from measuring every tick label for texts that stay empty.
@@ -79,13 +78,11 @@ def _draw_marginals(sheet: Sheet, chart: Chart, heatmap: Heatmap, area: Box) -> 
     along, height = _marginal(heatmap.y_edges, np.nansum(heatmap.values, axis=0), chart.y)
     beside = np.column_stack([area.right + height, area.bottom - along * area.height])
     for outline in (above, beside):
-        sheet.figure.add_artist(Polygon(outline, color=SILVER, lw=0, transform=sheet.transform))
+        sheet.place(Polygon(outline, color=SILVER, lw=0))
 
 
 def _marginal(edges: Array, sums: Array, axis: Axis) -> tuple[Array, Array]:
-    assert axis.limits is not None
-    start, end = axis.forward(axis.limits)
-    shares = np.clip((axis.forward(edges) - start) / (end - start), 0, 1)
+    shares = axis.fraction(edges).clip(0, 1)
     heights = np.log1p(np.nan_to_num(sums).clip(0))
     along, heights = staircase(shares, heights / max(heights.max(), 1e-9), 0)
     return along, 2 + (_MARGINAL - 2) * heights

@@ -1,6 +1,7 @@
 """A screen as a matplotlib figure that pyplot knows nothing of, and as a file."""
 
 from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 from matplotlib.backend_bases import RendererBase
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from cockpit.display.page import draw_page, page_size
 from cockpit.display.style import panel_style
 from cockpit.instruments.charts import Screen
+from cockpit.log.paths import write_file
 
 # Without a date, the same log gives the same file.
 _METADATA: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -39,6 +41,10 @@ class PanelFigure(Figure):
         with panel_style():
             self.savefig(buffer, format=file_format, dpi=dpi, metadata=_METADATA.get(file_format))
         return buffer.getvalue()
+
+    def save(self, path: Path) -> Path:
+        """In the format that the suffix names, making the folder if need be."""
+        return write_file(path, self.encode(path.suffix.lower().removeprefix(".")))
 
     def _ipython_display_(self, **_: Any) -> None:
         """As the last expression of a cell, do not repeat the picture that the cell has shown."""

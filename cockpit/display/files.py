@@ -1,15 +1,14 @@
 """A screen as a file, in the format that its name asks for."""
 
-import os
 from pathlib import Path
 
 from cockpit.instruments.charts import Screen
-from cockpit.log.paths import expand_home
+from cockpit.log.paths import StrPath, expand_home
 
 FORMATS = (".png", ".pdf", ".svg")
 
 
-def picture_path(file: str | os.PathLike[str]) -> Path:
+def picture_path(file: StrPath) -> Path:
     """`file` as a path, once its suffix is known to be that of a picture."""
     path = expand_home(file)
     if path.suffix.lower() not in FORMATS:
@@ -17,12 +16,9 @@ def picture_path(file: str | os.PathLike[str]) -> Path:
     return path
 
 
-def save_screen(screen: Screen, file: str | os.PathLike[str]) -> Path:
+def save_screen(screen: Screen, file: StrPath) -> Path:
     """Draw `screen` into `file`, making its folder if need be."""
     from cockpit.display.figure import draw_screen
 
     path = picture_path(file)
-    content = draw_screen(screen).encode(path.suffix.lower().removeprefix("."))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    return path
+    return draw_screen(screen).save(path)

@@ -100,7 +100,7 @@ def _color_scale(mark: Heatmap, panel: Panel, room: float) -> Entry:
     axis = next((chart.color for chart in panel.charts if chart.color.ticks != "none"), Axis())
     low, high = (
         f"{end:.0%}" if axis.ticks == "percent" and abs(end) < 100 else typeset(end, 2)
-        for end in axis.limits or (0, 1)
+        for end in axis.ends
     )
     label = ", ".join(filter(None, [axis.label, "" if axis.scale == "linear" else axis.scale]))
     for text in (f"{high}   {label}", f"{high}   {axis.label}"):
@@ -115,9 +115,7 @@ def _draw_swatch(sheet: Sheet, mark: Mark, box: Box) -> None:
         case Line() | Rule() | Points():
             x = np.array([box.left, box.right])
             x = x.mean(keepdims=True) if isinstance(mark, Points) else x
-            line = stroke(mark, x, np.full(len(x), middle))
-            line.set_transform(sheet.transform)
-            sheet.figure.add_artist(line)
+            sheet.place(stroke(mark, x, np.full(len(x), middle)))
         case Band() | Bars():
             sheet.fill(box, mark.color, min(1.0, 1.8 * mark.opacity))
         case Heatmap():
@@ -128,7 +126,4 @@ def _draw_swatch(sheet: Sheet, mark: Mark, box: Box) -> None:
                 for x in starts
             ]
             colors = COLORMAP(np.linspace(0, 1, len(strips)))
-            ramp = PolyCollection(
-                strips, facecolors=colors, linewidths=0, transform=sheet.transform
-            )
-            sheet.figure.add_artist(ramp)
+            sheet.place(PolyCollection(strips, facecolors=colors, linewidths=0))

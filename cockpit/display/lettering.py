@@ -68,6 +68,7 @@ READOUT = Font(10)
 CAPTION = Font(9.5, GREY)
 AXIS_LABEL = Font(9, GREY)
 LEGEND = Font(8.5)
+NOTE = Font(8.5, GREY)
 REMARK = Font(8.5, ALARM)
 TICK = Font(TICK_SIZE, GREY)
 

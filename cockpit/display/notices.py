@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cockpit.display.artists import stroke
-from cockpit.display.lettering import CAPTION, HEADING, LEGEND
+from cockpit.display.lettering import CAPTION, HEADING, NOTE
 from cockpit.display.sheet import Box, Sheet
 from cockpit.instruments.charts import Notice
 from cockpit.instruments.findings import MOST_LISTED
@@ -17,7 +17,7 @@ from cockpit.text import tally
 
 _BAR, _LINE, _GAP = 19.0, 13.0, 6.0
 _INDENT, _LABELS = 22.0, 270.0
-_MESSAGE, _DETAIL = replace(CAPTION, color=INK), replace(LEGEND, color=GREY)
+_MESSAGE = replace(CAPTION, color=INK)
 
 
 def notices_height(notices: Sequence[Notice], width: float) -> float:
@@ -34,10 +34,8 @@ def draw_notices(sheet: Sheet, notices: Sequence[Notice], page: Box, width: floa
     shown = [notice for notice in notices if notice.is_shown]
     color = shown[0].color if shown else GREY
     bar = replace(page, bottom=page.top + _BAR)
-    sheet.fill(bar, color, 0.11)
-    sheet.fill(replace(bar, right=bar.left + 3), color)
     counts = tally(notice.severity for notice in shown) or "none yet"
-    sheet.write(f"Findings: {counts}", bar.left + 10, bar.top + 13.2, HEADING)
+    sheet.banner(bar, color, 0.11, f"Findings: {counts}", HEADING)
     top = bar.bottom + _GAP
     for notice in notices[:MOST_LISTED]:
         if notice.is_shown:
@@ -51,15 +49,13 @@ def draw_notices(sheet: Sheet, notices: Sequence[Notice], page: Box, width: floa
 
 def _draw_notice(sheet: Sheet, notice: Notice, left: float, baseline: float, width: float) -> None:
     x, y = np.array([left + 11]), np.array([baseline - 3.5])
-    symbol = stroke(Points(x, y, symbol=notice.symbol, color=notice.color, size=6), x, y)
-    symbol.set_transform(sheet.transform)
-    sheet.figure.add_artist(symbol)
+    sheet.place(stroke(Points(x, y, symbol=notice.symbol, color=notice.color, size=6), x, y))
     room = _LABELS - _INDENT - 12
     sheet.write(HEADING.shorten(notice.code, room), left + _INDENT, baseline, HEADING)
     when = "" if notice.step is None else f" at step {notice.step:,}"
     detail = notice.severity + when + (", " if notice.where else "")
-    detail += _DETAIL.shorten_name(notice.where, room - _DETAIL.width(detail) - 4)
-    sheet.write(_DETAIL.shorten(detail, room), left + _INDENT, baseline + _LINE, _DETAIL)
+    detail += NOTE.shorten_name(notice.where, room - NOTE.width(detail) - 4)
+    sheet.write(NOTE.shorten(detail, room), left + _INDENT, baseline + _LINE, NOTE)
     message, fix = _lines(notice, width)
     for index, line in enumerate([*message, *fix]):
         font = _MESSAGE if index < len(message) else CAPTION

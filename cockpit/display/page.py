@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from cockpit.display.chart_drawing import BELOW_AXES, draw_chart, left_margin
 from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines, page_legend_lines
-from cockpit.display.lettering import CAPTION, HEADING, LEGEND, READOUT, RUN_NAME, TITLE
+from cockpit.display.lettering import CAPTION, HEADING, NOTE, READOUT, RUN_NAME, TITLE
 from cockpit.display.notices import draw_notices, notices_height
 from cockpit.display.sheet import Box, Sheet
 from cockpit.display.style import GRID
@@ -38,7 +38,7 @@ def draw_page(figure: Figure, screen: Screen) -> None:
     top = page.top + _BANNER
     draw_notices(sheet, screen.notices, replace(page, top=top), _TEXT_WIDTH)
     top += notices_height(screen.notices, _TEXT_WIDTH)
-    for line in _page_legend(screen):
+    for line in page_legend_lines(screen.legend, _TEXT_WIDTH):
         draw_legend(sheet, [line], page.left, top + 8)
         top += _LEGEND_LINE
     for row in screen.rows:
@@ -49,22 +49,16 @@ def draw_page(figure: Figure, screen: Screen) -> None:
         height = flexible * row.height / sum(row.height for row in screen.rows)
         _draw_row(sheet, row, [replace(cell, top=top, bottom=top + height) for cell in cells])
         top += height + _ROW_GAP
-    font = replace(LEGEND, color=GREY)
-    for index, footnote in enumerate(screen.footnotes):
-        sheet.write(
-            font.shorten(footnote, page.width), page.left, top + 8 + index * _FOOTNOTE, font
-        )
+    for footnote in screen.footnotes:
+        sheet.write(NOTE.shorten(footnote, page.width), page.left, top + 8, NOTE)
+        top += _FOOTNOTE
 
 
 def _fixed_height(screen: Screen) -> float:
     rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
-    legend = _LEGEND_LINE * len(_page_legend(screen))
+    legend = _LEGEND_LINE * len(page_legend_lines(screen.legend, _TEXT_WIDTH))
     notices = notices_height(screen.notices, _TEXT_WIDTH)
     return _MARGIN + _BANNER + notices + legend + rows + _FOOTNOTE * len(screen.footnotes)
-
-
-def _page_legend(screen: Screen) -> list[list[Entry]]:
-    return page_legend_lines(screen.legend, _TEXT_WIDTH)
 
 
 def _cells(row: Row, page: Box) -> list[Box]:
@@ -88,10 +82,7 @@ def _draw_headings(sheet: Sheet, row: Row, cells: list[Box], top: float) -> None
     first = 0
     for heading in row.headings:
         bar = Box(cells[first].left, top, cells[first + heading.span - 1].right, top + 19)
-        sheet.fill(bar, heading.color, 0.09)
-        sheet.fill(replace(bar, right=bar.left + 3), heading.color)
-        font = replace(HEADING, color=heading.color)
-        sheet.write(font.shorten(heading.text, bar.width - 14), bar.left + 10, top + 13.2, font)
+        sheet.banner(bar, heading.color, 0.09, heading.text, replace(HEADING, color=heading.color))
         first += heading.span
 
 

@@ -1,8 +1,9 @@
 """A figure addressed in points from its top left corner, as a typesetter would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -61,9 +62,19 @@ class Sheet:
             )
 
     def fill(self, box: Box, color: str, opacity: float = 1.0) -> None:
-        patch = Rectangle((box.left, box.top), box.width, box.height, transform=self.transform)
+        patch = Rectangle((box.left, box.top), box.width, box.height)
         patch.set(facecolor=color, alpha=opacity, linewidth=0)
-        self.figure.add_artist(patch)
+        self.place(patch)
+
+    def place(self, artist: Artist) -> None:
+        """Add an artist whose coordinates are this sheet's."""
+        artist.set_transform(self.transform)
+        self.figure.add_artist(artist)
+
+    def banner(self, bar: Box, color: str, tint: float, text: str, font: Font) -> None:
+        self.fill(bar, color, tint)
+        self.fill(replace(bar, right=bar.left + 3), color)
+        self.write(font.shorten(text, bar.width - 14), bar.left + 10, bar.top + 13.2, font)
 
     def axes(self, box: Box, label: str) -> Axes:
         left, bottom = self._to_fractions.transform((box.left, box.bottom))

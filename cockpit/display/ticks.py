@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import pairwise, product
 
 import numpy as np
-from matplotlib.ticker import Formatter, Locator
+from matplotlib.ticker import Locator
 
 from cockpit.display.lettering import TICK
 from cockpit.instruments.axis import Axis
@@ -68,16 +68,11 @@ class PanelLocator(Locator):
         length = round(pixels / axes.figure.dpi * 72, 2)
         return choose_ticks(self.scale, (low, high), length, self.across)
 
+    def label(self, at: float, _position: float) -> str:
+        return self.labels().get(at) or typeset(at, 4)
+
     def __call__(self) -> Sequence[float]:
         return list(self.labels())
-
-
-class PanelFormatter(Formatter):
-    def __init__(self, locator: PanelLocator) -> None:
-        self.locator = locator
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        return self.locator.labels().get(x) or typeset(x, 4)
 
 
 def _candidates(axis: Axis, low: float, high: float) -> Iterator[Labels]:

@@ -1,12 +1,13 @@
 """An axis of a chart, and the choice of a scale and of limits that suit its values."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cockpit.instruments.marks import Array, require_choice
+from cockpit.arguments import one_of
+from cockpit.instruments.marks import Array
 
 Scale = Literal["auto", "linear", "log", "symlog"]
 Ticks = Literal["number", "integer", "percent", "none"]
@@ -39,13 +40,23 @@ class Axis:
     threshold: float = 1.0
 
     def __post_init__(self) -> None:
-        require_choice(self.scale, Scale)
-        require_choice(self.ticks, Ticks)
+        one_of(self.scale, "scale", get_args(Scale))
+        one_of(self.ticks, "ticks", get_args(Ticks))
         if self.limits is not None:
             first, last = map(float, self.limits)
             if first == last or not self.can_place(np.array([first, last])).all():
                 raise ValueError(f"a {self.scale} axis cannot run from {first:g} to {last:g}")
             object.__setattr__(self, "limits", (first, last))
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The limits, or 0 and 1 where it has not been fitted."""
+        return self.limits or (0, 1)
+
+    def fraction(self, values: ArrayLike) -> Array:
+        """How far each value lies on the way from the first end to the last."""
+        first, last = self.forward(self.ends)
+        return (self.forward(values) - first) / (last - first)
 
     def forward(self, values: ArrayLike) -> Array:
         """Positions along the axis, up to a shift and a factor."""
@@ -106,3 +117,10 @@ class Axis:
             threshold = 10 ** np.floor(np.log10(np.quantile(sizes, 0.1)))
             return replace(self, scale="symlog", threshold=float(threshold))
         return replace(self, scale="linear")
+
+
+def time_axis(times: ArrayLike, is_log: bool, unit: str = "step") -> Axis:
+    """An axis that holds all of `times`."""
+    ends = np.array([np.min(times), np.max(times)], dtype=float)
+    axis = Axis(unit, "symlog" if is_log else "linear", ticks="integer")
+    return axis.fitted(ends if np.ptp(ends) else ends + np.array([-1, 1]), margin=0.02)

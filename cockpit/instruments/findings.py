@@ -13,7 +13,7 @@ from cockpit.text import one_line
 
 MOST_LISTED = 4
 
-_SEVERITIES: dict[str, tuple[str, Symbol]] = {
+SEVERITY_STYLES: dict[str, tuple[str, Symbol]] = {
     "error": (RED, "diamond"),
     "warning": (ORANGE, "circle"),
     "info": (GREY, "right"),
@@ -22,7 +22,7 @@ _SEVERITIES: dict[str, tuple[str, Symbol]] = {
 
 def notices(run: Readings) -> tuple[Notice, ...]:
     """Every finding, the gravest first. A frame of an animation keeps room for those to come."""
-    ranks = list(_SEVERITIES)
+    ranks = list(SEVERITY_STYLES)
     findings = sorted(run.findings, key=lambda finding: ranks.index(_severity(finding)))
     return tuple(_notice(finding, run) for finding in findings)
 
@@ -30,7 +30,7 @@ def notices(run: Readings) -> tuple[Notice, ...]:
 def milestones(run: Readings) -> list[Milestones]:
     """The gravest come last, so that they are drawn on top."""
     kinds = [(run.checkpoints, "checkpoint", PURPLE, "square", False)]
-    for severity, (color, symbol) in reversed(_SEVERITIES.items()):
+    for severity, (color, symbol) in reversed(SEVERITY_STYLES.items()):
         found = [finding for finding in run.findings if _severity(finding) == severity]
         codes = {one_line(finding.get("code")) for finding in found}
         label = codes.pop() if len(codes) == 1 else f"{severity}s".replace("infos", "remarks")
@@ -44,7 +44,7 @@ def milestones(run: Readings) -> list[Milestones]:
 
 def _severity(finding: Mapping[str, Any]) -> str:
     severity = finding.get("severity")
-    return severity if isinstance(severity, str) and severity in _SEVERITIES else "info"
+    return severity if isinstance(severity, str) and severity in SEVERITY_STYLES else "info"
 
 
 def _notice(finding: Mapping[str, Any], run: Readings) -> Notice:
@@ -52,7 +52,7 @@ def _notice(finding: Mapping[str, Any], run: Readings) -> Notice:
         _text(finding.get(key)) for key in ("code", "where", "message", "fix")
     )
     severity, step = _severity(finding), finding["step"]
-    color, symbol = _SEVERITIES[severity]
+    color, symbol = SEVERITY_STYLES[severity]
     return Notice(code, severity, step, where, message, fix, color, symbol, run.has_reached(step))
 
 

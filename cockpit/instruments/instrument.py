@@ -7,7 +7,7 @@ import numpy as np
 
 from cockpit.instruments.axis import Axis, Scale
 from cockpit.instruments.charts import Chart, Panel
-from cockpit.instruments.marks import Mark, Rule, require_choice
+from cockpit.instruments.marks import Mark, Rule
 from cockpit.instruments.palette import BLUE
 from cockpit.instruments.readings import Readings, Reduction
 from cockpit.instruments.series import Series
@@ -95,7 +95,6 @@ class SeriesInstrument(Instrument):
         color: str = BLUE,
         hint: str = "",
     ) -> None:
-        require_choice(scale, Scale)
         self.keys, self.title, self.hint = (key,), title or key, hint
         self.axis, self.reduce = Axis(label, scale), reduce
         self.reference, self.color = reference, color

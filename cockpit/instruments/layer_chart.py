@@ -1,9 +1,10 @@
 """Many named series in one chart: lines while they are few, else a heat map."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
@@ -12,7 +13,8 @@ from cockpit.instruments.palette import CYCLE
 from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series, buckets
 
-_COLUMNS = 160
+MAP_COLUMNS = 160
+
 _SHORT_NAME = 18
 _DASHES: tuple[Dash, ...] = ("solid", "solid", "dashed", "dashed", "dotted", "dotted")
 
@@ -38,7 +40,8 @@ def layer_chart(
     run: Readings, layers: Mapping[str, Series], axis: Axis, smooth: bool = True
 ) -> Chart:
     """A chart of `layers` against the step, with their values on `axis` or in its colours."""
-    layers = dict(zip(_without_shared_start(list(layers)), layers.values(), strict=True))
+    if (start := shared_start(list(layers))) and max(map(len, layers)) > _SHORT_NAME:
+        layers = {"…" + name.removeprefix(start): series for name, series in layers.items()}
     if len(layers) > len(CYCLE):
         rows = Axis(limits=(len(layers) - 0.5, -0.5), names=tuple(layers))
         return Chart([_heatmap(run, list(layers.values()))], run.step_axis, rows, color=axis)
@@ -49,28 +52,30 @@ def layer_chart(
     return Chart(marks, run.step_axis, axis)
 
 
-def _without_shared_start(names: list[str]) -> list[str]:
-    """Long names without the leading parts, such as "model.encoder.", that all of them have."""
-    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, levels)))
-    if not shared or max(map(len, names)) <= _SHORT_NAME:
-        return names
-    return ["…" + name.split(".", shared)[-1] for name in names]
+def shared_start(names: Sequence[str]) -> str:
+    """The leading parts, such as "model.encoder.", that all of the names have."""
+    start = os.path.commonprefix(names)  # noqa: RUF071 (these are no paths)
+    return start[: start.rfind(".") + 1]
+
+
+def layer_heatmap(steps: Array, starts: NDArray[np.intp], cells: Array, gap: float) -> Heatmap:
+    """A column of cells for the steps from each of `starts` on. The outer ones span `gap`."""
+    # Cells are centred on their steps, or the latest would fall off the end of the axis.
+    borders = (steps[starts[1:]] + steps[starts[1:] - 1]) / 2
+    edges = np.concatenate([[steps[0] - gap / 2], borders, [steps[-1] + gap / 2]])
+    return Heatmap(edges, np.arange(-0.5, cells.shape[1], dtype=float), cells)
 
 
 def _heatmap(run: Readings, layers: list[Series]) -> Heatmap:
     """Each cell holds the value of its steps that lies furthest from zero, so spikes survive."""
     steps = np.unique(np.concatenate([series.steps for series in layers]))
-    starts = steps[buckets(steps, _COLUMNS, run.log_steps)]
+    starts = buckets(steps, MAP_COLUMNS, run.log_steps)
     cells = np.full((len(starts), len(layers)), np.nan)
     for row, series in enumerate(layers):
-        columns = np.searchsorted(starts, series.steps, side="right") - 1
+        columns = np.searchsorted(steps[starts], series.steps, side="right") - 1
         filled, firsts = np.unique(columns, return_index=True)
         values = np.where(np.isnan(series.values), np.inf, series.values)
         low, high = np.minimum.reduceat(values, firsts), np.maximum.reduceat(values, firsts)
         cells[filled, row] = np.where(-low > high, low, high)
-    # Cells are centred on their steps, or the latest would fall off the end of the axis.
-    reach = (steps[-1] - steps[0]) / (2 * len(steps) - 2) if len(steps) > 1 else 0.5
-    borders = (starts[1:] + steps[np.searchsorted(steps, starts[1:]) - 1]) / 2
-    edges = np.concatenate([[steps[0] - reach], borders, [steps[-1] + reach]])
-    return Heatmap(edges, np.arange(-0.5, len(layers), dtype=float), cells)
+    gap = np.ptp(steps) / (len(steps) - 1) if len(steps) > 1 else 1
+    return layer_heatmap(steps, starts, cells, gap)

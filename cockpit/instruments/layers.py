@@ -24,22 +24,23 @@ class PerTensorGauge(Instrument):
         return any(isinstance(v, list) and len(v) > 1 for v in run.column(self.keys[0])[1])
 
     def prepare(self, run: Readings) -> Chart:
-        if not (tensors := named_series(run, self._stretches(run))):
+        if not (tensors := named_series(run, tensor_stretches(run, self.keys[0]))):
             raise self.unreadable("a list of numbers")
         return layer_chart(run, tensors, self.axis)
 
-    def _stretches(self, run: Readings) -> Iterator[Stretch]:
-        """Stretches of steps over which the tracked tensors stay the same."""
-        lists = [e for e in zip(*run.column(self.keys[0]), strict=True) if isinstance(e[1], list)]
-        for (count, _), group in groupby(lists, lambda e: (len(e[1]), run.log.parameters_at(e[0]))):
-            entries = list(group)
+
+def tensor_stretches(run: Readings, key: str) -> Iterator[Stretch]:
+    """Stretches of steps over which the tracked tensors stay the same."""
+    lists = [e for e in zip(*run.column(key), strict=True) if isinstance(e[1], list)]
+    for (count, _), group in groupby(lists, lambda e: (len(e[1]), run.log.parameters_at(e[0]))):
+        entries = list(group)
+        table = as_numbers([values for _, values in entries])
+        if table is None or table.ndim != 2:
+            entries = [e for e in entries if all(isinstance(v, float | int) for v in e[1])]
             table = as_numbers([values for _, values in entries])
-            if table is None or table.ndim != 2:
-                entries = [e for e in entries if all(isinstance(v, float | int) for v in e[1])]
-                table = as_numbers([values for _, values in entries])
-            if table is not None:
-                steps = [step for step, _ in entries]
-                yield steps, run.tensor_names(steps[0], count), table
+        if table is not None:
+            steps = [step for step, _ in entries]
+            yield steps, run.tensor_names(steps[0], count), table
 
 
 class ActivationGauge(Instrument):

@@ -5,11 +5,12 @@ Marks check their arguments, so that a mistake shows in the instrument that made
 
 import re
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, final, get_args
+from typing import Literal, final, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cockpit.arguments import one_of
 from cockpit.instruments.palette import BLUE, GREY
 
 Array = NDArray[np.float64]
@@ -50,7 +51,7 @@ class Line(_Styled):
 
     def __post_init__(self) -> None:
         self._accept("x", "y")
-        require_choice(self.dash, Dash)
+        one_of(self.dash, "dash", get_args(Dash))
 
 
 @final
@@ -67,7 +68,7 @@ class Points(_Styled):
 
     def __post_init__(self) -> None:
         self._accept("x", "y")
-        require_choice(self.symbol, Symbol)
+        one_of(self.symbol, "symbol", get_args(Symbol))
 
 
 @final
@@ -137,12 +138,6 @@ class Heatmap:
 
 
 Mark = Line | Points | Band | Bars | Rule | Heatmap
-
-
-def require_choice(value: str, choices: Any) -> None:
-    """Raise unless `value` is one of the strings in the `Literal` type `choices`."""
-    if value not in get_args(choices):
-        raise ValueError(f"{value!r} is not one of {', '.join(get_args(choices))}")
 
 
 def _edges(edges: Array, bins: int) -> Array:

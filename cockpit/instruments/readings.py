@@ -2,18 +2,18 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
 import numpy as np
 
-from cockpit.instruments.axis import Axis
+from cockpit.instruments.axis import Axis, time_axis
 from cockpit.instruments.marks import Array
 from cockpit.instruments.series import Series
 from cockpit.log import Log
-from cockpit.log.columns import non_finite_since
+from cockpit.log.columns import columns_of, non_finite_since
 from cockpit.text import counted
 
 Column = tuple[list[int], list[Any]]
@@ -21,7 +21,6 @@ Reduction = Callable[[Array], Any]
 
 # The quantity that measures a vital on tracked steps, where their names differ.
 _TRACKED_AS = {"loss": "mini_batch_loss"}
-_NOT_NUMBERS = (TypeError, ValueError, OverflowError)
 
 
 def total_norm(norms: Array) -> Array:
@@ -38,7 +37,7 @@ def as_numbers(value: Any) -> Array | None:
     """A number or a nested list of numbers as an array, and None for anything else."""
     try:
         array = np.asarray(value)
-    except _NOT_NUMBERS:
+    except (TypeError, ValueError, OverflowError):
         return None
     return array.astype(float, copy=False) if array.dtype.kind in "biuf" and array.size else None
 
@@ -59,15 +58,14 @@ class Readings:
         self.log = log
         self.log_steps = log_steps
         self.discard = discard
-        self._columns = _by_key(log.metrics, discard) | _by_key(log.steps, discard)
-        self._notes = _by_key(log.notes, discard)
+        self._first, self._last = -math.inf if discard is None else discard, math.inf
+        self._columns = _by_key(log.metrics, self._first) | _by_key(log.steps, self._first)
+        self._notes = _by_key(log.notes, self._first)
         self._whole_vitals = log.vitals
-        first = -math.inf if discard is None else discard
         self._vitals = {
-            key: (steps[(start := bisect_left(steps, first)) :], values[start:])
+            key: (steps[(start := bisect_left(steps, self._first)) :], values[start:])
             for key, (steps, values) in self._whole_vitals.items()
         }
-        self._last = float("inf")
         self.findings = list(log.findings)
         self.checkpoints = [e["step"] for e in list(log.events) if e["event"] == "checkpoint"]
         self._find_steps()
@@ -84,9 +82,7 @@ class Readings:
         return is_last_frame or (step is not None and step <= self._last)
 
     def shows(self, step: int | None) -> bool:
-        if step is None:
-            return False
-        return self.has_reached(step) and (self.discard is None or step >= self.discard)
+        return step is not None and step >= self._first and self.has_reached(step)
 
     def until(self, step: int) -> "Readings":
         """The same run as it stood after `step`."""
@@ -114,7 +110,7 @@ class Readings:
         part._find_steps()
         start, end = (part._steps[0], part._steps[-1]) if part._steps else (first, last)
         notes = {step: row for step, row in self.log.notes.items() if start <= step <= end}
-        part._notes = _by_key(notes, self.discard)
+        part._notes = _by_key(notes, self._first)
         return part
 
     def on_log_steps(self, log_steps: bool) -> "Readings":
@@ -142,11 +138,7 @@ class Readings:
     @property
     def step_axis(self) -> Axis:
         """The axis that all series share. It spans the whole run, also in an earlier frame."""
-        axis = Axis("step", "symlog" if self.log_steps else "linear", ticks="integer")
-        ends = [min(self._ends, default=0), max(self._ends, default=0)]
-        if ends[0] == ends[1]:
-            ends = [ends[0] - 1, ends[0] + 1]
-        return axis.fitted(np.array(ends, dtype=float), margin=0.02)
+        return time_axis(self._ends or [0], self.log_steps)
 
     def column(self, key: str) -> Column:
         """The steps that have `key`, and its values as they were logged."""
@@ -224,17 +216,10 @@ class Readings:
         return steps[:stop], values[:stop]
 
 
-def _by_key(records: Mapping[int, Mapping[str, Any]], discard: int | None) -> dict[str, Column]:
-    columns: dict[str, Column] = defaultdict(lambda: ([], []))
+def _by_key(table: Mapping[int, Mapping[str, Any]], first: float) -> dict[str, Column]:
     # Copying a dict is atomic, whereas a loop over one fails if training adds to it meanwhile.
-    snapshot = dict(records)
-    for step in sorted(snapshot):
-        if discard is None or step >= discard:
-            for key, value in dict(snapshot[step]).items():
-                steps, values = columns[key]
-                steps.append(step)
-                values.append(value)
-    return dict(columns)
+    rows = {step: dict(row) for step, row in dict(table).items() if step >= first}
+    return {key: (list(column), list(column.values())) for key, column in columns_of(rows).items()}
 
 
 def _reduced(values: list[Any], reduce: Reduction | None) -> tuple[Array, Any]:

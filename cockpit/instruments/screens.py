@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -28,7 +27,8 @@ from cockpit.instruments.readings import Readings, as_numbers
 from cockpit.instruments.settling import settle
 from cockpit.instruments.step_size import AlphaGauge, DistanceGauge
 from cockpit.instruments.trajectory import TrajectoryGauge
-from cockpit.log import log_stem
+from cockpit.log.columns import parameter_count
+from cockpit.log.paths import run_name
 from cockpit.text import counted
 
 SCREENS = ("primary", "secondary")
@@ -122,11 +122,6 @@ def plan_screen(
     if name not in SCREENS:
         raise ValueError(f"There is no screen {name!r}. Choose from: {', '.join(SCREENS)}.")
     return (_primary(run), []) if name == "primary" else _secondary(run, own)
-
-
-def run_name(path: Path | None) -> str:
-    """The name of a log without its endings."""
-    return "cockpit" if path is None else log_stem(path)
 
 
 def _primary(run: Readings) -> list[Slots]:
@@ -233,12 +228,6 @@ def _subtitle(run: Readings) -> str:
     parts = [f"steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"step {steps[0]:,}"]
     if (epochs := run.series("epoch_count")) and abs(epochs.values[-1]) < 1e9:
         parts.append(f"epoch {epochs.values[-1]:,g}")
-    if size := _parameter_count(run.log.parameters_at(steps[-1])):
+    if 0 < (size := parameter_count(run.log.parameters_at(steps[-1]))) < 1e18:
         parts.append(counted(size, "parameter"))
     return "  ·  ".join(parts)
-
-
-def _parameter_count(parameters: Sequence[dict]) -> int:
-    shapes = [as_numbers(parameter.get("shape") or 1) for parameter in parameters]
-    count = sum(float(np.prod(shape)) for shape in shapes if shape is not None)
-    return int(count) if 0 < count < 1e18 else 0

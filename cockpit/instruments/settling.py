@@ -98,18 +98,17 @@ def _placed(chart: Chart, axes: Chart) -> Chart:
 
 
 def _within(mark: Mark, x: Axis, y: Axis) -> Mark:
-    assert x.limits is not None and y.limits is not None
     match mark:
         case Line() | Points():
             kept = x.can_place(mark.x) & y.can_place(mark.y)
             return replace(mark, x=np.where(kept, mark.x, np.nan), y=np.where(kept, mark.y, np.nan))
         case Band():
             kept = x.can_place(mark.x) & ~np.isnan(mark.low) & ~np.isnan(mark.high)
-            low, high = np.clip([mark.low[kept], mark.high[kept]], min(y.limits), max(y.limits))
-            across = np.clip(mark.x[kept], min(x.limits), max(x.limits))
+            low, high = np.clip([mark.low[kept], mark.high[kept]], min(y.ends), max(y.ends))
+            across = np.clip(mark.x[kept], min(x.ends), max(x.ends))
             return replace(mark, x=across, low=low, high=high)
         case Bars():
-            heights = np.clip(np.nan_to_num(mark.heights), min(y.limits), max(y.limits))
+            heights = np.clip(np.nan_to_num(mark.heights), min(y.ends), max(y.ends))
             return replace(mark, edges=np.clip(mark.edges, -LARGEST, LARGEST), heights=heights)
         case Heatmap():
             across, up = (np.clip(e, -LARGEST, LARGEST) for e in (mark.x_edges, mark.y_edges))
@@ -119,8 +118,7 @@ def _within(mark: Mark, x: Axis, y: Axis) -> Mark:
 
 
 def _flags(x: Array, y: Array, axes: Chart) -> Iterator[Points]:
-    assert axes.y.limits is not None
-    bottom, top = axes.y.limits
+    bottom, top = axes.y.ends
     below = ~axes.y.can_place(y) & (y < 1)
     kinds: list[tuple[str, Symbol, float, Array]] = [
         ("NaN", "cross", top, x[np.isnan(y)]),
@@ -135,8 +133,7 @@ def _flags(x: Array, y: Array, axes: Chart) -> Iterator[Points]:
 
 
 def _milestones(chart: Chart, axes: Chart) -> tuple[list[Line], list[Points]]:
-    assert axes.y.limits is not None
-    bottom, top = axes.y.limits
+    bottom, top = axes.y.ends
     uprights, symbols = [], []
     for kind in chart.milestones:
         if not (x := _spread_out(np.unique(kind.steps), axes.x)).size:
@@ -154,9 +151,7 @@ def _milestones(chart: Chart, axes: Chart) -> tuple[list[Line], list[Points]]:
 
 def _spread_out(x: Array, axis: Axis) -> Array:
     """The first of `x` in each short stretch of the axis, so that a lone one is never dropped."""
-    assert axis.limits is not None
-    first, last = axis.forward(axis.limits)
-    stretches = np.floor((axis.forward(x) - first) / (last - first) * _MOST_FLAGS)
+    stretches = np.floor(axis.fraction(x) * _MOST_FLAGS)
     inside = (stretches >= 0) & (stretches <= _MOST_FLAGS)
     return x[inside][np.unique(stretches[inside], return_index=True)[1]]
 

@@ -60,6 +60,10 @@ def non_finite_since(steps: Reversible[float], values: Reversible[float]) -> int
     return first
 
 
+def parameter_count(parameters: list[dict[str, Any]]) -> int:
+    return sum(math.prod(parameter.get("shape") or ()) for parameter in parameters)
+
+
 def free_name(name: str, prefix: str, taken: Container[str]) -> str:
     """`name`, or `prefix/name` where another column has it."""
     while name == "step" or name in taken:

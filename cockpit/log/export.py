@@ -4,6 +4,8 @@ import csv
 import json
 import math
 import re
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,16 @@ def export_csv(log: Log, path: Path) -> None:
     columns = spread_columns(log.vitals, log.steps, log.metrics, log.parameters_at)
     for name, column in _note_columns(log).items():
         columns[free_name(name, "notes", columns)] = column
+    steps = sorted(set().union(*columns.values()))
+    rows = ([step, *(column.get(step) for column in columns.values())] for step in steps)
+    write_table(path, ["step", *columns], rows)
 
+
+def write_table(path: Path, titles: list[str], rows: Iterable[list[Any]]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(["step", *map(inert, columns)])
-        for step in sorted(set().union(*columns.values())):
-            table.writerow([step, *(_cell(column.get(step)) for column in columns.values())])
+        csv.writer(file).writerows(map(_cell, row) for row in chain([titles], rows))
+    return path
 
 
 def _note_columns(log: Log) -> dict[str, Column]:
@@ -44,9 +49,5 @@ def _cell(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return "NaN"
     if isinstance(value, list | dict):
-        return inert(json.dumps(value, ensure_ascii=False))
-    return inert(value) if isinstance(value, str) else value
-
-
-def inert(text: str) -> str:
-    return _FORMULA_START.sub(r"\1'", printable(text))
+        value = json.dumps(value, ensure_ascii=False)
+    return _FORMULA_START.sub(r"\1'", printable(value)) if isinstance(value, str) else value

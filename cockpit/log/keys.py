@@ -1,11 +1,16 @@
 """What the log knows about the keys of Cockpit's own quantities."""
 
+import math
 import re
+from collections.abc import Callable
 
-NORMS_BY_TENSOR = frozenset({"grad_norm", "d2init", "update_size"})
-"""Lists whose total is their Euclidean norm."""
+TOTALS: dict[str, tuple[str, Callable[[list[float]], float]]] = {
+    "trace": ("sum", lambda parts: sum(parts, 0.0)),
+    **dict.fromkeys(("grad_norm", "d2init", "update_size"), ("norm", lambda x: math.hypot(*x))),
+}
+"""What makes the total of a list by tensor, and its name."""
 
-BY_TENSOR = NORMS_BY_TENSOR | {"trace", "update_ratio"}
+BY_TENSOR = frozenset({*TOTALS, "update_ratio"})
 """Lists with one number for each tracked tensor."""
 
 NOT_BY_TENSOR = re.compile(r"(param_\d+_)?(hist_1d|(x_|y_)?edges)|top_samples")

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from cockpit.log.keys import NUMERIC
-from cockpit.log.records import Record
+from cockpit.log.records import Record, decode
 
 _KEY_OF_CLASS = {
     "Alpha": "alpha",
@@ -62,7 +62,7 @@ def convert(step: str, entries: Any) -> Record:
             notes[key] = {"skipped": "the log holds no value"}
         else:
             values[key] = value
-    return {"step": int(step), "values": values, "notes": notes, "metrics": metrics}
+    return decode({"step": int(step), "values": values, "notes": notes, "metrics": metrics})
 
 
 def _is_metric(key: str, value: Any) -> bool:

@@ -1,20 +1,23 @@
-"""The names of log files."""
+"""The names of log files, and the files that are found and written beside them."""
 
 import os
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
 from cockpit.log.errors import LogError, LogNotFoundError
 
+StrPath = str | os.PathLike[str]
+
 _SUFFIXES = (".json", ".json.gz")
 
 
-def expand_home(path: str | os.PathLike[str]) -> Path:
+def expand_home(path: StrPath) -> Path:
     """Resolve a leading `~`. Unlike `Path.expanduser`, leave a name like `~draft` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def log_path(logpath: str | os.PathLike[str]) -> Path:
+def log_path(logpath: StrPath) -> Path:
     """The file that `logpath` names: `.json` is appended unless it, or `.json.gz`, is there.
 
     Other dots are part of the name: `runs/lr0.1` is `runs/lr0.1.json`.
@@ -27,10 +30,14 @@ def log_path(logpath: str | os.PathLike[str]) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def log_stem(logpath: str | os.PathLike[str]) -> str:
+def log_stem(logpath: StrPath) -> str:
     """The log's name without folder, `.json` and `.gz`, for titles and for files beside it."""
     name = log_path(logpath).name
     return name[: name.lower().rindex(".json")]
+
+
+def run_name(path: Path | None) -> str:
+    return "cockpit" if path is None else log_stem(path)
 
 
 def packed_path(path: Path) -> Path:
@@ -38,7 +45,7 @@ def packed_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.gz")
 
 
-def find_log(logpath: str | os.PathLike[str]) -> Path:
+def find_log(logpath: StrPath) -> Path:
     """The existing file that `logpath` stands for."""
     path, literal = log_path(logpath), expand_home(logpath)
     for candidate in (path, packed_path(path), literal):
@@ -51,8 +58,41 @@ def find_log(logpath: str | os.PathLike[str]) -> Path:
     raise LogNotFoundError(f"{path}: no such log")
 
 
-def numbered_path(path: Path) -> Path:
-    """The first free name for a log that has to make way."""
+def numbered_path(path: Path, ending: str = ".json") -> Path:
+    """The first free name for a log, or a folder of its, that has to make way."""
     # With a bare number, the old log of `lr0` would pass for that of `lr0.1`.
-    names = (path.with_name(f"{log_stem(path)}.old{number}.json") for number in count(1))
+    names = (path.with_name(f"{log_stem(path)}.old{number}{ending}") for number in count(1))
     return next(name for name in names if not os.path.lexists(name))
+
+
+def json_files(
+    folder: Path, onerror: Callable[[OSError], None] | None = None, followlinks: bool = False
+) -> Iterator[Path]:
+    """All under `folder` that could be logs and are not hidden, sorted. Options are `os.walk`'s."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=onerror, followlinks=followlinks):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(_SUFFIXES) and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    """What changes when a file is written or replaced."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def write_file(path: Path, content: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def cannot_write(path: Path, error: OSError) -> str:
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return f"{path}: cannot be written: a file is in the place of one of its folders"
+    return f"{path}: cannot be written: {error.strerror or error}"

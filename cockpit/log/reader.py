@@ -3,7 +3,7 @@
 import gc
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,10 +102,7 @@ def _todays_records(scanner: Scanner) -> Iterator[Record]:
             raise ValueError(f'not a Cockpit log: its first record lacks "format": "{FORMAT}"')
         if position > 0 and is_header(raw):
             raise ValueError(f"line {scanner.line}: a second header; keep each run in its own file")
-        try:
-            yield decode(raw)
-        except ValueError as error:
-            raise ValueError(f"line {scanner.line}: {error}") from None
+        yield _on_line(scanner, decode, raw)
 
 
 def _older_records(scanner: Scanner) -> list[Record]:
@@ -115,10 +112,7 @@ def _older_records(scanner: Scanner) -> list[Record]:
             raise ValueError(
                 "not a Cockpit log: it is neither a JSON array of records nor an object of steps"
             )
-        try:
-            records.append(_converted(step, entries))
-        except ValueError as error:
-            raise ValueError(f"line {scanner.line}: {error}") from None
+        records.append(_on_line(scanner, older_layouts.convert, step, entries))
     if not records:
         return []
     if not any(map(older_layouts.is_from_cockpit, records)):
@@ -127,8 +121,10 @@ def _older_records(scanner: Scanner) -> list[Record]:
     return [header([]), *records]
 
 
-def _converted(step: str, entries: Any) -> Record:
+def _on_line(scanner: Scanner, read: Callable[..., Record], *item: Any) -> Record:
     try:
-        return decode(older_layouts.convert(step, entries))
+        return read(*item)
     except RecursionError:
-        raise ValueError(f"a value is {TOO_DEEP}") from None
+        raise ValueError(f"line {scanner.line}: a value is {TOO_DEEP}") from None
+    except ValueError as error:
+        raise ValueError(f"line {scanner.line}: {error}") from None

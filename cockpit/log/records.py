@@ -80,7 +80,9 @@ def decode(raw: Any) -> Record:
         _check_version(raw)
         record.setdefault("parameters", [])
     elif not _STEP_FIELDS.isdisjoint(raw):
-        record["step"] = _step(raw)
+        if "step" not in raw:
+            raise ValueError('the record has no "step"')
+        record["step"] = _integer(raw["step"], '"step"')
         _check_fields(record, raw)
     if "parameters" in raw:
         record["parameters"] = _parameters(raw["parameters"])  # Raw: a name may be "NaN".
@@ -97,12 +99,6 @@ def _check_version(raw: Record) -> None:
         )
     if version != VERSION:
         raise ValueError(f"there is no format version {version}")
-
-
-def _step(raw: Record) -> int:
-    if "step" not in raw:
-        raise ValueError('the record has no "step"')
-    return _integer(raw["step"], '"step"')
 
 
 def _integer(number: Any, what: str) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from cockpit.log.columns import Column, Table, columns_of, non_finite_since
+from cockpit.log.columns import Column, Table, columns_of, non_finite_since, parameter_count
 from cockpit.log.contents import Log, Series
-from cockpit.log.keys import NORMS_BY_TENSOR
+from cockpit.log.keys import TOTALS
 from cockpit.log.values import is_numbers
 from cockpit.text import counted, printable, table
 
@@ -16,10 +16,6 @@ _Row = list[str]
 
 _MAX_REASONS = 3
 _MAX_TEXT = 24
-_TOTALS: dict[str, tuple[Callable[[list[float]], float], str]] = {
-    "trace": (lambda parts: sum(parts, 0.0), "sum over all tensors"),
-    **dict.fromkeys(NORMS_BY_TENSOR, (lambda norms: math.hypot(*norms), "norm over all tensors")),
-}
 
 
 def summarize(log: Log) -> str:
@@ -53,7 +49,7 @@ def _overview(log: Log, vitals: dict[str, Series]) -> list[str]:
     else:
         lines.append("No tracked steps")
     if parameters := log.meta.get("parameters"):
-        size = sum(math.prod(parameter["shape"]) for parameter in parameters)
+        size = parameter_count(parameters)
         lines.append(f"{counted(size, 'parameter')} in {counted(len(parameters), 'tensor')}")
     return lines
 
@@ -73,10 +69,10 @@ def key_range(key: str, values: list[Any], text: Callable[[Any], str]) -> _Row:
         text: Writes a value that is neither a list nor a dict.
     """
     remarks = []
-    if key in _TOTALS and any(map(is_numbers, values)):
-        total, remark = _TOTALS[key]
+    if key in TOTALS and any(map(is_numbers, values)):
+        name, total = TOTALS[key]
         values = [total(value) if is_numbers(value) else value for value in values]
-        remarks.append(remark)
+        remarks.append(f"{name} over all tensors")
     first, last = (_size(value) or text(value) for value in (values[0], values[-1]))
     if all(isinstance(value, list | dict) for value in values):
         return [f"{len(values):,}", "", "", "", "", last]

@@ -29,7 +29,7 @@ class Text(NamedTuple):
 
 def read_text(path: Path) -> Text:
     """Raises ValueError with the cause, or OSError."""
-    limit = _size_limit()
+    limit = size_limit()
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size  # Before `peek` buffers anything: the log may grow.
         _check_size(size, limit)
@@ -56,7 +56,7 @@ def decode(data: bytes, final: bool = True) -> str:
         ) from None
 
 
-def _size_limit() -> int:
+def size_limit() -> int:
     setting = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_MB)
     if not setting.isdecimal():
         raise ValueError(f"{LIMIT_VARIABLE} must be a whole number of megabytes, not {setting!r}")

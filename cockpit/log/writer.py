@@ -8,7 +8,7 @@ from cockpit.log import lock
 from cockpit.log.array_file import ArrayFile
 from cockpit.log.contents import Log
 from cockpit.log.errors import EmptyLogError, LogError
-from cockpit.log.paths import log_path, packed_path
+from cockpit.log.paths import cannot_write, log_path, packed_path
 from cockpit.log.reader import Reading, read_records
 from cockpit.log.records import Record, encode, is_header
 
@@ -39,10 +39,7 @@ class LogWriter:
         try:
             self._file, lines = self._open(encode(header), resume)
         except OSError as error:
-            cause = error.strerror or error
-            if isinstance(error, FileExistsError | NotADirectoryError):
-                cause = "a file is in the place of one of its folders"
-            raise LogError(f"{self.path}: cannot be written: {cause}") from error
+            raise LogError(cannot_write(self.path, error)) from error
         # The timer holds only the file, so a forgotten writer is collected and frees its path.
         weakref.finalize(self, self._file.close).atexit = False
         self._file.extend(lines)

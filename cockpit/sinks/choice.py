@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from cockpit.arguments import one_of
@@ -61,11 +60,8 @@ class _UsersOwn(Sink):
     def __init__(self, target: Any) -> None:
         self.target = target
 
-    def open(self, logpath: Path | None, resumed: bool) -> None:
-        self._write = getattr(self.target, "write", self.target)
-
     def write(self, report: Report) -> None:
-        self._write(report)
+        getattr(self.target, "write", self.target)(report)
 
     def flush(self) -> None:
         if hasattr(self.target, "flush"):

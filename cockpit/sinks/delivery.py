@@ -32,12 +32,12 @@ class ReportQueue:
         self.sink, self.trouble = sink, ""
         self._opening = logpath, resumed
         self._waiting: deque[Report] = deque(maxlen=MOST_WAITING)
-        self._is_open = self._has_given_up = False
+        self._is_open, self.is_working = False, True
 
     def send(self, *reports: Report) -> None:
         if len(self._waiting) + len(reports) > MOST_WAITING:
-            self._complain("cannot keep up, and misses some steps")
-        if not self._has_given_up:
+            self.complain("cannot keep up, and misses some steps")
+        if self.is_working:
             self._waiting.extend(reports)
 
     def flush(self) -> None:
@@ -47,14 +47,10 @@ class ReportQueue:
         """Deliver the rest until `deadline`, by `time.monotonic`, and close the sink."""
         raise NotImplementedError
 
-    @property
-    def is_working(self) -> bool:
-        return not self._has_given_up
-
     def _open(self) -> bool:
-        if not self._is_open and not self._has_given_up:
+        if not self._is_open and self.is_working:
             self._is_open = self._attempt(lambda: self.sink.open(*self._opening))
-            self._has_given_up = not self._is_open
+            self.is_working = self._is_open
         return self._is_open
 
     def _deliver(self, most: int) -> None:
@@ -70,15 +66,15 @@ class ReportQueue:
         try:
             call()
         except (Exception, SystemExit) as error:
-            self._complain(f"failed with {reason_of(error)}")  # type: ignore[arg-type]
+            self.complain(f"failed with {reason_of(error)}")  # type: ignore[arg-type]
             return False
         return True
 
-    def _complain(self, trouble: str) -> None:
+    def complain(self, trouble: str) -> None:
         self.trouble = self.trouble or trouble
 
     def _complain_of_delay(self) -> None:
-        self._complain(f"had not taken everything {PATIENCE:g} seconds after the end")
+        self.complain(f"had not taken everything {PATIENCE:g} seconds after the end")
 
 
 class InlineQueue(ReportQueue):
@@ -108,7 +104,7 @@ class InlineQueue(ReportQueue):
         now = time.monotonic()
         self._saved = min(self._saved + _SHARE * (now - self._saved_at), _MOST_SAVED)
         self._saved_at = now
-        if self._saved <= 0 or self._has_given_up:
+        if self._saved <= 0 or not self.is_working:
             return
         with randomness_kept():
             if not self._open():
@@ -150,7 +146,7 @@ class ThreadQueue(ReportQueue):
         self._thread.join(max(deadline - time.monotonic(), 1))
         if self._thread.is_alive():
             self._complain_of_delay()
-            self._has_given_up = True
+            self.is_working = False
 
     def _serve(self) -> None:
         if not self._open():
@@ -160,7 +156,7 @@ class ThreadQueue(ReportQueue):
             self._news.clear()
             is_last_round, wants_flush = self._is_closing, self._wants_flush
             self._wants_flush &= not wants_flush
-            while self._waiting and not self._has_given_up:
+            while self._waiting and self.is_working:
                 self._deliver(_LARGEST_BATCH)
             if wants_flush:
                 self._attempt(self.sink.flush)

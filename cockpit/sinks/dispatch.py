@@ -64,7 +64,7 @@ class Sinks:
         self._routes = [_Route(sink, Reporter(log, sink.per_tensor)) for sink in self.sinks]
         self._process, self._next_panel = os.getpid(), time.monotonic() + PANEL_SECONDS
         if self._routes:
-            atexit.register(self._close_at_exit)
+            atexit.register(self._close)
 
     def write(self, record: Record) -> None:
         """Pass on a record that the log has merged."""
@@ -89,10 +89,7 @@ class Sinks:
 
     def close(self) -> None:
         """Send the final panel and wait, for a minute at most. Closing again does nothing."""
-        if self._is_open:
-            self._send(Reporter.release_vitals)
-            self._send_panel()
-            self._close_queues()
+        self._close(with_panel=True)
 
     @property
     def _is_open(self) -> bool:
@@ -128,15 +125,20 @@ class Sinks:
                 picture = _draw_panel(self._log)
         except Exception as error:
             for queue in takers:
-                queue.trouble = queue.trouble or f"gets no panel: {reason_of(error)}"
+                queue.complain(f"gets no panel: {reason_of(error)}")
         else:
             for queue in takers:
                 queue.send(Report(step, panel=picture))
         now = time.monotonic()
         self._next_panel = now + max(PANEL_SECONDS, _PANEL_REST * (now - started))
 
-    def _close_queues(self) -> None:
-        atexit.unregister(self._close_at_exit)
+    def _close(self, with_panel: bool = False) -> None:
+        if not self._is_open:
+            return
+        self._send(Reporter.release_vitals)
+        if with_panel:
+            self._send_panel()
+        atexit.unregister(self._close)
         closing, routes, self._routes = self._queues(), self._routes, []
         deadline = time.monotonic() + PATIENCE
         try:
@@ -148,11 +150,6 @@ class Sinks:
                 if isinstance(queue.sink, SinkProcess):
                     queue.sink.end()
         self._warn(routes)
-
-    def _close_at_exit(self) -> None:
-        if self._is_open:
-            self._send(Reporter.release_vitals)
-            self._close_queues()
 
     def _warn(self, routes: list[_Route]) -> None:
         for route in routes:

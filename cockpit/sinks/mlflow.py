@@ -10,7 +10,8 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from cockpit.sinks.sink import Report, Sink, require, run_name
+from cockpit.log.paths import run_name
+from cockpit.sinks.sink import Report, Sink, require
 
 _LOG_TAG = "cockpit.log"
 _LONGEST_NAME = 240

@@ -3,12 +3,11 @@
 import json
 import math
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cockpit.log import Log
-from cockpit.log.keys import BY_TENSOR, NORMS_BY_TENSOR, NOT_BY_TENSOR
+from cockpit.log.keys import BY_TENSOR, NOT_BY_TENSOR, TOTALS
 from cockpit.log.records import Record
 from cockpit.log.values import is_numbers
 from cockpit.sinks.sink import VITALS_PREFIX, Histogram, Report
@@ -18,9 +17,8 @@ Numbers = Iterator[tuple[str, float]]
 
 _NO_CURVE = re.compile(r"time|params|spectrum|(param_\d+_)?hist_2d")
 _LONGEST_LIST = 32
-_LARGEST = sys.float_info.max
 # Those that come with every batch would bury the others.
-_TOLD_EVENTS = re.compile(r"(?!(metrics|training_loss|evaluation|evaluation_batch)$)")
+_UNTOLD_EVENTS = ("metrics", "training_loss", "evaluation", "evaluation_batch")
 
 
 class Reporter:
@@ -68,7 +66,7 @@ class Reporter:
         self._add_notes(report, record.get("notes", {}))
         if "finding" in record:
             report.texts["cockpit/findings"] = _finding(record["finding"], record)
-        if "event" in record and _TOLD_EVENTS.match(record["event"]):
+        if "event" in record and record["event"] not in _UNTOLD_EVENTS:
             data = json.dumps(record.get("data", {}), ensure_ascii=False, default=str)
             report.texts["cockpit/events"] = printable(f"{record['event']} {data}")
         return report
@@ -82,10 +80,8 @@ class Reporter:
         elif not isinstance(value, list | Mapping):
             yield from _flattened(f"cockpit/{name}", value)
         else:
-            if key in NORMS_BY_TENSOR and is_numbers(value):
-                yield f"cockpit/{name}", math.hypot(*value)
-            elif key == "trace" and is_numbers(value):
-                yield f"cockpit/{name}", float(sum(value))
+            if key in TOTALS and isinstance(value, list) and is_numbers(value):
+                yield f"cockpit/{name}", TOTALS[key][1](value)
             if self._per_tensor:
                 yield from _flattened(f"cockpit.{name}", self._by_tensor(step, key, value))
 
@@ -116,11 +112,10 @@ def _name(key: object) -> str:
 
 def _flattened(name: str, value: Any) -> Numbers:
     if isinstance(value, int | float):
-        # A whole number may be too large for a float.
-        yield (
-            name,
-            float(value) if not abs(value) > _LARGEST else math.inf * (1 if value > 0 else -1),
-        )
+        try:
+            yield name, float(value)
+        except OverflowError:  # A whole number may be too large for a float.
+            yield name, math.inf if value > 0 else -math.inf
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flattened(f"{name}/{_name(key)}", item)

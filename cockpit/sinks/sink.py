@@ -9,8 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cockpit.log import log_stem
-
 VITALS_PREFIX = "cockpit/vitals/"
 
 
@@ -91,7 +89,3 @@ def require(package: str, sink: str) -> None:
         raise ImportError(
             f"{sink} needs the `{package}` extra: pip install 'cockpit-debugger[{package}]'"
         )
-
-
-def run_name(logpath: Path | None) -> str:
-    return "cockpit" if logpath is None else log_stem(logpath)

@@ -4,12 +4,12 @@ import os
 import textwrap
 from importlib import import_module
 from io import BytesIO
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from cockpit.log.paths import expand_home
-from cockpit.sinks.sink import Histogram, Report, Sink, require, run_name
+from cockpit.log.paths import expand_home, numbered_path, run_name
+from cockpit.sinks.sink import Histogram, Report, Sink, require
 
 _QUEUE = 100_000
 _FLUSH_SECONDS = 10
@@ -86,11 +86,9 @@ class TensorBoardSink(Sink):
 
 def _default_folder(logpath: Path, resumed: bool) -> Path:
     """As with the log itself, a new run moves the old one to a numbered name."""
-    name = run_name(logpath)
-    folder = expand_home(logpath).with_name(f"{name}__tensorboard")
+    folder = expand_home(logpath).with_name(f"{run_name(logpath)}__tensorboard")
     if folder.exists() and not resumed:
-        names = (folder.with_name(f"{name}.old{number}__tensorboard") for number in count(1))
-        folder.rename(next(old for old in names if not os.path.lexists(old)))
+        folder.rename(numbered_path(expand_home(logpath), "__tensorboard"))
     return folder
 
 

@@ -7,7 +7,8 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from cockpit.sinks.sink import VITALS_PREFIX, Report, Sink, require, run_name
+from cockpit.log.paths import run_name
+from cockpit.sinks.sink import VITALS_PREFIX, Report, Sink, require
 
 STEP = "cockpit/step"
 VITALS_STEP = f"{VITALS_PREFIX}step"

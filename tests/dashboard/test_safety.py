@@ -34,8 +34,8 @@ def test_the_default_is_loopback_without_a_token(training, served):
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.7"])
 def test_any_other_address_needs_a_token(address):
-    access = Access.at(address, address)
-    assert len(access.token) >= 32 and access.token != Access.at(address, address).token
+    access = Access(address, address)
+    assert len(access.token) >= 32 and access.token != Access(address, address).token
     client = TestClient(Guard(PlainTextResponse("inside"), access), "http://192.0.2.7:8765")
     assert client.get("/").status_code == 401
     assert client.get("/?token=wrong").status_code == 401
@@ -45,7 +45,7 @@ def test_any_other_address_needs_a_token(address):
 
 
 def test_a_proxy_needs_a_token_too():
-    access = Access.at("127.0.0.1", "127.0.0.1", allow_hosts=["proxy.example"])
+    access = Access("127.0.0.1", "127.0.0.1", allow_hosts=["proxy.example"])
     assert access.token and access.knows_host("proxy.example:443")
     assert access.trusts_origin("https://proxy.example", "127.0.0.1:8765")
     assert not access.trusts_origin("https://other.example", "proxy.example")

@@ -52,7 +52,7 @@ def test_a_log_in_memory_saves_to_the_working_folder_or_savedir(plotter, tmp_pat
 
 def test_a_file_is_read_again_only_when_it_has_changed(tmp_path):
     plotter = CockpitPlotter(write_log(tmp_path / "run.json", [4.0]))
-    assert plotter._source.read() is plotter._source.read()
+    assert plotter._log() is plotter._log()
     write_log(tmp_path / "run.json", [4.0, 0.25])
     assert "mini-batch 0.25" in texts(plotter.plot(show_plot=False))
 

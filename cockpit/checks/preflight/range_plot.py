@@ -30,9 +30,7 @@ def plot_range_test(
         _draw(figure.add_subplot(), dict(zip(rates, losses, strict=True)), untrained, marks)
         figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8.5)
     if path is not None:
-        content = figure.encode(path.suffix.lower().removeprefix("."))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        figure.save(path)
     return figure
 
 
