@@ -1,11 +1,14 @@
-"""Instruments with a line for each setting. They take their data from the single run's."""
+"""Instruments with a line for each setting, in the band of its seeds.
+
+They take their data from the single run's.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from cockpit.comparison.bands import Curve, Spread, spread_of
 from cockpit.comparison.contenders import Contender
 from cockpit.comparison.run import ACCURACIES, Run
 from cockpit.comparison.selection import spelled
@@ -17,11 +20,31 @@ from cockpit.instruments.performance import VitalGauge
 from cockpit.instruments.series import FEWEST_TO_AVERAGE, envelope, thinned
 from cockpit.instruments.step_size import ALPHA_AXIS, ALPHA_GRID, alpha_density
 
+Curve = tuple[Array, Array]
 Curves = Mapping[Run, Curve]
 
 _BAND_OPACITY = 0.17
 _FEWEST_WITHOUT_DOTS = 8
 _MOST_BINS = 400
+
+
+class Spread(NamedTuple):
+    """The lowest, the median and the highest of several curves."""
+
+    x: Array
+    low: Array
+    median: Array
+    high: Array
+
+
+def spread_of(curves: Sequence[Curve], log_steps: bool = False) -> Spread:
+    """Curves need not share their x. Each counts from its first finite value to its last."""
+    usable = [(x[kept], y[kept]) for x, y in curves if (kept := np.abs(y) <= LARGEST).any()]
+    if not usable:
+        return Spread(*np.empty((4, 0)))
+    x = np.unique(np.concatenate([x[thinned(x, y, log_steps)] for x, y in usable]))
+    table = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in usable])
+    return Spread(x, np.nanmin(table, 0), np.nanmedian(table, 0), np.nanmax(table, 0))
 
 
 def series_panel(

@@ -11,10 +11,9 @@ from cockpit.comparison.settings import Setting, overview
 from cockpit.comparison.tuning import tuning_panel
 from cockpit.instruments import Panel, Screen, SeriesInstrument, curvature, noise, total_norm
 from cockpit.instruments.charts import Heading, Row
-from cockpit.instruments.flow import flow
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
 from cockpit.instruments.performance import GRADIENT_NORM, VitalGauge
-from cockpit.instruments.screens import unclaimed_instruments
+from cockpit.instruments.screens import flow, unclaimed_instruments
 from cockpit.instruments.settling import settle
 
 _ROW_LENGTH = 4

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cockpit.comparison.discovery import warn
-from cockpit.comparison.plain_logs import distinguishing_names
+from cockpit.comparison.discovery import distinguishing_names, warn
 from cockpit.comparison.run import Run
 from cockpit.text import counted
 

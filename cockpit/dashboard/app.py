@@ -4,19 +4,135 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
+from collections.abc import Callable
+from typing import Any
 
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from starlette.concurrency import run_in_threadpool
 
 from cockpit.dashboard.extra import STATIC
 from cockpit.dashboard.guard import error_message
-from cockpit.dashboard.run_registry import POLL_SECONDS, RunRegistry
-from cockpit.dashboard.view_request import ViewRequest
-from cockpit.dashboard.watcher import Watcher
-from cockpit.dashboard.web_app import new_app
-from cockpit.dashboard.wire import dumps
+from cockpit.dashboard.hosting import new_app
+from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.run_registry import MOST_RUNS, POLL_SECONDS, FollowedRun, RunRegistry
+from cockpit.dashboard.wire import Json, ViewRequest, difference, dumps
+from cockpit.instruments import Readings
+from cockpit.log.reader import collector_paused
 
+_READING = {"tone": "info", "text": "Reading the log…"}
+_UNKNOWN = {"tone": "warning", "text": "There is no such run in this folder."}
+_NO_STEPS = {"tone": "info", "text": "This log holds no steps yet."}
+_NO_RUNS = {"tone": "info", "text": "Waiting for a log. Runs appear here once training starts."}
 _logger = logging.getLogger(__name__)
+
+
+class Watcher:
+    """It holds one state and no queue, so a slow page skips updates and costs no memory."""
+
+    def __init__(self, registry: RunRegistry) -> None:
+        self._registry = registry
+        self._sent: Json | None = None
+        self._kept: dict[str, tuple[Any, Json]] = {}
+        self._announced: set[str] = set()
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether the last message only announced that a log is about to be read."""
+        return self._sent is not None and self._sent["status"] is _READING
+
+    def update(self, request: ViewRequest) -> str | None:
+        """The message that brings the page up to date, or None if it is."""
+        # Each search for cycles goes through every number of the log, and there are none.
+        with collector_paused():
+            state = self._state(request)
+        patch, self._sent = difference(self._sent, state), state
+        return dumps({"type": "patch", "data": patch}) if patch else None
+
+    def _state(self, request: ViewRequest) -> Json:
+        times, is_folder = self._registry.times(), self._registry.catalogue.is_folder
+        name = request.run if is_folder else None
+        name = name or max(times, key=times.__getitem__, default=None)
+        state: Json = {
+            "runs": list(times),
+            "is_folder": is_folder,
+            "run": name,
+            "view": request.view,
+        }
+        state |= {"log_steps": request.log_steps, "is_cut_short": len(times) >= MOST_RUNS}
+        if name is None or (run := self._registry.run(name)) is None:
+            return state | {"status": _UNKNOWN if times else _NO_RUNS}
+        compared = request.compared if request.view == "compare" else ()
+        runs = {n: found for n in compared if (found := self._registry.run(n))}
+        if (
+            unread := {n for n, r in {name: run, **runs}.items() if not r.was_read}
+            - self._announced
+        ):
+            self._announced |= unread
+            return state | {"status": _READING}
+
+        for each in (run, *runs.values()):
+            with each.lock:
+                each.refresh()
+        started = time.thread_time()
+        with run.lock:
+            state["status"] = run.status
+            if run.prepared is not None:
+                state["head"] = run.prepared.head
+                if not state["head"]["span"] and not state["status"]["text"]:
+                    state["status"] |= _NO_STEPS
+                state |= {} if request.view == "compare" else self._one_run(run.prepared, request)
+        if request.view == "compare":
+            state |= self._several_runs(runs, request)
+        for each in (run, *runs.values()):
+            each.rest_after(time.thread_time() - started)
+        return state
+
+    def _one_run(self, prepared: PreparedRun, request: ViewRequest) -> Json:
+        parts = {"sheet": prepared.view(request.view, request.log_steps)}
+        if request.window is not None:
+            zoomed = self._keep(
+                "zoomed", prepared.zoomed, request.view, request.window, request.log_steps
+            )
+            parts["zoomed"] = {"window": list(request.window), **zoomed}
+        if request.step is not None:
+            panels = self._keep("moment", prepared.moment, request.view, request.step)
+            parts["moment"] = {"step": request.step, "panels": panels}
+        return parts
+
+    def _several_runs(self, runs: dict[str, FollowedRun], request: ViewRequest) -> Json:
+        # Comparisons bring matplotlib along, which the other views can do without.
+        from cockpit.dashboard.overlay import overlay_json, zoomed_overlay_json
+
+        readings: dict[str, Readings] = {}
+        table: list[Json] = []
+        ends: list[int] = []
+        for name, run in runs.items():
+            with run.lock:
+                row = {"run": name, "status": run.status["text"]}
+                if run.prepared is not None:
+                    head = run.prepared.head
+                    codes = [[finding["code"], finding["severity"]] for finding in head["findings"]]
+                    row |= {"facts": head["facts"], "codes": codes, "key": len(readings)}
+                    readings[name] = run.prepared.readings()
+                    ends += head["span"] or []
+            table.append(row)
+        if not readings:
+            return {"sheet": {"rows": [], "panels": {}, "footnotes": [], "runs": table}}
+        sheet = self._keep("overlay", overlay_json, readings, request.log_steps)
+        parts = {"sheet": sheet | {"runs": table, "span": [min(ends), max(ends)] if ends else None}}
+        if request.window is not None:
+            panels = self._keep(
+                "zoomed", zoomed_overlay_json, readings, request.window, request.log_steps
+            )
+            parts["zoomed"] = {"window": list(request.window), "panels": panels}
+        return parts
+
+    def _keep(self, part: str, prepare: Callable[..., Json], *arguments: Any) -> Json:
+        """Prepare a part that only this page needs, unless it was last asked for the same."""
+        if part not in self._kept or self._kept[part][0] != (prepare, arguments):
+            self._kept[part] = (prepare, arguments), prepare(*arguments)
+        return self._kept[part][1]
 
 
 def dashboard_app(registry: RunRegistry) -> FastAPI:

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from cockpit.comparison import Run, Setting
 from cockpit.comparison.contenders import styled
-from cockpit.comparison.plain_logs import outcome
+from cockpit.comparison.discovery import outcome
 from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.selection import Selection
 from cockpit.dashboard.captions import caption_of_overlay
-from cockpit.dashboard.view_request import Window
-from cockpit.dashboard.wire import Json, panel_json, row_json, style_json
+from cockpit.dashboard.wire import Json, Window, panel_json, row_json, style_json
 from cockpit.instruments import Line, Readings, Screen
 from cockpit.text import one_line
 

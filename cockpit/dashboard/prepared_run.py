@@ -1,5 +1,6 @@
-"""One run at one moment, prepared for the page as far as somebody has asked for it."""
+"""One run at one moment, laid out and prepared for the page as far as somebody has asked for it."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -7,22 +8,70 @@ from functools import cached_property
 import numpy as np
 
 from cockpit.dashboard import facts
-from cockpit.dashboard.captions import caption_of
+from cockpit.dashboard.captions import caption_of, name_of
 from cockpit.dashboard.evidence import MOST_FINDINGS, diagnosed, finding_json
-from cockpit.dashboard.layer_maps import LayerMap, layer_table
-from cockpit.dashboard.layout import ViewLayout
-from cockpit.dashboard.timeline import events_json
-from cockpit.dashboard.view_request import Window
-from cockpit.dashboard.wire import Json, settled_json
-from cockpit.instruments import Readings
+from cockpit.dashboard.health import GradientMap, Health, LayerMap, WeightMap, layer_table
+from cockpit.dashboard.timeline import Timeline, events_json
+from cockpit.dashboard.wire import Json, Window, row_json, settled_json
+from cockpit.instruments import Instrument, Readings
+from cockpit.instruments.charts import Heading
 from cockpit.instruments.curvature import SpectrumGauge
-from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
-from cockpit.instruments.noise import TopSamplesGauge
+from cockpit.instruments.noise import GradientTestsGauge, TopSamplesGauge
+from cockpit.instruments.screens import SCREENS, plan_screen
 from cockpit.log import Log
+from cockpit.text import one_line
 
+_TIMELINE = Timeline()
+# The overview shows the first six that have data, and that the open finding does not show.
+_AT_A_GLANCE = (
+    *("gauge:mini_batch_loss", "gauge:train_accuracy", "layers:gradient", "gauge:grad_norm"),
+    *("gauge:learning_rate", "gauge:alpha", "layers:weight", "gauge:d2init"),
+)
 # These show one step, which the slider chooses.
 _MOMENTARY = (GradientHistogram, JointHistogram, SpectrumGauge, TopSamplesGauge, GradientTestsGauge)
+
+
+class ViewLayout:
+    """The two screens as matplotlib lays them out, and the views that only the page has.
+
+    Attributes:
+        instruments: All of them, by name.
+        rows: By view.
+        footnotes: By view.
+    """
+
+    def __init__(self, run: Readings) -> None:
+        self.instruments: dict[str, Instrument] = {}
+        self.rows: dict[str, list[Json]] = {}
+        self.footnotes: dict[str, list[str]] = {}
+        for screen in SCREENS:
+            plan, footnotes = plan_screen(screen, run)
+            self.rows[screen] = [self._row(s.instruments, s.widths, s.headings) for s in plan]
+            self.footnotes[screen] = [one_line(note, 1000) for note in footnotes]
+        self.health = Health(run)
+        self.rows["layers"] = [self._row([GradientMap(self.health), WeightMap(self.health)])]
+        self.rows["events"] = [self._row([_TIMELINE])]
+        self.rows["summary"] = []
+        glance = [self.instruments[name] for name in _AT_A_GLANCE if name in self.instruments]
+        # Two more stand in for those that a finding shows.
+        most = 8 if run.log.findings else 6
+        self.rows["overview"] = [self._row([i for i in glance if i.has_data(run)][:most])]
+        if run.log.events:
+            self.rows["overview"].append(self._row([_TIMELINE]))
+
+    def names(self, view: str) -> list[str]:
+        return [name for row in self.rows[view] for name in row["panels"]]
+
+    def _row(
+        self,
+        instruments: Sequence[Instrument],
+        widths: Sequence[float] = (),
+        headings: Sequence[Heading] = (),
+    ) -> Json:
+        named = {name_of(instrument): instrument for instrument in instruments}
+        self.instruments |= named
+        return row_json(list(named), widths or [1] * len(named), headings)
 
 
 class PreparedRun:

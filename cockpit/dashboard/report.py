@@ -14,8 +14,7 @@ import numpy as np
 
 from cockpit.dashboard.extra import STATIC, plotly_script
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.dashboard.view_request import VIEWS, Window
-from cockpit.dashboard.wire import Json, dumps
+from cockpit.dashboard.wire import VIEWS, Json, Window, dumps
 from cockpit.log import Log, read_log
 from cockpit.log.paths import cannot_write, expand_home, run_name, write_file
 from cockpit.log.reader import collector_paused

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.collections import PolyCollection
 
-from cockpit.display.artists import COLORMAP, stroke
-from cockpit.display.lettering import LEGEND, READOUT, REMARK, Font
+from cockpit.display.charts import COLORMAP, stroke
 from cockpit.display.sheet import Box, Sheet
+from cockpit.display.style import LEGEND, READOUT, REMARK, Font
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Panel
 from cockpit.instruments.marks import Band, Bars, Heatmap, Line, Mark, Points, Rule

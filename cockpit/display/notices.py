@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cockpit.display.artists import stroke
-from cockpit.display.lettering import CAPTION, HEADING, NOTE
+from cockpit.display.charts import stroke
 from cockpit.display.sheet import Box, Sheet
+from cockpit.display.style import CAPTION, HEADING, NOTE
 from cockpit.instruments.charts import Notice
 from cockpit.instruments.findings import MOST_LISTED
 from cockpit.instruments.marks import Points

@@ -5,12 +5,11 @@ from itertools import accumulate
 
 from matplotlib.figure import Figure
 
-from cockpit.display.chart_drawing import BELOW_AXES, draw_chart, left_margin
+from cockpit.display.charts import BELOW_AXES, draw_chart, left_margin
 from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines, page_legend_lines
-from cockpit.display.lettering import CAPTION, HEADING, NOTE, READOUT, RUN_NAME, TITLE
 from cockpit.display.notices import draw_notices, notices_height
 from cockpit.display.sheet import Box, Sheet
-from cockpit.display.style import GRID
+from cockpit.display.style import CAPTION, GRID, HEADING, NOTE, READOUT, RUN_NAME, TITLE
 from cockpit.instruments.charts import Panel, Row, Screen
 from cockpit.instruments.palette import GREY
 

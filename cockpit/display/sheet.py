@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.transforms import Affine2D
 
-from cockpit.display.lettering import Font
+from cockpit.display.style import Font
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import numpy as np
 from matplotlib.ticker import Locator
 
-from cockpit.display.lettering import TICK
+from cockpit.display.style import TICK
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.marks import Array
 from cockpit.text import power_of_ten, typeset

@@ -11,7 +11,7 @@ from typing import Any
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 
 from cockpit.dashboard.guard import error_message
-from cockpit.dashboard.web_app import new_app
+from cockpit.dashboard.hosting import new_app
 from cockpit.drills.actions import CALLBACKS
 from cockpit.drills.protocol import Conversation
 from cockpit.drills.recipe import OPTIMIZERS, SETTINGS

@@ -1,16 +1,87 @@
-"""Instruments with a line or a row for each tensor or layer."""
+"""Instruments on many tensors or layers: lines while they are few, else a heat map."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.instrument import Instrument
-from cockpit.instruments.layer_chart import Stretch, layer_chart, named_series
+from cockpit.instruments.marks import Array, Dash, Heatmap, Mark
+from cockpit.instruments.palette import CYCLE
 from cockpit.instruments.readings import Readings, as_numbers
+from cockpit.instruments.series import Series, buckets
+
+MAP_COLUMNS = 160
+
+_SHORT_NAME = 18
+_DASHES: tuple[Dash, ...] = ("solid", "solid", "dashed", "dashed", "dotted", "dotted")
+
+# Steps, the names that hold at those steps, and a table of steps by names.
+Stretch = tuple[Sequence[int], Sequence[str], Array]
+
+
+def named_series(run: Readings, stretches: Iterable[Stretch]) -> dict[str, Series]:
+    """Join the stretches by name, so that a tensor keeps its row when others come or go."""
+    parts: dict[str, list[tuple[Array, Array]]] = {}
+    for steps, names, table in stretches:
+        at = np.array(steps, dtype=float)
+        for name, values in zip(names, table.T, strict=True):
+            parts.setdefault(name, []).append((at, values))
+    joined = {name: map(np.concatenate, zip(*part, strict=True)) for name, part in parts.items()}
+    return {
+        name: Series(at, y, np.zeros(len(y), dtype=bool), np.full(len(y), np.nan), run.log_steps)
+        for name, (at, y) in joined.items()
+    }
+
+
+def layer_chart(
+    run: Readings, layers: Mapping[str, Series], axis: Axis, smooth: bool = True
+) -> Chart:
+    """A chart of `layers` against the step, with their values on `axis` or in its colours."""
+    if (start := shared_start(list(layers))) and max(map(len, layers)) > _SHORT_NAME:
+        layers = {"…" + name.removeprefix(start): series for name, series in layers.items()}
+    if len(layers) > len(CYCLE):
+        rows = Axis(limits=(len(layers) - 0.5, -0.5), names=tuple(layers))
+        return Chart([_heatmap(run, list(layers.values()))], run.step_axis, rows, color=axis)
+    marks: list[Mark] = []
+    for (name, series), color, dash in zip(layers.items(), CYCLE, _DASHES, strict=False):
+        label = name if len(layers) > 1 else ""
+        marks += series.marks(color, label, dash) if smooth else series.line(color, label, dash)
+    return Chart(marks, run.step_axis, axis)
+
+
+def shared_start(names: Sequence[str]) -> str:
+    """The leading parts, such as "model.encoder.", that all of the names have."""
+    start = os.path.commonprefix(names)  # noqa: RUF071 (these are no paths)
+    return start[: start.rfind(".") + 1]
+
+
+def layer_heatmap(steps: Array, starts: NDArray[np.intp], cells: Array, gap: float) -> Heatmap:
+    """A column of cells for the steps from each of `starts` on. The outer ones span `gap`."""
+    # Cells are centred on their steps, or the latest would fall off the end of the axis.
+    borders = (steps[starts[1:]] + steps[starts[1:] - 1]) / 2
+    edges = np.concatenate([[steps[0] - gap / 2], borders, [steps[-1] + gap / 2]])
+    return Heatmap(edges, np.arange(-0.5, cells.shape[1], dtype=float), cells)
+
+
+def _heatmap(run: Readings, layers: list[Series]) -> Heatmap:
+    """Each cell holds the value of its steps that lies furthest from zero, so spikes survive."""
+    steps = np.unique(np.concatenate([series.steps for series in layers]))
+    starts = buckets(steps, MAP_COLUMNS, run.log_steps)
+    cells = np.full((len(starts), len(layers)), np.nan)
+    for row, series in enumerate(layers):
+        columns = np.searchsorted(steps[starts], series.steps, side="right") - 1
+        filled, firsts = np.unique(columns, return_index=True)
+        values = np.where(np.isnan(series.values), np.inf, series.values)
+        low, high = np.minimum.reduceat(values, firsts), np.maximum.reduceat(values, firsts)
+        cells[filled, row] = np.where(-low > high, low, high)
+    gap = np.ptp(steps) / (len(steps) - 1) if len(steps) > 1 else 1
+    return layer_heatmap(steps, starts, cells, gap)
 
 
 class PerTensorGauge(Instrument):

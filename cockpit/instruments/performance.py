@@ -9,7 +9,7 @@ from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart, Milestones
 from cockpit.instruments.findings import milestones
 from cockpit.instruments.instrument import Instrument, SeriesInstrument
-from cockpit.instruments.layer_chart import layer_chart
+from cockpit.instruments.layers import layer_chart
 from cockpit.instruments.marks import Dash, Mark
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, INK, ORANGE
 from cockpit.instruments.readings import Readings

@@ -1,8 +1,10 @@
 """Which instruments stand where, on the primary and on the secondary screen."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,12 +12,11 @@ from cockpit.instruments import curvature, noise
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Heading, Row, Screen
 from cockpit.instruments.findings import notices
-from cockpit.instruments.flow import evenly, flow
-from cockpit.instruments.gradient_tests import GradientTestsGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
 from cockpit.instruments.instrument import Instrument, SeriesInstrument
 from cockpit.instruments.layers import ActivationGauge, PerTensorGauge
 from cockpit.instruments.marks import Heatmap
+from cockpit.instruments.noise import GradientTestsGauge
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
 from cockpit.instruments.performance import (
     GRADIENT_NORM,
@@ -74,6 +75,9 @@ _TENSOR_HISTOGRAM = re.compile(r"param_(\d{1,6})_hist_2d")
 _ROW_LENGTH = 3
 _MOST_HISTOGRAMS = 12
 _MOST_UNCLAIMED = 12
+_Member = TypeVar("_Member")
+
+_MOST_IN_A_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -231,3 +235,29 @@ def _subtitle(run: Readings) -> str:
     if 0 < (size := parameter_count(run.log.parameters_at(steps[-1]))) < 1e18:
         parts.append(counted(size, "parameter"))
     return "  ·  ".join(parts)
+
+
+def flow(
+    groups: Iterable[tuple[Heading, Sequence[_Member]]], length: int
+) -> list[tuple[list[_Member], list[Heading]]]:
+    """Small groups share a row of about `length`, and large ones take several. None has a gap."""
+    rows: list[tuple[list[_Member], list[Heading]]] = []
+    for heading, members in groups:
+        taken = len(rows[-1][0]) if rows and rows[-1][1] else _MOST_IN_A_ROW
+        # Rather a tight row than a lone panel across the page.
+        room = _MOST_IN_A_ROW if taken == 1 else length
+        if members and taken + len(members) <= room:
+            rows[-1][0].extend(members)
+            rows[-1][1].append(replace(heading, span=len(members)))
+            continue
+        for index, part in enumerate(evenly(members, length)):
+            rows.append((part, [] if index else [replace(heading, span=len(part))]))
+    return rows
+
+
+def evenly(members: Sequence[_Member], most: int) -> list[list[_Member]]:
+    """The fewest rows of at most `most`, with lengths as equal as can be."""
+    if not members:
+        return []
+    rows = np.array_split(np.arange(len(members)), math.ceil(len(members) / most))
+    return [[members[index] for index in row] for row in rows]

@@ -7,7 +7,7 @@ import numpy as np
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.instrument import Instrument
-from cockpit.instruments.layer_chart import layer_chart, named_series
+from cockpit.instruments.layers import layer_chart, named_series
 from cockpit.instruments.marks import Array, Line, Mark, Points
 from cockpit.instruments.palette import BLUE, INK, ORANGE
 from cockpit.instruments.readings import Readings, as_numbers

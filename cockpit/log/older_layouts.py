@@ -7,7 +7,7 @@ first has today's keys. The second has class names, and wraps arrays in `{"__nda
 import re
 from typing import Any
 
-from cockpit.log.keys import NUMERIC
+from cockpit.log.columns import NUMERIC
 from cockpit.log.records import Record, decode
 
 _KEY_OF_CLASS = {

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from cockpit.log.keys import NUMERIC
+from cockpit.log.columns import NUMERIC
 from cockpit.log.values import MAX_DEPTH, is_numbers, plain, restore_non_finite, spell_non_finite
 from cockpit.log.vitals import as_float32, shortened
 

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from cockpit.log.columns import Column, Table, columns_of, non_finite_since, parameter_count
+from cockpit.log.columns import TOTALS, Column, Table, columns_of, non_finite_since, parameter_count
 from cockpit.log.contents import Log, Series
-from cockpit.log.keys import TOTALS
 from cockpit.log.values import is_numbers
 from cockpit.text import counted, printable, table
 

@@ -1,7 +1,7 @@
 """Send a run to TensorBoard, Weights & Biases, MLflow or a logger as well. See docs/sinks.md."""
 
+from cockpit.sinks.choice import LoggerSink
 from cockpit.sinks.dispatch import Sinks
-from cockpit.sinks.logger import LoggerSink
 from cockpit.sinks.mlflow import MlflowSink
 from cockpit.sinks.sink import Histogram, Report, Sink
 from cockpit.sinks.tensorboard import TensorBoardSink

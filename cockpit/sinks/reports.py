@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cockpit.log import Log
-from cockpit.log.keys import BY_TENSOR, NOT_BY_TENSOR, TOTALS
+from cockpit.log.columns import BY_TENSOR, NOT_BY_TENSOR, TOTALS
 from cockpit.log.records import Record
 from cockpit.log.values import is_numbers
 from cockpit.sinks.sink import VITALS_PREFIX, Histogram, Report

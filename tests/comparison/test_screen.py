@@ -6,7 +6,7 @@ import pytest
 
 from cockpit import CockpitWarning
 from cockpit.comparison import compare
-from cockpit.comparison.bands import spread_of
+from cockpit.comparison.overlays import spread_of
 from cockpit.display.figure import draw_screen
 from cockpit.display.style import panel_style
 from cockpit.instruments import Band, Line, Points

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from cockpit.dashboard.catalogue import Catalogue
+from cockpit.dashboard.run_registry import Catalogue
 from cockpit.log import LogError
 from tests.dashboard.runs import Training, client_of
 

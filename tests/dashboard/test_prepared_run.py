@@ -13,8 +13,7 @@ from cockpit.comparison import compare
 from cockpit.dashboard import evidence
 from cockpit.dashboard.captions import OWN
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.dashboard.view_request import VIEWS
-from cockpit.dashboard.wire import difference, dumps
+from cockpit.dashboard.wire import VIEWS, difference, dumps
 from cockpit.diagnosis import Finding
 from cockpit.instruments import Line, prepare_screen
 from cockpit.log import Log, read_log

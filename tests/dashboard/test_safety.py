@@ -11,9 +11,8 @@ from starlette.testclient import TestClient
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from cockpit.dashboard import serve
-from cockpit.dashboard.access import Access
 from cockpit.dashboard.app import dashboard_app
-from cockpit.dashboard.guard import MESSAGE_LIMIT, Guard
+from cockpit.dashboard.guard import MESSAGE_LIMIT, Access, Guard
 from cockpit.dashboard.hosting import Server
 from cockpit.dashboard.run_registry import RunRegistry
 from tests.dashboard.runs import client_of

@@ -12,7 +12,7 @@ import threading
 import numpy as np
 import pytest
 
-from cockpit.log import LogError, LogWarning, LogWriter, array_file, header, read_log
+from cockpit.log import LogError, LogWarning, LogWriter, header, read_log
 from tests.log.samples import FIXTURES, HEADER, contents, log_text, loss, strict_json
 
 
@@ -202,7 +202,7 @@ def test_a_forgotten_writer_does_not_block(path):
 
 def test_syncs_without_a_further_record(path, monkeypatch):
     syncs = queue.Queue()
-    monkeypatch.setattr(array_file, "SYNC_SECONDS", 0.01)
+    monkeypatch.setattr("cockpit.log.writer.SYNC_SECONDS", 0.01)
     monkeypatch.setattr(os, "fsync", lambda _: syncs.put(threading.current_thread()))
     with contextlib.closing(LogWriter(path, HEADER)):
         assert syncs.get(timeout=60) is not threading.current_thread()

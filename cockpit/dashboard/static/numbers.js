@@ -1,4 +1,4 @@
-// Numbers as short texts, in the manner of instruments/labels.py.
+// Numbers as short texts, in the manner of `typeset` in text.py.
 
 const SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹";
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
