@@ -101,6 +101,8 @@ class CapturedStep:
         self.weights = Vector()
         self.untracked_weights: dict[int, Tensor] = {}
         self.scale, self.scaler_in_use = 1.0, False
+        # These have had their update, and a further loss only passes through them.
+        self.applied: set[Any] = set()
         # Why the loss and gradient of this step are not known.
         self.problem: Exception | None = None
         self._recorder = recorder
@@ -202,7 +204,7 @@ class CapturedStep:
         if model_nodes and self.wanted.sample_gradients:
             stack.enter_context(self._observer.observe(self, batch, model_nodes, last))
         for position, parameter in enumerate(self.parameters):
-            if parameter.requires_grad:
+            if parameter.requires_grad and parameter not in self.applied:
                 stack.enter_context(hook_first(parameter, partial(self._add, batch, position)))
 
     def _read_graph(

@@ -116,6 +116,7 @@ class Measurement(Listener):
         if step.has_ended and self._measured is not None:
             self._entered_again(step, self._measured, backward)
         elif self._open is not None and self._open.captured is not None:
+            self._open.captured.applied = step.applied if step.passes else set()
             stack.enter_context(self._open.captured.backward(step.info, step.last, backward))
 
     def after_block(self, step: TrainingStep, failed: bool) -> None:
@@ -245,7 +246,7 @@ class Measurement(Listener):
     ) -> None:
         """A line search evaluates its loss again elsewhere. All else is more of the step."""
         reached = {id(leaf) for root in backward.roots for leaf in leaves_of(root)}
-        is_another_loss = step.updates or not reached.isdisjoint(map(id, measured.without_gradient))
+        is_another_loss = step.applied or not reached.isdisjoint(map(id, measured.without_gradient))
         with torch.no_grad():
             now = fingerprint(map(local_part, self._parameters.by_name.values()))
         if not is_another_loss and now != measured.fingerprint:

@@ -23,7 +23,7 @@ class TrainingStep:
     Attributes:
         info: That of the present block, as is `last`.
         passes: The backward passes that have ended.
-        updates: The steps that optimizers have finished.
+        applied: The parameters whose optimizer has finished a step.
         interrupted: An exception cost one of its micro-batches.
         has_ended: Its last block is over. It may yet be entered again.
     """
@@ -33,7 +33,7 @@ class TrainingStep:
     last: bool = True
     blocks: int = 0
     passes: int = 0
-    updates: int = 0
+    applied: set[Any] = field(default_factory=set)
     interrupted: bool = False
     has_ended: bool = False
 
@@ -125,8 +125,8 @@ class Tracker:
         if (step := self.step) is None or not self._steps_the_model(optimizer):
             return
         with self.meter(FIXED):
-            step.updates += is_over
             if is_over:
+                step.applied.update(*(group["params"] for group in optimizer.param_groups))
                 self._tell("after_update", step, optimizer)
             else:
                 self._tell("before_update", step, optimizer, has_closure)

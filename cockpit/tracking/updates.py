@@ -18,6 +18,7 @@ from cockpit.tracking.evaluation import Optimizer, PendingUpdate, Start, evaluat
 from cockpit.tracking.log_sink import Results
 from cockpit.vectors import Vector
 
+_FIRST_CALLS = 4
 Settled = tuple[Results, PendingUpdate | None]
 
 
@@ -55,20 +56,20 @@ class UpdateWatch:
         # Fingerprints: after the last update, at its end, and of the calls before the first step.
         self._resting_before = self._end = self._last_end = None
         self._resting = self._fingerprint()
-        self._first_calls: set[str] | None = set()
+        self._first_calls: list[str] | None = []
         self._displaces = False
 
     def follow(self, step: CapturedStep | None) -> None:
         """At the start of each step."""
-        self._displaces |= len(self._first_calls or ()) > 1
+        self._displaces |= len(set(self._first_calls or ())) > 1
         self._step, self._start, self._update, self._first_calls = step, None, None, None
         self._resting_before, self._resting = self._resting, None
         self._last_end, self._end = self._end, None
         self.is_displaced = self._has_stepped = False
 
     def after_call(self) -> None:
-        if self._first_calls is not None and len(self._first_calls) < 2:
-            self._first_calls.add(self._fingerprint())
+        if self._first_calls is not None and len(self._first_calls) < _FIRST_CALLS:
+            self._first_calls.append(self._fingerprint())
         elif self._has_stepped and self._update is None:
             self._freeze()
 

@@ -137,7 +137,7 @@ class Vitals(Listener):
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         # A loop may set the rate between the backward pass and the update.
         is_named = optimizer is unwrap_optimizer(self._tracker.optimizer)
-        if is_named and step.passes and not (step.updates or has_closure):
+        if is_named and step.passes and not (step.applied or has_closure):
             self._read_rates(step)
 
     def supply_loss(self, number: int, loss: Tensor | float) -> None:
@@ -173,12 +173,15 @@ class Vitals(Listener):
         fresh = []
         for i, (parameter, now) in enumerate(zip(tracked.trainable, self._after, strict=True)):
             # What an earlier step left in `.grad` is no part of this one.
-            if now is not None and (now != self._before[i] or tracked.sharded):
-                is_new = parameter not in self.squares
-                adds_up = is_new or not step.has_ended or earlier[i] == self._before[i]
-                fresh += [parameter] if is_new or (adds_up and not step.updates) else []
-        if step.has_ended and (new := [p for p in fresh if p not in self.squares]):
-            fresh = new  # another model's loss, which only passes through the first
+            is_touched = now is not None and (now != self._before[i] or tracked.sharded)
+            if not is_touched or (parameter in step.applied and parameter in self.squares):
+                continue
+            is_repeated = step.has_ended and not step.applied and parameter in self.squares
+            if not is_repeated or earlier[i] == self._before[i]:
+                fresh.append(parameter)
+        if step.has_ended and not step.applied:
+            # With new ones, it is another model's loss, which only passes through the first.
+            fresh = [parameter for parameter in fresh if parameter not in self.squares] or fresh
         gradients: list[Any] = [parameter.grad for parameter in fresh]
         if tracked.sharded:
             parts = squared_norms(list(map(local_part, gradients)))

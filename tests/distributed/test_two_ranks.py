@@ -55,7 +55,13 @@ def assert_same(value, expected, what):
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=floor, err_msg=what)
 
 
+def assert_same_vitals(log, expected):
+    assert log.vitals.keys() == expected.vitals.keys()
+    assert_same(log.vitals, expected.vitals, "vitals")
+
+
 def assert_same_logs(log, expected):
+    assert_same_vitals(log, expected)
     assert log.meta["parameters"] == expected.meta["parameters"]
     assert log.steps.keys() == expected.steps.keys()
     assert {"alpha", "trace", "max_ev", "hist_1d", "param_0_hist_2d"} <= log.steps[1].keys()

@@ -190,6 +190,20 @@ def test_a_second_loss_in_a_step_is_counted_and_its_absence_elsewhere_noted(by_h
     assert vitals["grad_norm"].values[1] == pytest.approx(math.sqrt(sum(squares)))
 
 
+def test_two_losses_with_an_update_between_them_give_each_tensor_its_own_gradient():
+    gan = nn.ModuleDict({"G": nn.Linear(4, 8), "D": nn.Linear(8, 1)})
+    cockpit, norms = Cockpit(gan, track_interval=1, quantities=[q.GradNorm], strict=True), {}
+    for part in (gan.D, gan.G):
+        fake = gan.G(torch.randn(32, 4))
+        with cockpit(0, last=part is gan.G):
+            F.softplus(gan.D(fake.detach()) if part is gan.D else -gan.D(fake)).mean().backward()
+        norms |= {p: p.grad.norm().item() for p in part.parameters()}
+        torch.optim.SGD(part.parameters(), 0.1).step()
+    expected = [norms[p] for p in gan.parameters()]
+    assert cockpit.output[0]["grad_norm"] == pytest.approx(expected)
+    assert cockpit.history.vitals["grad_norm"].values == [pytest.approx(math.hypot(*expected))]
+
+
 def test_a_nan_between_tracked_steps_is_diagnosed_from_the_vitals_alone():
     def take_step(model, optimizer, block, x, y):
         steps.append(None)

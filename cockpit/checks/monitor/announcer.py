@@ -70,7 +70,7 @@ class Announcer:
     def record(
         self, step: int, findings: list[Finding], settled: list[Finding], refresh: bool
     ) -> None:
-        """Evidence changes with every look, so it is written again only on `refresh`."""
+        """Evidence changes with every inspection, so it is rewritten only on `refresh`."""
         logged = {(found["code"], found["where"]): found for found in self._log.findings}
         standing = set(map(_identity, findings))
         for code, where in [key for key in logged if key not in standing]:

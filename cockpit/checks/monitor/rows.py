@@ -53,12 +53,12 @@ class _HeldOut:
 
 
 class Rows:
-    """Training batches are held by reference between two looks, and hashed together.
+    """Training batches are held by reference between two inspections, and hashed together.
 
     Attributes:
         held: The arguments and keywords of each, its first argument, and that one's version.
         room: How many may be held.
-        batches: How many were trained on since the last look.
+        batches: How many were trained on since the last inspection.
     """
 
     def __init__(self) -> None:
