@@ -62,6 +62,7 @@ class RankAgreement:
         with suppress(Skip):
             if len(set(self.ranks.gather("origin", lambda: own))) > 1:
                 parameters.load_state_dict({})
+                parameters.refresh()
                 parameters.from_the_start = False
 
     def compare_replicas(self, step: int, tracked: bool) -> None:

@@ -38,7 +38,7 @@ class Backlog:
         self.own: dict[int, tuple[Any, Any, Any]] = {}
         self.rows: dict[int, dict[str, Any]] = {}
         self.written_at = time.monotonic()
-        self._sink, self._ranks = sink, ranks
+        self._sink, self._ranks, self._is_whole = sink, ranks, True
 
     def merge(self, alone: bool = False) -> None:
         """Averaged gradients train the mean of the ranks' losses."""
@@ -48,8 +48,9 @@ class Backlog:
         by_rank = [own]
         with suppress(Skip):
             by_rank = by_rank if alone else self._ranks.gather("vitals", lambda: own)
-        if own and (self._ranks.partial or len(by_rank) < self._ranks.size):
-            self._sink.add({"step": min(own), "notes": {"vitals": {"method": ["partial"]}}})
+        if own and self._is_whole and (self._ranks.partial or len(by_rank) < self._ranks.size):
+            self._is_whole, data = False, {"rank": self._ranks.rank}
+            self._sink.add({"step": min(own), "event": "vitals_of_one_rank", "data": data})
         for step in own:
             parts = zip(*(rank[step] for rank in by_rank if step in rank), strict=True)
             loss, square, scale = (None if None in p else sum(p) / len(p) for p in parts)

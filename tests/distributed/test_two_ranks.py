@@ -172,6 +172,7 @@ def test_drift_is_found_with_its_place_and_size(job):
 
 @pytest.mark.parametrize(("scenario", "cause"), [("only_rank_zero", "within"), ("joined", "Join")])
 def test_without_the_other_ranks_values_are_marked_partial(job, scenario, cause):
+    assert [event["event"] for event in job.log(scenario).events] == ["vitals_of_one_rank"]
     assert job.log(scenario).notes == {
         step: {"mini_batch_loss": {"method": ["partial"]}} for step in range(t.STEPS)
     }
@@ -191,6 +192,7 @@ def test_a_checkpoint_of_rank_zero_resumes_the_job(job):
 @pytest.mark.parametrize("scenario", ["sharded", "replicated_shards"])
 def test_under_fsdp2_the_norms_are_right_and_the_rest_is_skipped(job, scenario):
     log, expected = job.log(scenario), one_process(joined)
+    assert_same_vitals(log, expected)
     for step in range(t.STEPS):
         assert log.steps[step].keys() == SHARDABLE
         for key in SHARDABLE - {"time"}:
