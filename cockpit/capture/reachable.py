@@ -61,6 +61,7 @@ _STATELESS = frozenset(
 )
 _OUTSIDE = frozenset({"queue", "multiprocessing", "concurrent", "asyncio", "subprocess", "socket"})
 _TRACKERS = ("wandb.", "mlflow.", "tensorboardX.", "torch.utils.tensorboard.")
+_TRACKING_METHODS = ("LightningModule.log", "LightningModule.log_dict")
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "attrgetter", "globals"})
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NEVER_RUN = frozenset(
@@ -92,7 +93,8 @@ def _home_of(value: Any) -> str:
 
 def is_a_tracker(value: Any) -> bool:
     """Whether it is a part of an experiment tracker, to which a replay has nothing to say."""
-    return f"{_home_of(value)}.".startswith(_TRACKERS)
+    is_a_method = type(value) is FunctionType and value.__qualname__ in _TRACKING_METHODS
+    return is_a_method or f"{_home_of(value)}.".startswith(_TRACKERS)
 
 
 class Place:
@@ -249,7 +251,7 @@ class Reachable:
 
     Attributes:
         places: Each with its contents.
-        modules: Each with a copy of its `__dict__`, in which an empty registry is None.
+        modules: By id, each with a copy of its `__dict__`. An empty registry is None.
         leaves: By id, the tensors, arrays, generators and foreign objects.
         caches: Functions under `lru_cache`, which cannot be rewound, with their misses.
     """
@@ -264,7 +266,7 @@ class Reachable:
         without: Collection[int] = (),
     ) -> None:
         self.places: dict[Any, tuple[Place, Any]] = {}
-        self.modules: dict[nn.Module, dict[str, Any]] = {}
+        self.modules: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
         self.leaves: dict[int, Any] = {}
         self.caches: dict[Any, int] = {}
         self.seen: dict[int, Any] = dict.fromkeys(without)
@@ -377,7 +379,7 @@ class Reachable:
                 self._queue += [] if trusted else map(members.get, _special_methods(base))
 
     def _visit_module(self, module: nn.Module) -> None:
-        state = self.modules[module] = dict(vars(module))
+        self.modules[id(module)] = module, (state := dict(vars(module)))
         if is_a(module, torch.jit.ScriptModule):
             return
         registries = state.keys() & MODULE_REGISTRIES

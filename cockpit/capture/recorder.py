@@ -60,7 +60,7 @@ class Recorder:
         self._key = object()
         self._labels: set[weakref.ref[Label]] = set()
         self._open: dict[int, tuple[nn.Module, Call | None, bool]] = {}  # by thread
-        self._callers = CALLERS.setdefault(unwrap(model), set())
+        self._callers = CALLERS.setdefault(id(unwrap(model)), set())
         self._loss_state: Snapshot | None = None
         self._saw_model = False
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()

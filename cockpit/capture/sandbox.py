@@ -69,7 +69,7 @@ class Sandbox:
     ) -> None:
         self._snapshot, self._stand_ins, self._random = snapshot, stand_ins or {}, random
         self._user_hooks, self._on_request, self._trains = user_hooks, on_request, trains
-        self._stack, self._guarded = ExitStack(), set[nn.Module]()
+        self._stack, self._guarded = ExitStack(), set[int]()
         self._operators: Operators | None = None
 
     @property
@@ -123,7 +123,9 @@ class Sandbox:
         copies = Copies(snapshot, self._stand_ins, self._global_generator, shared, **options)
         for module in self._stack.enter_context(copies.in_place()):
             self._disarm(module, vars(module))
-        self._guarded.update(snapshot.modules, map(copies, snapshot.modules))
+        self._guarded.update(
+            snapshot.modules, (id(copies(m)) for m, _ in snapshot.modules.values())
+        )
         return copies
 
     def _call_module(
@@ -131,8 +133,8 @@ class Sandbox:
     ) -> Any:
         """A module that the search did not find is guarded when it is called."""
         is_ours = _SANDBOXED in vars(module) or isinstance(module, torch.jit.ScriptModule)
-        if module not in self._guarded and not is_ours:
-            known = [id(value) for value in (*self._guarded, *self.copies.made.values())]
+        if id(module) not in self._guarded and not is_ours:
+            known = [*self._guarded, *map(id, self.copies.made.values())]
             self._rewind(Snapshot([module], hooks=self._user_hooks, without=known))
         return call(module, *args, **kwargs)
 

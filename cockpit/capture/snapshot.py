@@ -9,7 +9,7 @@ from itertools import chain
 from threading import get_ident
 from types import MappingProxyType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -38,8 +38,8 @@ from cockpit.threads import EXCLUSIVE, other_threads
 _OF_MODULES, _OF_OTHERS = 2**26, 2**22
 _LONGEST_OF_A_THREAD = 256
 
-CALLERS: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
-"""The threads that were seen to call a model."""
+CALLERS: WeakValueDictionary[int, set[int]] = WeakValueDictionary()
+"""By the id of a model, the threads that its recorder saw calling it."""
 
 # The id of a user's tensor, and the one that takes its place.
 StandIns = Mapping[int, Tensor]
@@ -93,7 +93,7 @@ class Snapshot:
         self.caches = found.caches
         own = {
             id(value)
-            for state in self.modules.values()
+            for _, state in self.modules.values()
             for part in (state, state["_parameters"], state["_buffers"])
             for value in (part or {}).values()
         }
@@ -138,7 +138,7 @@ class Snapshot:
             return set(), False
         if insist and any(threads.keys() & CALLERS.get(module, ()) for module in self.modules):
             raise Skip("another thread calls the model too, so it is not run again; give it a copy")
-        frames, own = chain(*threads.values()), list(map(id, self.modules))
+        frames, own = chain(*threads.values()), list(self.modules)
         theirs = Reachable(frames, longest=_LONGEST_OF_A_THREAD, without=own)
         shared = (self.places.keys() & theirs.places) | (self.leaves.keys() & theirs.leaves)
         changed = self._changes() if self._changed is None else self._changed
@@ -149,7 +149,7 @@ class Snapshot:
                     f"the model uses a {type(value).__name__} that another thread uses too, so it "
                     "cannot be run again without a trace; give the model one of its own"
                 )
-        return shared, any(state.get("_parameters") for state in theirs.modules.values())
+        return shared, any(state.get("_parameters") for _, state in theirs.modules.values())
 
 
 def _has_a_state(generator: Any) -> bool:
@@ -233,7 +233,7 @@ class Copies:
         self.made: dict[int, Any] = dict(stand_ins)
         self.owned: set[int] = set()
         self._global_generator = global_generator
-        for module in snapshot.modules:
+        for module, _ in snapshot.modules.values():
             if id(module) not in self.made and is_a(module, _UNSWAPPABLE):
                 self._copy_module(module)
 
@@ -321,12 +321,12 @@ class Copies:
         """
         snapshot = self._snapshot
         places = [pair for key, pair in snapshot.places.items() if key not in self._shared]
-        swapped = [module for module in snapshot.modules if id(module) not in self.made]
+        swapped = [pair for key, pair in snapshot.modules.items() if key not in self.made]
         with ExitStack() as stack:
             stack.callback(_put_back, [(place, place.read()) for place, _ in places])
             _put_back([(place, self._contents(contents)) for place, contents in places])
-            for module in swapped:
-                state = {name: self(value) for name, value in snapshot.modules[module].items()}
+            for module, saved in swapped:
+                state = {name: self(value) for name, value in saved.items()}
                 for name in MODULE_REGISTRIES & state.keys():
                     if (kept := state[name]) is None:
                         state[name] = set() if name.endswith("_set") else OrderedDict()
@@ -334,7 +334,7 @@ class Copies:
                         state[name] = self._contents(kept).copy()
                 stack.callback(object.__setattr__, module, "__dict__", vars(module))
                 object.__setattr__(module, "__dict__", state)
-            yield swapped
+            yield [module for module, _ in swapped]
 
 
 _UNSWAPPABLE = (torch.jit.ScriptModule, LazyModuleMixin)

@@ -249,6 +249,23 @@ def layer_in_a_closure():
 
 
 @restored
+def layer_whose_hash_changes():
+    class Metric(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.zeros(())
+
+        def __hash__(self):
+            return id(self.total)
+
+        def forward(self):
+            self.total = self.total + 1
+            return float(self.total)
+
+    return Metric()
+
+
+@restored
 def cached_result():
     table = functools.lru_cache(lambda key: [0])
     table(0)

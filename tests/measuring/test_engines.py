@@ -302,3 +302,16 @@ def test_explain_before_and_after_a_step(capsys):
     assert "Hutchinson probes: BackPACK gives no diagonal" in lines["trace"]
     assert "Hessian products" in lines["max_ev"]
     assert "none" in lines["tic_diag"]
+
+
+@pytest.mark.parametrize(("info", "size"), [(None, 20), ({"batch_size": 4}, 4)])
+def test_a_time_first_input_to_a_model_that_treats_positions_alike(info, size):
+    cockpit = Cockpit(model := mlp(), None, 1, quantities=[q.NormTest, q.GradNorm])
+    losses = model(torch.randn(20, 4, 4)).square().sum(2)
+    gn = reference.sample_gradients(losses.mean(0 if info else 1), list(model.parameters()))
+    with cockpit(0, info):
+        losses.mean().backward()
+    expected = reference.first_order(gn, 1.0, [gn.shape[1]])["norm_test"]
+    assert cockpit.output[0]["norm_test"] == pytest.approx(expected)
+    guessed = {"method": ["guessed"], "batch_axis": 0, "batch_size": size}
+    assert cockpit.notes == ({} if info else {0: {"norm_test": guessed}})

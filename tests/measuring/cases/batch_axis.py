@@ -54,8 +54,14 @@ def output_of_flattened_tokens():
 
     model = Net(lambda m, x: m.net(x.flatten(0, 1)), net=mlp())
     return Case(
-        model, lambda: (torch.randn(5, 3, 4), torch.randint(3, (5, 3))), losses, guessed_axis=0
+        model, lambda: (torch.randn(5, 2, 4), torch.randint(3, (5, 2))), losses, guessed_axis=0
     )
+
+
+def output_of_as_many_flattened_tokens_as_classes():
+    case = output_of_flattened_tokens()
+    case.batch, case.guessed_axis = lambda: (torch.randn(5, 3, 4), torch.randint(3, (5, 3))), None
+    return case
 
 
 def flattened_before_the_model():
