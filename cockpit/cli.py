@@ -19,6 +19,7 @@ from cockpit.runners import commands as runs
 from cockpit.text import printable
 
 _Command = Callable[[argparse.Namespace], int | None]
+_Parser = argparse.ArgumentParser
 
 _DRILL_PORT = 8766
 
@@ -59,40 +60,31 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> _Parser:
     parser = argparse.ArgumentParser(
         prog="cockpit", description="A visual and statistical debugger for PyTorch training."
     )
     parser.add_argument("--version", action="version", version=f"cockpit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, run: _Command, purpose: str, takes_log: bool) -> argparse.ArgumentParser:
+    def command(name: str, run: _Command, purpose: str, takes_log: bool = False) -> _Parser:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
         subparser.set_defaults(run=run, status_on_error=1)
         if takes_log:
             subparser.add_argument("log", metavar="LOG", help="a log, with or without .json")
         return subparser
 
-    demo = command("demo", _demo, "train a small network and draw its panel", takes_log=False)
+    demo = command("demo", _demo, "train a small network and draw its panel")
+    purpose = "folder for log and pictures (default: %(default)s)"
     demo.add_argument(
-        "--out",
-        type=expand_home,
-        default="cockpit-demo",
-        metavar="DIR",
-        help="folder for log and pictures (default: %(default)s)",
+        "--out", type=expand_home, default="cockpit-demo", metavar="DIR", help=purpose
     )
 
     plot = command("plot", _plot, "draw the instrument panel of a log", takes_log=True)
-    plot.add_argument(
-        "-o",
-        "--output",
-        type=expand_home,
-        metavar="FILE",
-        help="a .png, .pdf, .svg or .gif (default: <log>__primary.png, beside the log)",
-    )
+    purpose = "a .png, .pdf, .svg or .gif (default: <log>__primary.png, beside the log)"
+    _add_output(plot, "FILE", purpose, type=expand_home)
     plot.add_argument("--secondary", action="store_true", help="draw the secondary screen")
-    plot.add_argument("--log-iter", action="store_true", help="put the steps on a log scale")
-    plot.add_argument("--discard", type=_step, metavar="N", help="leave out the steps before N")
+    _add_step_axis(plot)
     plot.add_argument("--show", action="store_true", help="open a window; save only with -o")
 
     command("summary", _summary, "print the range of each quantity of a log", takes_log=True)
@@ -103,44 +95,32 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.set_defaults(status_on_error=2)
 
     purpose = "show a log, or a folder of runs, in the browser as it grows"
-    web.add_serve_arguments(command("serve", web.serve_command, purpose, takes_log=False))
+    web.add_serve_arguments(command("serve", web.serve_command, purpose))
     purpose = "write the dashboard of a log as one file that works offline"
-    web.add_report_arguments(command("report", web.report_command, purpose, takes_log=False))
+    web.add_report_arguments(command("report", web.report_command, purpose))
     purpose = "practise debugging on broken runs, in the browser or from a program"
-    web.add_address_arguments(command("drill", _drill, purpose, takes_log=False), _DRILL_PORT)
+    web.add_address_arguments(command("drill", _drill, purpose), _DRILL_PORT)
 
     export = command("export", _export, "write a log as a table, a row per step", takes_log=True)
-    export.add_argument(
-        "-o",
-        "--output",
-        type=expand_home,
-        required=True,
-        metavar="FILE.csv",
-        help="the table to write",
-    )
+    _add_output(export, "FILE.csv", "the table to write", type=expand_home, required=True)
 
-    command("problems", runs.problems_command, "list the test problems", takes_log=False)
+    command("problems", runs.problems_command, "list the test problems")
     purpose = "train a test problem under Cockpit"
-    runs.add_run_arguments(command("run", runs.run_command, purpose, takes_log=False))
+    runs.add_run_arguments(command("run", runs.run_command, purpose))
     purpose = "train test problems over optimizers, grids and seeds"
-    runs.add_sweep_arguments(command("sweep", runs.sweep_command, purpose, takes_log=False))
+    runs.add_sweep_arguments(command("sweep", runs.sweep_command, purpose))
     purpose = "overlay the instruments of several runs, and tabulate their final results"
-    _add_compare_arguments(command("compare", _compare, purpose, takes_log=False))
+    _add_compare_arguments(command("compare", _compare, purpose))
     return parser
 
 
-def _add_compare_arguments(compare: argparse.ArgumentParser) -> None:
+def _add_compare_arguments(compare: _Parser) -> None:
     compare.add_argument(
         "runs", nargs="+", metavar="RUN", help="a log, a result file, or a folder that holds some"
     )
     picture = compare.add_mutually_exclusive_group()
-    picture.add_argument(
-        "-o",
-        "--output",
-        default="comparison.png",
-        metavar="FILE",
-        help="a .png, .pdf or .svg (default: %(default)s); several problems get one each",
-    )
+    purpose = "a .png, .pdf or .svg (default: %(default)s); several problems get one each"
+    _add_output(picture, "FILE", purpose, default="comparison.png")
     picture.add_argument("--no-plot", action="store_true", help="print the table only")
     compare.add_argument(
         "--csv", type=expand_home, metavar="FILE.csv", help="also write a row for every setting"
@@ -151,8 +131,16 @@ def _add_compare_arguments(compare: argparse.ArgumentParser) -> None:
         help="the final validation value that chooses a setting (default: accuracy, if any)",
     )
     compare.add_argument("--all", action="store_true", help="also show the settings that lost")
-    compare.add_argument("--log-iter", action="store_true", help="put the steps on a log scale")
-    compare.add_argument("--discard", type=_step, metavar="N", help="leave out the steps before N")
+    _add_step_axis(compare)
+
+
+def _add_step_axis(parser: _Parser) -> None:
+    parser.add_argument("--log-iter", action="store_true", help="put the steps on a log scale")
+    parser.add_argument("--discard", type=_step, metavar="N", help="leave out the steps before N")
+
+
+def _add_output(parser: Any, metavar: str, purpose: str, **options: Any) -> None:
+    parser.add_argument("-o", "--output", metavar=metavar, help=purpose, **options)
 
 
 def _step(text: str) -> int:

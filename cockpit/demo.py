@@ -1,8 +1,7 @@
 """`cockpit demo`: train a small CNN on the embedded digits, and draw its panel."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
@@ -24,7 +23,10 @@ def run_demo(out: Path, epochs: int = 24) -> list[Path]:
     """Write the log and both screens into `out`. Returns their paths, the log first."""
     out.mkdir(parents=True, exist_ok=True)
     log = out / "digits.json"
-    with torch.random.fork_rng(devices=[]), _one_thread():
+    with torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        # On tensors this small, threads mostly wait for each other, and long if a core is busy.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         torch.default_generator.manual_seed(0)
         _train(log, epochs)
     plotter = CockpitPlotter(log)
@@ -61,17 +63,6 @@ def evaluate(model: nn.Module, data: Splits) -> dict[str, float]:
     return metrics
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """On tensors this small, threads mostly wait for each other, and long if a core is busy."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def _train(log: Path, epochs: int) -> None:
     data, model, lossfunc = load_digits(), digits_cnn(), nn.CrossEntropyLoss()
     steps = epochs * (len(data.train) // _BATCH_SIZE)
@@ -88,21 +79,18 @@ def _train(log: Path, epochs: int) -> None:
     cockpit = Cockpit([model, lossfunc], log, _TRACK_INTERVAL, optimizer=optimizer)
 
     step = 0
-    try:
+    with closing(cockpit), tqdm(total=steps, desc="Training", unit="step") as progress:
         cockpit.log(step, epoch_count=0, **evaluate(model, data))
-        with tqdm(total=steps, desc="Training", unit="step") as progress:
-            for epoch in range(1, epochs + 1):
-                for images, labels in data.train.epoch(_BATCH_SIZE):
-                    optimizer.zero_grad()
-                    loss = lossfunc(model(images), labels)
-                    with cockpit(step):
-                        loss.backward()
-                    optimizer.step()
-                    scheduler.step()
-                    step += 1
-                    progress.update()
-                metrics = evaluate(model, data)
-                cockpit.log(step, epoch_count=epoch, **metrics)
-                progress.set_postfix_str(f"validation accuracy {metrics['valid_accuracy']:.1%}")
-    finally:
-        cockpit.close()
+        for epoch in range(1, epochs + 1):
+            for images, labels in data.train.epoch(_BATCH_SIZE):
+                optimizer.zero_grad()
+                loss = lossfunc(model(images), labels)
+                with cockpit(step):
+                    loss.backward()
+                optimizer.step()
+                scheduler.step()
+                step += 1
+                progress.update()
+            metrics = evaluate(model, data)
+            cockpit.log(step, epoch_count=epoch, **metrics)
+            progress.set_postfix_str(f"validation accuracy {metrics['valid_accuracy']:.1%}")

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cockpit.data import DataError, load_digits
-from cockpit.data.idx_folder import read_pair
+from cockpit.data.idx import read_pair
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 ALPHABET = 96  # printable ASCII, and one token for all else

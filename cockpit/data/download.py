@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cockpit.data.errors import DataError
+from cockpit.data.splits import DataError
 
 
 def download(

@@ -1,7 +1,9 @@
-"""Labelled images in memory, ready to train on."""
+"""Labelled images in memory, ready to train on, and the digits that ship with Cockpit."""
 
+import gzip
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,10 @@ Bytes = NDArray[np.uint8]
 
 # Of the training images, one in this many is held out. For MNIST that is the usual 10,000.
 HELD_OUT_EVERY = 6
+
+
+class DataError(ValueError):
+    """A data set cannot be had. The message is one line that names the place and the cause."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,3 +73,11 @@ def make_splits(train: tuple[Bytes, Bytes], test: tuple[Bytes, Bytes]) -> Splits
         return Split(scaled.unsqueeze(1), torch.tensor(labels, dtype=torch.int64))
 
     return Splits(standardised(*train), standardised(*valid), standardised(*test))
+
+
+def load_digits() -> Splits:
+    """1,797 images of 8 x 8 pixels: 1,249 to train on, 249 to validate and 299 to test."""
+    # The UCI handwritten digits. DIGITS.md credits their authors.
+    packed = files("cockpit.data").joinpath("digits.csv.gz").read_bytes()
+    table = np.loadtxt(gzip.decompress(packed).decode().splitlines(), np.uint8, delimiter=",")
+    return make_splits(*hold_out(table[:, :-1].reshape(-1, 8, 8), table[:, -1]))

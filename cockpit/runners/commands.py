@@ -83,25 +83,22 @@ def problems_command(_: argparse.Namespace) -> None:
 
 def run_command(arguments: argparse.Namespace) -> None:
     from cockpit.comparison import compare
-    from cockpit.runners.sweep_jobs import plan_jobs
+    from cockpit.runners.sweep import plan_jobs
 
     if len(arguments.optimizer) > 1:
         raise ValueError("`cockpit run` takes one optimizer; `cockpit sweep` takes several")
     grids, options = _read(arguments)
     if several := [name for name, values in grids[0][1].items() if len(values) > 1]:
         raise ValueError(f"{several[0]} has several values; `cockpit sweep` tries each")
-    seed, no_logs = (
-        options.pop("random_seed", DEFAULTS["random_seed"]),
-        options.pop("no_logs", False),
-    )
+    seed = options.pop("random_seed", DEFAULTS["random_seed"])
+    no_logs = options.pop("no_logs", False)
     (job,) = plan_jobs(arguments.problem, grids, [seed], options)
     if result_file := job(no_logs):
         print(*compare(result_file))
 
 
 def sweep_command(arguments: argparse.Namespace) -> None:
-    from cockpit.runners.sweep import sweep
-    from cockpit.runners.sweep_jobs import plan_jobs
+    from cockpit.runners.sweep import plan_jobs, sweep
 
     if arguments.jobs is not None and arguments.jobs < 1 and arguments.jobs != -1:
         raise ValueError(f"--jobs must be 1 or more, or -1 for every core, got {arguments.jobs}")

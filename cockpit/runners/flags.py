@@ -141,7 +141,7 @@ def read_flags(
         warnings.warn(
             f"The runner ignores {' '.join(foreign)}: unknown, or already set in the code.",
             CockpitWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
     values = vars(found)
     tuned = {name: values.pop(key) for name in hyperparameters if (key := _key(name)) in values}

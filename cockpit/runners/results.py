@@ -54,10 +54,6 @@ def find_result(
     folder = run_folder(
         output_dir, problem, optimizer_name, hyperparams, batch_size, num_epochs, l2_reg
     )
-    return newest_result(folder, random_seed)
-
-
-def newest_result(folder: Path, random_seed: int) -> Path | None:
     return next(iter(result_files(folder, random_seed)), None)
 
 

@@ -3,44 +3,36 @@
 import json
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from cockpit.capture.wrappers import learning_rates
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities import Quantity
-from cockpit.runners.callbacks import (
-    BatchLossPrinter,
-    PlotOptions,
-    Plots,
-    ProgressBar,
-    TensorBoardLog,
-)
-from cockpit.runners.checkpoints import Checkpoint
-from cockpit.runners.problems.problem import Recipe
-from cockpit.runners.problems.task import Task
-from cockpit.runners.randomness import seeded
+from cockpit.runners.checkpoints import Checkpoint, seeded
+from cockpit.runners.problems.problem import Task
+from cockpit.runners.problems.registry import AnyProblem
 from cockpit.runners.results import claim_result_file, log_of, write_result
 from cockpit.runners.settings import Settings
-from cockpit.runners.training import Callback, Training
+from cockpit.runners.training import Callback, Plots, ProgressBar, TensorBoardLog, Training
 
 OptimizerClass = Callable[..., torch.optim.Optimizer]
 
 
 @dataclass(frozen=True)
 class ProblemRun:
-    problem: Recipe
+    problem: AnyProblem
     optimizer_class: OptimizerClass
     settings: Settings
     device: torch.device
     quantities: list[Quantity]
-    track_interval: int | None
     cockpit_options: Mapping[str, Any]
-    plot_options: PlotOptions
+    plots: Plots
     resume: bool
     progress: bool
 
@@ -68,8 +60,15 @@ class ProblemRun:
                 if checkpoint and file:
                     checkpoint.save({"result_file": file.name, **training.state_dict()})
 
-            plots = Plots(cockpit, self.plot_options)
-            training.run([*self._callbacks(task, training.step, cleanup), plots], save)
+            self.plots.start(cockpit)
+            callbacks: list[Callback] = []
+            if settings.tb_log_dir is not None:
+                callbacks.append(TensorBoardLog(settings.tb_log_dir, training.step, cleanup))
+            if self.progress:
+                callbacks.append(
+                    ProgressBar(settings, task.steps_per_epoch, training.step, cleanup)
+                )
+            training.run([*callbacks, self.plots], save)
 
         result = self._result(training)
         if training.diverged:
@@ -78,7 +77,7 @@ class ProblemRun:
             write_result(file, result)
             checkpoint.remove()
             self._say(f"Result: {file}\nLog:    {log_of(file)}")
-        plots.finish()
+        self.plots.finish()
         return result, file, cockpit
 
     def _checkpoint(self) -> Checkpoint | None:
@@ -101,8 +100,7 @@ class ProblemRun:
             raise ValueError(
                 f"{settings.optimizer_name} cannot be built with {settings.hyperparams}: {error}"
             ) from error
-        has_rates = all(group.get("lr") is not None for group in optimizer.param_groups)
-        if settings.lr_factors is not None and not has_rates:
+        if settings.lr_factors is not None and any(r is None for r in learning_rates(optimizer)):
             raise ValueError(f"{settings.optimizer_name} has no `lr` for the schedule to scale")
         return optimizer
 
@@ -120,7 +118,7 @@ class ProblemRun:
             return Cockpit(
                 task.net,
                 file and log_of(file),
-                self.track_interval,
+                self.settings.track_interval,
                 quantities=self.quantities,
                 optimizer=optimizer,
                 resume=resumed,
@@ -131,20 +129,10 @@ class ProblemRun:
                 log_of(file).unlink(missing_ok=True)
             raise
 
-    def _callbacks(self, task: Task, step: int, cleanup: ExitStack) -> list[Callback]:
-        callbacks: list[Callback] = [BatchLossPrinter()] if self.settings.print_train_iter else []
-        if self.settings.tb_log_dir is not None:
-            board = TensorBoardLog(self.settings.tb_log_dir, step)
-            callbacks.append(cleanup.enter_context(closing(board)))
-        if self.progress:
-            bar = ProgressBar(self.settings, task.steps_per_epoch, step)
-            callbacks.append(cleanup.enter_context(closing(bar)))
-        return callbacks
-
     def _training_params(self) -> dict[str, Any]:
         return {
             "lr_schedule": self.settings.lr_factors,
-            "track_interval": self.track_interval,
+            "track_interval": self.settings.track_interval,
             "quantities": [quantity.key for quantity in self.quantities],
         }
 
@@ -159,7 +147,7 @@ class ProblemRun:
             "optimizer_name": settings.optimizer_name,
             "optimizer_hyperparams": settings.hyperparams,
             "training_params": self._training_params(),
-            **training.curves.as_result(),
+            **training.curves(),
             "diverged": training.diverged,
         }
         if training.diverged:

@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 
-from cockpit.arguments import whole_number
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities.configurations import Choice, resolve
-from cockpit.runners.callbacks import PlotOptions
 from cockpit.runners.flags import FLAGS, Declarations, read_flags
 from cockpit.runners.problems.registry import find_problem
-from cockpit.runners.results import StrPath, newest_result
+from cockpit.runners.results import StrPath, result_files
 from cockpit.runners.run import OptimizerClass, ProblemRun
 from cockpit.runners.settings import (
     LrSchedule,
@@ -23,6 +21,7 @@ from cockpit.runners.settings import (
     complete,
     resolve_settings,
 )
+from cockpit.runners.training import Plots
 from cockpit.schedules import Schedule
 from cockpit.sinks.sink import require
 
@@ -135,11 +134,20 @@ class ScheduleCockpitRunner:
         if save_final_plot:  # The default, which leaves the choice to the command line.
             del given["save_final_plot"]
         self.result_file = self.cockpit = None
-        given, hyperparams = self._with_flags(given, hyperparams or {}, argv)
+        check_declared(hyperparams := hyperparams or {}, self._declarations)
+        flags, tuned = read_flags(
+            [name for name in ("testproblem", *FLAGS) if name not in given],
+            {name: d for name, d in self._declarations.items() if name not in hyperparams},
+            self._declarations,
+            argv,
+        )
+        if "testproblem" not in (given := flags | given):
+            raise ValueError('which problem? Pass one, as in run(testproblem="digits_mlp")')
+        hyperparams = complete({**tuned, **hyperparams}, self._declarations)
         problem = find_problem(given["testproblem"])
         settings = resolve_settings(problem, self._optimizer_name, hyperparams, given)
         if skip_if_exists and settings.folder is not None:
-            self.result_file = newest_result(settings.folder, settings.random_seed)
+            self.result_file = next(iter(result_files(settings.folder, settings.random_seed)), None)
             if self.result_file is not None:
                 return None
         if settings.tb_log_dir is not None:
@@ -147,9 +155,7 @@ class ScheduleCockpitRunner:
                 require("tensorboard", "tb_log")
             except ImportError as error:
                 raise ValueError(str(error)) from None
-        if (track_interval := given.get("track_interval")) is not None:
-            track_interval = whole_number(track_interval, "track_interval", 1)
-        plot_options = PlotOptions(
+        plots = Plots(
             plot_interval,
             self._plot_schedule if plot_schedule is None else plot_schedule,
             given.get("show_plots"),
@@ -166,28 +172,13 @@ class ScheduleCockpitRunner:
             quantities=copy.deepcopy(
                 resolve(given["quantities"]) if "quantities" in given else self._quantities
             ),
-            track_interval=track_interval,
             cockpit_options={"secondary_screen": self._secondary_screen, **(cockpit_options or {})},
-            plot_options=plot_options if self._plot else PlotOptions(),
+            plots=plots if self._plot else Plots(),
             resume=resume,
             progress=progress,
         )
         result, self.result_file, self.cockpit = run.execute()
         return result
-
-    def _with_flags(
-        self, given: dict[str, Any], hyperparams: Mapping[str, Any], argv: Sequence[str] | None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        check_declared(hyperparams, self._declarations)
-        flags, tuned = read_flags(
-            [name for name in ("testproblem", *FLAGS) if name not in given],
-            {name: d for name, d in self._declarations.items() if name not in hyperparams},
-            self._declarations,
-            argv,
-        )
-        if "testproblem" not in given and "testproblem" not in flags:
-            raise ValueError('which problem? Pass one, as in run(testproblem="digits_mlp")')
-        return flags | given, complete({**tuned, **hyperparams}, self._declarations)
 
 
 def _pick_device(asked: str | torch.device | None) -> torch.device:

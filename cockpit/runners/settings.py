@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 from cockpit.arguments import whole_number
 from cockpit.log.paths import expand_home
 from cockpit.runners.flags import DEFAULTS, Declarations
-from cockpit.runners.problems.problem import Recipe
+from cockpit.runners.problems.registry import AnyProblem
 from cockpit.runners.results import run_folder
 
 LrSchedule = Callable[[int], Callable[[int], float]]
@@ -34,6 +34,7 @@ class Settings:
     l2_reg: float | None
     lr_factors: list[float] | None
     train_log_interval: int
+    track_interval: int | None
     print_train_iter: bool
     data_dir: Path
     # None with `no_logs`.
@@ -42,7 +43,7 @@ class Settings:
 
 
 def resolve_settings(
-    problem: Recipe, optimizer_name: str, hyperparams: dict[str, Any], given: Mapping[str, Any]
+    problem: AnyProblem, optimizer_name: str, hyperparams: dict[str, Any], given: Mapping[str, Any]
 ) -> Settings:
     """`given` holds those arguments of `run` that the code or the command line has set."""
     values = {
@@ -56,15 +57,10 @@ def resolve_settings(
     batch_size = whole_number(values["batch_size"], "batch_size", 1)
     num_epochs = whole_number(values["num_epochs"], "num_epochs", 0)
     l2_reg = _checked_l2_reg(values.get("l2_reg"))
-    folder = run_folder(
-        values["output_dir"],
-        problem.name,
-        optimizer_name,
-        hyperparams,
-        batch_size,
-        num_epochs,
-        l2_reg,
-    )
+    setting = problem.name, optimizer_name, hyperparams, batch_size, num_epochs, l2_reg
+    folder = run_folder(values["output_dir"], *setting)
+    if (track_interval := values.get("track_interval")) is not None:
+        track_interval = whole_number(track_interval, "track_interval", 1)
     # "none" is DeepOBS's default.
     tb_log_dir = values.get("tb_log_dir", "none")
     tb_log_dir = folder if tb_log_dir == "none" else expand_home(tb_log_dir)
@@ -76,13 +72,9 @@ def resolve_settings(
         num_epochs=num_epochs,
         random_seed=_checked_seed(values["random_seed"]),
         l2_reg=l2_reg,
-        lr_factors=epoch_factors(
-            num_epochs,
-            values.get("lr_schedule"),
-            values.get("lr_sched_epochs"),
-            values.get("lr_sched_factors"),
-        ),
+        lr_factors=_epoch_factors(num_epochs, values),
         train_log_interval=whole_number(values["train_log_interval"], "train_log_interval", 1),
+        track_interval=track_interval,
         print_train_iter=bool(values.get("print_train_iter")),
         data_dir=expand_home(values["data_dir"]),
         folder=None if values.get("no_logs") else folder,
@@ -102,13 +94,10 @@ def _checked_seed(value: Any) -> int:
     return seed
 
 
-def epoch_factors(
-    num_epochs: int,
-    lr_schedule: LrSchedule | None,
-    epochs: Sequence[int] | None,
-    factors: Sequence[float] | None,
-) -> list[float] | None:
+def _epoch_factors(num_epochs: int, given: Mapping[str, Any]) -> list[float] | None:
     """From either of DeepOBS's two ways to state a schedule. None if there is no schedule."""
+    lr_schedule = given.get("lr_schedule")
+    epochs, factors = given.get("lr_sched_epochs"), given.get("lr_sched_factors")
     if epochs is not None or factors is not None:
         if lr_schedule is not None:
             raise ValueError("give lr_schedule or lr_sched_epochs and lr_sched_factors, not both")

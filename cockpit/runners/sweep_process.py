@@ -35,7 +35,23 @@ class PackedCall:
 
     def run(self) -> tuple[int, str | None]:
         """Returns the call's number, and why it failed or None."""
-        return self.number, _call_in_process(self.packed, self.output, self.threads)
+        environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        if self.threads is not None:
+            environment.setdefault("OMP_NUM_THREADS", str(self.threads))
+        try:
+            self.output.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory() as folder, self.output.open("wb") as printed:
+                Path(folder, _CALL).write_bytes(self.packed)
+                options = {"stdout": printed, "stderr": printed, "env": environment}
+                with child_process.start(__name__, folder, **options) as process:
+                    status = process.wait()
+                verdict = Path(folder, _VERDICT)
+                failure = verdict.read_text("utf-8") if verdict.exists() else _crash(status)
+            if not self.output.stat().st_size:
+                self.output.unlink()
+        except OSError as error:
+            failure = reason_of(error)
+        return self.number, failure or None
 
 
 def pack(call: Callable[[], object]) -> bytes:
@@ -45,27 +61,6 @@ def pack(call: Callable[[], object]) -> bytes:
         return pickle.dumps(import_paths) + cloudpickle.dumps(call)
     except Exception as error:
         raise TypeError(f"a run cannot be sent to another process: {reason_of(error)}") from error
-
-
-def _call_in_process(packed: bytes, output: Path, threads: int | None) -> str | None:
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
-    if threads is not None:
-        environment.setdefault("OMP_NUM_THREADS", str(threads))
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as folder, output.open("wb") as printed:
-            Path(folder, _CALL).write_bytes(packed)
-            with child_process.start(
-                __name__, folder, stdout=printed, stderr=printed, env=environment
-            ) as process:
-                status = process.wait()
-            verdict = Path(folder, _VERDICT)
-            failure = verdict.read_text("utf-8") if verdict.exists() else _crash(status)
-        if not output.stat().st_size:
-            output.unlink()
-    except OSError as error:
-        return reason_of(error)
-    return failure or None
 
 
 def _crash(status: int) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cockpit.data import DataError, load_idx_folder
-from cockpit.data.idx_file import read_idx
+from cockpit.data.idx import read_idx
 from tests.data.idx_samples import (
     ARRAYS,
     TEST_IMAGES,

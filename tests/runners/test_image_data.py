@@ -15,8 +15,16 @@ import torchvision
 from torchvision.transforms.v2 import functional as vision
 
 from cockpit.data import DataError
-from cockpit.runners.problems.datasets import augmentation
-from cockpit.runners.problems.datasets.images import CIFAR10, CIFAR100, FASHION_MNIST, MNIST, SVHN
+from cockpit.runners.problems.images import (
+    CIFAR10,
+    CIFAR100,
+    FASHION_MNIST,
+    MNIST,
+    SVHN,
+    augment,
+    crop,
+    jitter,
+)
 from tests.runners.data_files import pixels, write_cifar10, write_cifar100, write_idx, write_svhn
 
 FASHION_LABELS = [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]
@@ -145,7 +153,7 @@ def test_a_network_that_hangs_is_given_up(tmp_path, monkeypatch):
         raise TimeoutError
 
     monkeypatch.setattr(urllib.request, "urlopen", hang)
-    monkeypatch.setattr("cockpit.runners.problems.datasets.images.PATIENCE", 0.3)
+    monkeypatch.setattr("cockpit.runners.problems.images.PATIENCE", 0.3)
     try:
         with pytest.raises(DataError, match=r"no data came for 0\.3 s.* Put "):
             CIFAR10.load(tmp_path)
@@ -172,7 +180,7 @@ def test_augmentation_equals_torchvisions_image_by_image():
     torch.manual_seed(0)
     images, corners, flipped = torch.rand(9, 3, 8, 8), torch.randint(5, (9, 2)), torch.rand(9) < 0.5
     factors, order = 0.2 + 1.6 * torch.rand(9, 3), torch.rand(9, 3).argsort(1)
-    found = augmentation.jitter(augmentation.crop(images, corners, flipped), factors, order)
+    found = jitter(crop(images, corners, flipped), factors, order)
     adjustments = vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation
     for n, image in enumerate(images):
         image = vision.crop(vision.pad(image, [2]), *corners[n].tolist(), 8, 8)
@@ -186,7 +194,7 @@ def test_augmentation_equals_torchvisions_image_by_image():
 def test_each_image_has_draws_of_its_own(flip, share):
     torch.manual_seed(0)
     bright_left = torch.zeros(400, 3, 32, 32).index_fill(3, torch.arange(16), 0.5)
-    images = augmentation.augment(bright_left, flip)
+    images = augment(bright_left, flip)
     mirrored = images[:, 0, 16, 24] > images[:, 0, 16, 8]
     assert mirrored.float().mean().item() == pytest.approx(share, abs=0.1 * flip)
     assert len(images.sum((1, 2, 3)).unique()) > 390

@@ -20,7 +20,7 @@ from cockpit.quantities import (
     OrthoTest,
 )
 from cockpit.runners.problems import Data, Samples
-from cockpit.runners.problems.objectives import cross_entropy
+from cockpit.runners.problems.problem import cross_entropy
 from tests import reference
 from tests.runners.running import blobs, run, sgd_runner, tiny_net, tiny_problem
 

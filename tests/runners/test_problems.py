@@ -9,10 +9,9 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 from cockpit.quantities import GradNorm, Loss, NormTest
-from cockpit.runners.problems import describe_problems, get_problem
+from cockpit.runners.problems import analytic, describe_problems, get_problem, text
 from cockpit.runners.problems.catalogue import BUILT_IN
-from cockpit.runners.problems.networks import analytic, language
-from cockpit.runners.problems.objectives import negative_elbo
+from cockpit.runners.problems.image_networks import negative_elbo
 from tests.runners.data_files import write_all
 from tests.runners.running import run, sgd_runner
 
@@ -196,7 +195,7 @@ def test_the_rnn_carries_its_state_through_a_pass_and_no_further(data_dir):
 
 
 def test_the_gpt_does_not_look_ahead():
-    net, tokens = language.GPT(10, depth=1), torch.arange(8)[None]
+    net, tokens = text.GPT(10, depth=1), torch.arange(8)[None]
     changed = tokens.index_fill(1, torch.tensor(5), 9)
     assert (net(tokens) != net(changed)).any(-1).tolist() == [[False] * 5 + [True] * 3]
 

@@ -14,8 +14,7 @@ from cockpit import read_log
 from cockpit.comparison import compare
 from cockpit.runners.problems import get_problem
 from cockpit.runners.results import log_of
-from cockpit.runners.sweep import sweep
-from cockpit.runners.sweep_jobs import plan_jobs
+from cockpit.runners.sweep import plan_jobs, sweep
 
 QUICK = {"num_epochs": 1, "quantities": "economy", "track_interval": 4, "progress": False}
 

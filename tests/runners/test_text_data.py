@@ -7,7 +7,7 @@ import torch
 from cockpit import CockpitWarning
 from cockpit.data import DataError
 from cockpit.runners.problems.batches import Windows
-from cockpit.runners.problems.datasets.text import any_text, read_text, tokenise, tolstoi
+from cockpit.runners.problems.text import any_text, read_text, tokenise, tolstoi
 from tests.runners.data_files import write_text
 
 TEXT = "Eh bien, mon prince.\nGênes et Lucques\n"

@@ -11,23 +11,15 @@ from typing import Any
 from torch import nn
 from torch.nn.functional import mse_loss
 
+from cockpit.runners.problems import analytic, images, text
+from cockpit.runners.problems import image_networks as nets
 from cockpit.runners.problems.batches import Data
-from cockpit.runners.problems.datasets import images, synthetic, text
-from cockpit.runners.problems.networks import analytic, classifiers, language
-from cockpit.runners.problems.networks.vae import VAE
-from cockpit.runners.problems.networks.wide_resnet import wide_resnet
-from cockpit.runners.problems.objectives import (
-    negative_elbo,
-    output_as_loss,
-    sequence_cross_entropy,
-    top1_accuracy,
-)
-from cockpit.runners.problems.problem import Problem
+from cockpit.runners.problems.problem import Problem, top1_accuracy
 
 # By the start of a problem's name: the data set's own name, and its loader.
 _DATA: dict[str, tuple[str, Callable[[Path], Data]]] = {
-    "quadratic": ("generated", synthetic.quadratic),
-    "two_d": ("generated", synthetic.two_d),
+    "quadratic": ("generated", analytic.quadratic_data),
+    "two_d": ("generated", analytic.two_d_data),
     "digits": ("digits", images.digits),
     "mnist": ("MNIST", images.MNIST.load),
     "fmnist": ("Fashion-MNIST", images.FASHION_MNIST.load),
@@ -45,29 +37,31 @@ def _model(network: Callable[..., nn.Module], description: str, **rest: Any) -> 
 
 def _two_d(surface: analytic.Surface, start: tuple[float, float], name: str) -> dict[str, Any]:
     network = partial(analytic.NoisySurface, surface, start)
-    return _model(network, f"{name} function of two variables, with noise", loss=output_as_loss)
+    return _model(
+        network, f"{name} function of two variables, with noise", loss=analytic.output_as_loss
+    )
 
 
-_SEQUENCES = {"loss": sequence_cross_entropy, "accuracy": top1_accuracy}
+_SEQUENCES = {"loss": text.sequence_cross_entropy, "accuracy": top1_accuracy}
 _MODELS = {
     "deep": _model(analytic.deep_quadratic, "Quadratic with a deep net's spectrum", loss=mse_loss),
     "branin": _two_d(analytic.branin, (2.5, 12.5), "Branin's"),
     "beale": _two_d(analytic.beale, (-4.5, 4.5), "Beale's"),
     "rosenbrock": _two_d(analytic.rosenbrock, (-0.5, 1.5), "Rosenbrock's"),
-    "logreg": _model(classifiers.logistic_regression, "Logistic regression"),
-    "mlp": _model(classifiers.mlp, "Four dense layers"),
-    "2c2d": _model(classifiers.two_conv_two_dense, "Two convolutions, two dense layers"),
-    "vae": _model(VAE, "Variational autoencoder", loss=negative_elbo),
+    "logreg": _model(nets.logistic_regression, "Logistic regression"),
+    "mlp": _model(nets.mlp, "Four dense layers"),
+    "2c2d": _model(nets.two_conv_two_dense, "Two convolutions, two dense layers"),
+    "vae": _model(nets.VAE, "Variational autoencoder", loss=nets.negative_elbo),
     "3c3d": _model(
-        classifiers.three_conv_three_dense, "Three convolutions, three dense layers", l2_reg=2e-3
+        nets.three_conv_three_dense, "Three convolutions, three dense layers", l2_reg=2e-3
     ),
-    "vgg16": _model(partial(classifiers.vgg, 16), "VGG16 on upsampled images", l2_reg=5e-4),
-    "vgg19": _model(partial(classifiers.vgg, 19), "VGG19 on upsampled images", l2_reg=5e-4),
-    "allcnnc": _model(classifiers.all_cnn_c, "All-CNN-C", l2_reg=5e-4),
-    "wrn164": _model(partial(wide_resnet, 16, 4), "Wide ResNet 16-4", l2_reg=5e-4),
-    "wrn404": _model(partial(wide_resnet, 40, 4), "Wide ResNet 40-4", l2_reg=5e-4),
-    "char_rnn": _model(language.CharRNN, "Two-layer character LSTM", recurrent=True, **_SEQUENCES),
-    "gpt": _model(language.GPT, "Four-layer character GPT", l2_reg=0.0, **_SEQUENCES),
+    "vgg16": _model(partial(nets.vgg, 16), "VGG16 on upsampled images", l2_reg=5e-4),
+    "vgg19": _model(partial(nets.vgg, 19), "VGG19 on upsampled images", l2_reg=5e-4),
+    "allcnnc": _model(nets.all_cnn_c, "All-CNN-C", l2_reg=5e-4),
+    "wrn164": _model(partial(nets.wide_resnet, 16, 4), "Wide ResNet 16-4", l2_reg=5e-4),
+    "wrn404": _model(partial(nets.wide_resnet, 40, 4), "Wide ResNet 40-4", l2_reg=5e-4),
+    "char_rnn": _model(text.CharRNN, "Two-layer character LSTM", recurrent=True, **_SEQUENCES),
+    "gpt": _model(text.GPT, "Four-layer character GPT", l2_reg=0.0, **_SEQUENCES),
 }
 
 
@@ -93,8 +87,8 @@ def _problem(
     )
 
 
-_SMALL_MLP = _model(classifiers.small_mlp, "Three small dense layers", l2_reg=0.0)
-_SMALL_CNN = _model(classifiers.small_cnn, "Two small convolutions, two dense layers", l2_reg=0.0)
+_SMALL_MLP = _model(nets.small_mlp, "Three small dense layers", l2_reg=0.0)
+_SMALL_CNN = _model(nets.small_cnn, "Two small convolutions, two dense layers", l2_reg=0.0)
 
 BUILT_IN = (
     _problem("quadratic", "deep", 100, 128, 100),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cockpit.runners.problems.task import Forward, Outcome, Phase, Task
+from cockpit.runners.problems.problem import Forward, Outcome, Phase, Task
 
 _METHODS = (
     *("train_init_op", "train_eval_init_op", "valid_init_op", "test_init_op"),
@@ -25,17 +25,21 @@ class DeepOBSProblem:
     name: str
     source: Any
     batch_size: int | None
-    num_epochs: int | None
+    description: str
+    num_epochs: int | None = None
+    dataset: str = ""
+    parameters: int | None = None
 
     @classmethod
-    def of(cls, source: Any, name: str | None = None) -> "DeepOBSProblem":
+    def of(cls, source: Any) -> "DeepOBSProblem":
         kind = source if isinstance(source, type) else type(source)
         if missing := [method for method in _METHODS if not hasattr(source, method)]:
             raise TypeError(
                 "a problem is a name, a Problem, or a DeepOBS-style class or object, "
                 f"but {kind.__name__} has no {', '.join(missing)}"
             )
-        return cls(name or kind.__name__, source, getattr(source, "_batch_size", None), None)
+        summary = (source.__doc__ or "").strip().partition("\n")[0]
+        return cls(kind.__name__, source, getattr(source, "_batch_size", None), summary)
 
     def build(
         self, batch_size: int, l2_reg: float | None, data_dir: Path, device: torch.device

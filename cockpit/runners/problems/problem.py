@@ -1,4 +1,4 @@
-"""A test problem as data: a network, a data set, a loss, and default settings."""
+"""A test problem as data, and as the task that the training loop knows of it."""
 
 import re
 import warnings
@@ -6,33 +6,54 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from cockpit.errors import CockpitWarning
 from cockpit.runners.problems.batches import Data
-from cockpit.runners.problems.objectives import cross_entropy, top1_accuracy
-from cockpit.runners.problems.task import Forward, Outcome, Phase, Task
+
+Phase = Literal["train", "train_eval", "valid", "test"]
 
 
-class Recipe(Protocol):
-    """What the runner needs of a problem, be it a `Problem` or in DeepOBS's style."""
+class Outcome(NamedTuple):
+    """Of one forward pass. The losses include the L2 penalty."""
 
-    @property
-    def name(self) -> str: ...
+    loss: Tensor
+    # 0 where the problem has none.
+    accuracy: Tensor | float = 0.0
+    sample_losses: Tensor | None = None
+    # How much the batch counts in the mean over a pass.
+    weight: int = 1
 
-    @property
-    def batch_size(self) -> int | None: ...
 
-    @property
-    def num_epochs(self) -> int | None: ...
+# Runs the network on one batch, as often as it is called.
+Forward = Callable[[], Outcome]
 
-    def build(
-        self, batch_size: int, l2_reg: float | None, data_dir: Path, device: torch.device
-    ) -> Task: ...
+
+class Task(Protocol):
+    net: nn.Module
+    device: torch.device
+    steps_per_epoch: int | None
+
+    def batches(self, phase: Phase) -> Iterator[Forward]:
+        """One pass, with the network in that phase's mode."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The batch mean, from logits with the classes last. Cockpit knows its samples' losses."""
+    return functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+
+def top1_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
+    return (logits.argmax(-1) == targets).float().mean()
 
 
 def check_name(name: Any) -> str:

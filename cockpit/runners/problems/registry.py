@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.util
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from cockpit.errors import reason_of
@@ -12,9 +13,10 @@ from cockpit.runners.problems.deepobs_style import DeepOBSProblem
 from cockpit.runners.problems.problem import Problem, check_name
 
 _Given = TypeVar("_Given")
+AnyProblem = Problem | DeepOBSProblem
 
 _built_in = {problem.name: problem for problem in BUILT_IN}
-_registered: dict[str, Problem | DeepOBSProblem] = {}
+_registered: dict[str, AnyProblem] = {}
 
 
 class ProblemDescription(NamedTuple):
@@ -30,7 +32,8 @@ class ProblemDescription(NamedTuple):
 
 def describe_problems() -> list[ProblemDescription]:
     """The built-in and the registered problems. No network is built and no data is read."""
-    return [_describe(problem) for problem in (_built_in | _registered).values()]
+    fields = attrgetter(*ProblemDescription._fields)
+    return [ProblemDescription(*fields(problem)) for problem in (_built_in | _registered).values()]
 
 
 def register_problem(problem: _Given, name: str | None = None) -> _Given:
@@ -55,9 +58,9 @@ def get_problem(name: str) -> Problem:
     return problem
 
 
-def find_problem(given: Any) -> Problem | DeepOBSProblem:
+def find_problem(given: Any) -> AnyProblem:
     """What `testproblem=` stands for. Either kind has `name`, `batch_size` and `num_epochs`."""
-    if isinstance(given, Problem | DeepOBSProblem):
+    if isinstance(given, AnyProblem):
         return given
     if not isinstance(given, str):
         return DeepOBSProblem.of(given)
@@ -87,13 +90,3 @@ def imported(module: str, attribute: str, kind: str) -> Any:
     if found is None:
         raise ValueError(f"the module {module!r} has no {kind} named {attribute!r}")
     return found
-
-
-def _describe(problem: Problem | DeepOBSProblem) -> ProblemDescription:
-    defaults = problem.batch_size, problem.num_epochs
-    if isinstance(problem, Problem):
-        return ProblemDescription(
-            problem.name, problem.dataset, problem.parameters, *defaults, problem.description
-        )
-    summary = (problem.source.__doc__ or "").strip().partition("\n")[0]
-    return ProblemDescription(problem.name, "", None, *defaults, summary)

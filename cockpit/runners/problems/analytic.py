@@ -1,13 +1,16 @@
-"""Functions with a known shape, written as networks."""
+"""Functions with a known shape, written as networks, and the noise that is their data."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from cockpit.runners.problems.batches import Data, Samples
 
 Surface = Callable[[Tensor, Tensor], Tensor]
 
@@ -66,3 +69,32 @@ def beale(u: Tensor, v: Tensor) -> Tensor:
 
 def rosenbrock(u: Tensor, v: Tensor) -> Tensor:
     return (1 - u) ** 2 + 100 * (v - u**2) ** 2
+
+
+def output_as_loss(losses: Tensor, _targets: Tensor) -> Tensor:
+    return losses
+
+
+def quadratic_data(_data_dir: Path) -> Data:
+    def draw(seed: int) -> Tensor:
+        return torch.from_numpy(np.random.RandomState(seed).normal(0, 0.6, (1000, 100))).float()
+
+    return _against_zeros(train=draw(42), valid=draw(44), test=draw(43))
+
+
+def two_d_data(_data_dir: Path) -> Data:
+    def draw(seed: int) -> Tensor:
+        noise = np.random.RandomState(seed).standard_normal((2, 10_000))
+        return torch.from_numpy(noise.T).float().contiguous()
+
+    return _against_zeros(train=draw(42), valid=draw(44), test=torch.zeros(10_000, 2))
+
+
+def _against_zeros(train: Tensor, valid: Tensor, test: Tensor) -> Data:
+    """Gaussian noise from DeepOBS's fixed seeds, the same in every run."""
+    zeros = torch.zeros_like(train)
+    return Data(
+        Samples(train, zeros, shuffle=True, drop_last=True),
+        Samples(valid, zeros, drop_last=True),
+        Samples(test, zeros, drop_last=True),
+    )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cockpit.data import DataError
-from cockpit.data.idx_folder import find_files, read_pair
+from cockpit.data.idx import read_folder
 from cockpit.errors import reason_of
 
 
@@ -49,9 +49,7 @@ def read_idx_files(name: str, folders: Sequence[str], data_dir: Path) -> Found |
     candidates = [*((p, "**/") for p in places), (data_dir, ""), (data_dir / "raw", "")]
     for place, depth in candidates:
         if any(map(_looks_like_idx, place.glob(f"{depth}*"))):
-            files = find_files(place)
-            pairs = [read_pair(files[s, "images"], files[s, "labels"]) for s in ("train", "test")]
-            train, test = (_labelled(images[:, None], labels) for images, labels in pairs)
+            train, test = (_labelled(images[:, None], y) for images, y in read_folder(place))
             _check_identity(name, train.labels, place)
             return Found(place, train, test)
     return None

@@ -1,4 +1,4 @@
-"""The image data sets, split and prepared as in DeepOBS."""
+"""The image data sets, split, prepared and augmented as in DeepOBS."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cockpit.data import DataError, load_digits
 from cockpit.data.download import download
 from cockpit.runners.problems.batches import Data, Samples
-from cockpit.runners.problems.datasets.augmentation import augment
-from cockpit.runners.problems.datasets.image_files import (
+from cockpit.runners.problems.image_files import (
     Found,
     Reader,
     read_cifar,
@@ -26,6 +26,10 @@ Channels = tuple[float, float, float]
 
 # Seconds without new data after which a download is given up.
 PATIENCE = 8.0
+_PADDING = 2
+# How far the factors on brightness, contrast and saturation range around 1.
+_JITTER = (63 / 255, 0.8, 0.5)
+_LUMA = (0.2989, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,7 @@ _IDX_FILES = (
 )
 _FASHION_FOLDERS = ("fashionmnist", "fashion-mnist", "fashion_mnist", "fmnist")
 _CIFAR10_FILES = ("cifar-10-batches-py", "cifar-10-python.tar.gz")
+_CIFAR10_BATCHES = [f"data_batch_{n}" for n in range(1, 6)]
 _CIFAR100_FILES = ("cifar-100-python", "cifar-100-python.tar.gz")
 
 MNIST = ImageSet(
@@ -130,13 +135,7 @@ FASHION_MNIST = ImageSet(
 )
 CIFAR10 = ImageSet(
     "CIFAR-10",
-    partial(
-        read_cifar,
-        *_CIFAR10_FILES,
-        [f"data_batch_{n}" for n in range(1, 6)],
-        "test_batch",
-        "labels",
-    ),
+    partial(read_cifar, *_CIFAR10_FILES, _CIFAR10_BATCHES, "test_batch", "labels"),
     "CIFAR10",
     " or ".join(_CIFAR10_FILES),
     mean_and_std=((0.49139968, 0.48215841, 0.44653091), (0.24703223, 0.24348513, 0.26158784)),
@@ -158,3 +157,35 @@ SVHN = ImageSet(
     mean_and_std=((0.4376821, 0.4437697, 0.47280442), (0.19803012, 0.20101562, 0.19703614)),
     flip=False,
 )
+
+
+def augment(images: Tensor, flip: bool) -> Tensor:
+    """DeepOBS's augmentation, on a whole batch (B, 3, H, W) in [0, 1] with draws for each image."""
+    # torchvision draws once per call, and a call for each image would hold up a GPU.
+    count = len(images)
+    corners = torch.randint(2 * _PADDING + 1, (count, 2))
+    flipped = torch.rand(count) < (0.5 if flip else 0.0)
+    factors = 1 + torch.tensor(_JITTER) * (2 * torch.rand(count, 3) - 1)
+    order = torch.rand(count, 3).argsort(1)
+    return jitter(crop(images, corners, flipped), factors, order)
+
+
+def crop(images: Tensor, corners: Tensor, flipped: Tensor) -> Tensor:
+    """Pad with zeros, cut out the old size from `corners` (B, 2), and mirror where `flipped`."""
+    count, _, height, width = images.shape
+    windows = functional.pad(images, [_PADDING] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    cropped = windows[torch.arange(count), :, corners[:, 0], corners[:, 1]]
+    return torch.where(flipped.view(-1, 1, 1, 1), cropped.flip(-1), cropped)
+
+
+def jitter(images: Tensor, factors: Tensor, order: Tensor) -> Tensor:
+    """Scale brightness (0), contrast (1) and saturation (2) by `factors` (B, 3), in `order`.
+
+    Each moves an image away from a reference: black, its mean grey, or its grey version.
+    """
+    for turn in order.unbind(1):
+        kind, factor = turn.view(-1, 1, 1, 1), factors.gather(1, turn[:, None]).view(-1, 1, 1, 1)
+        grey = (images * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        reference = (kind == 1) * grey.mean((2, 3), keepdim=True) + (kind == 2) * grey
+        images = torch.lerp(reference, images, factor).clamp_(0, 1)
+    return images
