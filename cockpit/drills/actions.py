@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cockpit.drills.errors import DrillError, choice, only_fields, quoted
-from cockpit.drills.loop import Statement
-from cockpit.drills.recipe import OPTIMIZERS, SETTINGS, Number, Recipe
-from cockpit.drills.repairs import LONGEST_REPLACEMENT, NotARepair, repaired
-from cockpit.drills.script import script_lines
+from cockpit.drills.recipe import OPTIMIZERS, SETTINGS, Number, Recipe, Statement
+from cockpit.drills.script import LONGEST_REPLACEMENT, NotARepair, repaired, script_lines
 
 # Each with its flag in `episode_state`.
 INSPECTIONS = {

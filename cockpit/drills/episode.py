@@ -5,9 +5,8 @@ from typing import Any
 
 from cockpit.drills.actions import INSPECTIONS, apply_fix
 from cockpit.drills.errors import choice
-from cockpit.drills.run import TrainingHistory
 from cockpit.drills.tasks import DIAGNOSES, TASKS
-from cockpit.drills.training import train
+from cockpit.drills.training import TrainingHistory, train
 
 # The best episode earns 1: 0.2 for the inspections, and 0.4 each for the rest.
 INSPECTION = 0.05
@@ -121,11 +120,10 @@ class Episode:
 def _describe(inspection: str, run: TrainingHistory) -> str:
     """What an inspection shows, in a sentence for the timeline."""
     if inspection == "inspect_gradients":
-        layers = run.gradient_stats()
         for flag, verb in (("is_exploding", "explodes"), ("is_vanishing", "vanishes")):
-            if count := sum(layer[flag] for layer in layers):
-                return f"The gradient {verb} in {count} of {len(layers)} layers."
-        return f"The gradient is normal in all {len(layers)} layers."
+            if count := run.count(flag):
+                return f"The gradient {verb} in {count} of {len(run.layer_norms)} layers."
+        return f"The gradient is normal in all {len(run.layer_norms)} layers."
     if inspection == "inspect_data_batch":
         return f"{run.data['class_overlap_score']:.0%} of the validation set is trained on."
     if inspection == "inspect_model_modes":

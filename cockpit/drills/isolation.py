@@ -1,7 +1,6 @@
 """Let several runs train in one process, a slice at a time.
 
-Dropout draws from the global generator, and Cockpit wraps a function of autograd while it
-measures. Both belong to the whole process, so only one run may be at work at any moment.
+Dropout draws from the global generator, so only one run may be at work at any moment.
 """
 
 import logging
@@ -29,26 +28,19 @@ class Isolation:
             # Whoever waits holds _NEXT, so the run that has just had a turn cannot push in again.
             with _NEXT:
                 stack.enter_context(_AT_WORK)
-            stack.enter_context(_plain_torch())
-            stack.enter_context(_silence())
+            # Whatever the caller has set, a seed means one run. More threads would only slow it.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_num_threads(1)
+            torch.set_default_dtype(torch.float32)
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             torch.set_rng_state(self._random_state)
-            yield
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+            with torch.inference_mode(False), torch.enable_grad(), _silence():
+                yield
             self._random_state = torch.get_rng_state()
-
-
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Whatever the caller has set, a seed means one run. More threads would only slow it."""
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_num_threads(1)
-        torch.set_default_dtype(torch.float32)
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            yield
 
 
 @contextmanager

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
-from cockpit.drills.loop import HEALTHY_LOOP, Statement
-from cockpit.drills.recipe import Config, Recipe
-from cockpit.drills.run import TrainingHistory
+from cockpit.drills.recipe import HEALTHY_LOOP, Config, Recipe, Statement
+from cockpit.drills.training import TrainingHistory
 
 
 def _learns_better(broken: TrainingHistory, new: TrainingHistory) -> bool:
@@ -28,7 +27,7 @@ class Task:
     difficulty: str
     diagnosis: str
     draw: Callable[[int, Random], tuple[Recipe, str]]
-    shows_in: Callable[[TrainingHistory], bool] = lambda _: False
+    shows_in: Callable[[TrainingHistory], bool | int] = lambda _: False
     improved: Callable[[TrainingHistory, TrainingHistory], bool] = _learns_better
 
     def broken(self, seed: int) -> tuple[Recipe, str]:
@@ -139,10 +138,6 @@ def _collapsing_rate(seed: int, random: Random) -> tuple[Recipe, str]:
     )
 
 
-def _flagged(flag: str) -> Callable[[TrainingHistory], bool]:
-    return lambda run: any(layer[flag] for layer in run.gradient_stats())
-
-
 def _trains_in_eval_mode(run: TrainingHistory) -> bool:
     return "eval" in run.modes.values()
 
@@ -166,8 +161,10 @@ def _rate_collapsed(run: TrainingHistory) -> bool:
 
 
 TASKS = {
-    "task_001": Task("easy", "lr_too_high", _exploding, _flagged("is_exploding")),
-    "task_002": Task("easy", "vanishing_gradients", _vanishing, _flagged("is_vanishing")),
+    "task_001": Task("easy", "lr_too_high", _exploding, lambda run: run.count("is_exploding")),
+    "task_002": Task(
+        "easy", "vanishing_gradients", _vanishing, lambda run: run.count("is_vanishing")
+    ),
     "task_003": Task(
         "medium",
         "data_leakage",

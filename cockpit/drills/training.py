@@ -1,7 +1,9 @@
-"""Train a recipe under Cockpit, by taking its loop's statements one after the other."""
+"""Train a recipe under Cockpit, one statement of its loop after the other, and keep its history."""
 
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -9,16 +11,75 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.cockpit import Cockpit
-from cockpit.drills.data_stats import describe_data
+from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_run
 from cockpit.drills.isolation import Isolation
-from cockpit.drills.loaders import Loader, make_loaders
-from cockpit.drills.loop import HEADERS, Loop, Statement
-from cockpit.drills.network import block_of, build_model
-from cockpit.drills.recipe import EPOCHS, OPTIMIZERS, Recipe
-from cockpit.drills.run import TrainingHistory
+from cockpit.drills.recipe import EPOCHS, HEADERS, OPTIMIZERS, Loop, Recipe, Statement
+from cockpit.drills.set_up import Loader, block_of, build_model, describe_data, make_loaders
+from cockpit.log import Log
 from cockpit.quantities import Alpha, Distance, GradNorm, Loss, UpdateRatio
 
 _TRACK_INTERVAL = 20
+
+
+@dataclass
+class TrainingHistory:
+    """The lists have an entry per epoch, except those in `layer_norms`, which have one per step.
+
+    Attributes:
+        layer_norms: By layer, the norm of its weight's gradient after each backward pass.
+        modes: By module, "train" or "eval" in the last training pass.
+        carried_over: The backward passes that found gradients of an earlier one in place.
+        errors: The message of each error that the script suppressed.
+    """
+
+    log: Log = field(default_factory=Log)
+    training_loss: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+    validation_accuracy: list[float] = field(default_factory=list)
+    learning_rate: list[float] = field(default_factory=list)
+    layer_norms: dict[str, list[float]] = field(default_factory=dict)
+    modes: dict[str, str] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    carried_over: int = 0
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def accuracy(self) -> float:
+        return self.validation_accuracy[-1]
+
+    @property
+    def final_loss(self) -> float:
+        """On the validation set. NaN counts as infinite."""
+        return self.validation_loss[-1] if math.isfinite(self.validation_loss[-1]) else math.inf
+
+    def gradient_stats(self) -> list[dict[str, Any]]:
+        """From the input to the head. Mean and maximum are over the steps with a finite norm."""
+        finite = {
+            layer: [norm for norm in norms if math.isfinite(norm)] or [math.nan]
+            for layer, norms in self.layer_norms.items()
+        }
+        means = {layer: fmean(norms) for layer, norms in finite.items()}
+        scale = scale_of_run(list(zip(*self.layer_norms.values(), strict=False)))
+        vanishing = is_vanishing(list(means.values()), scale, is_suspected=True).tolist()
+        return [
+            {
+                "layer_name": layer,
+                "mean_norm": mean,
+                "max_norm": max(finite[layer]),
+                "is_exploding": bool(is_exploding(mean, scale))
+                or finite[layer] != self.layer_norms[layer],
+                "is_vanishing": vanishes,
+            }
+            for (layer, mean), vanishes in zip(means.items(), vanishing, strict=True)
+        ]
+
+    def count(self, flag: str) -> int:
+        """The layers that have this flag of `gradient_stats`."""
+        return sum(layer[flag] for layer in self.gradient_stats())
+
+    @property
+    def gradients_are_normal(self) -> bool:
+        return not (self.count("is_exploding") or self.count("is_vanishing"))
 
 
 def train(recipe: Recipe) -> TrainingHistory:
@@ -70,10 +131,7 @@ class _Trainer:
         )
         self.step = 0
         self.batch_losses: list[float] = []
-        self.meanings = self._meanings()
-
-    def _meanings(self) -> dict[Statement, Callable[..., Any]]:
-        return {
+        self.meanings: dict[Statement, Callable[..., Any]] = {
             Statement.EACH_EPOCH: self._each_epoch,
             Statement.EACH_BATCH: self._each_batch,
             Statement.GUARD: self._guarded,
@@ -96,12 +154,9 @@ class _Trainer:
             if statement in HEADERS:
                 self.meanings[statement](block)
             else:
-                with self._isolated(loop):
+                # Inside an epoch, the run is isolated already.
+                with nullcontext() if loop.lines[0].depth else self.isolation.active():
                     self.meanings[statement]()
-
-    def _isolated(self, loop: Loop) -> AbstractContextManager[None]:
-        """Inside an epoch, the run is isolated already."""
-        return self.isolation.active() if loop.lines[0].depth == 0 else nullcontext()
 
     def _each_epoch(self, block: Loop) -> None:
         for _ in range(EPOCHS):
@@ -151,14 +206,13 @@ class _Trainer:
                 self.run.layer_norms.setdefault(name, []).append(norm)
 
     def _validate(self) -> None:
-        step = self.step
-        with self.cockpit.evaluating(step, "validation"):
+        with self.cockpit.evaluating(self.step, "validation"):
             loss, accuracy = validate(self.model, self.validation_data)
         self.run.training_loss.append(fmean(self.batch_losses))
         self.run.validation_loss.append(loss)
         self.run.validation_accuracy.append(accuracy)
         self.cockpit.log(
-            step,
+            self.step,
             epoch_count=len(self.run.validation_loss),
             train_loss=self.run.training_loss[-1],
             valid_loss=loss,

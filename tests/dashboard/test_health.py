@@ -8,7 +8,7 @@ from torch import nn
 from cockpit import Cockpit, probes, read_log
 from cockpit.dashboard.health import Health
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.drills.run import TrainingHistory
+from cockpit.drills.training import TrainingHistory
 from cockpit.instruments import Readings
 from cockpit.quantities import GradNorm
 from tests.dashboard.runs import LAYERS, log_of, tensors

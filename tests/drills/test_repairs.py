@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cockpit.drills.actions import apply_fix
-from cockpit.drills.loop import HEALTHY_LOOP, Statement
+from cockpit.drills.recipe import HEALTHY_LOOP, Statement
 from cockpit.drills.script import script
 from cockpit.drills.tasks import TASKS
 from tests.drills.playing import DETACHED, EVAL_MODE, IN_PLACE, NO_ZERO_GRAD, line_of

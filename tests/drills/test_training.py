@@ -15,9 +15,8 @@ import torch
 from torch import nn
 
 from cockpit.drills.actions import apply_fix, complete
-from cockpit.drills.loaders import make_loaders
-from cockpit.drills.network import ACTIVATIONS, build_model
 from cockpit.drills.script import script
+from cockpit.drills.set_up import ACTIVATIONS, build_model, make_loaders
 from cockpit.drills.tasks import TASKS
 from cockpit.drills.training import train, validate
 from tests.drills.playing import FAULTS, IN_PLACE, NO_ZERO_GRAD, inspected
