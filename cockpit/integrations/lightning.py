@@ -1,6 +1,8 @@
 """Cockpit as a callback of Lightning's `Trainer`. See docs/lightning.md."""
 
 import os
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -8,8 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from cockpit.cockpit import Cockpit
-from cockpit.integrations.lightning_stage import Stage
-from cockpit.integrations.session import Session
+from cockpit.integrations.curves import numbers
+from cockpit.integrations.lightning_patches import (
+    HiddenRedirection,
+    TrainerHistory,
+    phase_of,
+    silent_replays,
+)
+from cockpit.integrations.session import Session, warn_of_history_only
 
 # Lightning ships under two names, and each one's Trainer takes only its own Callback.
 _BASES: list[Any] = [
@@ -22,8 +30,11 @@ if not _BASES:
         "This callback needs the `lightning` extra: pip install 'cockpit-debugger[lightning]'"
     )
 
-
 __all__ = ["CockpitCallback"]
+
+_SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy")
+# Of `Events.evaluation_batch`, so no output can have these names.
+_ARGUMENTS = ("self", "step", "phase", "batch", "loader")
 
 
 class CockpitCallback(*_BASES):  # type: ignore[misc]
@@ -44,8 +55,10 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
     ) -> None:
         self._session = Session(logpath, {"track_interval": track_interval, **options})
         self._restored: dict[str, Any] | None = None
-        self._stage: Stage | None = None
-        self._final_step = 0
+        # Only during one call of `fit`, `validate` or `test`.
+        self._history: TrainerHistory | None = None
+        self._patches, self._entered = ExitStack(), ExitStack()
+        self._batch_step = self._final_step = 0
 
     @property
     def cockpit(self) -> Cockpit:
@@ -53,10 +66,10 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         return self._session.current
 
     def state_dict(self) -> dict[str, Any]:
-        if self._stage is None:
-            state, step = self._session.state(), self._final_step
-        else:
-            state, step = self._stage.state(), self._stage.step()
+        history = self._history
+        with silent_replays(history.module) if history else nullcontext():
+            state = self._session.state()
+        step = history.step() if history else self._final_step
         return {"cockpit": state, "step": step} if state else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -66,23 +79,46 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         self._restored = None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._stage is not None:
-            ending, self._stage = self._stage, None
-            ending.end()
+        if self._history is not None:
+            with self._patches, silent_replays(pl_module):
+                self._session.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._stage is not None:
-            ending, self._stage = self._stage, None
-            ending.fail(exception)
+        # The user's exception must pass through, whatever else goes wrong here.
+        if self._history is not None:
+            with self._patches, silent_replays(pl_module):
+                with suppress(Exception):
+                    self._entered.__exit__(type(exception), exception, exception.__traceback__)
+                with suppress(Exception):
+                    self._session.fail()
 
-    def _started(self, trainer: Any, *_: Any) -> Stage:
+    def _started(self, trainer: Any) -> TrainerHistory:
         # Not in `setup`: the optimizer comes later, and the tuner's trial runs never get here.
-        if self._stage is None:
-            # First in line, to see the last weights before a callback swaps in their average.
-            trainer.callbacks = [self, *(c for c in trainer.callbacks if c is not self)]
-            restored, self._restored = self._restored, None
-            self._stage = Stage(trainer, self._session, restored)
-        return self._stage
+        if self._history is not None:
+            return self._history
+        # First in line, to see the last weights before a callback swaps in their average.
+        trainer.callbacks = [self, *(c for c in trainer.callbacks if c is not self)]
+        restored, self._restored = self._restored, None
+        module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
+        # A test of a checkpoint belongs to that checkpoint's step.
+        fixed_step = restored["step"] if restored and not fitting else None
+        self._measures, self._step_is_open = fitting and _can_measure(trainer), False
+        self._session.open(
+            module,
+            trainer.global_step if fixed_step is None else fixed_step,
+            training=fitting,
+            restored=restored and restored["cockpit"],
+            loggers=list(trainer.loggers),
+            optimizer=trainer.optimizers[0] if self._measures and trainer.optimizers else None,
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+        )
+        if fitting:
+            self.cockpit.events.epoch = trainer.current_epoch
+        self._history = TrainerHistory(trainer, self._session, fixed_step, self._patches)
+        self._patches.callback(setattr, self, "_history", None)
+        if trainer.strategy.model is not module:
+            HiddenRedirection(trainer.strategy.model, module, self._patches)
+        return self._history
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._started(trainer)
@@ -91,40 +127,62 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         self._started(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._started(trainer).history.note_early_stopping()
-        self._session.start_epoch(trainer.global_step, trainer.current_epoch)
+        self._started(trainer).note_early_stopping()
+        self.cockpit.log(trainer.global_step, epoch_count=trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self._started(trainer).start_batch()
+        self._started(trainer).note_early_stopping()
+        self._batch_step = trainer.global_step
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        self._started(trainer).enter_block()
+        self._started(trainer)
+        if self._measures:
+            last = pl_module.automatic_optimization and not trainer.fit_loop._should_accumulate()
+            self._step_is_open = not last
+            with silent_replays(pl_module):
+                self._entered.enter_context(self._session.block(trainer.global_step, last))
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        self._started(trainer).leave()
+        with silent_replays(pl_module):
+            self._entered.close()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._started(trainer).end_step()
+        self._started(trainer)
+        # Under manual optimization, or after a batch without a loss, no block was the last.
+        if self._step_is_open:
+            with silent_replays(pl_module), self._session.block(trainer.global_step, last=True):
+                self._step_is_open = False
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
-        self._started(trainer).end_batch(outputs)
+        self._started(trainer).batch_step = self._batch_step
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            count = trainer.accumulate_grad_batches  # Lightning has divided it by this.
+            self.cockpit.events.training_loss(
+                self._batch_step, loss if count == 1 else loss * count
+            )
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        history = self._started(trainer).history
+        history = self._started(trainer)
         history.batch_step = None
         history.note_early_stopping()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._final_step = trainer.global_step
-        self._started(trainer).end_training()
+        self._started(trainer).note_early_stopping()
+        with silent_replays(pl_module):
+            self._session.close(trainer.global_step)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._started(trainer).history.batch_step = None
+        self._started(trainer).batch_step = None
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._started(trainer).enter_evaluation(dataloader_idx)
+        step = self._started(trainer).step()
+        self._entered.enter_context(
+            self.cockpit.evaluating(step, phase_of(trainer), dataloader_idx)
+        )
 
     def on_validation_batch_end(
         self,
@@ -135,8 +193,25 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._started(trainer).leave_evaluation(outputs, batch_idx, dataloader_idx)
+        step, events, found = self._started(trainer).step(), self.cockpit.events, {}
+        if events.detail:
+            named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+            found = numbers(named) | numbers(trainer._logger_connector.metrics["log"])
+            found = {f"{k}_" if k in _ARGUMENTS else k: value for k, value in found.items()}
+        events.evaluation_batch(step, phase_of(trainer), batch_idx, dataloader_idx, **found)
+        self._entered.close()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
+
+
+def _can_measure(trainer: Any) -> bool:
+    kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
+    if sharding := [kind for kind in kinds if kind in _SHARDING]:
+        warn_of_history_only(f"under {sharding[0]}")
+    elif len(trainer.optimizers) > 1:
+        warn_of_history_only("of several optimizers, since it cannot tell which loss is whose")
+    else:
+        return True
+    return False

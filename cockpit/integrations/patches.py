@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 
@@ -22,7 +21,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any], until: ExitStack | N
     wrapped = _Wrapped(getattr(owner, name), around, own=name in vars(owner))
     setattr(owner, name, wrapped)
     if until is not None:
-        until.callback(partial(_unwrap, owner, name, wrapped))
+        until.callback(_unwrap, owner, name, wrapped)
 
 
 def _unwrap(owner: Any, name: str, wrapped: _Wrapped) -> None:

@@ -89,10 +89,8 @@ class Session:
             state = self._final
         options = found | self._options
         options["resume"] = bool(options.get("resume")) or goes_on or restored is not None
-        choices = (
-            [] if loggers is None else [loggers if _is_logger(s) else [s] for s in self._sinks]
-        )
-        sinks = [sink for choice in choices for sink in choice]
+        chosen = [] if loggers is None else self._sinks
+        sinks = [sink for s in chosen for sink in (loggers or [] if _is_logger(s) else [s])]
         with torch.inference_mode(False):
             self.cockpit = Cockpit(model, self.logpath, sinks=sinks, **options)
             self.is_open, self._is_training, self._model = True, training, weakref.ref(model)
@@ -105,8 +103,7 @@ class Session:
                 self.current.load_state_dict(state | ({} if self._is_training else _FOR_EVALUATION))
                 return
             except ValueError as error:
-                message = f"Cockpit goes on without its state in the checkpoint: {error}."
-                warnings.warn(message, CockpitWarning, stacklevel=2)
+                warn(f"Cockpit goes on without its state in the checkpoint: {error}.")
         if step > 0 and self._is_training:
             self.current.load_state_dict(self.current.state_dict() | {"from_the_start": False})
 
@@ -137,9 +134,6 @@ class Session:
                 else:
                     cockpit.events.record(step, kind, **data)
             yield
-
-    def start_epoch(self, step: int, epoch: int) -> None:
-        self.current.log(step, epoch_count=epoch)
 
     def record_metrics(
         self,
@@ -189,9 +183,9 @@ def _is_logger(item: Any) -> bool:
     return isinstance(item, str) and item == LOGGER
 
 
+def warn(message: str) -> None:
+    warnings.warn(message, CockpitWarning, stacklevel=3)
+
+
 def warn_of_history_only(cause: str) -> None:
-    warnings.warn(
-        f"Cockpit cannot measure the steps {cause}. It records the metrics and the history only.",
-        CockpitWarning,
-        stacklevel=3,
-    )
+    warn(f"Cockpit cannot measure the steps {cause}. It records the metrics and the history only.")

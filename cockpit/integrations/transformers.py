@@ -12,8 +12,7 @@ from cockpit.cockpit import Cockpit
 from cockpit.integrations.curves import numbers
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.session import Session
-from cockpit.integrations.transformers_evaluation import LOOP_ARGUMENTS, Evaluation
-from cockpit.integrations.transformers_training import Training, trackers
+from cockpit.integrations.transformers_stages import Evaluation, Training, trackers
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -67,7 +66,7 @@ class CockpitCallback(TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self._training is not None:
             self._training.note_early_stopping()
-            self._session.start_epoch(state.global_step, int(state.epoch or 0))
+            self.cockpit.log(state.global_step, epoch_count=int(state.epoch or 0))
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._evaluation = None
@@ -136,7 +135,8 @@ class CockpitCallback(TrainerCallback):
         step = trainer.state.global_step if self._best_step is None else self._best_step
         if self._training is None:
             self._session.open(trainer.model, step, training=False, loggers=trackers(trainer))
-        given = dict(zip(LOOP_ARGUMENTS, args, strict=False)) | kwargs
+        names = list(inspect.signature(Trainer.evaluation_loop).parameters)[1:]
+        given = dict(zip(names, args, strict=False)) | kwargs
         self._evaluation = evaluation = Evaluation(self.cockpit, step, trainer, given)
         try:
             with self.cockpit.evaluating(step, evaluation.phase, evaluation.loader):

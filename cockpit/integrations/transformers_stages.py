@@ -1,7 +1,7 @@
-"""One call of a Hugging Face trainer's `train`: its steps, checkpoints and early stopping."""
+"""One training of a Hugging Face trainer, with its checkpoints, and one of its evaluations."""
 
 import os
-import warnings
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cockpit.errors import CockpitWarning, reason_of
+from cockpit.capture.wrappers import unwrap_optimizer
+from cockpit.cockpit import Cockpit
+from cockpit.errors import reason_of
+from cockpit.integrations.curves import SPLITS, curves
 from cockpit.integrations.patches import wrap
-from cockpit.integrations.session import Session, State, warn_of_history_only
+from cockpit.integrations.session import Session, State, warn, warn_of_history_only
 
 STATE_FILE = "cockpit.pt"
 """Cockpit's state, in each checkpoint's folder."""
@@ -32,15 +35,13 @@ class Training:
         self._losses: list[Tensor] = []
         self._checked: dict[str, float] | None = None
         measures = _can_measure(trainer)
-        optimizer = trainer.optimizer
         session.open(
             trainer.model,
             trainer.state.global_step,
             training=True,
             restored=_load(frame.get("resume_from_checkpoint")),
             loggers=trackers(trainer),
-            # Accelerate wraps the one that the user knows.
-            optimizer=getattr(optimizer, "optimizer", optimizer) if measures else None,
+            optimizer=unwrap_optimizer(trainer.optimizer) if measures else None,
             scaler=trainer.accelerator.scaler,
         )
         self.patches = ExitStack()
@@ -106,7 +107,7 @@ class Training:
             try:
                 torch.save(saved, folder / STATE_FILE)
             except (OSError, RuntimeError) as error:
-                _warn(f"Cockpit could not add its state to {folder}: {reason_of(error)}")
+                warn(f"Cockpit could not add its state to {folder}: {reason_of(error)}")
 
     def end(self) -> None:
         with self.patches:
@@ -120,7 +121,7 @@ def _load(checkpoint: str | os.PathLike[str] | None) -> State | None:
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
-        _warn(f"Cockpit goes on without its state, as {file} is unreadable: {reason_of(error)}")
+        warn(f"Cockpit goes on without its state, as {file} is unreadable: {reason_of(error)}")
         return {}
 
 
@@ -149,5 +150,39 @@ def _can_measure(trainer: Any) -> bool:
     return False
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, CockpitWarning, stacklevel=3)
+_TIMING = re.compile(r"runtime|\w+_per_second|model_preparation_time|jit_compilation_time")
+
+
+class Evaluation:
+    """One pass over one dataset, which the prefix of its metrics names."""
+
+    def __init__(self, cockpit: Cockpit, step: int, trainer: Any, given: dict[str, Any]) -> None:
+        self._cockpit, self.step, self._batches = cockpit, step, 0
+        self._prefix = given.get("metric_key_prefix", "eval")
+        head, _, name = self._prefix.partition("_")
+        predicts = given.get("description") == "Prediction"
+        dataset = getattr(given["dataloader"], "dataset", None)
+        is_training_data = predicts and dataset is not None and dataset is trainer.train_dataset
+        if head == "train" or name in ("train", "training") or is_training_data:
+            self.phase = "train"
+        elif "test" in (head, name) or head == "predict" or (predicts and head != "eval"):
+            self.phase = "test"
+        else:
+            self.phase = "validation"
+        self.loader: int | str = name or 0
+        # Of several validation sets, the first gives the curve that the panel shows.
+        named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else ()
+        others = [key for key in named if key not in ("train", "training", "test")][1:]
+        self._is_main = name not in others
+
+    def count_batch(self) -> None:
+        self._cockpit.events.evaluation_batch(self.step, self.phase, self._batches, self.loader)
+        self._batches += 1
+
+    def curves(self, metrics: dict[str, float]) -> dict[str, float]:
+        start = f"{self._prefix}_"
+        own = {k.removeprefix(start): v for k, v in metrics.items() if k.startswith(start)}
+        own = {name: value for name, value in own.items() if not _TIMING.fullmatch(name)}
+        if self._is_main:
+            return curves({f"{SPLITS[self.phase]}_{k}": v for k, v in own.items()}, self.phase)
+        return {f"{start}{name}": value for name, value in own.items()}
