@@ -12,13 +12,7 @@ from cockpit import text
 from cockpit.capture.wrappers import module_names
 from cockpit.checks.contents import has_values
 from cockpit.checks.moments import moments
-from cockpit.checks.rerun import (
-    Loss,
-    checked_loss,
-    checked_model,
-    loss_of,
-    rehearsal,
-)
+from cockpit.checks.rerun import Loss, checked_loss, checked_model, loss_of, rehearsal
 from cockpit.checks.summary import ProbeResult
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_loss
 from cockpit.probes.messages import announced

@@ -84,10 +84,8 @@ class Shapes(ProbeResult):
         lines = [text.table(rows, right=[4])]
         if self.error is not None and self.failed is not None:
             name = self.failed.name or "The model"
-            lines.append(
-                f"{name} was given {', '.join(map(repr, self.failed.inputs)) or 'no tensor'}"
-            )
-            lines.append(f"{name} raised {reason_of(self.error)}")
+            given = ", ".join(map(repr, self.failed.inputs)) or "no tensor"
+            lines += [f"{name} was given {given}", f"{name} raised {reason_of(self.error)}"]
         return "\n".join(lines)
 
 

@@ -1,21 +1,80 @@
-"""What holds the memory: the process, its tensors, Python's objects and CUDA."""
+"""What holds the memory: the process, the tensors that Python can reach, its objects and CUDA."""
 
+import gc
 import tracemalloc
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 
 from cockpit import text
 from cockpit.arguments import whole_number
+from cockpit.checks.contents import has_values, shape_of
 from cockpit.checks.summary import ProbeResult
-from cockpit.probes.live_tensors import TensorGroup, census
 from cockpit.probes.messages import announced
 
 _OWN_FILES = (str(Path(__file__).parent), str(Path(psutil.__file__).parent), tracemalloc.__file__)
+
+
+class TensorGroup(NamedTuple):
+    """Tensors alike in device, type and shape. `bytes` is the size of their storages."""
+
+    device: str
+    outline: str
+    tensors: int
+    bytes: int
+
+
+def _parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors in which it keeps its data."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for one in inner if isinstance(one, Tensor) for part in _parts(one)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]
+
+
+def _reachable() -> Iterator[Tensor]:
+    # `isinstance` would ask each object for its `__class__`, which sets off lazy proxies.
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), Tensor) and has_values(candidate):
+            yield candidate
+            if candidate.is_leaf and candidate.grad is not None:
+                yield candidate.grad
+
+
+def _census() -> tuple[list[TensorGroup], int]:
+    """The groups, and how many tensors keep a graph alive. A storage counts once, views or not."""
+    gc.collect()
+    storages: dict[tuple[str, int], tuple[int, str, int]] = {}
+    with_graph = 0
+    for tensor in _reachable():
+        with_graph += tensor.grad_fn is not None
+        try:
+            outline = text.typed_shape(tensor.dtype, shape_of(tensor))
+            for storage in (part.untyped_storage() for part in _parts(tensor)):
+                if storage.device.type != "meta" and storage.nbytes():
+                    key = (str(storage.device), storage.data_ptr())
+                    entry = (tensor.numel(), outline, storage.nbytes())
+                    storages[key] = max(entry, storages.get(key, entry))
+        except (RuntimeError, NotImplementedError):
+            continue  # a wrapper of vmap's or of the compiler's, which has no storage
+    counts: Counter[tuple[str, str]] = Counter()
+    sizes: Counter[tuple[str, str]] = Counter()
+    for (device, _), (_, outline, size) in storages.items():
+        counts[device, outline] += 1
+        sizes[device, outline] += size
+    return [TensorGroup(*key, counts[key], size) for key, size in sizes.most_common()], with_graph
 
 
 class Allocation(NamedTuple):
@@ -103,11 +162,11 @@ def _cuda() -> dict[str, CudaMemory]:
 
 def _measured(top: int) -> Memory:
     resident = psutil.Process().memory_info().rss
-    return Memory(resident, *census(), _allocations(), _cuda(), top)
+    return Memory(resident, *_census(), _allocations(), _cuda(), top)
 
 
 def memory(top: int = 5, *, quiet: bool = False) -> Memory:
-    """ProbeResult the memory of the process, its tensors, Python's largest allocations and CUDA.
+    """Report the memory of the process, its tensors, Python's largest allocations and CUDA.
 
     Args:
         top: How many kinds of tensor, and lines of code, to show.
@@ -162,7 +221,7 @@ def _changes(before: Any, after: Any, keys: int) -> list[tuple[Any, ...]]:
 
 
 def memory_growth(top: int = 5, *, quiet: bool = False) -> MemoryGrowth:
-    """ProbeResult what a `with` block leaves behind. It traces Python's allocations, which is slow.
+    """Report what a `with` block leaves behind. It traces Python's allocations, which is slow.
 
     Args:
         top: How many kinds of tensor, and lines of code, to show.

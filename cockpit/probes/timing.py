@@ -4,8 +4,8 @@ import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar, overload
 
 import torch
@@ -82,18 +82,13 @@ class Timer(ProbeResult):
         wrapper.timer = self
         return wrapper
 
-    @contextmanager
-    def _one_call(self) -> Iterator[None]:
-        start, failure = _now(self._device), None
-        try:
-            yield
-        except BaseException as error:
-            failure = type(error)
-            raise
-        finally:
-            self._stop(start, failure)
+    def _one_call(self) -> ExitStack:
+        """Calls may interleave on one thread, so each keeps its own start."""
+        stack = ExitStack()
+        stack.push(functools.partial(self._stop, _now(self._device)))
+        return stack
 
-    def _stop(self, start: float, failure: type[BaseException] | None) -> None:
+    def _stop(self, start: float, failure: type[BaseException] | None, *_: Any) -> None:
         try:
             seconds = _now(self._device) - start
         except RuntimeError:
