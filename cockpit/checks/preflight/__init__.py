@@ -8,9 +8,8 @@ from cockpit.checks.preflight.missing_values import check_missing_values
 from cockpit.checks.preflight.mixing import check_sample_mixing
 from cockpit.checks.preflight.range_test import RangeTest, lr_range_test
 from cockpit.checks.preflight.rehearsal import check_training
-from cockpit.checks.preflight.report import Report
 from cockpit.checks.preflight.result import Result
-from cockpit.checks.preflight.run_all import preflight
+from cockpit.checks.preflight.run_all import Report, preflight
 from cockpit.checks.preflight.scaling import check_scaling
 from cockpit.checks.preflight.target_leakage import check_target_leakage
 

@@ -1,8 +1,11 @@
-"""Name the columns of a batch."""
+"""Name the columns of a batch, and read those of a DataFrame without importing pandas."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 # Unnamed columns beyond this many are taken for the pixels of a flattened image.
@@ -33,3 +36,18 @@ def named_input(inputs: dict[str, Tensor], names: list[str] | None) -> tuple[str
 
 def column_names(key: str, count: int) -> list[str]:
     return [key] if count == 1 else [f"{key}[{index}]" for index in range(count)]
+
+
+def is_frame(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def as_numbers(column: Any) -> tuple[Tensor, bool]:
+    """A Series as float64, with NaN for what is missing, and whether those number categories."""
+    if column.dtype.kind in "biuf":
+        return torch.tensor(column.to_numpy(dtype="float64", na_value=np.nan)), False
+    if column.dtype.kind in "mM":
+        return as_numbers((column - column.min()).dt.total_seconds())
+    codes = column.astype(str).where(column.notna()).factorize()[0]
+    return torch.tensor(np.where(codes < 0, np.nan, codes)), True

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from cockpit.checks.preflight.frames import as_numbers, is_frame
+from cockpit.checks.preflight.columns import as_numbers, is_frame
 from cockpit.checks.preflight.layout import BatchLayout
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.result import Result, add_finding, attempt
 from cockpit.checks.preflight.sample import Sample, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.checks.row_hashes import Hashes, entropy, hash_rows, overlap
 from cockpit.diagnosis.data_faults import LEAKED_SHARE, leaked_share
-from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 from cockpit.text import counted
 
@@ -40,11 +38,10 @@ def check_data_leakage(train_loader: Iterable[Any], valid_loader: Iterable[Any])
     if is_frame(train_loader) != is_frame(valid_loader):
         raise TypeError("train_loader and valid_loader must be two loaders or two DataFrames")
     if is_frame(train_loader):
-        return attempt(result, partial(_compare, *_frame_rows(train_loader, valid_loader), 1.0))
+        return attempt(result, _compare, *_frame_rows(train_loader, valid_loader), 1.0)
     if valid_loader is None:
         raise TypeError("valid_loader must yield batches, got None")
-    subject = Subject(ABSENT, None, train_loader, ABSENT, valid_loader)
-    return attempt(result, partial(data_leakage, subject), subject)
+    return Subject(ABSENT, None, train_loader, ABSENT, valid_loader).run(result, data_leakage)
 
 
 def data_leakage(subject: Subject, result: Result) -> None:
@@ -82,16 +79,12 @@ def _report(result: Result, shared: int, total: int, *, is_leak: bool) -> None:
     result.values = {"shared": shared, "validation_rows": total, "share": shared / total}
     result.summary = f"{shared:,} of {counted(total, 'distinct validation example')} in training"
     if is_leak:
-        result.findings.append(
-            Finding(
-                "data_leakage",
-                "error",
-                message=f"{shared:,} of {total:,} validation examples ({shared / total:.0%}) are "
-                "training examples too, so validation scores will be too good.",
-                evidence=dict(result.values),
-                fix="Remove duplicates and split first; oversample or augment only afterwards.",
-            )
+        message = (
+            f"{shared:,} of {total:,} validation examples ({shared / total:.0%}) are training "
+            "examples too, so validation scores will be too good."
         )
+        fix = "Remove duplicates and split first; oversample or augment only afterwards."
+        add_finding(result, "data_leakage", "error", None, message, fix)
 
 
 def _indices(loader: Any) -> tuple[Any, set[int]]:

@@ -1,7 +1,6 @@
 """The model, its own tensors and the batches must meet on one device."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from torch import nn
 
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.devices import census, model_tensors
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.result import Result, add_finding
 from cockpit.checks.preflight.subject import Subject
-from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 from cockpit.text import listed
 
@@ -24,23 +22,19 @@ def check_devices(
     Batches on the CPU pass, since a training loop moves them. So does a model that is spread over
     devices and runs. The arguments are those of `preflight`.
     """
-    subject = Subject(model, lossfunc, train_loader)
-    return attempt(Result("devices"), partial(devices, subject), subject)
+    return Subject(model, lossfunc, train_loader).run(Result("devices"), devices)
 
 
 def devices(subject: Subject, result: Result) -> None:
     batch = {tensor.device for tensor in tensors_in(subject.train.first)}
     found = list(model_tensors(subject.model))
     if isinstance(subject.lossfunc, nn.Module):
-        found += [
-            (role, f"lossfunc.{name}", t) for role, name, t in model_tensors(subject.lossfunc)
-        ]
+        found += [(role, f"lossfunc.{n}", t) for role, n, t in model_tensors(subject.lossfunc)]
     placed, usual = census(found)
     places = {name: device for _, name, device in placed}
-    result.values = {"model": _listed(places.values()), "batch": _listed(batch)}
-    result.summary = "the model is on {model}, and the batches are on {batch}".format(
-        **result.values
-    )
+    own, given = _listed(places.values()), _listed(batch)
+    result.values = {"model": own, "batch": given}
+    result.summary = f"the model is on {own}, and the batches are on {given}"
     if len({*places.values(), *batch}) == 1:
         if torch.device("meta") in batch:
             raise Skip("everything is on the meta device, which holds no values")
@@ -54,24 +48,16 @@ def devices(subject: Subject, result: Result) -> None:
     home = next(iter(batch)) if usual is None or usual.type == "meta" else usual
     strays = [name for name, device in places.items() if device != home]
     is_part = 0 < len(strays) < len(places)
-    message = (
-        f"The model is on {result.values['model']}, and the batch on {result.values['batch']}."
-    )
+    message = f"The model is on {own}, and the batch on {given}."
     if is_part:
         message = f"{strays[0]} is on {places[strays[0]]}, and the rest of the model on {home}."
     elif not is_empty:
         message += f" With the batch moved to the model, {subject.failure}"
-    result.findings.append(
-        Finding(
-            "device_mismatch",
-            "error",
-            where=strays[0] if is_part else None,
-            message=message,
-            evidence=dict(result.values),
-            fix="Move the model, the loss and each batch with .to(device). Only parameters, "
-            "buffers and registered layers move with a model. One on meta needs .to_empty().",
-        )
+    fix = (
+        "Move the model, the loss and each batch with .to(device). Only parameters, buffers and "
+        "registered layers move with a model. One on meta needs .to_empty()."
     )
+    add_finding(result, "device_mismatch", "error", strays[0] if is_part else None, message, fix)
 
 
 def _listed(places: Iterable[torch.device]) -> str:

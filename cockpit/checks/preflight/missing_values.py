@@ -1,19 +1,16 @@
 """A NaN in the data may be thousands of steps away, where no rehearsal would meet it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from cockpit.capture.graph import leaves_of
 from cockpit.checks.moments import as_columns
-from cockpit.checks.preflight.columns import checked_names, column_names, named_input
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.columns import column_names, named_input
+from cockpit.checks.preflight.result import Result, add_finding
 from cockpit.checks.preflight.sample import rows_first
-from cockpit.checks.preflight.scaling import check_feature_names
 from cockpit.checks.preflight.subject import Subject
-from cockpit.diagnosis.finding import Finding
 from cockpit.text import counted
 
 
@@ -27,13 +24,12 @@ def check_missing_values(
 
     Those that the model or the loss masks are no fault. The arguments are those of `preflight`.
     """
-    names, subject = checked_names(feature_names), Subject(model, lossfunc, train_loader)
-    check_feature_names(subject, names)
-    return attempt(Result("missing_values"), partial(missing_values, subject, names), subject)
+    subject = Subject(model, lossfunc, train_loader, feature_names=feature_names)
+    return subject.run(Result("missing_values"), missing_values)
 
 
-def missing_values(subject: Subject, names: list[str] | None, result: Result) -> None:
-    layout, batches = subject.layout, subject.train.batches
+def missing_values(subject: Subject, result: Result) -> None:
+    layout, batches, names = subject.layout, subject.train.batches, subject.feature_names
     affected = [index for index, batch in enumerate(batches) if not subject.is_finite(batch)]
     result.values = {"batches": len(batches), "affected": len(affected)}
     result.summary = f"NaN or Inf in {len(affected) or 'none'} of "
@@ -52,17 +48,11 @@ def missing_values(subject: Subject, names: list[str] | None, result: Result) ->
     where = _column(tensor, named[1], names) if names and named and named[0] == key else key
     if where == key and tensor.ndim == 2:
         where = _column(tensor, 0, column_names(key, tensor.shape[1]))
-    result.findings.append(
-        Finding(
-            "non_finite",
-            "error",
-            where=where,
-            message=f"The data holds {result.summary}. In batch {harmful} it reaches the loss or "
-            "the gradient.",
-            evidence={**result.values, "batch": harmful, "kind": "data"},
-            fix="Drop or fill the missing values, and check for a division by a spread of zero.",
-        )
+    message = (
+        f"The data holds {result.summary}. In batch {harmful} it reaches the loss or the gradient."
     )
+    fix = "Drop or fill the missing values, and check for a division by a spread of zero."
+    add_finding(result, "non_finite", "error", where, message, fix, batch=harmful, kind="data")
 
 
 def _column(tensor: Tensor, axis: int, names: list[str]) -> str:

@@ -10,10 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.layout import main_tensor
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.result import Result, add_finding
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import Subject
-from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 from cockpit.text import counted
 
@@ -29,8 +28,7 @@ def check_sample_mixing(
     That exposes a wrong `batch_first`, `view` in place of `permute`, or a softmax over the batch.
     The arguments are those of `preflight`.
     """
-    subject = Subject(model, lossfunc, train_loader)
-    return attempt(Result("sample_mixing"), partial(sample_mixing, subject), subject)
+    return Subject(model, lossfunc, train_loader).run(Result("sample_mixing"), sample_mixing)
 
 
 def sample_mixing(subject: Subject, result: Result) -> None:
@@ -51,22 +49,19 @@ def sample_mixing(subject: Subject, result: Result) -> None:
             "rows mix along axis 0 and not along axis 1, which is right for time-first batches "
             "only; a DataLoader would tell which these are"
         )
-    result.findings.append(
-        Finding(
-            "samples_mix",
-            "error",
-            where=where,
-            message=f"In eval mode, changing one sample of a batch of {size} moves the output of "
-            f"{counted(moved, 'other')}.",
-            evidence=dict(result.values),
-            fix="Check batch_first, the dim of each softmax and mean, and any view or reshape that "
-            "should be a permute.",
-        )
+    message = (
+        f"In eval mode, changing one sample of a batch of {size} moves the output of "
+        f"{counted(moved, 'other')}."
     )
+    fix = (
+        "Check batch_first, the dim of each softmax and mean, and any view or reshape that should "
+        "be a permute."
+    )
+    add_finding(result, "samples_mix", "error", where, message, fix)
 
 
 def _has_edges(subject: Subject, size: int) -> bool:
-    tensors = [*tensors_in(subject.train.first), *subject.original.tensors]
+    tensors = [*tensors_in(subject.train.first), *subject.tensors]
     matrices = [t for t in tensors if not isinstance(t, nn.Parameter) and t.ndim == 2]
     return any(t.shape == (size, size) or (len(t), t.dtype) == (2, torch.long) for t in matrices)
 

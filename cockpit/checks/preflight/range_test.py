@@ -17,10 +17,9 @@ from torch.optim import Optimizer
 
 from cockpit.arguments import whole_number
 from cockpit.checks.preflight.baseline import baseline
-from cockpit.checks.preflight.optimizers import configured_rate, optimizer_for
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.optimizers import configured_rate, optimizer_for, peak_rate
+from cockpit.checks.preflight.result import Result
 from cockpit.checks.preflight.sample import repeated
-from cockpit.checks.preflight.schedules import peak_rate
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip, reason_of
@@ -104,11 +103,9 @@ def lr_range_test(
     """
     chosen = _chosen_rates(rates)
     steps = None if steps is None else whole_number(steps, "steps", 4)
-    limits = {"max_grad_norm": max_grad_norm, "max_seconds": max_seconds}
-    subject = Subject(model, lossfunc, train_loader, optimizer, None, **limits)
-    constant = attempt(Result("baseline"), partial(baseline, subject)).values.get("baseline_loss")
-    test = partial(range_test, subject, constant, 1.0, rates=chosen, steps=steps)
-    return attempt(RangeTest(), test, subject)
+    subject = Subject(model, lossfunc, train_loader, optimizer, None, max_grad_norm, max_seconds)
+    constant = subject.run(Result("baseline"), baseline).values.get("baseline_loss")
+    return subject.run(RangeTest(), partial(range_test, rates=chosen, steps=steps), constant, 1.0)
 
 
 def range_test(
@@ -183,7 +180,7 @@ def _train(
     """The losses up to the first that is out of bounds. None if time runs out."""
     losses: list[float] = []
     with subject.trial() as trial:
-        optimizer = optimizer_for(trial.twin, subject.optimizer, rate)
+        optimizer = optimizer_for(trial.copies, subject.optimizer, rate)
         for batch in batches:
             if is_late():
                 return None
@@ -247,10 +244,7 @@ def _next_rate(
 
 
 def _judge_rate(
-    test: RangeTest,
-    runs: dict[float, list[float]],
-    constant: float | None,
-    optimizer: Optimizer,
+    test: RangeTest, runs: dict[float, list[float]], constant: float | None, optimizer: Optimizer
 ) -> list[Finding]:
     """`runs` holds each rate's late losses, and `constant` is the baseline loss."""
     assert test.configured is not None and test.best is not None and test.untrained is not None

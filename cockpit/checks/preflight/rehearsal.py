@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from cockpit.checks.monitor import Monitor
 from cockpit.checks.preflight.optimizers import optimizer_for
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.result import Result
 from cockpit.checks.preflight.sample import repeated
 from cockpit.checks.preflight.subject import Subject
 from cockpit.errors import Skip, reason_of
@@ -50,9 +50,8 @@ def check_training(
 
     The arguments are those of `preflight`.
     """
-    limits = {"max_grad_norm": max_grad_norm, "max_seconds": max_seconds}
-    subject = Subject(model, lossfunc, train_loader, optimizer, None, **limits)
-    return attempt(Result("training"), partial(rehearsal, subject, None, 1.0), subject)
+    subject = Subject(model, lossfunc, train_loader, optimizer, None, max_grad_norm, max_seconds)
+    return subject.run(Result("training"), rehearsal, None, 1.0)
 
 
 def rehearsal(subject: Subject, rate: float | None, time_share: float, result: Result) -> None:
@@ -61,7 +60,7 @@ def rehearsal(subject: Subject, rate: float | None, time_share: float, result: R
     losses: list[float] = []
     failure = ""
     with subject.trial() as trial:
-        optimizer = optimizer_for(trial.twin, subject.optimizer, rate)
+        optimizer = optimizer_for(trial.copies, subject.optimizer, rate)
         with closing((monitor := Monitor.alone(trial.model, optimizer)).tracker) as tracker:
             for step, batch in enumerate(_across_the_epoch(subject)):
                 try:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import reason_of
 from cockpit.text import printable
@@ -50,14 +49,17 @@ class Result:
 Outcome = TypeVar("Outcome", bound=Result)
 
 
-def attempt(
-    result: Outcome, check: Callable[[Outcome], None], subject: Subject | None = None
-) -> Outcome:
-    """Let `check` fill in the result. If it raises, the result says why it was skipped."""
+def attempt(result: Outcome, check: Callable[..., None], *arguments: Any) -> Outcome:
+    """Call `check(*arguments, result)`. If it raises, the result says why it was skipped."""
     try:
-        check(result)
+        check(*arguments, result)
     except Exception as error:
         result.summary, result.skipped = reason_of(error), True
-    if subject is not None:
-        result.taken = {sample.name: sample.taken for sample in subject.samples if sample.taken}
     return result
+
+
+def add_finding(
+    result: Result, code: str, severity: str, where: str | None, message: str, fix: str, **more: Any
+) -> None:
+    """Its evidence is the result's values, and `more`."""
+    result.findings.append(Finding(code, severity, None, where, message, result.values | more, fix))

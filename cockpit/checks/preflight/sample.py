@@ -5,7 +5,6 @@ import random
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
@@ -100,8 +99,7 @@ def repeated(batches: list[Any], count: int) -> list[Any]:
 
 def check_loader(loader: Any, name: str) -> None:
     wanted = f"{name} must yield batches, as a DataLoader or a list of batches does"
-    is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
-    if is_dataset:
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise TypeError(f"{wanted}; wrap this {type(loader).__name__} in a DataLoader")
     is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     if not is_iterable or isinstance(loader, (str, bytes, Mapping)) or hasattr(loader, "shape"):
@@ -118,26 +116,23 @@ def read(loader: Any, name: str) -> Sample:
     """As much of one epoch as fits the limits of time and memory."""
     sample = Sample(name, loader)
     is_one_shot = _cannot_rewind(loader)
-    with ExitStack() as stack:
-        snapshot = Snapshot([] if is_one_shot else [loader], _COPIED_VALUES, **_SEARCH)
+    roots = [] if is_one_shot else [loader]
+    snapshot = Snapshot(roots, _COPIED_VALUES, **_SEARCH)
+    sandbox = Sandbox(snapshot, user_hooks=True, on_request=True, trains=True)
+    with warnings.catch_warnings(), torch.inference_mode(False), sandbox:
         # A larger array is handed to the loader read-only, of which PyTorch would warn.
-        stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(Sandbox(snapshot, user_hooks=True, on_request=True, trains=True))
         # Persistent workers would be reset, in the middle of the user's epoch perhaps.
-        for place, attributes in snapshot.places.values():
-            if isinstance(attributes, dict) and is_a(
-                attributes.get("_iterator"), _BaseDataLoaderIter
-            ):
+        for place, state in snapshot.places.values():
+            if isinstance(state, dict) and is_a(state.get("_iterator"), _BaseDataLoaderIter):
                 place.owner["_iterator"] = None
-        held = _iterators_in(loader, is_one_shot)
+        held = _iterators_in(roots)
         most = _FROM_AN_ITERATOR if is_one_shot or held else _WITHOUT_LENGTH
         try:
             _fill(sample, most if _length(loader) is None else _MOST_BATCHES, is_one_shot)
         except Exception as error:
             sample.failure = f"batch {len(sample.batches)} of {name} raised {reason_of(error)}"
-        still_held = set(map(id, _iterators_in(loader, is_one_shot)))
+        still_held = set(map(id, _iterators_in(roots)))
     if sample.is_complete and not sample.batches:
         raise ValueError(f"{name} has no batches" + "; is it used up?" * is_one_shot)
     if sample.batches and not tensors_in(sample.first):
@@ -163,9 +158,8 @@ def _cannot_rewind(value: Any) -> bool:
     return is_a(value, Iterator) and not is_a(value, io.IOBase) and is_foreign(type(value))
 
 
-def _iterators_in(loader: Any, is_one_shot: bool) -> list[Any]:
-    leaves = Reachable([] if is_one_shot else [loader], **_SEARCH).leaves
-    return list(filter(_cannot_rewind, leaves.values()))
+def _iterators_in(roots: list[Any]) -> list[Any]:
+    return list(filter(_cannot_rewind, Reachable(roots, **_SEARCH).leaves.values()))
 
 
 def _fill(sample: Sample, most: int, is_one_shot: bool) -> None:

@@ -1,23 +1,24 @@
-"""The mean and the spread of each input and each target."""
+"""The mean and the spread of each input and target, and whether the model deals with them."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
-from cockpit.checks.moments import MOST_CHANNELS, as_columns, column_moments, feature_axis
-from cockpit.checks.preflight.columns import (
-    WIDEST_TABLE,
-    checked_names,
-    column_names,
-    named_input,
-)
-from cockpit.checks.preflight.rescaling import model_rescales, target_is_harmless
-from cockpit.checks.preflight.result import Result, attempt
+from cockpit.capture.criteria import ElementCriterion
+from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.checks.moments import MOST_CHANNELS, as_columns, column_moments, feature_axis, moments
+from cockpit.checks.preflight.baseline import loss_and_term
+from cockpit.checks.preflight.columns import WIDEST_TABLE, column_names, named_input
+from cockpit.checks.preflight.layout import main_tensor
+from cockpit.checks.preflight.result import Result
+from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.diagnosis.data_faults import off_scale
 from cockpit.diagnosis.finding import Finding
@@ -25,6 +26,8 @@ from cockpit.errors import Skip
 from cockpit.text import counted, number
 
 _MOST_VALUES = 2**22
+_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NOT_COMPARED = "The loss does not compare it with the output as it is."
 
 
 @dataclass(frozen=True)
@@ -63,34 +66,28 @@ def check_scaling(
     Pixels in 0..1, token ids and columns of zeros and ones are left alone. With `model`, so is an
     input that the model scales itself. The arguments are those of `preflight`.
     """
-    names = checked_names(feature_names)
-    subject = Subject(ABSENT if model is None else model, lossfunc, train_loader)
-    check_feature_names(subject, names)
-    return attempt(Result("scaling"), partial(scaling, subject, names), subject)
+    given = ABSENT if model is None else model
+    subject = Subject(given, lossfunc, train_loader, feature_names=feature_names)
+    return subject.run(Result("scaling"), scaling)
 
 
-def check_feature_names(subject: Subject, names: list[str] | None) -> None:
-    if names is not None and subject.train.batches:
-        named_input(subject.layout.input_tensors(subject.train.first), names)
-
-
-def scaling(subject: Subject, names: list[str] | None, result: Result) -> None:
+def scaling(subject: Subject, result: Result) -> None:
     inputs, targets = (subject.train.rows(subject.layout, role) for role in ("input", "target"))
     if not inputs:
         raise Skip("the inputs hold no values")
-    named = named_input(inputs, names)
+    named = named_input(inputs, names := subject.feature_names)
     for key, values in inputs.items():
         axis, own = (named[1], names) if named and named[0] == key else (None, None)
         # Other integers than an image's bytes are ids, unless a layer takes them for amounts.
         are_amounts = values.is_floating_point() or (
             values.dtype == torch.uint8 and values.ndim > 2
         )
-        excuse = partial(model_rescales, subject, key, _is_far, "" if are_amounts else "Ids.")
+        excuse = partial(_model_rescales, subject, key, "" if are_amounts else "Ids.")
         found = _findings("input_scale", key, values, axis, own, excuse)
         result.findings += [f for f in found if are_amounts or f.severity != "info"]
     for key, values in targets.items():
         if values.is_floating_point():
-            excuse = partial(target_is_harmless, subject, values)
+            excuse = partial(_target_is_harmless, subject, values)
             result.findings += _findings("target_scale", key, values, None, None, excuse)
     result.findings.sort(key=lambda finding: finding.severity == "info")
     rows = result.values["rows"] = len(next(iter(inputs.values())))
@@ -183,3 +180,67 @@ def _finding(code: str, severity: str, column: _Column, distance: str, reason: s
     evidence = {"mean": column.mean, "std": column.std, "min": column.low, "max": column.high}
     message = f"{message} {reason}".strip()
     return Finding(code, severity, None, column.name, message, evidence, "" if reason else fix)
+
+
+def _model_rescales(
+    subject: Subject, key: str, otherwise: str, shuffle: Callable[[Tensor], Tensor]
+) -> str:
+    """Why the first layer with weights that the columns reach takes no harm, or "" if it may.
+
+    `otherwise` is the answer if there is no such layer, or no model.
+    """
+    with suppress(Exception):
+        batch, axis = subject.usable_batches[0], subject.train.batch_axis(subject.layout)
+        own = subject.layout.input_tensors(batch)[key]
+        shuffled = rows_first(shuffle(rows_first(own, axis)), axis)
+        changed = map_tensors(batch, lambda tensor: shuffled if tensor is own else tensor)
+        before, after = _layer_inputs(subject, batch), _layer_inputs(subject, changed)
+        for (name, layer, one), (_, _, other) in zip(before, after, strict=False):
+            reached = (one != other) & one.isfinite()
+            if not reached.any():
+                continue
+            if isinstance(layer, _NORMS) or not one.is_floating_point():
+                return f"Layer {name} ({type(layer).__name__}) takes care of that."
+            is_untouched = bool(torch.isin(one[reached][:64], own.to(one)).all())
+            if (is_untouched and own.is_floating_point()) or _is_far(one[reached]):
+                return ""
+            return f"The model rescales it before layer {name}."
+    return otherwise
+
+
+def _target_is_harmless(subject: Subject, values: Tensor, _shuffle: Any) -> str:
+    """Why the loss deals with a target that is far off scale, or "" if that is not known."""
+    with suppress(Exception), subject.trial() as trial:
+        batch = subject.usable_batches[0]
+        _, term = loss_and_term(trial, batch)
+        size = moments(values).rms
+        if term is None:
+            output = main_tensor(trial.predict(trial.prepared(batch)))
+            (target, *_) = subject.layout.target_tensors(batch).values()
+            is_compared = output.numel() == target.numel()
+            return "" if is_compared else _NOT_COMPARED
+        if not isinstance(term, ElementCriterion) or term.kind == "binary":
+            return _NOT_COMPARED
+        if not 0.2 < moments(term.target).rms / size < 5:
+            return _NOT_COMPARED
+        if size > 1 and 0.3 < moments(term.prediction).rms / size < 3:
+            return "The model's output is of the same size."
+    return ""
+
+
+def _layer_inputs(subject: Subject, batch: Any) -> list[tuple[str, nn.Module, Tensor]]:
+    """What the first layers with weights, or with statistics, receive."""
+    seen: list[tuple[str, nn.Module, Tensor]] = []
+
+    def note(name: str, module: nn.Module, args: Any) -> None:
+        if len(seen) < 16:
+            seen.extend((name, module, tensor.clone()) for tensor in tensors_in(args)[:1])
+
+    with subject.trial() as trial, torch.no_grad():
+        for name, module in trial.model.named_modules():
+            has_weights = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+            is_layer = has_weights and not any(module.children())
+            if is_layer or isinstance(module, (*_NORMS, nn.Linear, nn.MultiheadAttention)):
+                module.register_forward_pre_hook(partial(note, name))
+        trial.predict(trial.prepared(batch))
+    return seen

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -14,13 +14,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cockpit.capture.graph import leaves_of
+from cockpit.capture.reachable import is_a
+from cockpit.capture.sandbox import Sandbox
+from cockpit.capture.sharding import is_flattened, is_spread
+from cockpit.capture.snapshot import Copies, Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap, unwrap_optimizer
+from cockpit.checks.preflight.columns import checked_names, named_input
 from cockpit.checks.preflight.layout import BatchLayout, layouts
 from cockpit.checks.preflight.optimizers import needs_closure
-from cockpit.checks.preflight.sample import Sample, check_loader, read
-from cockpit.checks.preflight.twin import Original, Twin
+from cockpit.checks.preflight.result import Outcome, attempt
+from cockpit.checks.preflight.sample import check_loader, read
 from cockpit.errors import Skip, reason_of
+from cockpit.randomness import RandomState
 from cockpit.threads import replaced
 
 ABSENT: Any = object()
@@ -36,34 +42,38 @@ class Subject:
         loader: Any,
         optimizer: Any = ABSENT,
         valid_loader: Any = None,
-        *,
-        max_seconds: float | None = None,
         max_grad_norm: float | None = None,
+        max_seconds: float | None = None,
+        feature_names: Any = None,
     ) -> None:
+        self.feature_names = checked_names(feature_names)
         _check(model, lossfunc, optimizer)
         check_loader(loader, "train_loader")
         if valid_loader is not None:
             check_loader(valid_loader, "valid_loader")
         self.max_seconds = _positive(max_seconds, "max_seconds") or math.inf
         self.max_grad_norm = _positive(max_grad_norm, "max_grad_norm")
-        self.has_model = model is not ABSENT
-        self.model: nn.Module = unwrap(model) if self.has_model else model
+        self.model: nn.Module = model if model is ABSENT else unwrap(model)
         self.lossfunc = lossfunc
         self.optimizer: Optimizer = unwrap_optimizer(optimizer)
         self.train = read(loader, "train_loader")
-        self.valid: Sample | None = None
-        if valid_loader is not None:
-            self.valid = (
-                self.train if valid_loader is loader else read(valid_loader, "valid_loader")
-            )
+        self.samples = [self.train]
+        if valid_loader is not None and valid_loader is not loader:
+            self.samples.append(read(valid_loader, "valid_loader"))
+        self.valid = None if valid_loader is None else self.samples[-1]
+        self.taken = {sample.name: sample.taken for sample in self.samples if sample.taken}
+        if self.feature_names is not None and self.train.batches:  # Wrong names raise now.
+            named_input(self.layout.input_tensors(self.train.first), self.feature_names)
 
-    @property
-    def samples(self) -> list[Sample]:
-        return [self.train, *([self.valid] if self.valid and self.valid is not self.train else [])]
+    def run(self, result: Outcome, check: Callable[..., None], *arguments: Any) -> Outcome:
+        """Let `check(self, *arguments, result)` fill in the result."""
+        result.taken = self.taken
+        return attempt(result, check, self, *arguments)
 
     @cached_property
-    def original(self) -> Original:
-        return Original(self.model, self.lossfunc)
+    def tensors(self) -> list[Tensor]:
+        """All that the model and the loss can reach."""
+        return [leaf for leaf in self._snapshot.leaves.values() if is_a(leaf, Tensor)]
 
     @cached_property
     def device(self) -> torch.device | None:
@@ -80,13 +90,11 @@ class Subject:
         """Why the first batch gives no loss. Empty if it gives one."""
         return self._first_run[1] if self.train.batches else self.train.failure
 
-    @contextmanager
-    def trial(self) -> Iterator["Trial"]:
+    def trial(self) -> AbstractContextManager["Trial"]:
         """A fresh twin. Raises `Skip` if the model cannot run."""
         if self.failure:
             raise Skip(self.failure)
-        with self._trial(self.layout) as trial:
-            yield trial
+        return self._trial(self.layout)
 
     @cached_property
     def usable_batches(self) -> list[Any]:
@@ -104,17 +112,33 @@ class Subject:
         tensors = self.layout.input_tensors(batch) | self.layout.target_tensors(batch)
         return all(tensor.is_meta or tensor.isfinite().all() for tensor in tensors.values())
 
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot([self.model, self.lossfunc], hooks=True)
+
+    @cached_property
+    def _random(self) -> RandomState:
+        return RandomState({t.device for t in self.tensors if not nn.parameter.is_lazy(t)})
+
     @contextmanager
     def _trial(self, layout: BatchLayout) -> Iterator["Trial"]:
-        with warnings.catch_warnings(), self.original.twin() as twin:
-            warnings.simplefilter("ignore")
-            yield Trial(self, twin, layout)
+        """Every twin starts from the same weights and the same random state."""
+        if any(map(is_spread, self.tensors)) or is_flattened(self.model):
+            raise Skip("the model is sharded; run preflight before sharding it")
+        options = {"user_hooks": True, "on_request": True, "trains": True}
+        with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+            try:
+                with Sandbox(self._snapshot, None, self._random, **options) as sandbox:
+                    warnings.simplefilter("ignore")
+                    yield Trial(self, sandbox.copies, layout)
+            finally:
+                torch.clear_autocast_cache()
 
     @cached_property
     def _first_run(self) -> tuple[BatchLayout, str]:
         """The layout with which the model runs; else the one that got furthest, and its error."""
         batch = self.train.first
-        if not self.has_model:
+        if self.model is ABSENT:
             return layouts(batch)[0], "no model was given"
         failures: list[tuple[bool, BatchLayout, str]] = []
         for reading in layouts(batch, self.model):
@@ -138,11 +162,11 @@ class Subject:
 
 
 class Trial:
-    """A twin that is fed the way the user's loop would feed the model."""
+    """A twin of the model and the loss in a sandbox, fed as the user's loop would feed them."""
 
-    def __init__(self, subject: Subject, twin: Twin, layout: BatchLayout) -> None:
-        self.twin, self.model = twin, twin.model
-        self._subject, self._layout = subject, layout
+    def __init__(self, subject: Subject, copies: Copies, layout: BatchLayout) -> None:
+        self.model, self._lossfunc = copies(subject.model), copies(subject.lossfunc)
+        self._subject, self.copies, self.layout = subject, copies, layout
 
     def prepared(self, batch: Any) -> Any:
         """A copy on the model's device, since `forward` may change its input in place."""
@@ -150,10 +174,10 @@ class Trial:
         return map_tensors(batch, lambda t: t.to(device if t.is_cpu else None, copy=True))
 
     def predict(self, prepared: Any) -> Any:
-        return self._layout.predict(self.model, prepared, self.twin.lossfunc is None)
+        return self.layout.predict(self.model, prepared, self._lossfunc is None)
 
     def score(self, output: Any, prepared: Any) -> Tensor:
-        return self._layout.score(self.twin.lossfunc, output, prepared)
+        return self.layout.score(self._lossfunc, output, prepared)
 
     def loss(self, batch: Any) -> Tensor:
         prepared = self.prepared(batch)
@@ -175,7 +199,7 @@ class Trial:
                 raise FloatingPointError("the model's output is NaN")
             loss = self.score(output, prepared)
             losses.append(loss.item())
-            own = set(map(id, self.twin.copies.made.values()))
+            own = set(map(id, self.copies.made.values()))
             with ExitStack() as stack, block():
                 # The loss may have got at a tensor of the user's in a way that no search finds.
                 for leaf in (leaf for leaf in leaves_of(loss) if id(leaf) not in own):

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cockpit.checks.moments import as_columns
-from cockpit.checks.preflight.columns import checked_names, column_names, named_input
-from cockpit.checks.preflight.frames import as_numbers, is_frame
+from cockpit.checks.preflight.columns import (
+    as_numbers,
+    checked_names,
+    column_names,
+    is_frame,
+    named_input,
+)
 from cockpit.checks.preflight.result import Result, attempt
-from cockpit.checks.preflight.scaling import check_feature_names
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
@@ -59,24 +62,24 @@ def check_target_leakage(
     Returns:
         A result whose `values["explained"]` holds each feature's share.
     """
-    names, result = checked_names(feature_names), Result("target_leakage")
+    result = Result("target_leakage")
     if is_frame(data):
-        return attempt(result, partial(_judge, [_table_of_frame(data, target, names)]))
+        return attempt(
+            result, _judge, [_table_of_frame(data, target, checked_names(feature_names))]
+        )
     if target is not None:
         raise TypeError("target is for a DataFrame; a loader's batches hold their targets")
-    subject = Subject(ABSENT, None, data)
-    check_feature_names(subject, names)
-    return attempt(result, partial(target_leakage, subject, names), subject)
+    return Subject(ABSENT, None, data, feature_names=feature_names).run(result, target_leakage)
 
 
-def target_leakage(subject: Subject, names: list[str] | None, result: Result) -> None:
+def target_leakage(subject: Subject, result: Result) -> None:
     inputs = subject.train.rows(subject.layout, "input")
     target = next(iter(subject.train.rows(subject.layout, "target").values()), None)
     if target is None:
         raise Skip("the batches hold no target")
-    named, tables = named_input(inputs, names), []
+    named, tables = named_input(inputs, subject.feature_names), []
     for key, values in inputs.items():
-        own = names if named and named[0] == key else None
+        own = subject.feature_names if named and named[0] == key else None
         if table := _table_of_tensors(key, values, target, own, len(inputs) == 1):
             tables.append(table)
     if not tables:
@@ -198,11 +201,7 @@ def _is_window(features: Tensor) -> bool:
 
 
 def _finding(name: str, share: float, rows: int, excuse: str) -> Finding:
-    return Finding(
-        "target_leakage",
-        "info" if excuse else "warning",
-        where=name,
-        message=f"This feature alone explains {share:.1%} of the target. {excuse}".strip(),
-        evidence={"explained": share, "rows": rows},
-        fix="Drop it, unless it will be known at the time of a real prediction.",
-    )
+    message = f"This feature alone explains {share:.1%} of the target. {excuse}".strip()
+    fix = "Drop it, unless it will be known at the time of a real prediction."
+    severity, evidence = "info" if excuse else "warning", {"explained": share, "rows": rows}
+    return Finding("target_leakage", severity, None, name, message, evidence, fix)
