@@ -41,7 +41,7 @@ def confirmed(program):
 
 
 def test_every_code_has_a_form_in_each_half():
-    from cockpit.diagnosis.fixes import FIXES
+    from cockpit.diagnosis.rules.wording import FIXES
 
     for programs in HALVES.values():
         assert {program.fault for program in programs} - {None} == set(FIXES) == set(effects.FAULTS)

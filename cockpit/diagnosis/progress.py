@@ -50,9 +50,8 @@ def progress(run: Run) -> Progress:
     if not len(steps):
         return Progress(0, math.nan, math.nan, math.nan, math.nan, 0)
     span = steps[-1] - steps[0] + 1
-    third, fourth = (
-        run.losses.between(*(steps[0] + span * q for q in (a, a + 0.25))) for a in (0.5, 0.75)
-    )
+    half, late_start = steps[0] + span * 0.5, steps[0] + span * 0.75
+    third, fourth = run.losses.between(half, late_start), run.losses.between(late_start, math.inf)
     start = median(values[: int(np.clip(len(values) // 8, 1, 9))])
     late = median(fourth if len(fourth) else values[-1:])
     return Progress(
@@ -73,16 +72,13 @@ def mean_fits(run: Run) -> list[tuple[int, dict[str, float]]]:
     """Losses, baselines and floors as weighted means, whatever the reduction or the loss scale."""
     keys = ("loss", "baseline", "floor")
     return [
-        (
-            step,
-            {key: fit.get(key, 0) / fit.get("weight", 1) for key in keys} | {"rows": fit["rows"]},
-        )
+        (step, {k: fit.get(k, 0) / fit.get("weight", 1) for k in keys} | {"rows": fit["rows"]})
         for step, fit in run.before_nan("fit")
     ]
 
 
 def _to_baseline(run: Run, late: Floats) -> float:
-    """On the last three looks, and on more where the batches are small."""
+    """On the last three inspections, and on more where the batches are small."""
     loss = baseline = floor = rows = 0.0
     steps: list[int] = []
     for step, fit in reversed(mean_fits(run)):
@@ -95,7 +91,7 @@ def _to_baseline(run: Run, late: Floats) -> float:
         steps.append(step)
     if not (baseline > 1.001 * floor >= 0 and loss >= 0) or has_one_target(run):
         return math.nan
-    # Those looks lie some way back, so the losses of all steps say what has happened since.
+    # Those inspections lie some way back, so the losses of all steps say what has happened since.
     reach = max(4, (run.losses.steps[-1] - run.losses.steps[0]) / 20)
     then = np.concatenate([run.losses.between(step - reach, step + reach) for step in steps])
     if len(then) and len(late) and then.mean() > 0:
@@ -108,18 +104,27 @@ def alignment(run: Run, since: float = -math.inf) -> float:
     return median([cosine for step, cosine in run.before_nan("alignment") if step > since])
 
 
-def update_ratios(run: Run, looks: slice) -> dict[int, float]:
+def stepped(run: Run) -> set[int]:
+    """The inspected steps that an optimizer took."""
+    return {step for step, seen in run.seen("update") if seen["moved"] or seen["optimizer_steps"]}
+
+
+def at_low_rate(run: Run) -> set[float]:
+    """The steps whose rate has decayed, or is yet to warm up, and so is meant to do little."""
+    return set(run.rates.steps[run.rates.values < run.rates.values.max(initial=0) / 2].tolist())
+
+
+def update_ratios(run: Run, inspections: slice) -> dict[int, float]:
     """The typical one of the weight matrices, for each step that the optimizer took."""
-    stepped = {s for s, u in run.seen("update") if u["moved"] or u["optimizer_steps"]}
-    found = (look for look in run.by_tensor("update_ratios", looks) if look.step in stepped)
-    return {k.step: median(k.values[k.matrices] if k.matrices.any() else k.values) for k in found}
+    steps = stepped(run)
+    found = (i for i in run.by_tensor("update_ratios", inspections) if i.step in steps)
+    return {i.step: median(i.values[i.matrices] if i.matrices.any() else i.values) for i in found}
 
 
 def leverage(run: Run, loss: float) -> float:
     """The share of the loss that the gradient promises for a move as long as the weights."""
-    gradients, weights = (
-        run.by_tensor(k, slice(-5, None)) for k in ("gradient_norms", "weight_norms")
-    )
+    gradients = run.by_tensor("gradient_norms", slice(-5, None))
+    weights = run.by_tensor("weight_norms", slice(-5, None))
     pairs = zip(gradients, weights, strict=False)
     products = [np.nansum(g.values * w.values) for g, w in pairs if g.table is w.table]
     return median(products) / loss if loss > 0 else math.nan

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cockpit.diagnosis.schema import FORMS, in_form
+from cockpit.diagnosis.schema import has_form, in_form
 from cockpit.log import Log
 from cockpit.log.vitals import RATE
 
@@ -37,7 +37,7 @@ class Curve(NamedTuple):
         return self.values[(self.steps >= first) & (self.steps <= last)]
 
 
-class Look(NamedTuple):
+class Inspection(NamedTuple):
     """Numbers by tensor at one step, with the table that describes the tensors. NaN is unknown."""
 
     step: int
@@ -97,15 +97,16 @@ class Run:
     def before_nan(self, key: str) -> list[tuple[int, Any]]:
         return [pair for pair in self.seen(key) if pair[0] < self.first_nan]
 
-    def by_tensor(self, key: str, steps: slice = slice(None)) -> list[Look]:
-        """A list by tensor, at the chosen ones of the looks before the first NaN."""
+    def by_tensor(self, key: str, steps: slice = slice(None)) -> list[Inspection]:
+        """A list by tensor, at the chosen ones of the inspections before the first NaN."""
         tables = self.seen("tensors")
-        starts, looks = [step for step, _ in tables], []
+        starts, inspections = [step for step, _ in tables], []
         for step, values in [p for p in self._raw.get(key, ()) if p[0] < self.first_nan][steps]:
             place = bisect_right(starts, step) - 1
-            if place >= 0 and FORMS[key](values) and len(values) == len(tables[place][1]["names"]):
-                looks.append(Look(step, tables[place][1], np.array(values, dtype=float)))
-        return looks
+            table = tables[place][1] if place >= 0 else None
+            if table and has_form(key, values) and len(values) == len(table["names"]):
+                inspections.append(Inspection(step, table, np.array(values, dtype=float)))
+        return inspections
 
     def series(self, key: str) -> Curve:
         """A quantity or a metric."""

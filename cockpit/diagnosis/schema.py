@@ -1,133 +1,101 @@
 """The form of each observation. One that has another form is passed over, as if it were absent."""
 
-from collections.abc import Callable
-from typing import Any
+from types import GenericAlias
+from typing import Annotated, Any
 
-Check = Callable[[Any], bool]
-
-
-def _of(*kinds: type) -> Check:
-    return lambda value: type(value) in kinds
+import msgspec
 
 
-def _list(*kinds: type) -> Check:
-    allowed = frozenset(kinds)
-    return lambda value: type(value) is list and allowed.issuperset(map(type, value))
+def _fields(**forms: Any) -> Any:
+    """A dict with at least these keys. One that may be absent is a pair of form and default."""
+    fields: Any = [(k, *form) if type(form) is tuple else (k, form) for k, form in forms.items()]
+    return msgspec.defstruct("Fields", fields, kw_only=True)
 
 
-def _each(check: Check) -> Check:
-    return lambda value: type(value) is list and all(map(check, value))
+def _by_name(form: Any) -> Any:
+    return GenericAlias(dict, (str, form))
 
 
-def _by_name(check: Check) -> Check:
-    return lambda value: type(value) is dict and all(map(check, value.values()))
-
-
-def _fields(**checks: Check) -> Check:
-    return lambda value: (
-        type(value) is dict
-        and all(name in value and check(value[name]) for name, check in checks.items())
-    )
-
-
-def _columns(**checks: Check) -> Check:
-    """Lists of one length."""
-    has_fields = _fields(**checks)
-    return lambda value: has_fields(value) and len({len(value[name]) for name in checks}) == 1
-
-
-def _optional(check: Check) -> Check:
-    return lambda value: value is None or check(value)
-
-
-def _with_defaults(check: Check, **defaults: Any) -> Check:
-    """For fields that older logs lack."""
-    return lambda value: type(value) is dict and check(defaults | value)
-
-
-def _count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**63
-
-
-_NONE = type(None)
-_number, _text, _flag = _of(int, float), _of(str), _of(bool)
-_maybe_text, _numbers = _of(str, _NONE), _list(int, float, _NONE)
-_MOMENTS = {
-    **dict.fromkeys(("mean", "rms", "min", "max", "column_rms"), _number),
-    "column": _optional(_count),
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Numbers = list[float | None]
+_MOMENTS = dict.fromkeys(("mean", "rms", "min", "max", "column_rms"), float)
+_moments = _fields(**_MOMENTS, column=_Count | None) | None
+_TENSORS = {
+    "names": list[str],
+    "shapes": list[list[_Count]],
+    "dtypes": list[str],
+    "depths": list[_Count | None],
+    "in_layer": list[bool],
+    "registered": list[bool],
+    "optimized": list[bool | None],
 }
-_moments = _optional(_fields(**_MOMENTS))
-_evaluation = _fields(live=_by_name(_text), scored=_flag, gap=_of(int, _NONE))
-_dead, _saturated = (
-    _fields(kind=_text, units=_count, rows=_count, **{share: _number})
-    for share in ("dead", "saturated")
-)
+_units = _fields(kind=str, units=_Count, rows=_Count, dead=(float, 0), saturated=(float, 0))
+_evaluation = _fields(live=dict[str, str], scored=bool, gap=int | None)
+# Older logs lack the fields that have a default.
 _overlap = _fields(
-    **dict.fromkeys(("rows", "distinct", "equal_pairs", "shared", "training_rows"), _count),
-    coverage=_number,
-    repeated=_number,
-    bits=_optional(_number),
-    one_batch=_flag,
+    **dict.fromkeys(("rows", "distinct", "equal_pairs", "shared", "training_rows"), _Count),
+    coverage=float,
+    repeated=(float, 1),
+    bits=float | None,
+    one_batch=bool,
 )
-_fit = _fields(
-    **dict.fromkeys(("loss", "baseline", "floor"), _number),
-    kind=_text,
-    weight=lambda weight: _number(weight) and weight > 0,
-    rows=_count,
-)
+_Weight = Annotated[float, msgspec.Meta(gt=0)]
 
-FORMS: dict[str, Check] = {
-    "losses": _columns(steps=_list(int), values=_list(int, float), rates=_numbers),
-    "tensors": _columns(
-        names=_list(str),
-        shapes=_each(_each(_count)),
-        dtypes=_list(str),
-        depths=_each(_optional(_count)),
-        in_layer=_list(bool),
-        registered=_list(bool),
-        optimized=_list(bool, _NONE),
-    ),
-    **dict.fromkeys(("gradient_norms", "weight_norms", "update_ratios"), _numbers),
-    "unchanged_shares": _numbers,
-    "still": _list(str),
-    "cut_off": _list(str),
-    "alignment": _number,
-    "identical_units": _by_name(_number),
+FORMS: dict[str, Any] = {
+    "tensors": _fields(**_TENSORS),
+    **dict.fromkeys(("gradient_norms", "weight_norms", "update_ratios"), _Numbers),
+    "unchanged_shares": _Numbers,
+    "still": list[str],
+    "cut_off": list[str],
+    "alignment": float,
+    "identical_units": dict[str, float],
     "update": _fields(
-        passes=_count,
-        optimizer_steps=_optional(_count),
-        moved=_flag,
-        discarded=_count,
-        stepped_without_gradient=_flag,
-        survived=_flag,
+        passes=_Count,
+        optimizer_steps=_Count | None,
+        moved=bool,
+        discarded=_Count,
+        stepped_without_gradient=bool,
+        survived=bool,
     ),
-    "units": _by_name(lambda layer: _dead(layer) != _saturated(layer) and len(layer) == 4),
+    "units": _by_name(_units),
     "inputs": _fields(
-        rows=_optional(_count), batch=_moments, first_layers=_by_name(_moments), frozen_layers=_flag
+        rows=_Count | None, batch=_moments, first_layers=_by_name(_moments), frozen_layers=bool
     ),
-    "targets": _fields(**_MOMENTS, prediction_rms=_number),
-    "labels": _fields(count=_count, classes=_count, commonest=_by_name(_count)),
-    "fit": _with_defaults(_fit, floor=0, weight=1),
-    "probabilities_as_logits": _fields(loss=_text, given=_text),
-    "broadcast": _fields(prediction=_list(int), result=_list(int)),
-    "in_eval": _by_name(_text),
+    "targets": _fields(**_MOMENTS, column=_Count | None, prediction_rms=float),
+    "labels": _fields(count=_Count, classes=_Count, commonest=dict[str, _Count]),
+    "fit": _fields(
+        kind=str, loss=float, baseline=float, rows=_Count, floor=(float, 0), weight=(_Weight, 1)
+    ),
+    "probabilities_as_logits": _fields(loss=str, given=str),
+    "broadcast": _fields(prediction=list[int], result=list[int]),
+    "in_eval": dict[str, str],
     **{f"evaluation_{phase}": _evaluation for phase in ("validation", "test", "sanity", "unnamed")},
-    **dict.fromkeys(("overlap_validation", "overlap_test"), _with_defaults(_overlap, repeated=1)),
+    **dict.fromkeys(("overlap_validation", "overlap_test"), _overlap),
     "non_finite": _fields(
-        what=_text, kind=_text, where=_maybe_text, operation=_maybe_text, file=_maybe_text
+        what=str, kind=str, where=str | None, operation=str | None, file=str | None
     ),
-    "inplace_error": _fields(module=_maybe_text, saved_by=_maybe_text, operation=_maybe_text),
-    "loss_without_graph": _flag,
-    "replicas": _fields(world_size=_count, drifted=_by_name(_number)),
+    "inplace_error": _fields(module=str | None, saved_by=str | None, operation=str | None),
+    "loss_without_graph": bool,
+    "replicas": _fields(world_size=_Count, drifted=dict[str, float]),
 }
+
+
+def has_form(key: str, value: Any) -> bool:
+    try:
+        msgspec.convert(value, FORMS[key])
+    except msgspec.ValidationError:
+        return False
+    if key == "units":
+        return all(("dead" in v) != ("saturated" in v) and len(v) == 4 for v in value.values())
+    return key != "tensors" or len({len(value[column]) for column in _TENSORS}) == 1
 
 
 def in_form(key: str, value: Any) -> Any:
     """The value, or None if it has the wrong form. Some JSON tools write 3.0 for 3."""
-    if FORMS[key](value):
+    if has_form(key, value):
         return value
     value = _with_integers(value)
-    return value if FORMS[key](value) else None
+    return value if has_form(key, value) else None
 
 
 def _with_integers(value: Any) -> Any:

@@ -9,13 +9,13 @@ KEYS = ("gradient_norms", "weight_norms", "update_ratios")
 
 
 def tensor_sizes(log: Log) -> dict[str, dict[str, dict[int, float]]]:
-    """`{key: {tensor: {step: value}}}`, on the steps that diagnosis looked at before any NaN."""
+    """`{key: {tensor: {step: value}}}`, on the steps that diagnosis inspected before any NaN."""
     run = Run(log)
     sizes: dict[str, dict[str, dict[int, float]]] = {key: {} for key in KEYS}
     for key, by_tensor in sizes.items():
-        for look in run.by_tensor(key):
-            for name, value in look.by_name().items():
+        for inspection in run.by_tensor(key):
+            for name, value in inspection.by_name().items():
                 history = by_tensor.setdefault(name, {})
                 if not math.isnan(value):
-                    history[look.step] = value
+                    history[inspection.step] = value
     return sizes

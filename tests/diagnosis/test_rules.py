@@ -9,11 +9,11 @@ from torch import nn
 
 from cockpit import read_log
 from cockpit.diagnosis import Finding, cause_first, diagnose
-from cockpit.diagnosis.causes import CODES
-from cockpit.diagnosis.fixes import FIXES
 from cockpit.diagnosis.report import as_json, as_text
-from cockpit.diagnosis.schema import FORMS
+from cockpit.diagnosis.rules.wording import FIXES
+from cockpit.diagnosis.schema import FORMS, has_form
 from cockpit.diagnosis.sizes import tensor_sizes
+from cockpit.diagnosis.verdict import CODES
 from cockpit.log import Log
 from tests.diagnosis.programs import FAULTY, HEALTHY, sgd
 from tests.diagnosis.training import Training, mlp, validating
@@ -46,7 +46,7 @@ def test_the_first_finding_is_the_fault(code, form, where, program, tmp_path):
     assert as_json(diagnose(log)) == as_json(findings) == before_closing
     assert as_json(map(Finding.from_dict, log.findings)) == before_closing
     seen = [pair for row in log.observations.values() for pair in row.items()]
-    assert all(FORMS[key](value) for key, value in seen if key in FORMS)
+    assert all(has_form(key, value) for key, value in seen if key in FORMS)
 
     respelled = tmp_path / "respelled.json"
     respelled.write_text(json.dumps(json.loads(log.path.read_text(), parse_int=float)))

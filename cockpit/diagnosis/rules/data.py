@@ -11,10 +11,8 @@ from cockpit.diagnosis.run import Run, median
 
 
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
-    return {
-        key: median([b[key] for b in batches])
-        for key in ("mean", "rms", "column_rms", "min", "max")
-    }
+    keys = ("mean", "rms", "column_rms", "min", "max")
+    return {key: median([batch[key] for batch in batches]) for key in keys}
 
 
 def _scale(batches: list[dict[str, Any]]) -> str | None:
@@ -32,17 +30,17 @@ def _describe(what: str, size: dict[str, float]) -> str:
 
 
 def input_scale(run: Run) -> Finding | None:
-    looks = run.seen("inputs")[:24]
-    if not looks or (len(looks) < 3 and run.first_nan > looks[-1][0]):
+    inspections = run.seen("inputs")[:24]
+    if not inspections or (len(inspections) < 3 and run.first_nan > inspections[-1][0]):
         return None
-    raw = [look["batch"] for _, look in looks if look["batch"]]
+    raw = [inspection["batch"] for _, inspection in inspections if inspection["batch"]]
     layers: dict[str, list[Any]] = {}
-    for _, look in looks:
-        for name, moments in look["first_layers"].items():
+    for _, inspection in inspections:
+        for name, moments in inspection["first_layers"].items():
             layers.setdefault(name, []).extend([moments] if moments else [])
     # Behind frozen layers, the first trainable one sees features, whose scale nobody chose.
     raw_scale = _scale(raw) if raw else None
-    if looks[0][1]["frozen_layers"] and raw_scale is None:
+    if inspections[0][1]["frozen_layers"] and raw_scale is None:
         return None
     judged = layers or {"": raw}
     scales = {name: _scale(seen) if seen else None for name, seen in judged.items()}
@@ -53,64 +51,63 @@ def input_scale(run: Run) -> Finding | None:
     batches = raw if raw_scale else judged[name]
     size, where = _typical(batches), "input"
     message = _describe("inputs" if raw_scale else f"inputs of {name}", size)
-    if (
-        size["column_rms"] > 2 * size["rms"]
-        and batches[-1]["column"] is not None
-        and scales[name] == "large"
-    ):
+    stands_out = size["column_rms"] > 2 * size["rms"] and scales[name] == "large"
+    if stands_out and batches[-1]["column"] is not None:
         where = f"input column {batches[0]['column']}"
         message += f" Column {batches[0]['column']} has {size['column_rms']:.3g}."
     if scales[name] == "small" and size["min"] >= 0 and 0.5 <= size["max"] * 255 <= 1.01:
         message += " They look like pixels that were divided by 255 twice."
     return finding(
-        "input_scale", "warning", looks[0][0], where, message, **size, layer=name or None
+        "input_scale", "warning", inspections[0][0], where, message, **size, layer=name or None
     )
 
 
 def target_scale(run: Run) -> Finding | None:
-    looks = run.seen("targets")[:24]
-    if not looks or (len(looks) < 3 and run.first_nan > looks[-1][0]):
+    inspections = run.seen("targets")[:24]
+    if not inspections or (len(inspections) < 3 and run.first_nan > inspections[-1][0]):
         return None
-    batches = [targets for _, targets in looks]
-    size, scale, predicted = _typical(batches), _scale(batches), looks[0][1]["prediction_rms"]
+    batches = [targets for _, targets in inspections]
+    size, scale, predicted = _typical(batches), _scale(batches), inspections[0][1]["prediction_rms"]
     # A model that scales its own output starts out at the right size.
     matches = size["rms"] / 5 <= predicted <= size["rms"] * 5
     if scale is None or matches or (scale == "small" and predicted < size["rms"]):
         return None
     message = f"{_describe('targets', size)} The first predictions have {predicted:.3g}."
     evidence = {**size, "prediction_rms": predicted, "keys": ["mini_batch_loss"]}
-    return finding("target_scale", "warning", looks[0][0], "target", message, **evidence)
+    return finding("target_scale", "warning", inspections[0][0], "target", message, **evidence)
 
 
 def unshuffled_data(run: Run) -> Finding | None:
     """Two labels of one batch agree far more often than two labels of different batches."""
     rows = {step: inputs["rows"] for step, inputs in run.seen("inputs")}
     # The pixels or tokens of one example do resemble each other.
-    looks = [
+    inspections = [
         (step, labels)
         for step, labels in run.seen("labels")
         if labels["count"] >= 4 and rows.get(step) in (None, labels["count"])
     ]
-    if len(looks) < 6:
+    if len(inspections) < 6:
         return None
     pooled: Counter[str] = Counter()
     agreements = []
-    for _, labels in looks:
+    for _, labels in inspections:
         count, sizes = labels["count"], labels["commonest"]
         agreements.append(sum(n * (n - 1) for n in sizes.values()) / (count * (count - 1)))
-        pooled.update({label: size / count / len(looks) for label, size in sizes.items()})
-    within, across = sum(agreements) / len(looks), sum(share * share for share in pooled.values())
-    total = sum(labels["count"] for _, labels in looks)
+        pooled.update({label: size / count / len(inspections) for label, size in sizes.items()})
+    within = sum(agreements) / len(inspections)
+    across = sum(share * share for share in pooled.values())
+    total = sum(labels["count"] for _, labels in inspections)
     sorted_by_class = (
         total >= 64 and within >= 0.6 and 1 - within < 0.35 * (1 - across) and across < 0.9
     )
-    only_one_yet = within == 1 and len(pooled) == 1 and total >= 512 and looks[0][1]["classes"] > 2
+    step, first = inspections[0]
+    only_one_yet = within == 1 and len(pooled) == 1 and total >= 512 and first["classes"] > 2
     if not (sorted_by_class or only_one_yet):
         return None
     message = f"Each batch holds mostly one class: two of its labels agree {within:.0%} of the time"
     message += f", and two from different batches {across:.0%}." if sorted_by_class else "."
     evidence = {"agreement_within": within, "agreement_across": across, "keys": ["mini_batch_loss"]}
-    return finding("unshuffled_data", "warning", looks[0][0], None, message, **evidence)
+    return finding("unshuffled_data", "warning", step, None, message, **evidence)
 
 
 def _loss_covers_the_batch(run: Run) -> bool:

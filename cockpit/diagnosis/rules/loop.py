@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import is_warming_up, progress
+from cockpit.diagnosis.progress import at_low_rate, is_warming_up, progress, stepped
 from cockpit.diagnosis.rules.wording import finding, layers_of
 from cockpit.diagnosis.run import Run, median
 from cockpit.text import listed
@@ -29,11 +29,8 @@ def zero_grad_missing(run: Run) -> Finding | None:
 def gradients_discarded(run: Run) -> Finding | None:
     updates = run.before_nan("update")
     # A step with a rate of zero looks like none, unless the optimizer is known.
-    lost = [
-        (step, update)
-        for step, update in updates
-        if update["discarded"] and (update["optimizer_steps"] or update["moved"])
-    ]
+    steps = stepped(run)
+    lost = [(step, update) for step, update in updates if update["discarded"] and step in steps]
     if len(lost) < 3 or len(lost) < 0.1 * len(updates):
         return None
     update = lost[-1][1]
@@ -44,31 +41,27 @@ def gradients_discarded(run: Run) -> Finding | None:
             f"Of {update['passes']} backward passes before an update, the gradient of "
             f"{update['discarded']} is cleared unused."
         )
-    evidence = {
-        "passes": update["passes"],
-        "discarded": update["discarded"],
-        "keys": ["update_size"],
-    }
+    evidence = {key: update[key] for key in ("passes", "discarded")} | {"keys": ["update_size"]}
     return finding("gradients_discarded", "error", lost[0][0], None, message, **evidence)
 
 
 def not_updating(run: Run) -> Finding | None:
     still, updates = dict(run.before_nan("still")), dict(run.before_nan("update"))
-    looks = run.by_tensor("gradient_norms", slice(-60, None))
+    inspections = run.by_tensor("gradient_norms", slice(-60, None))
     stuck = []
-    for look in reversed(looks):
-        moved = look.step in still and len(still[look.step]) < len(look.values)
-        if moved or not np.nansum(look.values) > 0 or updates.get(look.step, {}).get("moved"):
+    for step, _, norms in reversed(inspections):
+        moved = step in still and len(still[step]) < len(norms)
+        if moved or not np.nansum(norms) > 0 or updates.get(step, {}).get("moved"):
             break
-        stuck.append(look.step)
+        stuck.append(step)
     followed = [updates[step] for step in stuck if step in updates]
     if len(followed) < 4:
         return None
-    from_the_start, span = len(stuck) == len(looks), stuck[0] - stuck[-1] + 1
-    stepped = any(update["optimizer_steps"] for update in followed)
-    if stepped and from_the_start and len(run.rates.values) and not run.rates.values.any():
+    from_the_start, span = len(stuck) == len(inspections), stuck[0] - stuck[-1] + 1
+    has_stepped = any(update["optimizer_steps"] for update in followed)
+    if has_stepped and from_the_start and len(run.rates.values) and not run.rates.values.any():
         reason, severity = "the learning rate is 0", "warning"
-    elif stepped or not (from_the_start or followed[0]["optimizer_steps"] == 0):
+    elif has_stepped or not (from_the_start or followed[0]["optimizer_steps"] == 0):
         return None
     elif any(update["discarded"] for update in followed) and span >= 10:
         reason, severity = "they are cleared, and no optimizer has applied them", "error"
@@ -82,11 +75,11 @@ def not_updating(run: Run) -> Finding | None:
 
 
 def not_in_optimizer(run: Run) -> Finding | None:
-    looks = run.by_tensor("gradient_norms", slice(-4, None))
+    inspections = run.by_tensor("gradient_norms", slice(-4, None))
     stills = [set(names) for _, names in run.before_nan("still")[-20:]]
-    if len(looks) < 4 or len(stills) < 6:
+    if len(inspections) < 4 or len(stills) < 6:
         return None
-    table, norms = looks[-1].table, [look.by_name() for look in looks]
+    table, norms = inspections[-1].table, [inspection.by_name() for inspection in inspections]
     rows = zip(table["names"], table["optimized"], table["registered"], strict=True)
     # Another optimizer may hold them, so they must also have stood still.
     lacking = {
@@ -94,10 +87,9 @@ def not_in_optimizer(run: Run) -> Finding | None:
         for name, optimized, registered in rows
         if (optimized is False or (optimized is None and not registered))
         and all(name in still for still in stills)
-        and any(look.get(name, 0) > 0 for look in norms)
+        and any(by_name.get(name, 0) > 0 for by_name in norms)
     }
-    applied = any(u["moved"] or u["optimizer_steps"] for _, u in run.before_nan("update"))
-    if not lacking or not applied:
+    if not lacking or not any(step < run.first_nan for step in stepped(run)):
         return None
     layers = layers_of(lacking)
     message = (
@@ -117,27 +109,19 @@ def not_in_optimizer(run: Run) -> Finding | None:
 
 
 def updates_lost(run: Run) -> Finding | None:
-    rates = dict(zip(*(column.tolist() for column in run.rates), strict=True))
-    peak, updates = max(rates.values(), default=0), dict(run.seen("update"))
-    shares, dtypes = {}, set()
-    for look in run.by_tensor("unchanged_shares", slice(None, 60)):
-        narrow = np.array(["16" in dtype or "float8" in dtype for dtype in look.table["dtypes"]])
-        counted = narrow & look.matrices & np.isfinite(look.values) if len(narrow) else narrow
-        update = updates.get(look.step, {})
-        stepped = update.get("moved") or update.get("optimizer_steps")
-        # A rate that has decayed, or is yet to warm up, is meant to do little.
-        if stepped and counted.any() and rates.get(look.step, peak) >= peak / 2:
-            sizes = np.array([float(np.prod(shape, dtype=float)) for shape in look.table["shapes"]])
-            shares[look.step] = (look.values * sizes)[counted].sum() / sizes[counted].sum()
-            dtypes |= set(np.array(look.table["dtypes"])[counted].tolist())
+    steps, shares, dtypes = stepped(run) - at_low_rate(run), {}, set()
+    for inspection in run.by_tensor("unchanged_shares", slice(None, 60)):
+        step, table, unchanged = inspection
+        narrow = np.array(["16" in kind or "float8" in kind for kind in table["dtypes"]], bool)
+        counted = narrow & inspection.matrices & np.isfinite(unchanged)
+        if step in steps and counted.any():
+            sizes = np.array([float(np.prod(shape, dtype=float)) for shape in table["shapes"]])
+            shares[step] = (unchanged * sizes)[counted].sum() / sizes[counted].sum()
+            dtypes |= set(np.array(table["dtypes"])[counted].tolist())
     share = median(list(shares.values()))
     state = progress(run)
-    stalled = state.span >= 100 and state.is_stalled(0.8)
-    if (
-        len(shares) < 5
-        or not share >= (_LOST_IF_STALLED if stalled else _LOST)
-        or is_warming_up(run)
-    ):
+    least = _LOST_IF_STALLED if state.span >= 100 and state.is_stalled(0.8) else _LOST
+    if len(shares) < 5 or not share >= least or is_warming_up(run):
         return None
     message = (
         f"{share:.0%} of the weights that have a gradient do not change in a step: the updates are "

@@ -9,7 +9,7 @@ import numpy as np
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import progress
 from cockpit.diagnosis.rules.wording import finding, layer_of, layers_of
-from cockpit.diagnosis.run import Look, Run, median
+from cockpit.diagnosis.run import Inspection, Run, median
 from cockpit.diagnosis.thresholds import VANISHING_RATIO, relative_norms
 from cockpit.text import listed
 
@@ -25,14 +25,13 @@ def bad_init(run: Run) -> Finding | None:
 
 def _zero_factors(run: Run) -> Finding | None:
     """One zero factor gets a gradient at once, and passes one on after the first update."""
-    weights, gradients = (
-        run.by_tensor(k, slice(-6, None)) for k in ("weight_norms", "gradient_norms")
-    )
+    weights = run.by_tensor("weight_norms", slice(-6, None))
+    gradients = run.by_tensor("gradient_norms", slice(-6, None))
     if min(len(weights), len(gradients)) < 6:
         return None
-    table, looks = weights[-1].table, [look.by_name() for look in (*weights, *gradients)]
+    table, norms = weights[-1].table, [seen.by_name() for seen in (*weights, *gradients)]
     rows = zip(table["names"], table["in_layer"], strict=True)
-    stuck = [name for name, in_layer in rows if in_layer and all(z.get(name) == 0 for z in looks)]
+    stuck = [name for name, in_layer in rows if in_layer and all(z.get(name) == 0 for z in norms)]
     if not stuck:
         return None
     message = f"Both the weights and the gradient are zero in {listed(stuck)}, so they stay zero."
@@ -42,20 +41,13 @@ def _zero_factors(run: Run) -> Finding | None:
 
 def _identical_units(run: Run) -> Finding | None:
     shares = dict(run.seen("identical_units"))
-    first, last = (
-        run.by_tensor("weight_norms", slice(1)),
-        run.by_tensor("weight_norms", slice(-6, None)),
-    )
+    first = run.by_tensor("weight_norms", slice(1))
+    last = run.by_tensor("weight_norms", slice(-6, None))
     # Zeros at the start are sound if the units then part.
-    for look in first + (last[-1:] if len(last) == 6 else []):
-        norms, depths = (
-            look.by_name(),
-            dict(zip(look.table["names"], look.table["depths"], strict=True)),
-        )
-        found = shares.get(look.step, {})
-        names = [
-            n for n, s in found.items() if s >= _IDENTICAL and norms.get(n, 0) > 0 and depths[n]
-        ]
+    for step, table, norms in first + (last[-1:] if len(last) == 6 else []):
+        rows = zip(table["names"], table["depths"], norms, strict=True)
+        live, found = {n for n, depth, norm in rows if depth and norm > 0}, shares.get(step, {})
+        names = [name for name, share in found.items() if share >= _IDENTICAL and name in live]
         if names:
             message = f"The units of {listed(layers_of(names))} all have the same weights."
             evidence: dict[str, Any] = {"tensors": names, "identical_share": found[names[0]]}
@@ -108,21 +100,19 @@ def dead_units(run: Run) -> Finding | None:
 def saturated_units(run: Run) -> Finding | None:
     stalled, found = progress(run).is_stalled(0.7), {}
     for name, history in _histories(run, "saturated").items():
-        early, lately = (
-            median([s["saturated"] for _, s in part]) for part in (history[:2], history[-3:])
-        )
+        shares = [seen["saturated"] for _, seen in history]
+        early, lately = median(shares[:2]), median(shares[-3:])
         if min(early, lately) >= _SATURATED_AT_START or (stalled and lately >= _SATURATED):
             found[name] = history
     verb = "sit in the flat tails, where no gradient passes"
     return _about_units("saturated_units", "saturated", found, _SATURATED_AT_START, verb)
 
 
-def _profile(look: Look) -> list[tuple[str, float]]:
+def _profile(inspection: Inspection) -> list[tuple[str, float]]:
     """The largest gradient at each depth, from the loss to the input."""
     largest: dict[int, tuple[str, float]] = {}
-    rows = zip(
-        look.table["names"], look.table["depths"], look.table["in_layer"], look.values, strict=True
-    )
+    _, table, norms = inspection
+    rows = zip(table["names"], table["depths"], table["in_layer"], norms, strict=True)
     for name, depth, in_layer, norm in rows:
         if in_layer and depth is not None and largest.get(depth, ("", 0))[1] < norm < math.inf:
             largest[depth] = name, float(norm)
@@ -133,8 +123,8 @@ def vanishing_gradients(run: Run) -> Finding | None:
     state = progress(run)
     if state.span < 25 or state.fall > 0.05 or not state.is_stalled(0.8):
         return None
-    looks = run.by_tensor("gradient_norms", slice(None, 24))
-    profiles = [(look.step, profile) for look in looks if len(profile := _profile(look)) >= 3]
+    inspections = run.by_tensor("gradient_norms", slice(None, 24))
+    profiles = [(i.step, profile) for i in inspections if len(profile := _profile(i)) >= 3]
     ratios = [float(relative_norms([norm for _, norm in profile])[-1]) for _, profile in profiles]
     ratio = median(ratios)
     if len(profiles) < 3 or not 0 < ratio < VANISHING_RATIO:

@@ -10,6 +10,7 @@ from cockpit.diagnosis.progress import (
     PLATEAU,
     Progress,
     alignment,
+    at_low_rate,
     has_one_target,
     is_creeping,
     is_warming_up,
@@ -38,9 +39,8 @@ def _untrained_loss(run: Run, state: Progress) -> float:
     fits = [fit for _, fit in mean_fits(run)[:8]]
     if not fits or not fits[0]["loss"] > 0:
         return state.first
-    return max(
-        state.first, median([fit["baseline"] for fit in fits]) * state.first / fits[0]["loss"]
-    )
+    baseline = median([fit["baseline"] for fit in fits])
+    return max(state.first, baseline * state.first / fits[0]["loss"])
 
 
 def _is_ruined(run: Run, state: Progress, growth: float, second: float, ratio: float) -> bool:
@@ -79,9 +79,8 @@ def lr_too_high(run: Run) -> Finding | None:
         level = max(level, min(state.start, 10 * level), 0.01)
     second, growth = np.sort(np.append(losses, 0))[-2:] / level
     lately = median(losses[-3:]) / level
-    ratio = max(
-        filter(math.isfinite, update_ratios(run, slice(None, 60)).values()), default=math.nan
-    )
+    ratios = update_ratios(run, slice(None, 60)).values()
+    ratio = max(filter(math.isfinite, ratios), default=math.nan)
     last_ratio = update_ratios(run, slice(-1, None)).get(int(steps[-1]), 0)
     overshot = losses[-2:].max() > 10 * level or last_ratio > 100
     exploded = lately > 100 or (diverged and overshot)
@@ -121,9 +120,8 @@ def lr_too_low(run: Run) -> Finding | None:
     if state.span < 18 or is_warming_up(run) or not state.is_stalled(0.85):
         return None
     ratios = update_ratios(run, slice(-60, None))
-    rates = dict(zip(*(column.tolist() for column in run.rates), strict=True))
-    peak = max(rates.values(), default=math.nan)
-    at_peak = [ratio for step, ratio in ratios.items() if not rates.get(step, peak) < peak / 2]
+    low = at_low_rate(run)
+    at_peak = [ratio for step, ratio in ratios.items() if step not in low]
     ratio = median(at_peak or list(ratios.values()))
     could_learn = alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
     # The longer nothing has happened, the less tiny the steps need to be.
@@ -141,7 +139,7 @@ def lr_too_low(run: Run) -> Finding | None:
         f"The loss went from {state.start:.3g} to {state.late:.3g} in {state.span:.0f} steps. "
         f"Gradients flow, but a step changes the weights by only {ratio:.1g} of their size.",
         update_ratio=ratio,
-        learning_rate=peak,
+        learning_rate=max(run.rates.values, default=math.nan),
         alpha=_tracked(run, math.inf)["alpha"],
         keys=["mini_batch_loss", "alpha", "update_ratio"],
     )
@@ -152,9 +150,8 @@ def _still_points_downhill(run: Run, since: float, errors: int) -> bool:
     cosines = np.array([c for step, c in run.before_nan("alignment") if step > since], dtype=float)
     if len(cosines) < 2:
         return False
-    return bool(
-        cosines.mean() - errors * max(cosines.std(ddof=1), 0.2) / len(cosines) ** 0.5 > 0.05
-    )
+    error = errors * max(cosines.std(ddof=1), 0.2) / len(cosines) ** 0.5
+    return bool(cosines.mean() - error > 0.05)
 
 
 def scheduler_misconfigured(run: Run) -> Finding | None:
@@ -172,10 +169,8 @@ def scheduler_misconfigured(run: Run) -> Finding | None:
     left = state.late / state.first if state.first > 0 else math.nan
     left = left if math.isnan(state.to_baseline) else state.to_baseline
     early = alive <= 60
-    unfinished = (early or left >= 0.25) and _still_points_downhill(
-        run, collapse, 1 if early else 2
-    )
-    unfinished = unfinished and not leverage(run, state.late) < 0.05
+    unfinished = (early or left >= 0.25) and not leverage(run, state.late) < 0.05
+    unfinished = unfinished and _still_points_downhill(run, collapse, 1 if early else 2)
     if state.fall > 0 and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
         return None
     if not (left >= 0.85 or (left >= 0.12 and unfinished)):

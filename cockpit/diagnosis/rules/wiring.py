@@ -13,10 +13,10 @@ _EVALUATION_GAP = 5
 
 
 def _usually(run: Run, key: str) -> tuple[int, Any] | None:
-    """The first sighting, if there is one on most of the looks since."""
+    """The first sighting, if there is one on most of the inspections since."""
     seen = run.seen(key)
-    looks = [step for step, _ in run.seen("inputs") if seen and step >= seen[0][0]]
-    return seen[0] if seen and len(seen) >= 0.8 * len(looks) else None
+    inspections = [step for step, _ in run.seen("inputs") if seen and step >= seen[0][0]]
+    return seen[0] if seen and len(seen) >= 0.8 * len(inspections) else None
 
 
 def double_softmax(run: Run) -> Finding | None:
@@ -50,19 +50,19 @@ def detached_graph(run: Run) -> Finding | None:
         if lacks_graph:
             message = "The loss has no graph: it is not computed from any trainable weight."
             return finding("detached_graph", "error", step, "loss", message)
-    seen, looks = dict(run.seen("cut_off")), run.by_tensor("gradient_norms", slice(-3, None))
-    if len(looks) < 2 or not all(seen.get(look.step) for look in looks):
+    seen, inspections = dict(run.seen("cut_off")), run.by_tensor("gradient_norms", slice(-3, None))
+    if len(inspections) < 2 or not all(seen.get(inspection.step) for inspection in inspections):
         return None
     # What ever had a gradient is routed around, or frozen by now, unless nothing has one any more.
-    everything = len(seen[looks[-1].step]) == len(looks[-1].values)
+    everything = len(seen[inspections[-1].step]) == len(inspections[-1].values)
     learned = {
         name
-        for look in run.by_tensor("gradient_norms", slice(-200, None))
-        for name, norm in look.by_name().items()
+        for inspection in run.by_tensor("gradient_norms", slice(-200, None))
+        for name, norm in inspection.by_name().items()
         if norm > 0
     }
     still = set(run.seen("still")[-1][1] if run.seen("still") else ())
-    cut = [n for n in seen[looks[-1].step] if everything or (n not in learned and n in still)]
+    cut = [n for n in seen[inspections[-1].step] if everything or (n not in learned and n in still)]
     if not cut:
         return None
     layers = layers_of(cut)

@@ -1,13 +1,57 @@
-"""The making of a built-in finding."""
+"""The making of a built-in finding, with what to do about its fault. docs/faults.md says more."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.fixes import FIXES
 
 _MOST_LISTED = 20
+
+FIXES = {
+    "non_finite": "Clean the data, or keep the operation inside its domain: add an epsilon, clamp, "
+    "or use a fused form such as log_softmax.",
+    "lr_too_high": "Divide the learning rate by 10, and add a warm-up or gradient clipping.",
+    "lr_too_low": "Raise the learning rate tenfold at a time, until the loss falls.",
+    "vanishing_gradients": "Use ReLU or GELU with Kaiming initialisation, and add normalisation "
+    "layers or residual connections.",
+    "dead_units": "Initialise the layer's bias at zero, lower the learning rate, or use LeakyReLU.",
+    "saturated_units": "Initialise with smaller weights and zero biases, or normalise the layer's "
+    "input.",
+    "bad_init": "Initialise the weights at random. Of two factors, only one may start at zero.",
+    "overfitting": "Stop at the best step, add data or augmentation, or regularise with weight "
+    "decay or dropout.",
+    "data_leakage": "Remove duplicates, then split once, and only then oversample or augment.",
+    "target_leakage": "Drop the feature, unless it is truly known at the time of prediction.",
+    "eval_mode": "Call model.train() before training, and again after each evaluation.",
+    "train_mode_in_eval": "Call model.eval() before evaluating, and give F.dropout "
+    "training=self.training.",
+    "zero_grad_missing": "Call optimizer.zero_grad() once after each optimizer.step().",
+    "gradients_discarded": "Keep the order zero_grad(), backward(), step(). Under accumulation, "
+    "clear only after the step.",
+    "not_updating": "Call optimizer.step() after the backward pass, with a learning rate above 0.",
+    "not_in_optimizer": "Build the optimizer after the last change to the model, and keep layers "
+    "in nn.ModuleList. Freeze on purpose with requires_grad_(False).",
+    "detached_graph": "Remove the detach(), .data, no_grad() or detour through NumPy after that "
+    "layer. Freeze on purpose with requires_grad_(False).",
+    "inplace_modification": "Write x = x + y for x += y and set inplace=False, and finish the "
+    "backward pass before the optimizer's step.",
+    "scheduler_misconfigured": "Check whether the schedule counts epochs or steps, and call "
+    "scheduler.step() as often.",
+    "double_softmax": "Remove the last softmax or sigmoid, and give the loss what it expects.",
+    "loss_broadcast": "Give prediction and target one shape, as with output.squeeze(-1).",
+    "input_scale": "Standardise the inputs, once, with the training set's mean and deviation.",
+    "target_scale": "Standardise the targets, and scale the predictions back afterwards.",
+    "unshuffled_data": "Shuffle the training set: DataLoader(..., shuffle=True).",
+    "samples_mix": "Check batch_first, and swap axes with permute, not with view or reshape.",
+    "updates_lost": "Keep the weights in float32, and compute in half precision under autocast.",
+    "cannot_overfit": "Look for a bottleneck in the model, or a loss that does not fit its output.",
+    "no_better_than_baseline": "Check that inputs and targets still belong together, and that the "
+    "model can memorise one batch.",
+    "device_mismatch": "Move each batch to the model's device.",
+    "replica_drift": "Call the DistributedDataParallel wrapper, not its .module, and let every "
+    "rank clip and step alike.",
+}
 
 
 def finding(
