@@ -10,11 +10,10 @@ import numpy as np
 from cockpit.comparison.run import ACCURACIES, LOSSES, SPLITS, Run
 from cockpit.instruments.marks import Array
 from cockpit.log.unpacking import read_text
+from cockpit.log.values import restore_non_finite
 
 _LISTS = {f"{split}_loss": f"{split}_losses" for split in SPLITS}
 _LISTS |= {f"{split}_accuracy": f"{split}_accuracies" for split in SPLITS}
-# Tools that insist on strict JSON turn NaN into null.
-_NOT_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf, None: np.nan}
 # These change what is seen of a run, and not the run.
 _OBSERVATION = {"track_interval", "plot_interval", "quantities"}
 _OBSERVATION |= {"show_plots", "save_plots", "save_final_plot", "save_animation"}
@@ -95,14 +94,12 @@ def _field(result: dict[str, Any], key: str, kind: type) -> Any:
 def _curve(result: dict[str, Any], key: str) -> Array:
     if not isinstance(values := result[key], list):
         raise ValueError(f'"{key}" must be a list of numbers')
-    curve = np.zeros(len(values))
-    for epoch, value in enumerate(values):
-        if type(value) in (int, float):
-            curve[epoch] = value
-        elif isinstance(value, str | None) and value in _NOT_FINITE:
-            curve[epoch] = _NOT_FINITE[value]
-        else:
+    values = restore_non_finite(values)
+    for value in values:
+        # Tools that insist on strict JSON turn NaN into null.
+        if value is not None and type(value) not in (int, float):
             raise ValueError(f'"{key}" holds {json.dumps(value)[:40]}, which is not a number')
+    curve = np.array(values, dtype=float)
     if key.endswith("accuracies") and (outside := curve[(curve < 0) | (curve > 1)]).size:
         raise ValueError(f'"{key}" holds {outside[0]:g}, which is not a fraction from 0 to 1')
     return curve

@@ -1,6 +1,6 @@
 """Which overlays stand where on the page of a comparison."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -47,7 +47,10 @@ def comparison_screen(
     """Every instrument for which some run has data."""
     with np.errstate(all="ignore"):
         tuning = tuning_panel(settings, selection.key, contenders)
-        groups = [(heading, _settled(panels)) for heading, panels in _groups(contenders, tuning)]
+        groups = [
+            (heading, [settle([panel])[0] for panel in panels if panel is not None])
+            for heading, panels in _groups(contenders, tuning)
+        ]
     rows = [
         Row(tuple(panels), (1,) * len(panels), tuple(headings))
         for panels, headings in flow(groups, _ROW_LENGTH)
@@ -100,10 +103,6 @@ def _users_own(contenders: Sequence[Contender]) -> list[SeriesInstrument]:
         if isinstance(instrument, SeriesInstrument)
     }
     return list(found.values())[:_MOST_OF_THE_USERS]
-
-
-def _settled(panels: Iterable[Panel | None]) -> list[Panel]:
-    return [settle([panel])[0] for panel in panels if panel is not None]
 
 
 def _footnotes(

@@ -67,9 +67,9 @@ class Setting:
 def group_into_settings(runs: Sequence[Run]) -> list[Setting]:
     """The settings of one problem, by optimizer and then by their values."""
     seeds: dict[tuple[str, str], dict[object, Run]] = defaultdict(dict)
-    repeats = []
+    runs, repeats = _told_apart_by_tree(runs), []
     # The names of result files end in their time, so the newest comes last.
-    for run in sorted(_told_apart_by_tree(runs), key=lambda run: run.source.name):
+    for run in sorted(runs, key=lambda run: run.source.name):
         seen, seed = seeds[_identity(run)], run.seed if run.by_epoch else run.source
         if seed in seen:
             repeats.append(seen[seed])
@@ -77,8 +77,10 @@ def group_into_settings(runs: Sequence[Run]) -> list[Setting]:
     if repeats:
         count = counted(len(repeats), "older run")
         warn(f"left out: {count} of a seed that was run again, such as {repeats[0].source}")
-    names = list(dict.fromkeys(run.name for run in _told_apart_by_tree(runs)))
-    settings = [Setting(tuple(sorted(s.values(), key=_seed_order))) for s in seeds.values()]
+    names = list(dict.fromkeys(run.name for run in runs))
+    settings = [
+        Setting(tuple(sorted(s.values(), key=lambda run: run.seed or 0))) for s in seeds.values()
+    ]
     settings.sort(key=lambda setting: (names.index(setting.name), _value_order(setting)))
     return [replace(setting, description=_describe(setting, settings)) for setting in settings]
 
@@ -115,10 +117,6 @@ def _told_apart_by_tree(runs: Sequence[Run]) -> list[Run]:
 def _tree(run: Run) -> Path:
     folder = run.source.resolve().parent
     return folder.parent if folder.name.startswith("num_epochs__") else folder
-
-
-def _seed_order(run: Run) -> int:
-    return run.seed or 0
 
 
 def _value_order(setting: Setting) -> list[tuple[str, float, str]]:

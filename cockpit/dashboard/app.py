@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from starlette.concurrency import run_in_threadpool
 
@@ -62,7 +63,7 @@ class Watcher:
         state |= {"log_steps": request.log_steps, "is_cut_short": len(times) >= MOST_RUNS}
         if name is None or (run := self._registry.run(name)) is None:
             return state | {"status": _UNKNOWN if times else _NO_RUNS}
-        compared = request.compared if request.view == "compare" else ()
+        compared = (request.compared or ()) if request.view == "compare" else ()
         runs = {n: found for n in compared if (found := self._registry.run(n))}
         if (
             unread := {n for n, r in {name: run, **runs}.items() if not r.was_read}
@@ -174,8 +175,8 @@ class _Connection:
         if kind != "watch":
             return error_message("unknown_type", '"type" must be "watch" or "ping"')
         try:
-            self._request = ViewRequest.from_json(message.get("data", {}))
-        except ValueError as error:
+            self._request = msgspec.convert(message.get("data", {}), ViewRequest)
+        except (ValueError, msgspec.ValidationError) as error:
             return error_message("invalid", str(error))
         self._has_new_request.set()
         return None

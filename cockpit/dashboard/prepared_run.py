@@ -86,18 +86,17 @@ class PreparedRun:
         self._log = copy(log)
         self._remark = ""
         self._most_stops, self._most_events = most_stops, most_events
-        self._readings: dict[bool, Readings] = {}
+        self._run: Readings | None = None
         self._excerpt: tuple[tuple[Window, bool], Readings] | None = None
         self._panels: dict[tuple[str, bool], Json] = {}
         self._views: dict[tuple[str, bool], Json] = {}
 
     def readings(self, log_steps: bool = False) -> Readings:
         """The log as instruments see it, with the findings that diagnosis gives now."""
-        if not self._readings:
+        if self._run is None:
             self._log.findings, self._remark = diagnosed(self._log)
-            run = Readings(self._log)
-            self._readings = {False: run, True: run.on_log_steps(True)}
-        return self._readings[log_steps]
+            self._run = Readings(self._log)
+        return self._run.on_log_steps(True) if log_steps else self._run
 
     @cached_property
     def head(self) -> Json:

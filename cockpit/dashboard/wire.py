@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
+from cockpit.arguments import one_of
 from cockpit.instruments import Axis, Chart, Heatmap, Panel
 from cockpit.instruments.charts import Heading
 from cockpit.instruments.settling import settle
@@ -21,15 +23,14 @@ Json = dict[str, Any]
 _LONGEST_VALUE = 120
 
 
-@dataclass(frozen=True)
-class ViewRequest:
+class ViewRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The data of a `watch` message.
 
     Attributes:
         run: A name from the list of runs, or None for the one written last.
         window: The steps that the page has zoomed in on.
         step: Where the slider stands, or None for the latest.
-        compared: The runs of the view "compare".
+        compared: The runs of the view "compare", if any are chosen.
     """
 
     run: str | None = None
@@ -37,47 +38,14 @@ class ViewRequest:
     window: Window | None = None
     step: int | None = None
     log_steps: bool = False
-    compared: tuple[str, ...] = ()
+    compared: Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_COMPARED)] | None = None
 
-    @classmethod
-    def from_json(cls, data: Any) -> "ViewRequest":
-        """Raises ValueError with the field that is wrong."""
-        if not isinstance(data, dict):
-            raise ValueError('"data" must be an object')
-        known = [field.name for field in fields(cls)]
-        if data.keys() - known:
-            raise ValueError(f'"data" may hold only {", ".join(known)}')
-        given = {key: value for key, value in data.items() if value is not None}
-        for key, value in given.items():
-            expected, is_right = _RULES[key]
-            if not is_right(value):
-                raise ValueError(f'"{key}" must be {expected}')
-        given |= {key: tuple(value) for key, value in given.items() if isinstance(value, list)}
-        return cls(**given)
-
-
-def _is_step(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 2**63
-
-
-def _is_window(value: Any) -> bool:
-    is_pair = isinstance(value, list) and len(value) == 2 and all(map(_is_step, value))
-    return is_pair and value[0] < value[1]
-
-
-def _is_names(value: Any) -> bool:
-    is_short = isinstance(value, list) and len(value) <= MOST_COMPARED
-    return is_short and all(isinstance(name, str) for name in value)
-
-
-_RULES = {
-    "run": ("the name of a run", lambda value: isinstance(value, str)),
-    "view": (f"one of {', '.join(VIEWS)}", lambda value: value in VIEWS),
-    "window": ("a first and a later last step", _is_window),
-    "step": ("a whole number", lambda value: type(value) is int and _is_step(value)),
-    "log_steps": ("true or false", lambda value: isinstance(value, bool)),
-    "compared": (f"a list of up to {MOST_COMPARED} names", _is_names),
-}
+    def __post_init__(self) -> None:
+        one_of(self.view, "view", VIEWS)
+        if not all(abs(step) < 2**63 for step in (self.step or 0, *(self.window or ()))):
+            raise ValueError("a step must fit into 64 bits")
+        if self.window is not None and self.window[0] >= self.window[1]:
+            raise ValueError('"window" must be a first and a later last step')
 
 
 def dumps(message: Any) -> str:

@@ -80,18 +80,13 @@ class LearningRateGauge(Instrument):
         return dict(sorted((int(match[1] or 0), match[0]) for match in matches))
 
 
-class LossGauge(Instrument):
+class LossGauge(VitalGauge):
     """The mini-batch loss, under the loss on each split, with checkpoints and findings."""
 
-    title = "Loss"
-    keys = ("mini_batch_loss", *(f"{split}_loss" for split in _SPLITS))
-    hint = "Track Loss, or log train_loss, valid_loss or test_loss."
-
-    def has_data(self, run: Readings) -> bool:
-        return "loss" in run.vital_keys or super().has_data(run)
-
-    def shown_keys(self, run: Readings) -> Sequence[str]:
-        return [*self.keys, "vitals"]
+    def __init__(self) -> None:
+        hint = "Track Loss, or log train_loss, valid_loss or test_loss."
+        super().__init__("loss", "mini_batch_loss", "Loss", hint=hint)
+        self.keys = (*self.keys, *(f"{split}_loss" for split in _SPLITS))
 
     def prepare(self, run: Readings) -> Chart:
         batches, splits = run.vital("loss"), _by_split(run, "loss")

@@ -104,6 +104,8 @@ def test_bad_messages_get_an_error_and_the_connection_carries_on(training, serve
         (watch(window=[0, float("nan")]), "invalid"),
         (watch(step=10**400), "invalid"),
         (watch(step=True), "invalid"),
+        (watch(view="\ud800"), "invalid"),
+        (watch(window=[0, 10**400]), "invalid"),
         (watch(compared=["a"] * 13), "invalid"),
         (watch(run="a" * MESSAGE_LIMIT), "too_large"),
     ]
