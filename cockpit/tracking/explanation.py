@@ -39,7 +39,8 @@ def _curvature_service(quantity: Quantity, engines: Engines, log: Log) -> Engine
 
 
 def _table(title: str, rows: dict[str, EngineChoice]) -> str:
-    return table([(title, "engine", "why"), *((name, *service) for name, service in rows.items())])
+    titles = title, "engine".ljust(len("backpack")), "why"  # So that all tables have one layout.
+    return table([titles, *((name, *service) for name, service in rows.items())])
 
 
 def explain(quantities: Sequence[Quantity], engines: Engines, log: Log) -> Explanation:
