@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -96,6 +97,10 @@ class Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
+        if args and type(args[0]) in (int, float) and _argument_names(func)[0] == "self":
+            # A number that a node has saved as a tensor arrives as a number again.
+            is_alone = not tensors_in(args) and str(func._schema.arguments[0].type) == "Tensor"
+            args = (torch.from_numpy(np.array(args[0])), *args[1:]) if is_alone else args
         for position, name in _written(func):
             for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
                 self._keep(tensor)
