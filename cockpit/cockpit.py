@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.arguments import whole_number
-from cockpit.capture.info import Info
+from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import Selector, TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.checks.monitor import Monitor, check_options

@@ -1,6 +1,7 @@
 """Vectors in parameter space, kept as one tensor per parameter."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -39,7 +40,7 @@ def _dot_in(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[Any]:
     """Numbers for tensors on the CPU. For others they are tensors, so that nothing waits."""
-    values = [_elements(tensor) for tensor in tensors]
+    values = [real(stored_values(tensor)) for tensor in tensors]
     elsewhere = [wide(v) if v.is_mps else v for v in values if not v.is_cpu]
     dtype = torch.float64 if any(v.dtype == torch.float64 for v in elsewhere) else torch.float32
     norms: Any = torch._foreach_norm(elsewhere, 2, dtype=dtype) if elsewhere else []
@@ -47,11 +48,22 @@ def squared_norms(tensors: Sequence[Tensor]) -> list[Any]:
     return [_square(v.reshape(-1)) if v.is_cpu else next(squares) for v in values]
 
 
-def _elements(tensor: Tensor) -> Tensor:
+def real(tensor: Tensor) -> Tensor:
+    """Without its graph, and with each complex number as two real ones."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.layout != torch.strided:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """As a dense tensor. The zeros that a sparse tensor leaves out are not among them."""
+    if tensor.is_nested:
+        parts = [part.flatten() for part in tensor.unbind()]
+        return torch.cat(parts) if parts else torch.empty(0)
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout == torch.strided or tensor.is_mkldnn:
+        return tensor.to_dense() if tensor.is_mkldnn else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
 
 
 def _square(flat: Tensor) -> float:
@@ -69,27 +81,20 @@ def _square(flat: Tensor) -> float:
 
 def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:
     """Of tensors of any layout and dtype."""
-    found = iter(numbers(squared_norms([tensor for tensor in tensors if tensor is not None])))
+    found = iter(floats(squared_norms([tensor for tensor in tensors if tensor is not None])))
     return [None if tensor is None else next(found) ** 0.5 for tensor in tensors]
 
 
-def numbers(values: Sequence[Any]) -> list[Any]:
-    """The values, with each tensor among them as a number."""
-    read = iter(floats(value for value in values if isinstance(value, Tensor)))
-    return [next(read) if isinstance(value, Tensor) else value for value in values]
-
-
-def floats(scalars: Iterable[Tensor]) -> list[float]:
-    """Scalars as Python numbers, with one wait for the device instead of one each."""
-    found = list(scalars)
-    kinds = [(scalar.device, scalar.dtype) for scalar in found]
-    read = {
-        kind: iter(
-            torch.stack([s for s, k in zip(found, kinds, strict=True) if k == kind]).tolist()
-        )
-        for kind in set(kinds)
-    }
-    return [next(read[kind]) for kind in kinds]
+def floats(scalars: Iterable[Any]) -> list[Any]:
+    """With each tensor as a number, for one wait for the device instead of one each."""
+    found, places = list(scalars), defaultdict(list)
+    for place, scalar in enumerate(found):
+        if isinstance(scalar, Tensor):
+            places[scalar.device, scalar.dtype].append(place)
+    for some in places.values():
+        for place, number in zip(some, torch.stack([found[p] for p in some]).tolist(), strict=True):
+            found[place] = number
+    return found
 
 
 class Vector(tuple[Tensor, ...]):

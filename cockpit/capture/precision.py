@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Node
-from cockpit.vectors import floats, wide
+from cockpit.capture.sharding import local_part
+from cockpit.vectors import floats, real, squared_norms, wide
 
 HALF_PRECISION = 0.1
 _SKETCH_SIZE = 509  # a prime, so that no structure of a weight matrix cancels in the sum
@@ -34,9 +35,11 @@ def sketch(gradient: Tensor) -> Tensor:
     return folded
 
 
-def fingerprint(weights: Iterable[Tensor]) -> list[float]:
-    """Numbers that change when the weights do."""
-    return floats(wide(weight).sum().real for weight in weights)
+def fingerprint(weights: Iterable[Tensor]) -> list[str]:
+    """For each tensor, a text that changes when it does. As text, NaN equals NaN."""
+    values = [real(local_part(weight)) for weight in weights if not weight.is_meta]
+    sums = floats([*(wide(part).sum() for part in values), *squared_norms(values)])
+    return list(map(repr, zip(sums, sums[len(values) :], strict=False)))
 
 
 def disagreeing(

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from cockpit.capture.backward import Backward
-from cockpit.capture.info import Info
-from cockpit.capture.micro_batch import MicroBatch
+from cockpit.capture.micro_batch import Info, MicroBatch
 from cockpit.capture.sharding import (
     is_flattened,
     is_spread,

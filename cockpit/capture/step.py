@@ -23,15 +23,13 @@ from cockpit.capture.graph import (
     walk,
 )
 from cockpit.capture.hooks import hook_first
-from cockpit.capture.info import Info
-from cockpit.capture.micro_batch import MicroBatch
+from cockpit.capture.micro_batch import Info, MicroBatch
 from cockpit.capture.objective import ObjectiveBuilder
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import sketch
 from cockpit.capture.reachable import is_trusted
-from cockpit.capture.reader import GraphReader, joins_calls_by_row, routes_by_data
+from cockpit.capture.reader import GraphReader, joins_calls_by_row, read_loss_parts, routes_by_data
 from cockpit.capture.recorder import Recorder
-from cockpit.capture.sample_losses import read_loss_parts
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.sharding import local_part
 from cockpit.capture.snapshot import Snapshot

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from cockpit.capture.hooks import Hook
+from cockpit.capture.reachable import MODULE_REGISTRIES
 
 _FRAMEWORKS = ("accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.")
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _LONGEST_SEARCHED = 1024
 
 
@@ -46,7 +46,7 @@ def unregistered(module: nn.Module, prefix: str) -> Iterator[tuple[Any, str]]:
                 yield from search(item, f"{name}[{key!r}]", depth - 1)
 
     for attribute, value in vars(module).items():
-        if attribute not in _REGISTRIES and not isinstance(value, nn.Module):
+        if attribute not in MODULE_REGISTRIES and not isinstance(value, nn.Module):
             yield from search(value, f"{prefix}.{attribute}".lstrip("."), 3)
 
 

@@ -1,4 +1,4 @@
-"""Statistics of a tensor's finite values, in float64 and a piece at a time."""
+"""The values in a tensor of any kind, and their statistics, in float64 and a piece at a time."""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +7,45 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from cockpit.checks.contents import stored_values
+from cockpit.vectors import stored_values
+
+Shape = tuple[int | None, ...]
+
+
+def shape_of(tensor: Tensor) -> Shape | None:
+    """None for a lazy parameter, and in place of each ragged axis of a nested tensor."""
+    if is_lazy(tensor):
+        return None
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    parts = tensor.unbind()
+    axes = zip(*(part.shape for part in parts), strict=True)
+    return (len(parts), *(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes))
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta)
+
+
+def non_finite_kind(tensor: Tensor) -> str | None:
+    """The worse of "NaN" and "Inf" that the tensor holds."""
+    if not (has_values(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
+        return None
+    values = stored_values(tensor.detach())
+    if values.element_size() == 1:  # float8 has few kernels
+        values = values.float()
+    if values.isfinite().all():
+        return None
+    return "NaN" if values.isnan().any() else "Inf"
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it holds real numbers in the usual layout."""
+    unusual = tensor.is_nested or tensor.is_complex() or tensor.is_meta or tensor.is_quantized
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not unusual
+
 
 _PIECE, _MOST_VALUES = 2**20, 2**17
 MOST_CHANNELS = 16
@@ -94,7 +131,7 @@ def column_moments(table: Tensor, left_out: int = 0) -> ColumnMoments:
 
 def moments(tensor: Tensor) -> Moments:
     """Of all its values, whatever its layout."""
-    values, count = stored_values(tensor).reshape(-1, 1), tensor.numel()
+    values, count = stored_values(tensor.detach()).reshape(-1, 1), tensor.numel()
     left_out = count - len(values)
     finite, nans, zeros, low, high, mean, std = (
         t.tolist()[0] for t in column_moments(values, left_out)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from cockpit import text
-from cockpit.checks.contents import Shape, has_values, shape_of
-from cockpit.checks.moments import Moments, moments
+from cockpit.checks.moments import Moments, Shape, has_values, moments, shape_of
 
 
 class ProbeResult:

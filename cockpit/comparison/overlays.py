@@ -253,8 +253,7 @@ def _panel(
     if chart is None:
         reason = next(filter(None, (run.skip_reason(key) for run in readings)), "")
         return Panel(title, message=f"Skipped: {reason}") if reason else None
-    noted = (key, "vitals") if key in ("mini_batch_loss", "grad_norm") else (key,)
-    remarks = [method for run in readings for name in noted for method in run.methods(name)]
+    remarks = [method for run in readings for method in run.methods(key)]
     # Once a run has diverged, everything is skipped in it, which the legend has said already.
     healthy = [r for c in contenders for run, r in c.readings.items() if not run.diverged]
     remarks += [f"some skipped: {why}" for run in healthy if (why := run.skip_reason(key))][:1]

@@ -59,8 +59,10 @@ def tables(run: Readings) -> list[Json]:
     header = [
         [one_line(key), value_text(v, 600)] for key, v in run.log.meta.items() if key not in fixed
     ]
-    shared = run.remarks("vitals")
-    vitals = [_range(key, run.vital(key).values.tolist(), shared) for key in run.vital_keys]
+    noted = {"loss": run.remarks("mini_batch_loss")}
+    vitals = [
+        _range(key, run.vital(key).values.tolist(), noted.get(key, ())) for key in run.vital_keys
+    ]
     logged = [_range(key, run.column(key)[1], run.remarks(key)) for key in keys]
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
     found = [

@@ -13,7 +13,7 @@ from cockpit.capture.step import CaptureNeeds
 from cockpit.engines.answers import PER_SAMPLE, Answers, Need, Statistic
 from cockpit.engines.blocks import Block, Piece
 from cockpit.engines.notes import Answer, Note
-from cockpit.engines.sample_losses import sample_losses
+from cockpit.engines.samples import sample_losses
 from cockpit.errors import Skip
 from cockpit.meter import SAMPLES
 from cockpit.vectors import Vector, wide

@@ -34,9 +34,6 @@ class VitalGauge(SeriesInstrument):
     def has_data(self, run: Readings) -> bool:
         return self.vital in run.vital_keys or super().has_data(run)
 
-    def shown_keys(self, run: Readings) -> Sequence[str]:
-        return [*self.keys, "vitals"]
-
     def series(self, run: Readings) -> Series:
         return run.vital(self.vital)
 

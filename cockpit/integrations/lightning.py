@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -15,7 +15,6 @@ from cockpit.integrations.lightning_patches import (
     HiddenRedirection,
     TrainerHistory,
     phase_of,
-    silent_replays,
 )
 from cockpit.integrations.session import Session, warn_of_history_only
 
@@ -67,8 +66,7 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         history = self._history
-        with silent_replays(history.module) if history else nullcontext():
-            state = self._session.state()
+        state = self._session.state()
         step = history.step() if history else self._final_step
         return {"cockpit": state, "step": step} if state else {}
 
@@ -80,13 +78,13 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._history is not None:
-            with self._patches, silent_replays(pl_module):
+            with self._patches:
                 self._session.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # The user's exception must pass through, whatever else goes wrong here.
         if self._history is not None:
-            with self._patches, silent_replays(pl_module):
+            with self._patches:
                 with suppress(Exception):
                     self._entered.__exit__(type(exception), exception, exception.__traceback__)
                 with suppress(Exception):
@@ -139,18 +137,16 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         if self._measures:
             last = pl_module.automatic_optimization and not trainer.fit_loop._should_accumulate()
             self._step_is_open = not last
-            with silent_replays(pl_module):
-                self._entered.enter_context(self._session.block(trainer.global_step, last))
+            self._entered.enter_context(self._session.block(trainer.global_step, last))
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        with silent_replays(pl_module):
-            self._entered.close()
+        self._entered.close()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._started(trainer)
         # Under manual optimization, or after a batch without a loss, no block was the last.
         if self._step_is_open:
-            with silent_replays(pl_module), self._session.block(trainer.global_step, last=True):
+            with self._session.block(trainer.global_step, last=True):
                 self._step_is_open = False
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
@@ -170,8 +166,7 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._final_step = trainer.global_step
         self._started(trainer).note_early_stopping()
-        with silent_replays(pl_module):
-            self._session.close(trainer.global_step)
+        self._session.close(trainer.global_step)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._started(trainer).batch_step = None

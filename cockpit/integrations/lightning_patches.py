@@ -1,17 +1,17 @@
-"""Where Lightning has no hook: what it logs and saves, its calls under DDP, and replays."""
+"""Where Lightning has no hook: what it logs and saves, and its calls under DDP."""
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
 from cockpit.capture.hooks import Hook
+from cockpit.capture.reachable import FORWARD_HOOKS
 from cockpit.integrations.curves import numbers
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.session import Session
-from cockpit.threads import patched
 
 
 def phase_of(trainer: Any) -> str:
@@ -70,9 +70,7 @@ class TrainerHistory:
             at = self.step() if self.batch_step is None else self.batch_step
             if not per_batch:
                 session.current.events.flush()
-            # Diagnosis may now run a suspect evaluation again.
-            with silent_replays(self.module):
-                session.record_metrics(at, numbers(metrics), phase=phase, per_batch=per_batch)
+            session.record_metrics(at, numbers(metrics), phase=phase, per_batch=per_batch)
             if (shown := numbers(self._trainer.progress_bar_metrics)) != self._shown:
                 self._shown = shown
                 session.record_metrics(at, shown, source="progress_bar", per_batch=per_batch)
@@ -95,22 +93,6 @@ class TrainerHistory:
 
 def _progress(stopper: Any) -> tuple[Any, int, bool]:
     return stopper.best_score, stopper.wait_count, bool(stopper.stopping_reason.value)
-
-
-_REGISTRIES = ("_forward_pre_hooks", "_forward_hooks")
-
-
-def silent_replays(module: nn.Module) -> AbstractContextManager[None]:
-    """A context in which a `self.log` in `forward` does nothing when Cockpit runs that again."""
-    base = next(kind for kind in type(module).__mro__[::-1] if kind.__name__ == "LightningModule")
-    state = vars(module)
-
-    def log_unless_replayed(log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        # A replay runs on a copy of the module's attributes. It may be of a child alone.
-        if args[0] is module and vars(module) is state:
-            log(*args, **kwargs)
-
-    return patched(base, "log", log_unless_replayed)
 
 
 class HiddenRedirection:
@@ -143,7 +125,7 @@ class HiddenRedirection:
 
     def _hide(self) -> None:
         state = vars(self._module)
-        self._hidden = {name: state[name] for name in _REGISTRIES}
+        self._hidden = {name: state[name] for name in FORWARD_HOOKS}
         for name, hooks in self._hidden.items():
             state[name] = OrderedDict((k, h) for k, h in hooks.items() if not isinstance(h, Hook))
 

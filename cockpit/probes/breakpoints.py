@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cockpit.checks.contents import has_values, stored_values
+from cockpit.checks.moments import has_values, stored_values
 from cockpit.probes.messages import logger
 
 _stopped_at: set[tuple[str, int]] = set()

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from cockpit import text
 from cockpit.capture.trees import named_tensors
-from cockpit.checks.contents import Shape, shape_of
+from cockpit.checks.moments import Shape, shape_of
 from cockpit.checks.rerun import rehearsal
 from cockpit.checks.summary import ProbeResult
 from cockpit.errors import reason_of, without_frames

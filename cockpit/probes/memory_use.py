@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cockpit import text
 from cockpit.arguments import whole_number
-from cockpit.checks.contents import has_values, shape_of
+from cockpit.checks.moments import has_values, shape_of
 from cockpit.checks.summary import ProbeResult
 from cockpit.probes.messages import announced
 

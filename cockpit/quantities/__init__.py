@@ -12,10 +12,10 @@ from cockpit.engines.needs import (
     SquaredNorms,
 )
 from cockpit.errors import Skip
-from cockpit.quantities.activations import Activations
 from cockpit.quantities.alpha import Alpha
-from cockpit.quantities.base import Entries, Quantity, TwoStepQuantity, UpdateQuantity
+from cockpit.quantities.base import Entries, Quantity, Step, TwoStepQuantity, UpdateQuantity
 from cockpit.quantities.basic import (
+    Activations,
     Distance,
     GradNorm,
     Loss,
@@ -25,12 +25,26 @@ from cockpit.quantities.basic import (
     UpdateSize,
 )
 from cockpit.quantities.configurations import configuration
-from cockpit.quantities.curvature import HessTrace, TICDiag, TICTrace
-from cockpit.quantities.gradient_tests import InnerTest, NormTest, OrthoTest
+from cockpit.quantities.curvature import (
+    BatchSharpness,
+    HessMaxEV,
+    HessSpectrum,
+    HessTrace,
+    Stability,
+    TICDiag,
+    TICTrace,
+)
 from cockpit.quantities.histograms import GradHist1d, GradHist2d
-from cockpit.quantities.noise import CABS, EarlyStopping, MeanGSNR, NoiseScale, SampleInfluence
-from cockpit.quantities.sharpness import BatchSharpness, HessMaxEV, HessSpectrum, Stability
-from cockpit.quantities.step import Step
+from cockpit.quantities.noise import (
+    CABS,
+    EarlyStopping,
+    InnerTest,
+    MeanGSNR,
+    NoiseScale,
+    NormTest,
+    OrthoTest,
+    SampleInfluence,
+)
 from cockpit.vectors import Vector
 
 __all__ = [

@@ -8,8 +8,7 @@ from cockpit.capture.step import CaptureNeeds
 from cockpit.engines.answers import Need
 from cockpit.engines.needs import Direction, Projections, SampleLosses
 from cockpit.errors import Skip
-from cockpit.quantities.base import TwoStepQuantity
-from cockpit.quantities.step import Step
+from cockpit.quantities.base import Step, TwoStepQuantity
 from cockpit.vectors import Vector
 
 End = dict[str, float]

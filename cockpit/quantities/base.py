@@ -1,15 +1,118 @@
-"""The three kinds of quantity, by when they can be computed."""
+"""The three kinds of quantity, by when they can be computed, and what they see of a step."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
+
+from cockpit.arguments import one_of
 from cockpit.capture.step import CaptureNeeds
-from cockpit.engines.answers import Need
-from cockpit.engines.needs import Direction
-from cockpit.quantities.step import Step, as_need
+from cockpit.engines.answers import Answers, Need
+from cockpit.engines.needs import BatchSize, Direction, MeanGradient
+from cockpit.engines.notes import Note
+from cockpit.errors import Skip
 from cockpit.schedules import Schedule, linear
 from cockpit.vectors import Vector
+
+METHODS = ("estimate", "coupled", "ggn", "resampled", "partial")
+
+
+def as_need(need: Need | type[Need]) -> Need:
+    found = need() if isinstance(need, type) and issubclass(need, Need) else need
+    if not isinstance(found, Need):
+        raise TypeError(f"needs come from cockpit.quantities, such as SquaredNorms; got {need!r}")
+    return found
+
+
+class Step:
+    """One training step, over all its micro-batches. `step[Need]` is the answer to a need.
+
+    Whatever note an answer carries passes on to the quantity that read it.
+
+    Attributes:
+        number: The step's number.
+        optimizer: The one that Cockpit was given, or None.
+        ranks: The processes that share the batch. Answers are merged over them already.
+    """
+
+    def __init__(
+        self, answers: Answers, optimizer: torch.optim.Optimizer | None, per_sample: bool
+    ) -> None:
+        self.number, self.optimizer = answers.step.number, optimizer
+        self.ranks, self.accumulated_note = answers.ranks, Note()
+        self._answers, self._per_sample = answers, per_sample
+
+    def __getitem__(self, need: Need | type[Need]) -> Any:
+        need, captured = as_need(need), self._answers.step.wanted
+        if captured | need.wants != captured:
+            raise TypeError(f"{type(need).__name__} is missing from the quantity's `needs`")
+        value, note = self._answers[need]
+        self.accumulated_note |= note
+        return value
+
+    @property
+    def loss(self) -> float:
+        """L, without any loss scale."""
+        return self._answers.loss
+
+    @property
+    def grad(self) -> Vector:
+        """g, before any clipping."""
+        return self[MeanGradient] if self._per_sample else self._answers.gradient
+
+    @property
+    def batch_size(self) -> int:
+        """B. It comes with any per-sample need, or with `BatchSize`."""
+        return self[BatchSize]
+
+    @property
+    def weights(self) -> Vector:
+        """θ, as it was at the backward pass."""
+        return self._answers.step.weights
+
+    @property
+    def names(self) -> list[str]:
+        return self._answers.step.names
+
+    @property
+    def covers_model(self) -> bool:
+        """Whether every trainable parameter, of the model and in the optimizer, is tracked."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        optimized = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        step = self._answers.step
+        return step.covers_model and optimized <= set(map(id, step.parameters))
+
+    def whole_norms(self, norms: list[float]) -> list[float]:
+        """Under FSDP2 a vector holds this rank's shards. These are the norms over all ranks."""
+        return self._answers.step.whole_norms(norms)
+
+    def generator(self, purpose: str) -> torch.Generator:
+        """Random numbers on the CPU that depend on the step and the purpose alone."""
+        return self._answers.generator(purpose)
+
+    def optimizer_settings(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """Per tracked tensor, its parameter group and its state in the optimizer."""
+        if self.optimizer is None:
+            raise Skip("it needs the learning rate; pass Cockpit(..., optimizer=optimizer)")
+        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        settings = []
+        for name, parameter in zip(self.names, self._answers.step.parameters, strict=True):
+            if id(parameter) not in groups:
+                raise Skip(f"{name} is not in the optimizer; leave it out with `parameters=`")
+            settings.append((groups[id(parameter)], self.optimizer.state.get(parameter, {})))
+        return settings
+
+    def note(self, method: str | None = None, *, stderr: float | None = None) -> None:
+        """Mark the quantity's value as not exact."""
+        methods = frozenset(() if method is None else [one_of(method, "method", METHODS)])
+        self.accumulated_note |= Note(methods, stderr)
+
+    def require_spread(self) -> int:
+        """B, if it is enough for a variance."""
+        if self.batch_size < 2:
+            raise Skip("one sample has no variance; use a larger batch, or accumulate (last=False)")
+        return self.batch_size
 
 
 class Entries(dict[str, Any]):

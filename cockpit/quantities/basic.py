@@ -1,12 +1,12 @@
-"""Quantities that need neither samples nor curvature."""
+"""Quantities that need neither the samples' gradients nor curvature."""
 
 import math
 import time
 from typing import Any
 
+from cockpit.engines.activations import LayerOutputs
 from cockpit.engines.needs import InitialWeights
-from cockpit.quantities.base import Quantity, UpdateQuantity
-from cockpit.quantities.step import Step
+from cockpit.quantities.base import Quantity, Step, UpdateQuantity
 from cockpit.vectors import Vector
 
 
@@ -81,3 +81,17 @@ class UpdateRatio(UpdateQuantity):
     def compute_update(self, step: Step, update: Vector) -> list[float]:
         pairs = zip(*map(step.whole_norms, (update.norms, step.weights.norms)), strict=True)
         return [moved / size if size else moved and moved * math.inf for moved, size in pairs]
+
+
+class Activations(Quantity):
+    """Per layer: `mean` and `std`, and after an activation function `dead` or `saturated`.
+
+    A unit, which is a channel or a feature, is dead if it passes a gradient for no sample of the
+    step. An output of tanh or sigmoid is saturated where the slope is below 2% of its peak.
+    """
+
+    key = "activations"
+    needs = (LayerOutputs,)
+
+    def compute(self, step: Step) -> dict[str, dict[str, float]]:
+        return step[LayerOutputs]

@@ -6,11 +6,9 @@ from cockpit.arguments import one_of
 from cockpit.quantities.alpha import Alpha
 from cockpit.quantities.base import Quantity
 from cockpit.quantities.basic import Distance, GradNorm, Loss, Time, UpdateRatio, UpdateSize
-from cockpit.quantities.curvature import HessTrace, TICDiag, TICTrace
-from cockpit.quantities.gradient_tests import InnerTest, NormTest, OrthoTest
+from cockpit.quantities.curvature import HessMaxEV, HessTrace, TICDiag, TICTrace
 from cockpit.quantities.histograms import GradHist1d, GradHist2d
-from cockpit.quantities.noise import MeanGSNR, NoiseScale
-from cockpit.quantities.sharpness import HessMaxEV
+from cockpit.quantities.noise import InnerTest, MeanGSNR, NoiseScale, NormTest, OrthoTest
 from cockpit.schedules import Schedule
 
 CONFIGURATIONS = ("economy", "business", "full")

@@ -1,12 +1,21 @@
-"""Quantities made of the Hessian's diagonal or trace."""
+"""Quantities of the Hessian: its trace, its eigenvalues, and its sharpness along the gradient."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from cockpit.arguments import whole_number
-from cockpit.engines.curvature import HessianDiagonal, HessianTrace
+from cockpit.engines.curvature import HessianDiagonal, HessianProducts, HessianTrace, random_signs
+from cockpit.engines.lanczos import Operator, basis_limit, lanczos, top_eigenpair
 from cockpit.engines.needs import SecondMoment
-from cockpit.quantities.base import Quantity
-from cockpit.quantities.step import Step
+from cockpit.errors import Skip
+from cockpit.quantities.base import Quantity, Step
+from cockpit.quantities.noise import squared_length
 from cockpit.schedules import Schedule
-from cockpit.vectors import floats
+from cockpit.vectors import Vector, floats, wide
 
 _DAMPING = 1e-7
 
@@ -72,3 +81,129 @@ class TICDiag(Quantity):
     def compute(self, step: Step) -> float:
         pairs = zip(step[HessianDiagonal], step[SecondMoment], strict=True)
         return sum(floats((m / (h + _DAMPING)).sum() for h, m in pairs))
+
+
+class _TopEigenvalue(Quantity):
+    needs = (HessianProducts,)
+
+    def __init__(self, schedule: Schedule | int | None = None, *, tolerance: float = 0.01) -> None:
+        super().__init__(schedule)
+        if not 0 < tolerance < 1:
+            raise ValueError(f"tolerance must lie between 0 and 1, got {tolerance}")
+        self.tolerance = tolerance
+        self._eigenvector: Sequence[Tensor] = ()
+
+    def _top(self, step: Step, operator: Operator) -> float:
+        generator = step.generator(self.key)
+        start = Vector(
+            torch.randn(w.shape, generator=generator).to(w) for w in step.weights.zeros()
+        )
+        if [part.shape for part in self._eigenvector] == [part.shape for part in start]:
+            # The noise lets another direction win, if it has overtaken the last one.
+            earlier = (old.to(new) for old, new in zip(self._eigenvector, start, strict=True))
+            start = start.plus(earlier, start.norm)
+        self._eigenvector = ()  # after a failure, all ranks start afresh from one vector
+        found = top_eigenpair(operator, start, self.tolerance)
+        self._eigenvector = found.vector
+        step.note("estimate", stderr=found.residual)
+        return found.value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"eigenvector": list(self._eigenvector)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._eigenvector = state["eigenvector"]
+
+
+class HessMaxEV(_TopEigenvalue):
+    """The largest eigenvalue of H, by Lanczos. The note's `stderr` is the residual's norm.
+
+    Args:
+        tolerance: The relative error at which the iteration stops.
+    """
+
+    key = "max_ev"
+
+    def compute(self, step: Step) -> float:
+        return self._top(step, step[HessianProducts])
+
+
+class Stability(_TopEigenvalue):
+    """The top eigenvalue over the largest that the optimizer tolerates (Cohen et al., 2022).
+
+    For Adam it is that of P^-½ H P^-½, with the preconditioner of the step before.
+    """
+
+    key = "stability"
+
+    def compute(self, step: Step) -> float:
+        settings = step.optimizer_settings()
+        if isinstance(step.optimizer, torch.optim.SGD):
+            shares: list[Any] = [_sgd_share(group) for group, _ in settings]
+        elif isinstance(step.optimizer, (torch.optim.Adam, torch.optim.AdamW)):
+            if not any(state for _, state in settings):
+                raise Skip("Adam has no preconditioner before its first step", expected=True)
+            shares = [_adam_share(group, state) for group, state in settings]
+        else:
+            raise Skip("the limit is known for SGD, Adam and AdamW; track HessMaxEV instead")
+        roots, hessian = [share**0.5 for share in shares], step[HessianProducts]
+        return self._top(step, lambda v: hessian(v.times(roots)).times(roots))
+
+
+def _sgd_share(group: dict[str, Any]) -> float:
+    """One over the limit."""
+    rate, beta = float(group["lr"]), group["momentum"]
+    gain = 1 + 2 * beta if group["nesterov"] else 1 - group["dampening"] * bool(beta)
+    return rate * gain / (2 + 2 * beta)
+
+
+def _adam_share(group: dict[str, Any], state: dict[str, Any]) -> Tensor | float:
+    """One over the limit and over P, by element."""
+    if not state:
+        return 0.0  # it has had no gradient so far
+    (beta1, beta2), t = map(float, group["betas"]), float(state["step"])
+    second_moment = wide(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
+    preconditioner = (1 - beta1**t) * ((second_moment / (1 - beta2**t)).sqrt() + group["eps"])
+    return float(group["lr"]) * (1 - beta1) / (2 + 2 * beta1) / preconditioner
+
+
+class BatchSharpness(Quantity):
+    """gᵀHg / ‖g‖², which settles near 2/lr under plain SGD (Andreyev and Beneventano, 2024)."""
+
+    key = "batch_sharpness"
+    needs = (HessianProducts,)
+
+    def compute(self, step: Step) -> float:
+        hessian, unit = step[HessianProducts], step.grad.scaled(squared_length(step) ** -0.5)
+        return unit.dot(hessian(unit))
+
+
+class HessSpectrum(Quantity):
+    """The density of H's eigenvalues by stochastic Lanczos quadrature (Ghorbani et al., 2019).
+
+    The weights sum to 1, and Σ wᵢ f(nodeᵢ) estimates the mean of f over the eigenvalues.
+
+    Args:
+        nodes: Lanczos steps per probe.
+        probes: Random starting vectors.
+    """
+
+    key = "spectrum"
+    needs = (HessianProducts,)
+
+    def __init__(
+        self, schedule: Schedule | int | None = None, *, nodes: int = 30, probes: int = 1
+    ) -> None:
+        super().__init__(schedule)
+        self.nodes, self.probes = whole_number(nodes, "nodes", 1), whole_number(probes, "probes", 1)
+
+    def compute(self, step: Step) -> dict[str, list[float]]:
+        hessian, generator = step[HessianProducts], step.generator(self.key)
+        pairs: list[tuple[float, float]] = []
+        for _ in range(self.probes):
+            basis = [random_signs(step.weights, generator).scaled(step.weights.size**-0.5)]
+            *_, ritz = islice(lanczos(hessian, basis, basis_limit(step.weights)), self.nodes)
+            pairs += zip(ritz.values, ritz.vectors[0] ** 2 / self.probes, strict=True)
+        step.note("estimate")
+        nodes, weights = zip(*sorted(pairs), strict=True)
+        return {"nodes": list(nodes), "weights": list(weights)}

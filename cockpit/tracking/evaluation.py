@@ -13,8 +13,14 @@ from cockpit.engines.notes import Note
 from cockpit.log import plain
 from cockpit.log.records import decode
 from cockpit.meter import SAMPLES
-from cockpit.quantities.base import Entries, Quantity, TwoStepQuantity, UpdateQuantity
-from cockpit.quantities.step import Step, as_need
+from cockpit.quantities.base import (
+    Entries,
+    Quantity,
+    Step,
+    TwoStepQuantity,
+    UpdateQuantity,
+    as_need,
+)
 from cockpit.tracking.log_sink import Results
 from cockpit.tracking.scheduler import account_of
 

@@ -6,8 +6,7 @@ from cockpit.engines.answers import Engines
 from cockpit.engines.curvature import HessianDiagonal, HessianTrace
 from cockpit.engines.plan import EngineChoice
 from cockpit.log import Log
-from cockpit.quantities.base import Quantity
-from cockpit.quantities.step import as_need
+from cockpit.quantities.base import Quantity, as_need
 from cockpit.text import table
 
 

@@ -6,14 +6,11 @@ from functools import partial, reduce
 from operator import or_
 from typing import Any
 
-import torch
-
 from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
 from cockpit.capture.graph import leaves_of
 from cockpit.capture.precision import fingerprint
 from cockpit.capture.sharded_step import ShardedStep
-from cockpit.capture.sharding import local_part
 from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.capture.wrappers import learning_rates
 from cockpit.engines.answers import Answers, Engines
@@ -23,7 +20,6 @@ from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.quantities.basic import Distance
 from cockpit.tracking.evaluation import (
     WHOLE_WITHOUT_SAMPLES,
-    Optimizer,
     PendingUpdate,
     evaluate_pending,
     evaluate_step,
@@ -36,6 +32,10 @@ from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
 from cockpit.tracking.updates import DISPLACED, AwaitedUpdate, SavedUpdate, UpdateWatch, skipped
 
 TRAINING_ENDED = "training ended before the next step"
+_GAP = (
+    "the update ends at the next step, which Cockpit did not see; number the steps 0, 1, 2, ... "
+    "and enter `with cockpit(step):` for each"
+)
 _NEEDS_WHOLE_MODEL = (
     "the parameters are sharded, so only the loss, gradient norms, distances and update sizes "
     "can be had"
@@ -56,7 +56,7 @@ class _MeasuredStep:
     """What it takes to correct the log if the step is entered again."""
 
     keys: list[tuple[int, str]]
-    fingerprint: list[float]
+    fingerprint: list[str]
     without_gradient: list[Any]
 
 
@@ -66,22 +66,14 @@ class Measurement(Listener):
     ) -> None:
         self.awaited: AwaitedUpdate | SavedUpdate | None = None
         self._tracker, self._scheduler, self._engines = tracker, scheduler, engines
-        self._parameters, self._recorder, self._sink = (
-            tracker.parameters,
-            tracker.recorder,
-            tracker.sink,
-        )
-        self._agreement, self._ranks = agreement, agreement.ranks
+        self._parameters, self._recorder = tracker.parameters, tracker.recorder
+        self._sink, self._agreement, self._ranks = tracker.sink, agreement, agreement.ranks
         self._updates = UpdateWatch(tracker.parameters)
         self._open: _OpenStep | None = None
         self._measured: _MeasuredStep | None = None
         self._last_number: int | None = None
         self._by_name = tracker.parameters.by_name
         self._recorder.armed = not tracker.parameters.sharded
-
-    @property
-    def optimizer(self) -> Optimizer:
-        return self._tracker.optimizer
 
     def after_call(self, call: Call, trains: bool) -> None:
         if trains:
@@ -177,11 +169,7 @@ class Measurement(Listener):
         if awaited is None or awaited.step >= step.number:
             return []
         if step.number != awaited.step + 1:
-            reason = (
-                "the update ends at the next step, which Cockpit did not see; number the steps "
-            )
-            reason += "0, 1, 2, ... and enter `with cockpit(step):` for each"
-            return [skipped(awaited.step, awaited.keys, Skip(reason))]
+            return [skipped(awaited.step, awaited.keys, Skip(_GAP))]
         results, pending = awaited.settle()
         if pending is not None and (replaced or pending.names != list(self._parameters.by_name)):
             for key in pending.starts:
@@ -218,10 +206,12 @@ class Measurement(Listener):
             [n for q in ends for n in q.needs_along(step.pending.update)] if step.pending else []
         )
         now = [quantity for quantity in step.due if not follows_update(quantity)]
-        results = [evaluate_step(answers, now, self.optimizer, along)]
+        results = [evaluate_step(answers, now, self._tracker.optimizer, along)]
         if step.pending is not None:
             if self._updates.ended_at(captured.weights):
-                results.insert(0, evaluate_pending(answers, ends, self.optimizer, step.pending))
+                results.insert(
+                    0, evaluate_pending(answers, ends, self._tracker.optimizer, step.pending)
+                )
             else:
                 results.append(
                     skipped(step.pending.step, list(step.pending.starts), Skip(DISPLACED))
@@ -229,13 +219,15 @@ class Measurement(Listener):
         if step.due:
             self._log_learning_rates(step.number)
         if later := [quantity for quantity in step.due if follows_update(quantity)]:
-            self.awaited = AwaitedUpdate(answers, later, self.optimizer, self._updates)
+            self.awaited = AwaitedUpdate(answers, later, self._tracker.optimizer, self._updates)
         answers.rest()
         return results
 
     def _log_learning_rates(self, number: int) -> None:
         logged = self._sink.log.metrics.get(number, {})
-        rates = {rate_key(i): rate for i, rate in enumerate(learning_rates(self.optimizer))}
+        rates = {
+            rate_key(i): rate for i, rate in enumerate(learning_rates(self._tracker.optimizer))
+        }
         if new := {
             k: float(rate) for k, rate in rates.items() if rate is not None and k not in logged
         }:
@@ -247,8 +239,7 @@ class Measurement(Listener):
         """A line search evaluates its loss again elsewhere. All else is more of the step."""
         reached = {id(leaf) for root in backward.roots for leaf in leaves_of(root)}
         is_another_loss = step.applied or not reached.isdisjoint(map(id, measured.without_gradient))
-        with torch.no_grad():
-            now = fingerprint(map(local_part, self._parameters.by_name.values()))
+        now = fingerprint(self._parameters.by_name.values())
         if not is_another_loss and now != measured.fingerprint:
             return
         self._measured = None

@@ -1,19 +1,34 @@
 """What the ranks of a job settle at the start of a step."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from cockpit.capture.parameters import TrackedParameters
+from cockpit.capture.precision import fingerprint
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity
 from cockpit.ranks import Ranks
 from cockpit.ranks.job import connect
-from cockpit.ranks.replicas import drifted
 from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.scheduler import Scheduler
+from cockpit.vectors import real, wide
+
+
+def drifted(ranks: Ranks, parameters: Mapping[str, Tensor]) -> dict[str, float]:
+    """Per parameter that differs, the largest difference. Only those are compared by element."""
+    by_rank = ranks.gather("replicas", lambda: fingerprint(parameters.values()))
+    found = {}
+    for name, prints in zip(parameters, zip(*by_rank, strict=True), strict=True):
+        if len(set(prints)) > 1:
+            values = wide(real(parameters[name]))
+            highest, lowest_negated = values.clone(), -values
+            ranks.total(name, [highest, lowest_negated], largest=True)
+            found[name] = float((highest + lowest_negated).max())
+    return {name: difference for name, difference in found.items() if difference != 0}
+
 
 T = TypeVar("T")
 _CLOSING_PATIENCE = 10.0

@@ -12,8 +12,7 @@ from numbers import Real
 
 from cockpit import meter
 from cockpit.arguments import whole_number
-from cockpit.quantities.base import Quantity
-from cockpit.quantities.step import as_need
+from cockpit.quantities.base import Quantity, as_need
 from cockpit.schedules import linear
 
 DEFAULT_SHARE = 0.1

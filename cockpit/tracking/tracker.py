@@ -8,7 +8,7 @@ from typing import Any
 from cockpit.capture.backward import Backward, watch_optimizers, watching_backward
 from cockpit.capture.calls import Call
 from cockpit.capture.graph import in_backward_pass
-from cockpit.capture.info import Info
+from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.wrappers import unwrap_optimizer

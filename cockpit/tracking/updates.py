@@ -56,12 +56,12 @@ class UpdateWatch:
         # Fingerprints: after the last update, at its end, and of the calls before the first step.
         self._resting_before = self._end = self._last_end = None
         self._resting = self._fingerprint()
-        self._first_calls: list[str] | None = []
+        self._first_calls: list[Any] | None = []
         self._displaces = False
 
     def follow(self, step: CapturedStep | None) -> None:
         """At the start of each step."""
-        self._displaces |= len(set(self._first_calls or ())) > 1
+        self._displaces |= len(set(map(tuple, self._first_calls or ()))) > 1
         self._step, self._start, self._update, self._first_calls = step, None, None, None
         self._resting_before, self._resting = self._resting, None
         self._last_end, self._end = self._end, None
@@ -77,7 +77,7 @@ class UpdateWatch:
         """Returns whether it turns out now that the step was displaced."""
         step = self._step
         if step is not None and step.weights and not self._has_stepped and self._start is None:
-            at_backward = repr(fingerprint(step.weights))
+            at_backward = fingerprint(step.weights)
             # Decay by hand moves them too, but it starts from where the last update ended.
             if self._resting_before != at_backward != self._fingerprint():
                 self._start = Vector(local_part(p).clone() for p in step.parameters)
@@ -107,7 +107,7 @@ class UpdateWatch:
 
     def ended_at(self, weights: Vector) -> bool:
         """Whether the last update led to these."""
-        return self._last_end in (None, repr(fingerprint(weights)))
+        return self._last_end in (None, fingerprint(weights))
 
     def _freeze(self) -> None:
         assert self._step is not None
@@ -116,9 +116,7 @@ class UpdateWatch:
             self._end = self._fingerprint()
 
     def _fingerprint(self) -> Any:
-        """As text, NaN equals NaN."""
-        weights = map(local_part, self._parameters.by_name.values())
-        return repr(fingerprint(weight for weight in weights if not weight.is_meta))
+        return fingerprint(self._parameters.by_name.values())
 
 
 class AwaitedUpdate:

@@ -15,10 +15,11 @@ from cockpit.capture.sharding import is_flattened, local_part, part_count
 from cockpit.capture.wrappers import learning_rates, unwrap_optimizer
 from cockpit.errors import Skip
 from cockpit.log.vitals import as_records, rate_key
+from cockpit.quantities.basic import Loss
 from cockpit.ranks import Ranks
 from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
-from cockpit.vectors import numbers, squared_norms
+from cockpit.vectors import floats, squared_norms
 
 # They are written after so many steps or seconds. Reading an accelerator waits for it.
 _ON_THE_CPU, _ON_AN_ACCELERATOR = (100, 1.0), (1000, 10.0)
@@ -38,19 +39,18 @@ class Backlog:
         self.own: dict[int, tuple[Any, Any, Any]] = {}
         self.rows: dict[int, dict[str, Any]] = {}
         self.written_at = time.monotonic()
-        self._sink, self._ranks, self._is_whole = sink, ranks, True
+        self._sink, self._ranks = sink, ranks
 
     def merge(self, alone: bool = False) -> None:
         """Averaged gradients train the mean of the ranks' losses."""
         own, self.own = self.own, {}
-        read = iter(numbers([value for values in own.values() for value in values]))
+        read = iter(floats([value for values in own.values() for value in values]))
         own = {step: (next(read), next(read), next(read)) for step in own}
         by_rank = [own]
         with suppress(Skip):
             by_rank = by_rank if alone else self._ranks.gather("vitals", lambda: own)
-        if own and self._is_whole and (self._ranks.partial or len(by_rank) < self._ranks.size):
-            self._is_whole, data = False, {"rank": self._ranks.rank}
-            self._sink.add({"step": min(own), "event": "vitals_of_one_rank", "data": data})
+        if own and (self._ranks.partial or len(by_rank) < self._ranks.size):
+            self._sink.add({"step": min(own), "notes": {Loss.key: {"method": ["partial"]}}})
         for step in own:
             parts = zip(*(rank[step] for rank in by_rank if step in rank), strict=True)
             loss, square, scale = (None if None in p else sum(p) / len(p) for p in parts)
@@ -69,7 +69,7 @@ class Backlog:
             self.merge(alone=True)
         rows = {step: self.rows.pop(step) for step in list(self.rows) if step not in self.own}
         self.written_at = time.monotonic()
-        read = iter(numbers([value for row in rows.values() for value in row.values()]))
+        read = iter(floats([value for row in rows.values() for value in row.values()]))
         for record in as_records({s: {key: next(read) for key in row} for s, row in rows.items()}):
             self._sink.add(record)
 

@@ -172,7 +172,6 @@ def test_drift_is_found_with_its_place_and_size(job):
 
 @pytest.mark.parametrize(("scenario", "cause"), [("only_rank_zero", "within"), ("joined", "Join")])
 def test_without_the_other_ranks_values_are_marked_partial(job, scenario, cause):
-    assert [event["event"] for event in job.log(scenario).events] == ["vitals_of_one_rank"]
     assert job.log(scenario).notes == {
         step: {"mini_batch_loss": {"method": ["partial"]}} for step in range(t.STEPS)
     }

@@ -160,12 +160,12 @@ def test_an_older_log_draws_the_losses_that_diagnosis_kept():
     assert all(primary(log)[title].charts for title in ("Loss", "Learning rate", "Gradient norm"))
 
 
-def test_the_vitals_of_one_rank_say_so_wherever_they_are_shown():
-    log = log_of(record(30), {"step": 0, "notes": {"vitals": {"method": ["partial"]}}})
+def test_the_loss_of_one_rank_says_so_wherever_it_is_shown():
+    log = log_of(record(30), {"step": 0, "notes": {"mini_batch_loss": {"method": ["partial"]}}})
     noted = {title for title, panel in primary(log).items() if panel.remarks == ("partial",)}
-    assert noted == {"Loss", "Gradient norm"}
+    assert noted == {"Loss"}
     overlaid = overlay_json({"a": Readings(log)}, False)["panels"].values()
     noted = {panel["title"] for panel in overlaid if panel["remarks"] == ["partial"]}
-    assert noted == {"Mini-batch loss", "Gradient norm"}
+    assert noted == {"Mini-batch loss"}
     (table, *_) = PreparedRun(log).view("summary", False)["tables"]
-    assert [row[-1] for row in table["rows"]] == ["partial"] * 3
+    assert [row[-1] for row in table["rows"]] == ["partial", "", ""]

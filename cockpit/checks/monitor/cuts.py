@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call
 from cockpit.capture.trees import tensors_in
-from cockpit.checks.contents import is_plain
+from cockpit.checks.moments import is_plain
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.diagnosis.rules.wording import layer_of
 

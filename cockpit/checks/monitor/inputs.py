@@ -7,8 +7,7 @@ from torch import Tensor
 from cockpit.capture.calls import Call
 from cockpit.capture.graph import saved
 from cockpit.capture.trees import tensors_in
-from cockpit.checks.contents import is_plain
-from cockpit.checks.moments import size_of
+from cockpit.checks.moments import is_plain, size_of
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
 from cockpit.diagnosis.rules.wording import layer_of
 

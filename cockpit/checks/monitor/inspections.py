@@ -8,15 +8,14 @@ from torch import nn
 
 from cockpit.capture.calls import Call
 from cockpit.checks.monitor.cuts import Cuts
-from cockpit.checks.monitor.fit import Fit
+from cockpit.checks.monitor.fit import Fit, broadcast_over_the_batch, probabilities_as_logits
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.inputs import observe_inputs
 from cockpit.checks.monitor.modes import Modes
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.tensors import Tensors
 from cockpit.checks.monitor.units import Units
-from cockpit.checks.monitor.wiring import broadcast_over_the_batch, probabilities_as_logits
-from cockpit.vectors import norms, numbers
+from cockpit.vectors import floats, norms
 
 Observations = dict[str, Any]
 _LARGE = 500_000
@@ -65,7 +64,7 @@ class Inspections:
         tensors, used, self._used = self.tensors, self._used, {}
         if tensors is None:
             return {}
-        registered = numbers([squares.get(p) for p in tensors.parameters])
+        registered = floats([squares.get(p) for p in tensors.parameters])
         others = norms([None if p in tensors.registered else p.grad for p in tensors.parameters])
         gradients = [b if a is None else a**0.5 for a, b in zip(registered, others, strict=True)]
         factor = 1.0 if scale is None else float(scale)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cockpit.capture.graph import walk
 from cockpit.capture.wrappers import module_names, unregistered
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
-from cockpit.vectors import wide
+from cockpit.vectors import real, wide
 
 _SAMPLED = 2**13
 _COMPARED = 128
@@ -24,17 +24,9 @@ def _stride(size: int) -> int:
     return next(s for s in count(math.ceil(size / _SAMPLED) or 1) if math.gcd(s, size) == 1)
 
 
-def _real(tensor: Tensor) -> Tensor:
-    return (
-        torch.view_as_real(tensor.detach().resolve_conj())
-        if tensor.is_complex()
-        else tensor.detach()
-    )
-
-
 def sample(tensor: Tensor) -> Tensor:
     """A copy of evenly spaced elements, in at least float32."""
-    flat = _real(tensor if tensor.layout == torch.strided else tensor.to_dense()).reshape(-1)
+    flat = real(tensor if tensor.layout == torch.strided else tensor.to_dense()).reshape(-1)
     return wide(flat[:: _stride(len(flat))]).clone()
 
 
@@ -87,7 +79,7 @@ class Tensors:
 
 
 def _repeated_rows(weight: Tensor) -> float:
-    rows = _real(weight).flatten(1)[:_COMPARED, :1024].cpu().double()
+    rows = real(weight).flatten(1)[:_COMPARED, :1024].cpu().double()
     if rows.any():
         rows = rows[rows.any(1)]  # pruned units are no copies
     if min(rows.shape) < 2:

@@ -4,15 +4,7 @@ It works on the operations of the autograd graph, not on modules. One rule for t
 thus serves Linear, attention, recurrent cells, `F.linear` and every subclass alike.
 """
 
-from cockpit.engines.layers import convolution, elementwise, embedding, linear, normalisation
+from cockpit.engines.layers import rules
 from cockpit.engines.layers.registry import Site, register_rule
 
-__all__ = [
-    "Site",
-    "convolution",
-    "elementwise",
-    "embedding",
-    "linear",
-    "normalisation",
-    "register_rule",
-]
+__all__ = ["Site", "register_rule", "rules"]

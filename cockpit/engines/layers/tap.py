@@ -11,8 +11,8 @@ from torch import Tensor
 from cockpit.capture.graph import Node, operand
 from cockpit.engines.blocks import Block, Dense
 from cockpit.engines.factored import added
-from cockpit.engines.layers.generic import by_masking
 from cockpit.engines.layers.registry import RULES, Site
+from cockpit.engines.layers.rules import by_masking
 from cockpit.engines.layers.sites import SitePlan
 from cockpit.engines.layers.weight_side import Position, survives_backward, to_parameters
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, pull, walk
 from cockpit.engines.blocks import CHUNK, Block, Computed
-from cockpit.engines.layers.embedding import lookup
+from cockpit.engines.layers.rules import lookup
 from cockpit.vectors import wide
 
 TRANSPOSE, EMBEDDING = "TBackward0", "EmbeddingBackward0"
