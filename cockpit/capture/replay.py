@@ -1,8 +1,9 @@
 """Run a micro-batch again, and trust the result only if it is what the user computed."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
 from cockpit.capture.graph import Edge, Node, anchor, edge_of, leading_to, leaf_of, walk
-from cockpit.capture.heap import release_free_memory
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.objective import OpaqueCode, Source, Weight
 from cockpit.capture.precision import differing_sketches, sketch, tolerance
@@ -25,6 +25,25 @@ from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, reason_of, without_frames
 from cockpit.threads import patched
+from cockpit.vectors import Vector
+
+# For a smaller model, touching the pages again would cost more time than the memory is worth.
+_LARGE_MODEL = 2**25
+
+
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    try:
+        return ctypes.CDLL(None).malloc_trim
+    except (OSError, AttributeError, TypeError):
+        return None  # not glibc
+
+
+def release_free_memory(weights: Vector) -> None:
+    """glibc keeps the holes that small tensors leave, and large tensors cannot use them."""
+    large = sum(weight.numel() for weight in weights if weight.is_cpu) >= _LARGE_MODEL
+    if large and (trim := _malloc_trim()) is not None:
+        trim(0)
 
 
 class Row(NamedTuple):

@@ -61,7 +61,7 @@ def tables(run: Readings) -> list[Json]:
     ]
     noted = {"loss": run.remarks("mini_batch_loss")}
     vitals = [
-        _range(key, run.vital(key).values.tolist(), noted.get(key, ())) for key in run.vital_keys
+        _range(key, run.vital(key).values.tolist(), noted.get(key, [])) for key in run.vital_keys
     ]
     logged = [_range(key, run.column(key)[1], run.remarks(key)) for key in keys]
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]

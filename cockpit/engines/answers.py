@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from cockpit.arguments import one_of
-from cockpit.capture.heap import release_free_memory
+from cockpit.capture.replay import release_free_memory
 from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.engines.blocks import Piece
 from cockpit.engines.hessian import Hessian
