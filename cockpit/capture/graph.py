@@ -1,4 +1,4 @@
-"""Read autograd graphs, and differentiate parts of them without PyTorch's engine.
+"""Read autograd graphs, and rerun or differentiate parts of them without PyTorch's engine.
 
 Calling a node by hand fires none of the user's hooks and frees nothing, so their own backward
 pass finds the graph as they built it.
@@ -235,3 +235,76 @@ def pull(seeds: Iterable[tuple[Edge, Tensor]], ends: Collection[Edge]) -> dict[E
                 if result is not None:
                     send(operand(node, position), result)
     return {edge: pending[edge] for edge in ends if edge in pending}
+
+
+Operation = Callable[[Tensor], Tensor]
+
+
+def _rearrangement(edge: Edge) -> Operation | None:
+    node, shape = edge.node, edge.shape
+    name = node.name()
+    if name in RESHAPES:
+        return lambda x: x.reshape(shape)
+    if name == "ExpandBackward0":
+        return lambda x: x.expand(shape)
+    if name == "TBackward0":
+        return Tensor.t
+    if name == "TransposeBackward0":
+        first, second = signed(node._saved_dim0), signed(node._saved_dim1)
+        return lambda x: x.transpose(first, second)
+    if name == "PermuteBackward0":
+        order = [signed(axis) for axis in node._saved_dims]
+        return lambda x: x.permute(order)
+    if name == "SelectBackward0":
+        axis, index = signed(node._saved_dim), signed(node._saved_index)
+        return lambda x: x.select(axis, index)
+    if name == "SliceBackward0":
+        bounds = [node._saved_dim, node._saved_start, node._saved_end, node._saved_step]
+        arguments = [None if bound is None else signed(bound) for bound in bounds]
+        return lambda x: torch.ops.aten.slice(x, *arguments)
+    return None
+
+
+_ACTIVATIONS: dict[str, Operation] = {
+    "ReluBackward0": torch.relu,
+    "SigmoidBackward0": torch.sigmoid,
+    "TanhBackward0": torch.tanh,
+}
+
+
+def _conversion(edge: Edge) -> Operation | None:
+    """An operation that leaves each element in its place."""
+    name, dtype = edge.node.name(), edge.dtype
+    if name == "LogSoftmaxBackward0":
+        axis = signed(edge.node._saved_dim)
+        return lambda x: x.to(dtype).log_softmax(axis)
+    if name == "ToCopyBackward0":
+        device = edge.node._input_metadata[0].device
+        return lambda x: x.to(device, dtype)
+    return _ACTIVATIONS.get(name)
+
+
+class Chain(NamedTuple):
+    """Operations from a tensor of the given shape upward, in the order in which they run."""
+
+    shape: tuple[int, ...]
+    links: list[tuple[Operation, bool]]  # each with whether it moves elements
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.reshape(self.shape)
+        for operation, _ in self.links:
+            tensor = operation(tensor)
+        return tensor
+
+    def move(self, labels: Tensor) -> Tensor:
+        """Where each element of the starting tensor ends up."""
+        return Chain(self.shape, [(link, moves) for link, moves in self.links if moves])(labels)
+
+
+def follow(edge: Edge, stop: Callable[[Edge], bool]) -> tuple[Chain, Edge]:
+    """The longest chain that ends at `edge`, and the edge at which it starts."""
+    links = []
+    while not stop(edge) and (link := (in_place := _conversion(edge)) or _rearrangement(edge)):
+        links.append((link, in_place is None))
+        edge = operand(edge.node, 0)
+    return Chain(edge.shape, links[::-1]), edge

@@ -98,12 +98,9 @@ class MicroBatch:
 
     @property
     def rows(self) -> list[Output | OpaqueCode]:
-        rows = self.objective.rows
-        return (
-            [r for r in rows if isinstance(r, Output) and r.call is self.focus]
-            if self.focus
-            else rows
-        )
+        if not self.focus:
+            return self.objective.rows
+        return [r for r in self.objective.rows if isinstance(r, Output) and r.call is self.focus]
 
     def parts(self) -> list["MicroBatch"]:
         """Itself or, where one loss sums over several calls on different samples, one for each."""

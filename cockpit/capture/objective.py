@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cockpit.capture.calls import Call, Output
-from cockpit.capture.chain import Chain, follow
 from cockpit.capture.expansion import Expansion
-from cockpit.capture.graph import Edge, edge_of, inputs_of, walk
+from cockpit.capture.graph import Chain, Edge, edge_of, follow, inputs_of, walk
 from cockpit.capture.reader import GraphReader, find_rows
 from cockpit.capture.terms import Term, summands
 

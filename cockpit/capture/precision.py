@@ -42,13 +42,11 @@ def fingerprint(weights: Iterable[Tensor]) -> list[str]:
     return list(map(repr, zip(sums, sums[len(values) :], strict=False)))
 
 
-def disagreeing(
-    errors: Mapping[int, float], sizes: Mapping[int, float], tolerance: float
-) -> list[int]:
-    """The tensors whose error is too large. A gradient that should be zero is rounding alone,
-    so each is also allowed a little of the largest one's size."""
-    floor = 0.01 * max(sizes.values(), default=0)
-    return [i for i, error in errors.items() if not error <= tolerance * (sizes[i] + floor)]
+def disagreeing(gaps: Mapping[int, tuple[float, float]], tolerance: float) -> list[int]:
+    """From (error, size), the tensors whose error is too large. A gradient that should be zero is
+    rounding alone, so each is also allowed a little of the largest one's size."""
+    floor = 0.01 * max((size for _, size in gaps.values()), default=0)
+    return [i for i, (error, size) in gaps.items() if not error <= tolerance * (size + floor)]
 
 
 def differing_sketches(
@@ -56,6 +54,4 @@ def differing_sketches(
 ) -> list[int]:
     errors = floats((found[i] - expected[i]).abs().max() for i in expected)
     sizes = floats(expected[i].abs().max() for i in expected)
-    return disagreeing(
-        dict(zip(expected, errors, strict=True)), dict(zip(expected, sizes, strict=True)), tolerance
-    )
+    return disagreeing(dict(zip(expected, zip(errors, sizes, strict=True), strict=True)), tolerance)

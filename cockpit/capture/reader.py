@@ -12,8 +12,18 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from cockpit.capture.calls import Call, Output
-from cockpit.capture.chain import Chain, follow
-from cockpit.capture.graph import Edge, Node, edge_of, inputs_of, is_custom, leaf_of, signed, walk
+from cockpit.capture.graph import (
+    Chain,
+    Edge,
+    Node,
+    edge_of,
+    follow,
+    inputs_of,
+    is_custom,
+    leaf_of,
+    signed,
+    walk,
+)
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term, summands
 from cockpit.capture.trees import tensors_in

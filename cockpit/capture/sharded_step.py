@@ -1,7 +1,7 @@
 """A step of a sharded model. Its vectors hold this rank's parts, and nothing is replayed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from cockpit.capture.sharding import (
     require_reduced_gradients,
 )
 from cockpit.capture.step import CapturedStep
-from cockpit.errors import CockpitWarning, Skip
+from cockpit.errors import Skip
 from cockpit.vectors import Vector, wide
 
 
@@ -53,14 +53,8 @@ class ShardedStep(CapturedStep):
 
     @contextmanager
     def backward(self, info: Info, last: bool, backward: Backward) -> Iterator[None]:
-        try:
-            with self.working():
-                self._note_loss(backward, info)
-        except CockpitWarning:
-            raise
-        except Exception as error:
-            self.problem = error
-        yield
+        with super().backward(info, last, backward):
+            yield
         # At once, since clipping may follow inside the block.
         try:
             with self.working():
@@ -68,7 +62,7 @@ class ShardedStep(CapturedStep):
         except Exception as error:
             self._gradient = error
 
-    def _note_loss(self, backward: Backward, info: Info) -> None:
+    def _prepare(self, backward: Backward, info: Info, last: bool, stack: ExitStack) -> None:
         if any(part_count(root) > 1 for root in backward.roots):
             raise Skip("each rank holds only a part of the loss")
         self.batches.append(MicroBatch(info, loss=self._begin(backward)))

@@ -19,9 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from cockpit.capture.trees import named_arguments, named_tensors
-from cockpit.checks.moments import has_values, non_finite_kind
+from cockpit.checks.moments import ProbeResult, Summary, has_values, non_finite_kind, summarise
 from cockpit.checks.rerun import Loss, Rerun, loss_of, sum_of
-from cockpit.checks.summary import ProbeResult, Summary, summarise
 from cockpit.errors import reason_of
 
 _SHOWN_OPERANDS = 3

@@ -14,9 +14,8 @@ Hashes = NDArray[np.uint64]
 @lru_cache(maxsize=16)
 def _factors(position: int, count: int) -> Hashes:
     """A longer list starts with the shorter one. Saved hashes depend on these numbers."""
-    return np.random.default_rng(position).integers(2**64, size=count, dtype=np.uint64) | np.uint64(
-        1
-    )
+    generator = np.random.default_rng(position)
+    return generator.integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
 
 
 def _table(tensor: Tensor) -> Tensor:

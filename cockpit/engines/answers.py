@@ -15,10 +15,8 @@ from cockpit.arguments import one_of
 from cockpit.capture.replay import release_free_memory
 from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.engines.blocks import Piece
-from cockpit.engines.hessian import Hessian
 from cockpit.engines.notes import Answer
-from cockpit.engines.plan import EngineChoice
-from cockpit.engines.planner import Planner, release_large_observations
+from cockpit.engines.planner import EngineChoice, Planner, release_large_observations
 from cockpit.engines.samples import Samples
 from cockpit.errors import Skip, without_frames
 from cockpit.meter import SAMPLES, Meter
@@ -49,14 +47,11 @@ class Statistic(Need):
     """A reduction of the per-sample gradients. All that a step needs share one sweep."""
 
     wants = PER_SAMPLE
+    account: ClassVar[Hashable] = SAMPLES
     # Whether it calls `squares` or `peak`, which most factors cannot give.
     needs_rows: ClassVar[bool] = False
     # Whether it needs more of a block than `project`.
     needs_pieces: ClassVar[bool] = True
-
-    @property
-    def account(self) -> Hashable:
-        return SAMPLES
 
     def start(self, answers: "Answers") -> Any:
         """The state before any sample."""
@@ -111,10 +106,6 @@ class Answers:
             )
         return self._gradient
 
-    @cached_property
-    def hessian(self) -> Hessian:
-        return Hessian(self.step)
-
     @property
     def samples(self) -> Samples:
         if self._samples is None:
@@ -139,8 +130,8 @@ class Answers:
         self.prepare([need])
         if need not in self._answers:
             try:
-                if need.finite_only:
-                    self._require_finite_step()
+                if need.finite_only and self._fault is not None:
+                    raise self._fault
                 with self.engines.meter(need.account):
                     work = partial(self._answer, need)
                     self._answers[need] = self.ranks.section(type(need).__name__, work)
@@ -159,7 +150,8 @@ class Answers:
         statistics = [need for need in open_needs if isinstance(need, Statistic)]
         if statistics:
             try:
-                self._require_finite_step()
+                if self._fault is not None:
+                    raise self._fault
                 self.ranks.section("sweep", partial(self._sweep, statistics))
             except Exception as error:
                 self._answers |= dict.fromkeys(statistics, self._lasting(error))
@@ -173,7 +165,6 @@ class Answers:
                 without_frames(kept)
         self._answers.clear()
         self._gradient, self._rested = None, True
-        vars(self).pop("hessian", None)
         release_large_observations(self.step)
         release_free_memory(self.step.weights)
 
@@ -217,10 +208,6 @@ class Answers:
                 "no backward pass ran inside `with cockpit(step):`; it sees `backward`, not `grad`"
             )
         return sum(batch.loss for batch in self.step.batches)
-
-    def _require_finite_step(self) -> None:
-        if self._fault is not None:
-            raise self._fault
 
     @cached_property
     def _fault(self) -> Exception | None:

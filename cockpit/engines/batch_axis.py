@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from cockpit.capture.calls import Output
+from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.replay import Replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.layers.sites import Survey, survey
 from cockpit.engines.layout import Layout, possible_layouts
-from cockpit.engines.plan import size_candidates
 from cockpit.engines.sample_axes import AxisProbe, AxisReport
 from cockpit.errors import Skip
 
@@ -29,6 +30,17 @@ class Guess(NamedTuple):
     rank: int = 0
     from_outputs: bool = False  # no input has this size
     has_rival: bool = False  # the input's other axis keeps its slices apart just as well
+
+
+def size_candidates(batch: MicroBatch) -> list[int]:
+    """Lengths that may be the batch size, the most likely first. Zero marks one that is absent."""
+    first, *others = batch.input_shapes or [()]
+    outputs = [row.shape for row in batch.rows if isinstance(row, Output)]
+    return [
+        batch.stated_size or 0,
+        *(*first, 0, 0)[:2],
+        *(shape[0] for shape in (*others, *outputs) if shape),
+    ]
 
 
 def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | None:

@@ -1,19 +1,95 @@
-"""Needs that concern the Hessian, and the choice of who answers them."""
+"""The Hessian of the step's loss: its products, its diagonal and its trace, and who gives them."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 
 import torch
 
-from cockpit.capture.step import CaptureNeeds
+from cockpit.capture.graph import edge_of, has_second_derivative, walk
+from cockpit.capture.precision import HALF_PRECISION
+from cockpit.capture.replay import Replay, replay
+from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.notes import Answer, Note
-from cockpit.engines.plan import EngineChoice
+from cockpit.engines.planner import EngineChoice
 from cockpit.errors import Skip, reason_of
 from cockpit.meter import FIXED
 from cockpit.vectors import Vector, floats, wide
+
+# Micro-batches beyond this many activations are replayed for each product, one at a time.
+_KEPT_VALUES = 2**26
+_NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
+
+
+def activation_count(again: Replay) -> int:
+    metadata = (entry for node in walk([edge_of(again.loss)]) for entry in node._input_metadata)
+    return sum(math.prod(entry.shape) for entry in metadata)
+
+
+class Hessian:
+    """Products with it, for any twice-differentiable model."""
+
+    def __init__(self, step: CapturedStep) -> None:
+        self._step = step
+        self._batches = [batch for batch in step.batches if batch.sketches]
+        self._kept: list[Replay] = []
+        self.resampled = False
+        self.rounded = False  # the model computes in half precision
+        # The first micro-batch shows whether products can be had, and how well.
+        next(self._replays(), None)
+
+    def __call__(self, direction: Vector) -> Vector:
+        self._require_one_direction(direction)
+        total = direction.zeros()
+        for again in self._replays():
+            curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
+            if not curved:
+                continue
+            outputs = [again.gradient[i] for i in curved]
+            seeds = [direction[i].to(again.gradient[i].dtype) for i in curved]
+            try:
+                products, _ = again.differentiate(outputs, seeds)
+            except RuntimeError as error:
+                if not any(sign in str(error) for sign in _NO_SECOND_DERIVATIVE):
+                    raise
+                raise _no_second_derivative(str(error).partition("\n")[0]) from error
+            for position, product in products.items():
+                total[position].add_(product)
+        self._step.ranks.average("Hessian product", total)
+        return total
+
+    def _require_one_direction(self, direction: Vector) -> None:
+        if self._step.ranks.link is not None:
+            marks = self._step.ranks.gather(
+                "direction", lambda: (direction.total(), direction.norm)
+            )
+            if any(math.dist(mark, marks[0]) > 1e-4 * marks[0][1] for mark in marks):
+                raise Skip("the ranks multiply the Hessian with different vectors")
+
+    def _replays(self) -> Iterator[Replay]:
+        yield from self._kept
+        for batch in self._batches[len(self._kept) :]:
+            again = replay(self._step, batch, second_order=True)
+            if cut := next(filterfalse(has_second_derivative, walk([edge_of(again.loss)])), None):
+                raise _no_second_derivative(f"{cut.name()} cuts the graph of its gradient")
+            self.resampled |= again.resampled
+            self.rounded |= again.tolerance >= HALF_PRECISION
+            small = len(self._batches) * activation_count(again) <= _KEPT_VALUES
+            is_next = batch is self._batches[len(self._kept)]
+            if is_next and (small or len(self._batches) == 1):
+                self._kept.append(again)
+            yield again
+
+
+def _no_second_derivative(detail: str) -> Skip:
+    return Skip(
+        f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
+        "track quantities='economy', or replace that operation"
+    )
+
 
 CURVATURE = CaptureNeeds(replay=True, curvature=True)
 # Where BackPACK cannot help, a model this small gets its diagonal from one product per element.
@@ -27,8 +103,7 @@ class HessianProducts(Need):
     wants = CURVATURE
 
     def answer(self, answers: Answers) -> Answer:
-        hessian = answers.hessian
-        hessian.prepare()
+        hessian = Hessian(answers.step)
         return Answer(hessian, Note.of(resampled=hessian.resampled, estimate=hessian.rounded))
 
 
@@ -42,8 +117,12 @@ class HessianDiagonal(Need):
         choice, engine = answers.engines.curvature, answers.engines.engine
         if choice == "hutchinson":
             raise Skip("Hutchinson probes give no true diagonal; choose another `curvature=`")
+        kind = "diag_h" if choice == "auto" else choice
         try:
-            return _over_ranks(answers, "diag_h" if choice == "auto" else choice)
+            # If BackPACK fails on one rank, all take the other route.
+            found = answers.ranks.section("diagonal", partial(_from_backpack, answers, kind))
+            answers.ranks.average("diagonal", found.value)
+            return found
         except Skip as refusal:
             if engine == "backpack" or answers.step.weights.size > _BY_PRODUCTS.get(choice, 0):
                 advice = "with `engine` and `curvature` at 'auto', the trace and TICTrace need none"
@@ -51,13 +130,6 @@ class HessianDiagonal(Need):
             why = f"one Hessian product per element, since {refusal}"
         answers.engines.services["diagonal"] = EngineChoice("autograd", why)
         return _by_products(answers)
-
-
-def _over_ranks(answers: Answers, kind: str) -> Answer:
-    """If BackPACK fails on one rank, all take the other route."""
-    found = answers.ranks.section("diagonal", partial(_from_backpack, answers, kind))
-    answers.ranks.average("diagonal", found.value)
-    return found
 
 
 def _from_backpack(answers: Answers, kind: str) -> Answer:
@@ -105,11 +177,8 @@ class HessianTrace(Need):
     """tr H per tracked tensor: from the diagonal if there is one, else from Hutchinson probes."""
 
     wants = CURVATURE
+    account = HessianDiagonal().account
     probes: int | None = None
-
-    @property
-    def account(self) -> Hashable:
-        return HessianDiagonal().account
 
     def answer(self, answers: Answers) -> Answer:
         engines = answers.engines

@@ -67,7 +67,7 @@ class Elements(Statistic):
     with_weights: bool = False
 
     @property
-    def account(self) -> Hashable:
+    def account(self) -> Hashable:  # type: ignore[override]
         return Elements, self.with_weights
 
     def start(self, answers: Answers) -> tuple[_Drawer, list[Draw]]:

@@ -1,7 +1,6 @@
 """What a quantity can ask for. Equal needs are answered once per step."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import add
 from typing import Any
@@ -70,14 +69,11 @@ class MeanGradient(Need):
     """The mean of gₙ, as a `Vector`. It is the step's gradient unless gₙ is `resampled`."""
 
     wants = PER_SAMPLE
+    account = SAMPLES
 
     def answer(self, answers: Answers) -> Answer:
         replayed = answers.samples.replayed_gradient()
         return Answer(replayed or answers.gradient, Note.of(resampled=replayed is not None))
-
-    @property
-    def account(self) -> Hashable:
-        return SAMPLES
 
 
 def _per_sample_sums(answers: Answers) -> dict[Any, Tensor]:
@@ -155,10 +151,7 @@ class SecondMoment(Statistic):
     """m, the mean of gₙ² by element, as a `Vector`."""
 
     needs_rows = True
-
-    @property
-    def account(self) -> Hashable:
-        return "SecondMoment"
+    account = "SecondMoment"
 
     def start(self, answers: Answers) -> Vector:
         return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)

@@ -5,30 +5,87 @@ w. That exposes a wrong batch axis and a missed use of a weight; a plain sum onl
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cockpit.capture.calls import Output
 from cockpit.capture.graph import Edge, Node, leaf_of, unpack_hooks
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
-from cockpit.engines.autograd import weighted_passes
+from cockpit.engines.autograd import uses_batch_statistics, weighted_passes
 from cockpit.engines.backpack import batch_grad
-from cockpit.engines.batch_axis import Guess, best_guess
+from cockpit.engines.batch_axis import Guess, best_guess, size_candidates
 from cockpit.engines.blocks import Block
+from cockpit.engines.layers.sites import SitePlan
 from cockpit.engines.layers.tap import Tap
-from cockpit.engines.layout import sample_weights
-from cockpit.engines.plan import EngineChoice, Plan, plan_key, size_candidates
-from cockpit.engines.sample_axes import loss_couples_samples, mixing_norms
+from cockpit.engines.layout import Layout, sample_weights
+from cockpit.engines.sample_axes import loss_couples_samples
 from cockpit.errors import Skip, reason_of
 from cockpit.meter import FIXED, SAMPLES, Meter
 from cockpit.vectors import wide
+
+
+class EngineChoice(NamedTuple):
+    """Which engine serves something, and why."""
+
+    engine: str
+    reason: str
+
+
+@dataclass
+class Plan:
+    """What the self-check found out about one kind of graph."""
+
+    # Which entry of `size_candidates` is the batch size. None if the loss has no samples.
+    size_source: int | None
+    time_first: bool = False
+    operations: tuple[str, ...] = ()
+    row_layouts: list[Layout] = field(default_factory=list)
+    norms: dict[int, Layout] = field(default_factory=dict)
+    sites: list[SitePlan] = field(default_factory=list)
+    services: dict[int, EngineChoice] = field(default_factory=dict)
+    coupled: bool = False
+    # Nothing in the model tells its samples from its positions.
+    guessed: bool = False
+    has_penalty: bool = False
+    # Some rule or engine calls on the graph after the backward pass.
+    needs_live_graph: bool = True
+    # It holds for the batch that was checked, and the next one needs a check of its own.
+    provisional: bool = False
+    # The size of that batch, if only a replay could tell it.
+    replayed_size: int | None = None
+    # Why BackPACK cannot give the diagonal for graphs like this.
+    no_diagonal: str | None = None
+
+    @property
+    def observable(self) -> bool:
+        """Whether the user's own backward pass gives all that is needed."""
+        return not (self.needs_live_graph or self.has_penalty or self.provisional)
+
+    def batch_size(self, batch: MicroBatch) -> int:
+        if self.replayed_size is not None:
+            return self.replayed_size
+        return 0 if self.size_source is None else size_candidates(batch)[self.size_source]
+
+    def served_by(self, engine: str) -> list[int]:
+        return [position for position, service in self.services.items() if service.engine == engine]
+
+
+def plan_key(batch: MicroBatch) -> tuple[object, ...]:
+    """Batches share a plan if their graphs are alike, and the same lengths happen to be equal."""
+    sizes = size_candidates(batch)
+    coincidences = tuple((sizes.index(size), min(size, 2)) for size in sizes)
+    lengths = [n for row in batch.rows if isinstance(row, Output) for n in row.shape[:2]]
+    fits = tuple(n == size or n == sizes[1] * sizes[2] for n in lengths for size in sizes[:3])
+    return batch.signature, coincidences, fits
+
 
 # Without a second derivative the test for coupling cannot run. These losses couple nothing.
 _SEPARATE_LOSSES = ("CtcLoss", "MultiMarginLoss", "MultilabelMarginLoss")
@@ -44,7 +101,6 @@ def check(
     again.gradient.clear()  # as large as the model, and not needed here
     generator = torch.Generator().manual_seed(0)
     guess = best_guess(step, again, generator)
-    places = {node: place for place, node in enumerate(again.nodes)}
     plan = Plan(
         guess.source,
         guess.time_first,
@@ -57,15 +113,16 @@ def check(
         plan.replayed_size, plan.provisional = guess.size, True
     plan.provisional |= batch.routed
     if guess.axes is None or guess.survey is None:
-        plan.services = dict.fromkeys(
-            again.active, EngineChoice("autograd", "the batch has one sample")
-        )
+        alone = EngineChoice("autograd", "the batch has one sample")
+        plan.services = dict.fromkeys(again.active, alone)
         return plan
 
     weights = sample_weights(guess.size, generator)
     if batch.signature not in loss_couples:
         loss_couples[batch.signature] = _loss_couples(again, guess, weights)
-    plan.norms = {places[node]: layout for node, layout in mixing_norms(guess.axes).items()}
+    for place, node in enumerate(again.nodes):
+        if (layout := guess.axes.norm_layout(node)) is not None and uses_batch_statistics(node):
+            plan.norms[place] = layout
     plan.coupled = bool(
         plan.norms or guess.samples_interact or again.entangled or loss_couples[batch.signature]
     )
@@ -99,7 +156,7 @@ def _check_layers(
     with tap.attached(again.nodes, again.position):
         again.differentiate([again.loss], [again.loss.new_full((), step.scale)])
     refused = dict(unserved)
-    expected = weighted_passes(again, plan)(weights)
+    expected = weighted_passes(again, plan.row_layouts, plan.norms)(weights)
     gaps = {}
     for position in again.active:
         if position not in refused:
@@ -108,21 +165,19 @@ def _check_layers(
                 gaps[position] = _gap(found, expected.pop(position, None))
             except Exception as error:
                 refused[position] = f"its rule raised {reason_of(error)}"
-    refused |= dict.fromkeys(_failing(gaps, again.tolerance), "its rule failed the self-check")
+    refused |= dict.fromkeys(disagreeing(gaps, again.tolerance), "its rule failed the self-check")
 
     for position in again.active:
         rules = " and ".join(sorted(tap.operations[position])) or "no sample reaches it"
-        served = EngineChoice("layers", rules)
-        plan.services[position] = (
-            EngineChoice("autograd", refused[position]) if position in refused else served
-        )
+        engine = "autograd" if position in refused else "layers"
+        plan.services[position] = EngineChoice(engine, refused.get(position, rules))
     plan.sites = [site for site in plan.sites if not site.parameters <= refused.keys()]
     plan.needs_live_graph = bool(refused) or tap.needs_live_graph
 
 
 def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tensor) -> None:
     advice = "use engine='auto'"
-    expected = weighted_passes(again, plan)(weights)
+    expected = weighted_passes(again, plan.row_layouts, plan.norms)(weights)
     sums: dict[int, Tensor | None] = dict.fromkeys(again.active)
     try:
         for position, rows, block in batch_grad.sample_shares(step, again.batch, len(weights)):
@@ -132,7 +187,7 @@ def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tens
         cause = reason_of(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise Skip(f"BackPACK cannot handle this model ({cause}); {advice}") from error
     gaps = {position: _gap(found, expected.get(position)) for position, found in sums.items()}
-    if wrong := _failing(gaps, again.tolerance):
+    if wrong := disagreeing(gaps, again.tolerance):
         raise Skip(
             f"BackPACK's per-sample gradients of {step.names[wrong[0]]} are missing or wrong, as "
             "they are for unknown layers, tied weights, padding other than zeros, a batch axis "
@@ -154,11 +209,6 @@ def _gap(found: Tensor | None, expected: Tensor | None) -> tuple[float, float]:
     return float(error.abs().max()), float(expected.abs().max())
 
 
-def _failing(gaps: dict[int, tuple[float, float]], tolerance: float) -> list[int]:
-    errors = {position: error for position, (error, _) in gaps.items()}
-    return disagreeing(errors, {position: size for position, (_, size) in gaps.items()}, tolerance)
-
-
 _MOST_PLANS = 64
 # Output gradients, each with an input of about its size, that may outlive their backward pass.
 _KEPT_VALUES = 2**25
@@ -177,12 +227,8 @@ class Planner:
         key = plan_key(batch)
         plan = self._plans.get(key)
         failed = batch.observed is not None and batch.observed.failures
-        if (
-            plan is None
-            or plan.provisional
-            or failed
-            or plan.services.keys() != batch.sketches.keys()
-        ):
+        reaches_others = plan is not None and plan.services.keys() != batch.sketches.keys()
+        if plan is None or plan.provisional or failed or reaches_others:
             batch.observed = None
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.pop(next(iter(self._plans)))
@@ -190,25 +236,21 @@ class Planner:
                 plan = self._plans[key] = check(step, batch, self._engine, self._loss_couples)
         return plan
 
-    @contextmanager
     def observe(
         self, step: CapturedStep, batch: MicroBatch, nodes: list[Node], last: bool
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         plan = self._plans.get(plan_key(batch))
         if plan is None or not _fits(plan, nodes):
-            yield
-            return
+            return nullcontext()
         places = {site.node for site in plan.sites}
         batch.observed_size = sum(math.prod(Edge(nodes[place], 0).shape) for place in places)
         # Under accumulation they would take memory that the other micro-batches need.
         alone = last and len(step.batches) == 1
         if not alone and batch.observed_size * len(step.batches) > _KEPT_VALUES:
-            yield
-            return
+            return nullcontext()
         positions = {id(parameter): i for i, parameter in enumerate(step.parameters)}
         batch.observed = Tap(plan.sites, plan.batch_size(batch), partial(self._meter, SAMPLES))
-        with batch.observed.attached(nodes, lambda edge: positions.get(id(leaf_of(edge.node)))):
-            yield
+        return batch.observed.attached(nodes, lambda edge: positions.get(id(leaf_of(edge.node))))
 
 
 def _fits(plan: Plan, nodes: list[Node]) -> bool:

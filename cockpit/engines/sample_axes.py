@@ -16,8 +16,8 @@ from torch import Tensor
 
 from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
+from cockpit.engines.autograd import RowPasses, weigh_rows
 from cockpit.engines.layout import Layout, possible_layouts, sample_weights
-from cockpit.engines.row_passes import RowPasses, uses_batch_statistics
 from cockpit.errors import Skip
 from cockpit.vectors import dot, wide
 
@@ -111,7 +111,7 @@ class AxisProbe:
         for node in self._replay.nodes:
             # At a row, the gradient that counts is the one that `RowPasses` puts in its place.
             if node in rows:
-                stack.enter_context(node.register_hook(partial(_after, hook, node)))
+                stack.enter_context(node.register_hook(lambda _, seen, at=node: hook(at, seen)))
             else:
                 stack.enter_context(node.register_prehook(partial(hook, node)))
         return stack
@@ -136,24 +136,11 @@ class AxisProbe:
         return None
 
 
-def _after(hook: Callable[..., None], node: Node, _inputs: Any, outputs: tuple[Any, ...]) -> None:
-    hook(node, outputs)
-
-
-def mixing_norms(axes: AxisReport) -> dict[Node, Layout]:
-    layouts = {n: axes.norm_layout(n) for n in axes.apart if uses_batch_statistics(n)}
-    return {node: layout for node, layout in layouts.items() if layout is not None}
-
-
 def loss_couples_samples(replay: Replay, rows: Sequence[Layout], weights: Tensor) -> bool:
     """Whether the loss's Hessian by the rows links samples, as a contrastive loss's does."""
     edges = [torch.autograd.graph.GradientEdge(*row.edge) for row in replay.rows]
     with torch.enable_grad():
         slopes = torch.autograd.grad(replay.loss, edges, create_graph=True)
-
-    def weighted(tensors: Sequence[Tensor]) -> list[Tensor]:
-        triples = zip(tensors, replay.rows, rows, strict=True)
-        return [at.weigh(t.reshape(row.shape), weights).reshape(t.shape) for t, row, at in triples]
 
     def product(directions: Sequence[Tensor]) -> list[Tensor]:
         pairs = [(s, v) for s, v in zip(slopes, directions, strict=True) if s.requires_grad]
@@ -165,6 +152,7 @@ def loss_couples_samples(replay: Replay, rows: Sequence[Layout], weights: Tensor
         return False
     generator = torch.Generator().manual_seed(0)
     directions = [torch.empty(s.shape).uniform_(-1, 1, generator=generator).to(s) for s in slopes]
+    weighted = partial(weigh_rows, replay, rows, weights)
     expected = weighted(product(directions))
     found = product(weighted(directions))
     return any(

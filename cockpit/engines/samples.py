@@ -16,14 +16,11 @@ from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
 from cockpit.engines.backpack import batch_grad
-from cockpit.engines.blocks import Block
-from cockpit.engines.factored import zero_block
+from cockpit.engines.blocks import Block, zero_block
 from cockpit.engines.layers.tap import Tap
 from cockpit.engines.layout import possible_layouts
 from cockpit.engines.notes import Note
-from cockpit.engines.plan import EngineChoice, Plan
-from cockpit.engines.planner import Planner
-from cockpit.engines.row_passes import penalty_gradient
+from cockpit.engines.planner import EngineChoice, Plan, Planner
 from cockpit.errors import Skip
 from cockpit.vectors import Vector, wide
 
@@ -102,7 +99,8 @@ class Samples:
         """What belongs to no sample is divided among them all."""
         shares: dict[int, Tensor] = {}
         for batch in (batch for batch, plan in self.plans.items() if plan.has_penalty):
-            for position, part in penalty_gradient(self._replay(batch), self._step.scale).items():
+            penalty = autograd.penalty_gradient(self._replay(batch), self._step.scale)
+            for position, part in penalty.items():
                 if part.any():
                     shares[position] = wide(part).flatten() / self.count + shares.get(position, 0)
         penalised = sorted(self.ranks.merge("penalised", set(shares), or_))
@@ -124,7 +122,7 @@ class Samples:
             tap, again = self._tapped_replay(batch, plan, size)
         if slow := plan.served_by("autograd"):
             assert again is not None
-            yield from autograd.sample_shares(again, plan, size, slow)
+            yield from autograd.sample_shares(again, plan.row_layouts, plan.norms, size, slow)
         for position in plan.served_by("layers"):
             yield position, everyone, tap.block(position)
 

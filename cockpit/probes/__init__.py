@@ -3,8 +3,8 @@
 Each probe logs its result to the logger `cockpit.probes`, and returns it.
 """
 
+from cockpit.checks.moments import Summary
 from cockpit.checks.nan_tracer import NanReport
-from cockpit.checks.summary import Summary
 from cockpit.probes.breakpoints import break_if
 from cockpit.probes.gradient_health import Gradients, gradients
 from cockpit.probes.layer_shapes import Shapes, shapes

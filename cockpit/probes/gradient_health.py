@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from cockpit import text
 from cockpit.capture.wrappers import module_names
-from cockpit.checks.moments import has_values, moments
+from cockpit.checks.moments import ProbeResult, has_values, moments
 from cockpit.checks.rerun import Loss, checked_loss, checked_model, loss_of, rehearsal
-from cockpit.checks.summary import ProbeResult
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_loss
 from cockpit.probes.messages import announced
 

@@ -13,9 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from cockpit import text
 from cockpit.capture.trees import named_tensors
-from cockpit.checks.moments import Shape, shape_of
+from cockpit.checks.moments import ProbeResult, Shape, shape_of
 from cockpit.checks.rerun import rehearsal
-from cockpit.checks.summary import ProbeResult
 from cockpit.errors import reason_of, without_frames
 from cockpit.probes.messages import announced
 

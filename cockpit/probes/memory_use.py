@@ -14,8 +14,7 @@ from torch import Tensor
 
 from cockpit import text
 from cockpit.arguments import whole_number
-from cockpit.checks.moments import has_values, shape_of
-from cockpit.checks.summary import ProbeResult
+from cockpit.checks.moments import ProbeResult, has_values, shape_of
 from cockpit.probes.messages import announced
 
 _OWN_FILES = (str(Path(__file__).parent), str(Path(psutil.__file__).parent), tracemalloc.__file__)

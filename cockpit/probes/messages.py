@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 from typing import TypeVar
 
-from cockpit.checks.summary import ProbeResult
+from cockpit.checks.moments import ProbeResult
 
 logger = logging.getLogger("cockpit.probes")
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from cockpit import text
 from cockpit.capture.trees import named_arguments, named_tensors
 from cockpit.checks.devices import Placed, census, model_tensors
+from cockpit.checks.moments import ProbeResult
 from cockpit.checks.rerun import checked_model
-from cockpit.checks.summary import ProbeResult
 from cockpit.probes.messages import announced
 
 _REMEDIES = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.trees import named_tensors
-from cockpit.checks.summary import ProbeResult, Summary, summarise
+from cockpit.checks.moments import ProbeResult, Summary, summarise
 from cockpit.probes.messages import announced
 
 

@@ -20,11 +20,16 @@ from cockpit.vectors import Vector, floats, wide
 _DAMPING = 1e-7
 
 
-def _trace_need(probes: int | None) -> HessianTrace:
-    return HessianTrace(None if probes is None else whole_number(probes, "probes", 2))
+class _FromTrace(Quantity):
+    def __init__(
+        self, schedule: Schedule | int | None = None, *, probes: int | None = None
+    ) -> None:
+        super().__init__(schedule)
+        self._trace = HessianTrace(None if probes is None else whole_number(probes, "probes", 2))
+        self.needs = (self._trace, *self.needs)
 
 
-class HessTrace(Quantity):
+class HessTrace(_FromTrace):
     """tr H per tensor.
 
     Args:
@@ -33,29 +38,18 @@ class HessTrace(Quantity):
 
     key = "trace"
 
-    def __init__(
-        self, schedule: Schedule | int | None = None, *, probes: int | None = None
-    ) -> None:
-        super().__init__(schedule)
-        self.needs = (_trace_need(probes),)
-
     def compute(self, step: Step) -> list[float]:
-        return step[self.needs[0]]
+        return step[self._trace]
 
 
-class TICTrace(Quantity):
+class TICTrace(_FromTrace):
     """Takeuchi's information criterion from traces: Σ m / (tr H + 1e-7) (Thomas et al., 2020)."""
 
     key = "tic_trace"
-
-    def __init__(
-        self, schedule: Schedule | int | None = None, *, probes: int | None = None
-    ) -> None:
-        super().__init__(schedule)
-        self.needs = (_trace_need(probes), SecondMoment)
+    needs = (SecondMoment,)
 
     def compute(self, step: Step) -> float:
-        trace = sum(step[self.needs[0]]) + _DAMPING
+        trace = sum(step[self._trace]) + _DAMPING
         value = step[SecondMoment].total() / trace
         if (stderr := step.accumulated_note.stderr) is not None:
             step.note(stderr=abs(value * stderr / trace))

@@ -154,9 +154,8 @@ class _Histogram(Quantity):
             cells = cells * self._bins[1] + locate(draw.weights, edges[1])
         if isinstance(draw.multiplicity, Tensor):
             return torch.bincount(cells.cpu(), draw.multiplicity, self._cells)
-        return torch.bincount(cells, minlength=self._cells).cpu().double() * (
-            draw.multiplicity or 1
-        )
+        counts = torch.bincount(cells, minlength=self._cells).cpu().double()
+        return counts * (draw.multiplicity or 1)
 
     def _listed(self, counts: Tensor) -> list:
         return np.reshape(whole_counts(counts), self._bins).tolist()

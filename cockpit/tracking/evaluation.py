@@ -85,12 +85,11 @@ def evaluate_step(
     with answers.engines.meter(SAMPLES):
         answers.prepare([*(as_need(need) for q in quantities for need in q.needs), *also])
     for quantity in quantities:
-        with _view(answers, quantity, optimizer) as view:
-            done = _enter(results, quantity.key, view, partial(quantity.compute, view))
-        if not done and (fallback := quantity.fallback) is not None:
-            with _view(answers, fallback, optimizer) as view:
-                if _enter(results, fallback.key, view, partial(fallback.compute, view)):
+        for choice in filter(None, (quantity, quantity.fallback)):
+            with _view(answers, choice, optimizer) as view:
+                if _enter(results, choice.key, view, partial(choice.compute, view)):
                     results.failures.pop(quantity.key, None)
+                    break
     return results
 
 
@@ -111,9 +110,8 @@ def evaluate_update(
                     results.skip(quantity.key, error)
                 else:
                     starts[quantity.key] = Start(measured, view.accumulated_note)
-    return results, PendingUpdate(
-        results.step, answers.step.names, update, starts
-    ) if starts else None
+    pending = PendingUpdate(results.step, answers.step.names, update, starts)
+    return results, pending if starts else None
 
 
 def evaluate_pending(

@@ -160,9 +160,8 @@ class Events:
         if self._batches:
             batches, self._batches = self._batches, Counter()
             for (step, phase, loader), count in batches.items():
-                self._write(
-                    step, "evaluation", {"phase": phase, "loader": loader, "batches": count}
-                )
+                data = {"phase": phase, "loader": loader, "batches": count}
+                self._write(step, "evaluation", data)
 
     def _write(self, step: int, kind: str, data: dict[str, Any]) -> None:
         self._require_open()

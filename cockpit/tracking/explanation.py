@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cockpit.engines.answers import Engines
 from cockpit.engines.curvature import HessianDiagonal, HessianTrace
-from cockpit.engines.plan import EngineChoice
+from cockpit.engines.planner import EngineChoice
 from cockpit.log import Log
 from cockpit.quantities.base import Quantity, as_need
 from cockpit.text import table

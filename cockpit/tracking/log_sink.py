@@ -38,9 +38,8 @@ class LogSink:
         quiet: bool,
     ) -> None:
         first_record = header(parameters)
-        self._writer = (
-            None if logpath is None else LogWriter(log_path(logpath), first_record, resume)
-        )
+        path = None if logpath is None else log_path(logpath)
+        self._writer = None if path is None else LogWriter(path, first_record, resume)
         earlier = self._writer.earlier if self._writer else None
         self.log = earlier or Log(self._writer.path if self._writer else None)
         if earlier is None:
@@ -83,7 +82,9 @@ class LogSink:
         """Log everything first, since warning of a failure may raise."""
         failures: dict[str, Exception] = {}
         for results in all_results:
-            self._log(results)
+            parts = {"values": results.values, "notes": results.notes}
+            if parts := {name: part for name, part in parts.items() if part}:
+                self.add({"step": results.step, **parts})
             failures |= results.failures
         if failures and self._strict:
             raise next(iter(failures.values()))
@@ -115,8 +116,3 @@ class LogSink:
         if self._writer is not None:
             self._writer.close()
         self._sinks.close()
-
-    def _log(self, results: Results) -> None:
-        parts = {"values": results.values, "notes": results.notes}
-        if any(parts.values()):
-            self.add({"step": results.step, **{name: part for name, part in parts.items() if part}})

@@ -10,8 +10,7 @@ from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import fingerprint
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity
-from cockpit.ranks import Ranks
-from cockpit.ranks.job import connect
+from cockpit.ranks import Ranks, connect
 from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.scheduler import Scheduler
 from cockpit.vectors import real, wide

@@ -14,9 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from cockpit import Cockpit
+from cockpit import Cockpit, ranks
 from cockpit import quantities as q
-from cockpit.ranks import job
 from tests.distributed import training as t
 
 SCENARIOS = {}
@@ -148,11 +147,11 @@ def drifting(path):
 @scenario
 def only_rank_zero(path):
     model = DistributedDataParallel(t.seeded(t.cnn))
-    patience, job.PATIENCE = job.PATIENCE, 0.3
+    patience, ranks.PATIENCE = ranks.PATIENCE, 0.3
     cockpit = Cockpit(model, path, 1, quantities=[q.Loss, q.Distance])
     t.train(model, t.adam(model), None if dist.get_rank() else cockpit, own_batch())
     cockpit.close()
-    job.PATIENCE = patience
+    ranks.PATIENCE = patience
 
 
 @scenario

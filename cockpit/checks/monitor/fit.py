@@ -106,10 +106,8 @@ def probabilities_as_logits(graph: StepGraph) -> dict[str, Any] | None:
         if node.name() == "BinaryCrossEntropyBackward0" and graph.data.get(source.node):
             if source.node.name() != "SigmoidBackward0":
                 continue
-            loss, source = (
-                "a sigmoid and binary cross-entropy",
-                graph.source(graph.data[source.node][0]),
-            )
+            loss = "a sigmoid and binary cross-entropy"
+            source = graph.source(graph.data[source.node][0])
         if loss is None:
             continue
         given = _MAKE_PROBABILITIES.get(source.node.name())

@@ -55,8 +55,8 @@ class _SeeDropout(TorchFunctionMode):
 class Modes:
     """Flags are read at inspections. A rerun says which layers run, and finds `F.dropout`."""
 
-    def __init__(self, model: nn.Module, may_rerun: bool) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, guard: Guard, may_rerun: bool) -> None:
+        self._model, self._guard = model, guard
         self._reruns = _MOST_RERUNS if may_rerun else 0
         self._below: dict[nn.Module, list[tuple[nn.Module, str, str]]] = {}
         # The calls of an inspected step that ran with layers in eval mode.
@@ -92,7 +92,8 @@ class Modes:
         if key not in self._confirmed and call.state is not None and self._reruns:
             self._reruns -= 1
             self._confirmed[key] = layers  # which stands if the rerun fails
-            self._confirmed[key] = self._in_use(call, layers, training)
+            if (in_use := self._guard("rerun", self._in_use, call, layers, training)) is not None:
+                self._confirmed[key] = in_use
         return self._confirmed.get(key, layers)
 
     def _in_use(self, call: Call, layers: Layers, training: bool) -> Layers:
@@ -108,10 +109,8 @@ class Modes:
 
     def not_frozen(self, layers: Layers, trained: set[Any]) -> Layers:
         """Without those in a part that is not trained, where eval mode is meant."""
-        modules = {
-            name: module
-            for module, name in module_names(self._model, type(self._model).__name__).items()
-        }
+        names = module_names(self._model, type(self._model).__name__)
+        modules = {name: module for module, name in names.items()}
         # A layer without weights goes with the last one before it, or else with the first.
         owners = [
             m for m in modules.values() if next(m.parameters(recurse=False), None) is not None
@@ -143,11 +142,11 @@ class Evaluations:
     so their record says how they are spaced.
     """
 
-    def __init__(self, calls: TrainingCalls, modes: Modes, rows: Rows, guard: Guard) -> None:
+    def __init__(self, calls: TrainingCalls, modes: Modes, rows: Rows) -> None:
         self.named: tuple[int, str] | None = None
         self._calls, self._modes, self._rows = calls, modes, rows
         self.pending: dict[tuple[int, str] | None, tuple[Call, Layers] | None] = {}
-        self._guard, self._last_unnamed = guard, -1
+        self._last_unnamed = -1
         self._written: Counter[Any] = Counter()
 
     def before(self, call: Call) -> None:
@@ -185,14 +184,10 @@ class Evaluations:
                 gap, self._last_unnamed = step - self._last_unnamed, step
                 if gap <= 1 and not scored:
                     continue
-            layers = {} if found is None else self._confirmed(*found)
+            layers = {} if found is None else self._modes.confirm(*found, training=True)
             kind = phase, scored, *layers
             self._written[kind] += 1
             if self._written[kind] <= _MOST_RECORDS:
                 record = {"live": layers, "scored": scored, "gap": gap}
                 records.append((at, {f"evaluation_{phase}": record}))
         return records
-
-    def _confirmed(self, call: Call, layers: Layers) -> Layers:
-        confirmed = self._guard("rerun", lambda: self._modes.confirm(call, layers, training=True))
-        return layers if confirmed is None else confirmed

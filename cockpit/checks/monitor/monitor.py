@@ -22,7 +22,7 @@ from cockpit.checks.monitor.inspections import Inspections, Observations, steps_
 from cockpit.checks.monitor.modes import Evaluations, Modes
 from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
-from cockpit.checks.monitor.updates import GradientWatch
+from cockpit.checks.monitor.tensors import GradientTrail
 from cockpit.diagnosis import Finding, Rule, cause_first
 from cockpit.diagnosis.run import HELD_OUT_METRIC
 from cockpit.diagnosis.verdict import checked_rules
@@ -77,10 +77,12 @@ class Monitor(Listener):
         self._announcer = Announcer(self.log, tracker.sink.add, rules, on_finding, strict, announce)
         self._guard = guard = Guard(tracker.meter, strict, announce)
         self._calls, self._rows = TrainingCalls(self._model), Rows()
-        self._modes = Modes(self._model, may_rerun=not sharded)
-        self._evaluations = Evaluations(self._calls, self._modes, self._rows, guard)
+        self._modes = Modes(self._model, guard, may_rerun=not sharded)
+        self._evaluations = Evaluations(self._calls, self._modes, self._rows)
         self._inspections = Inspections(self._calls, self._modes, sharded, guard)
-        self._gradients = GradientWatch()
+        # From an inspection to the update that ends it, and the last one with a whole gradient.
+        self._trail: GradientTrail | None = None
+        self._last_trail: GradientTrail | None = None
         self.incidents = Incidents(self._model, not sharded, self.log.path)
         self._has_own_rules, self._reviews = bool(rules), announce or self.log.path is not None
         # With `on_finding`, every step waits for an accelerator, to catch the first NaN.
@@ -131,10 +133,8 @@ class Monitor(Listener):
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
         is_first = not (step.passes or step.has_ended)
         inspects, graph = is_first and self._is_inspecting, None
-        if self._gradients.trail is not None:
-            self._report_update(
-                self._guard("update", self._gradients.next_pass, is_first, inspects)
-            )
+        if self._trail is not None:
+            self._follow_update(self._trail, is_first, must_end=inspects)
         if inspects:
             graph = self._guard("graph", self._inspect, step, backward)
         if is_first:
@@ -143,15 +143,15 @@ class Monitor(Listener):
             self._guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
-        if self._gradients.trail is not None:
-            self._guard("update", self._gradients.trail.after_backward)
+        if self._trail is not None:
+            self._guard("update", self._trail.after_backward)
         if self._is_inspecting:
             read, squares = self._inspections.after_backward, self._vitals.squares
             self._found |= (
                 self._guard("gradients", read, squares, backward.scale, not step.passes) or {}
             )
         if not self._is_finite(self._vitals.square):
-            self._gradients.drop()
+            self._trail = None
             # A GradScaler skips such steps, until its scale has fallen to no avail.
             if not (self.incidents.met_nan or (backward.scale is not None and backward.scale > 1)):
                 self._guard("NaN", self._meet_nan, "gradient", None)
@@ -160,7 +160,7 @@ class Monitor(Listener):
     def backward_failed(self, step: TrainingStep, error: RuntimeError) -> None:
         found = self._guard("error", self.incidents.failure, error, list(self._calls)) or {}
         self._calls.clear()
-        self._gradients.drop()
+        self._trail = None
         self._write(self._number, found)
 
     def end_step(self, step: TrainingStep) -> None:
@@ -170,7 +170,9 @@ class Monitor(Listener):
             self._next_inspection = (
                 self._steps - 1 + steps_to_next_inspection(self._steps - 1, size)
             )
-            self._found |= self._guard("gradients", self._gradients.complete_gradient) or {}
+            if (trail := self._trail) is not None:
+                earlier, self._last_trail = self._last_trail, trail
+                self._found |= self._guard("gradients", trail.complete_gradient, earlier) or {}
             self._modes.refresh()
             if self._missed_a_compiled_call:
                 self._recorder.watch_compiled()
@@ -189,12 +191,12 @@ class Monitor(Listener):
 
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         # With a closure, the backward pass is yet to come.
-        if self._gradients.trail is not None and self._is_named(optimizer) and not has_closure:
-            self._guard("update", self._gradients.trail.before_optimizer_step)
+        if self._trail is not None and self._is_named(optimizer) and not has_closure:
+            self._guard("update", self._trail.before_optimizer_step)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
-        if self._gradients.trail is not None and self._is_named(optimizer):
-            self._guard("update", self._gradients.trail.after_optimizer_step)
+        if self._trail is not None and self._is_named(optimizer):
+            self._guard("update", self._trail.after_optimizer_step)
 
     @contextmanager
     def evaluating(self, step: int, phase: str) -> Iterator[None]:
@@ -231,7 +233,8 @@ class Monitor(Listener):
         try:
             self._catch_up()
         finally:
-            self._closed, self._gradients, self._inspections.tensors = True, GradientWatch(), None
+            self._closed, self._trail = True, None
+            self._last_trail = self._inspections.tensors = None
             self._calls.clear()
         if self._reviews:
             # In a `finally` or an `except`, the exception that is on its way matters more.
@@ -260,7 +263,8 @@ class Monitor(Listener):
             0,
         )
         self._is_inspecting = self.incidents.met_nan = False
-        self._recorder.keeps_outputs, self._found, self._gradients = True, {}, GradientWatch()
+        self._recorder.keeps_outputs, self._found = True, {}
+        self._trail = self._last_trail = None
         self._inspections.start_again()
 
     def _is_named(self, optimizer: Any) -> bool:
@@ -281,7 +285,7 @@ class Monitor(Listener):
         self._found = self._inspections.before_backward(graph, optimizer, backward.scale)
         if (tensors := self._inspections.tensors) is not None:
             is_seen = hasattr(unwrap_optimizer(optimizer), "_optimizer_step_pre_hooks")
-            self._gradients.begin(step.number, tensors, is_seen)
+            self._trail = GradientTrail(step.number, tensors, is_seen)
         return graph
 
     def _inspect_soon(self) -> None:
@@ -289,10 +293,11 @@ class Monitor(Listener):
         if self._early and self._next_inspection > self._steps + 1:
             self._early, self._next_inspection = self._early - 1, 0
 
-    def _report_update(self, ended: tuple[int, Observations] | None) -> None:
-        if ended is not None:
-            self._write(*ended)
-            if ended[1]["update"]["survived"] or ended[1]["update"]["discarded"]:
+    def _follow_update(self, trail: GradientTrail, in_a_new_step: bool, must_end: bool) -> None:
+        if self._guard("update", trail.has_ended, in_a_new_step) or must_end:
+            self._trail, found = None, self._guard("update", trail.result) or {}
+            self._write(trail.step, found)
+            if found and (found["update"]["survived"] or found["update"]["discarded"]):
                 self._inspect_soon()
 
     def _meet_nan(self, what: str, graph: StepGraph | None) -> None:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Node, call_node, operand, signed
-from cockpit.engines.blocks import Block, Computed
-from cockpit.engines.factored import Factored, OuterProduct, outer
+from cockpit.engines.blocks import Block, Computed, Factored, OuterProduct, outer
 from cockpit.engines.layers.registry import Site, register_rule
 from cockpit.engines.layout import Layout
 from cockpit.vectors import wide

@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from cockpit.capture.graph import Node, operand
-from cockpit.engines.blocks import Block, Dense
-from cockpit.engines.factored import added
+from cockpit.engines.blocks import Block, Dense, added
 from cockpit.engines.layers.registry import RULES, Site
 from cockpit.engines.layers.rules import by_masking
 from cockpit.engines.layers.sites import SitePlan

@@ -1,20 +1,92 @@
-"""Keep the ranks in step, whatever fails on one of them.
+"""Keep the ranks of a data-parallel job in step, whatever fails on one. See docs/distributed.md.
 
 Every message names what it is for and how deep in nested sections it was sent. All ranks see all
 messages of a round, so all notice at once when the names differ. They then stop talking, unwind to
 the shallowest section named, and meet again at its end.
 """
 
+import gc
+import pickle
+import time
+import zlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from cockpit.errors import Skip, reason_of
-from cockpit.ranks.link import Link
+
+# A message up to this size, with its length, takes one round.
+_FIRST_ROUND = 512
+_LENGTH = 8
+_TIMEOUT = timedelta(minutes=30)
+# All ranks make their Cockpits in the same order, so this numbers them alike.
+_opened: Counter[tuple[int, ...]] = Counter()
+
+
+class Link:
+    """Collectives on the CPU, through gloo, among the members of a process group.
+
+    It is a channel of Cockpit's own, so that it never interleaves with the user's.
+    """
+
+    def __init__(self, group: Any) -> None:
+        members = tuple(dist.get_process_group_ranks(group))
+        self.rank, self.size = dist.get_rank(group), len(members)
+        _opened[members] += 1
+        name = f"cockpit/{zlib.crc32(repr(members).encode())}/{_opened[members]}"
+        self._store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self._gloo: Any = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._gloo is not None
+
+    def meet(self, occasion: str, patience: float) -> bool:
+        """Whether every rank arrives in time. All that ask, however late, get the same answer."""
+        verdict, deadline = f"{occasion}/verdict", time.monotonic() + patience
+        if self._store.add(f"{occasion}/arrived", 1) == self.size:
+            return self._decide(verdict, "all")
+        while not self._store.check([verdict]) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self._decide(verdict, "some")
+
+    def open(self) -> None:
+        store = dist.PrefixStore("gloo", self._store)
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
+
+    def gather(self, message: Any) -> list[Any]:
+        """Every rank's message, by rank."""
+        body = pickle.dumps(message)
+        packet = len(body).to_bytes(_LENGTH, "little") + body
+        packets = self._gather_bytes(packet, _FIRST_ROUND)
+        longest = _LENGTH + max(int.from_bytes(p[:_LENGTH], "little") for p in packets)
+        if longest > _FIRST_ROUND:
+            packets = self._gather_bytes(packet, longest)
+        return [pickle.loads(packet[_LENGTH:]) for packet in packets]
+
+    def reduce(self, values: Tensor, largest: bool = False) -> None:
+        """Replace the values with their sum over the ranks, or with their maximum."""
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
+        self._gloo.allreduce([values], options).wait()
+
+    def _decide(self, key: str, proposal: str) -> bool:
+        return self._store.compare_set(key, "", proposal) == b"all"
+
+    def _gather_bytes(self, packet: bytes, size: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(packet[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        received = [torch.empty_like(own) for _ in range(self.size)]
+        self._gloo.allgather([received], [own]).wait()
+        return [tensor.numpy().tobytes() for tensor in received]
+
 
 T = TypeVar("T")
 _BUCKET = 2**22
@@ -194,3 +266,58 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         size += tensor.numel()
     if bucket:
         yield bucket
+
+
+# How long the first step waits for the other ranks, in seconds.
+PATIENCE = 60.0
+
+
+def without_ddp(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def _wrapper_of(model: nn.Module) -> Any:
+    """The model itself does not know that it is wrapped."""
+    if isinstance(model, DistributedDataParallel):
+        return model
+    own = set(model.modules())
+    for found in gc.get_referrers(DistributedDataParallel):
+        inner = vars(found).get("_modules", {}) if type(found) is DistributedDataParallel else {}
+        if "module" in inner and (found in own or model in inner["module"].modules()):
+            return found
+    return None
+
+
+def join_job(model: nn.Module, distributed: Any) -> Ranks:
+    """The ranks that share the model's batches. Nothing is sent before the first step."""
+    running = dist.is_available() and dist.is_initialized()
+    is_group = running and isinstance(distributed, dist.ProcessGroup)
+    if not (is_group or distributed is None or isinstance(distributed, bool)):
+        raise TypeError(f"distributed must be True, False or a process group, got {distributed!r}")
+    if distributed and not running:
+        raise ValueError("distributed=True needs torch.distributed.init_process_group() first")
+    if distributed is False or not running:
+        return Ranks()
+    group = distributed if is_group else getattr(_wrapper_of(model), "process_group", None)
+    group = group or dist.group.WORLD
+    return Ranks(Link(group)) if dist.get_world_size(group) > 1 else Ranks()
+
+
+def connect(ranks: Ranks, model: nn.Module) -> str | None:
+    """Open the link, or go on alone and say why."""
+    if ranks.link is None or ranks.link.is_open:
+        return None
+    join = getattr(_wrapper_of(model), "_join_config", None)
+    if join is not None and join.enable:
+        obstacle = "under `Join` the ranks take different numbers of steps"
+    elif not ranks.link.meet("first step", PATIENCE):
+        obstacle = f"not every rank entered `with cockpit(step):` within {PATIENCE:g} s"
+    else:
+        try:
+            ranks.link.open()
+        except RuntimeError as error:
+            obstacle = f"gloo cannot connect the ranks ({str(error).splitlines()[0]})"
+        else:
+            return None
+    ranks.go_alone()
+    return obstacle
