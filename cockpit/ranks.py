@@ -52,11 +52,10 @@ class Link:
     def meet(self, occasion: str, patience: float) -> bool:
         """Whether every rank arrives in time. All that ask, however late, get the same answer."""
         verdict, deadline = f"{occasion}/verdict", time.monotonic() + patience
-        if self._store.add(f"{occasion}/arrived", 1) == self.size:
-            return self._decide(verdict, "all")
-        while not self._store.check([verdict]) and time.monotonic() < deadline:
+        is_last = self._store.add(f"{occasion}/arrived", 1) == self.size
+        while not (is_last or self._store.check([verdict])) and time.monotonic() < deadline:
             time.sleep(0.002)
-        return self._decide(verdict, "some")
+        return self._store.compare_set(verdict, "", "all" if is_last else "some") == b"all"
 
     def open(self) -> None:
         store = dist.PrefixStore("gloo", self._store)
@@ -77,9 +76,6 @@ class Link:
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         self._gloo.allreduce([values], options).wait()
-
-    def _decide(self, key: str, proposal: str) -> bool:
-        return self._store.compare_set(key, "", proposal) == b"all"
 
     def _gather_bytes(self, packet: bytes, size: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(packet[:size].ljust(size, b"\0")), dtype=torch.uint8)

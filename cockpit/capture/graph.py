@@ -130,6 +130,19 @@ def leaf_of(node: Node) -> Tensor | None:
     return node.variable if node.name() == LEAF else None
 
 
+class Leaves:
+    """Finds the tracked parameters in a graph."""
+
+    def __init__(self, tracked: Iterable[Tensor]) -> None:
+        self._positions = {id(parameter): i for i, parameter in enumerate(tracked)}
+
+    def position(self, edge: Edge) -> int | None:
+        return self._positions.get(id(leaf_of(edge.node)))
+
+    def is_parameter(self, edge: Edge) -> bool:
+        return self.position(edge) is not None
+
+
 @cache
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

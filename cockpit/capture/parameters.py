@@ -66,12 +66,10 @@ class TrackedParameters:
         self.sharded = any(map(is_spread, named.values())) or is_flattened(self._model)
         trainable = {name: p for name, p in named.items() if p.requires_grad}
         self.trainable = {p: name for name, p in trainable.items() if not nn.parameter.is_lazy(p)}
-        chosen = (
-            None if self._selectors is None else {i for s in self._selectors for i in self._ids(s)}
-        )
-        self.by_name = {
-            n: p for p, n in self.trainable.items() if chosen is None or id(p) in chosen
-        }
+        self.by_name = {name: p for p, name in self.trainable.items()}
+        if self._selectors is not None:
+            chosen = {i for selector in self._selectors for i in self._ids(selector)}
+            self.by_name = {name: p for name, p in self.by_name.items() if id(p) in chosen}
         self.covers_model = len(self.by_name) == len(trainable)
 
     def _remember_initial(self) -> None:
@@ -112,15 +110,12 @@ class TrackedParameters:
             named = lasting_parameters(self._model, every_name=True).items()
             return {id(parameter) for name, parameter in named if _matches(name, selector)}
         if isinstance(selector, nn.Module):
-            return {id(p) for p in self._parameters_of(selector)}
+            shown = dict(self._model.named_parameters())
+            lasting = {id(shown[name]): p for name, p in lasting_parameters(self._model).items()}
+            return {id(lasting.get(id(p), p)) for p in selector.parameters()}
         if isinstance(selector, Tensor):
             return {id(selector)}
         raise TypeError(f"parameters= takes name patterns and submodules, got {selector!r}")
-
-    def _parameters_of(self, part: nn.Module) -> list[Tensor]:
-        shown = dict(self._model.named_parameters())
-        lasting = {id(shown[name]): p for name, p in lasting_parameters(self._model).items()}
-        return [lasting.get(id(parameter), parameter) for parameter in part.parameters()]
 
     def _check_selectors(self) -> None:
         named = lasting_parameters(self._model)

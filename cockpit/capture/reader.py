@@ -15,6 +15,7 @@ from cockpit.capture.calls import Call, Output
 from cockpit.capture.graph import (
     Chain,
     Edge,
+    Leaves,
     Node,
     edge_of,
     follow,
@@ -168,25 +169,17 @@ def _is_a_weight(edge: Edge, output: Output) -> bool:
     return edge.shape not in output.call.input_shapes
 
 
-class GraphReader:
+class GraphReader(Leaves):
     def __init__(self, recorder: Recorder, tracked: Sequence[Tensor]) -> None:
+        super().__init__(tracked)
         self._recorder = recorder
         self._outputs: dict[Edge, Output | None] = {}
-        self._loss_at = recorder.loss_at
-        self._positions = {id(parameter): i for i, parameter in enumerate(tracked)}
 
     def output_at(self, edge: Edge) -> Output | None:
         if edge not in self._outputs:
             output = self._recorder.output_at(edge)
             self._outputs[edge] = None if output is None or _is_a_weight(edge, output) else output
         return self._outputs[edge]
-
-    def position(self, edge: Edge) -> int | None:
-        """Which of the tracked parameters this is."""
-        return self._positions.get(id(leaf_of(edge.node)))
-
-    def is_parameter(self, edge: Edge) -> bool:
-        return self.position(edge) is not None
 
     def is_output(self, edge: Edge) -> bool:
         return self.output_at(edge) is not None
@@ -199,12 +192,12 @@ class GraphReader:
         return self.is_output(edge) or self.is_parameter(edge)
 
     def is_loss_call(self, edge: Edge) -> bool:
-        return self._loss_at(edge) is not None
+        return self._recorder.loss_at(edge) is not None
 
     def term_at(self, edge: Edge) -> tuple[Term, Tensor] | None:
         if found := builtin_term(edge):
             return found
-        found = module_term(edge, self._loss_at)
+        found = module_term(edge, self._recorder.loss_at)
         return found if found and is_function_of(edge, found[1]) else None
 
 

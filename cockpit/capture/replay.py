@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
-from cockpit.capture.graph import Edge, Node, anchor, edge_of, leading_to, leaf_of, walk
+from cockpit.capture.graph import Edge, Leaves, Node, anchor, edge_of, leading_to, walk
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.objective import OpaqueCode, Source, Weight
 from cockpit.capture.precision import differing_sketches, sketch, tolerance
@@ -53,7 +53,7 @@ class Row(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Replay:
+class Replay(Leaves):
     """A forward pass that was run again. `replay()` builds one and checks it against the user's."""
 
     def __init__(self, step: CapturedStep, batch: MicroBatch, second_order: bool) -> None:
@@ -74,14 +74,8 @@ class Replay:
         self.row_gradients: list[Tensor] = []
         # Forward hooks for every module, which an engine may add before the pass.
         self.forward_hooks: list[Callable[..., Any]] = []
-        self._positions = {id(weight): i for i, weight in enumerate(self.weights)}
+        super().__init__(self.weights)
         self._module_outputs: dict[Edge, tuple[int, ...]] = {}
-
-    def position(self, edge: Edge) -> int | None:
-        return self._positions.get(id(leaf_of(edge.node)))
-
-    def is_parameter(self, edge: Edge) -> bool:
-        return self.position(edge) is not None
 
     @cached_property
     def nodes(self) -> list[Node]:

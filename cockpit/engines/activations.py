@@ -93,9 +93,7 @@ class _Listener(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.tallies: dict[str, _Tally] = defaultdict(_Tally)
-        self._names = {
-            module: name or type(module).__name__ for name, module in model.named_modules()
-        }
+        self._names = {part: name or type(part).__name__ for name, part in model.named_modules()}
         self._uses: dict[str, int] = defaultdict(int)
         self._last_layer, self._unit_axis = "input", -1
         self._activated: _Activation | None = None
@@ -124,9 +122,7 @@ class _Listener(TorchFunctionMode):
         return result
 
     def _after_module(self, module: nn.Module, _args: Any, result: Any) -> None:
-        is_layer = next(module.children(), None) is None or isinstance(
-            module, nn.MultiheadAttention
-        )
+        is_layer = isinstance(module, nn.MultiheadAttention) or not [*module.children()]
         outputs = [t for t in tensors_in(result) if t.is_floating_point() and t.numel() > 1]
         if module not in self._names or not is_layer or not outputs:
             return

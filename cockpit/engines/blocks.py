@@ -330,10 +330,9 @@ def added(blocks: Sequence[Block]) -> Block:
             lambda direction: reduce(torch.add, (block.project(direction) for block in blocks)),
         )
     # A recurrent layer uses its weights once per time step: those uses become one sequence.
-    kinds = [
-        [t for b in factored for t in b.terms if t.is_lookup == kind] for kind in (False, True)
-    ]
-    return Factored([_concatenated(terms) for terms in kinds if terms], factored[0].shape[0])
+    terms = [term for block in factored for term in block.terms]
+    kinds = ([term for term in terms if term.is_lookup == kind] for kind in (False, True))
+    return Factored([_concatenated(alike) for alike in kinds if alike], factored[0].shape[0])
 
 
 def _concatenated(terms: list[OuterProduct]) -> OuterProduct:

@@ -24,11 +24,6 @@ _KEPT_VALUES = 2**26
 _NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
 
 
-def activation_count(again: Replay) -> int:
-    metadata = (entry for node in walk([edge_of(again.loss)]) for entry in node._input_metadata)
-    return sum(math.prod(entry.shape) for entry in metadata)
-
-
 class Hessian:
     """Products with it, for any twice-differentiable model."""
 
@@ -62,10 +57,8 @@ class Hessian:
         return total
 
     def _require_one_direction(self, direction: Vector) -> None:
-        if self._step.ranks.link is not None:
-            marks = self._step.ranks.gather(
-                "direction", lambda: (direction.total(), direction.norm)
-            )
+        if (ranks := self._step.ranks).link is not None:
+            marks = ranks.gather("direction", lambda: (direction.total(), direction.norm))
             if any(math.dist(mark, marks[0]) > 1e-4 * marks[0][1] for mark in marks):
                 raise Skip("the ranks multiply the Hessian with different vectors")
 
@@ -73,11 +66,13 @@ class Hessian:
         yield from self._kept
         for batch in self._batches[len(self._kept) :]:
             again = replay(self._step, batch, second_order=True)
-            if cut := next(filterfalse(has_second_derivative, walk([edge_of(again.loss)])), None):
+            nodes = walk([edge_of(again.loss)])
+            if cut := next(filterfalse(has_second_derivative, nodes), None):
                 raise _no_second_derivative(f"{cut.name()} cuts the graph of its gradient")
             self.resampled |= again.resampled
             self.rounded |= again.tolerance >= HALF_PRECISION
-            small = len(self._batches) * activation_count(again) <= _KEPT_VALUES
+            size = sum(math.prod(entry.shape) for node in nodes for entry in node._input_metadata)
+            small = len(self._batches) * size <= _KEPT_VALUES
             is_next = batch is self._batches[len(self._kept)]
             if is_next and (small or len(self._batches) == 1):
                 self._kept.append(again)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.calls import Output
-from cockpit.capture.graph import Edge, Node, leaf_of, unpack_hooks
+from cockpit.capture.graph import Edge, Leaves, Node, unpack_hooks
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
 from cockpit.capture.replay import Replay, replay
@@ -22,7 +22,6 @@ from cockpit.capture.step import CapturedStep
 from cockpit.engines.autograd import uses_batch_statistics, weighted_passes
 from cockpit.engines.backpack import batch_grad
 from cockpit.engines.batch_axis import Guess, best_guess, size_candidates
-from cockpit.engines.blocks import Block
 from cockpit.engines.layers.sites import SitePlan
 from cockpit.engines.layers.tap import Tap
 from cockpit.engines.layout import Layout, sample_weights
@@ -161,7 +160,8 @@ def _check_layers(
     for position in again.active:
         if position not in refused:
             try:
-                found = _weighted_sum(tap.block(position), weights)
+                block = tap.block(position)
+                found = None if block is None else block.weighted_sum(weights)
                 gaps[position] = _gap(found, expected.pop(position, None))
             except Exception as error:
                 refused[position] = f"its rule raised {reason_of(error)}"
@@ -178,15 +178,15 @@ def _check_layers(
 def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tensor) -> None:
     advice = "use engine='auto'"
     expected = weighted_passes(again, plan.row_layouts, plan.norms)(weights)
-    sums: dict[int, Tensor | None] = dict.fromkeys(again.active)
+    sums: dict[int, Tensor] = {}
     try:
         for position, rows, block in batch_grad.sample_shares(step, again.batch, len(weights)):
-            part, earlier = _weighted_sum(block, weights[rows]), sums[position]
-            sums[position] = part if earlier is None or part is None else earlier + part
+            if block is not None:
+                sums[position] = block.weighted_sum(weights[rows]) + sums.get(position, 0)
     except Exception as error:
         cause = reason_of(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise Skip(f"BackPACK cannot handle this model ({cause}); {advice}") from error
-    gaps = {position: _gap(found, expected.get(position)) for position, found in sums.items()}
+    gaps = {position: _gap(sums.get(position), expected.get(position)) for position in again.active}
     if wrong := disagreeing(gaps, again.tolerance):
         raise Skip(
             f"BackPACK's per-sample gradients of {step.names[wrong[0]]} are missing or wrong, as "
@@ -194,10 +194,6 @@ def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tens
             f"other than 0 and gradients through h_n; {advice}"
         )
     plan.services = dict.fromkeys(again.active, EngineChoice("backpack", "BatchGrad"))
-
-
-def _weighted_sum(block: Block | None, weights: Tensor) -> Tensor | None:
-    return None if block is None else block.weighted_sum(weights)
 
 
 def _gap(found: Tensor | None, expected: Tensor | None) -> tuple[float, float]:
@@ -248,9 +244,8 @@ class Planner:
         alone = last and len(step.batches) == 1
         if not alone and batch.observed_size * len(step.batches) > _KEPT_VALUES:
             return nullcontext()
-        positions = {id(parameter): i for i, parameter in enumerate(step.parameters)}
         batch.observed = Tap(plan.sites, plan.batch_size(batch), partial(self._meter, SAMPLES))
-        return batch.observed.attached(nodes, lambda edge: positions.get(id(leaf_of(edge.node))))
+        return batch.observed.attached(nodes, Leaves(step.parameters).position)
 
 
 def _fits(plan: Plan, nodes: list[Node]) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cockpit.arguments import whole_number
 from cockpit.engines.answers import Need
-from cockpit.engines.elements import EXACT_VALUES, Counts, Draw, Elements, Peaks
+from cockpit.engines.needs import EXACT_VALUES, Counts, Draw, Elements, Peaks
 from cockpit.quantities.base import Entries, Quantity, Step
 from cockpit.schedules import Schedule
 from cockpit.vectors import floats
@@ -70,12 +70,6 @@ def rough_bin_of(values: Tensor, edges: Sequence[float]) -> Tensor:
     origin = min(range(bins + 1), key=lambda i: abs(edges[i]))
     steps = values.sub(edges[origin]).div_(width).floor_()
     return steps.add_(origin).clamp_(0, bins - 1).int()
-
-
-def whole_counts(counts: Tensor) -> list[int]:
-    """Scaled counts as integers with the same total."""
-    running = np.rint(np.cumsum(counts.numpy())).astype(np.int64)
-    return np.diff(running, prepend=0).tolist()
 
 
 # n draws miss shares pᵢ by a total variation of 0.4 Σ√pᵢ / √n on average, which is √k at most for
@@ -158,7 +152,9 @@ class _Histogram(Quantity):
         return counts * (draw.multiplicity or 1)
 
     def _listed(self, counts: Tensor) -> list:
-        return np.reshape(whole_counts(counts), self._bins).tolist()
+        """Scaled counts as integers with the same total."""
+        running = np.rint(np.cumsum(counts.numpy())).astype(np.int64)
+        return np.diff(running, prepend=0).reshape(self._bins).tolist()
 
 
 class GradHist1d(_Histogram):

@@ -21,10 +21,6 @@ def squared_length(step: Step) -> float:
     return step.grad.squared_norm
 
 
-def _relative(step: Step, values: Tensor) -> Tensor:
-    return values / squared_length(step)
-
-
 def _standard_error(step: Step, spread: Tensor) -> float:
     b = step.require_spread()
     return math.sqrt(max(float(spread.sum()), 0) / (b * (b - 1)))
@@ -37,7 +33,7 @@ class NormTest(Quantity):
     needs = (SquaredNorms,)
 
     def compute(self, step: Step) -> float:
-        return _standard_error(step, _relative(step, step[SquaredNorms]) - 1)
+        return _standard_error(step, step[SquaredNorms] / squared_length(step) - 1)
 
 
 class InnerTest(Quantity):
@@ -48,7 +44,7 @@ class InnerTest(Quantity):
 
     def compute(self, step: Step) -> float:
         # The projections average to 1, so this is the same sum without the cancellation.
-        return _standard_error(step, (_relative(step, step[Projections]) - 1).square())
+        return _standard_error(step, (step[Projections] / squared_length(step) - 1).square())
 
 
 class OrthoTest(Quantity):
@@ -58,8 +54,8 @@ class OrthoTest(Quantity):
     needs = (SquaredNorms, Projections)
 
     def compute(self, step: Step) -> float:
-        along = _relative(step, step[Projections]).square()
-        return _standard_error(step, _relative(step, step[SquaredNorms]) - along)
+        along = (step[Projections] / squared_length(step)).square()
+        return _standard_error(step, step[SquaredNorms] / squared_length(step) - along)
 
 
 class _SignalToNoise(Quantity):

@@ -15,6 +15,9 @@ from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.scheduler import Scheduler
 from cockpit.vectors import real, wide
 
+T = TypeVar("T")
+_CLOSING_PATIENCE = 10.0
+
 
 def drifted(ranks: Ranks, parameters: Mapping[str, Tensor]) -> dict[str, float]:
     """Per parameter that differs, the largest difference. Only those are compared by element."""
@@ -27,10 +30,6 @@ def drifted(ranks: Ranks, parameters: Mapping[str, Tensor]) -> dict[str, float]:
             ranks.total(name, [highest, lowest_negated], largest=True)
             found[name] = float((highest + lowest_negated).max())
     return {name: difference for name, difference in found.items() if difference != 0}
-
-
-T = TypeVar("T")
-_CLOSING_PATIENCE = 10.0
 
 
 class RankAgreement:

@@ -34,19 +34,14 @@ def account_of(quantity: Quantity) -> Hashable:
     return "quantity", quantity.key
 
 
-def _own_accounts(quantity: Quantity) -> list[Hashable]:
-    return [account_of(quantity), *(as_need(need).account for need in quantity.needs)]
-
-
-def _gates(quantity: Quantity) -> list[Hashable]:
-    """Waiting for these puts quantities on the same steps, where they share that work."""
-    return [meter.STEP, meter.SAMPLES] if quantity.wants.replay else [meter.STEP]
-
-
 class Budget:
     def __init__(self, share: float, quantities: Sequence[Quantity]) -> None:
         self._share = share
-        self._accounts = {q.key: (_gates(q), _own_accounts(q)) for q in quantities}
+        self._accounts: dict[str, tuple[list[Hashable], list[Hashable]]] = {}
+        for q in quantities:
+            # Waiting for the gates puts quantities on the same steps, where they share that work.
+            gates: list[Hashable] = [meter.STEP, meter.SAMPLES] if q.wants.replay else [meter.STEP]
+            self._accounts[q.key] = gates, [account_of(q), *(as_need(n).account for n in q.needs)]
         self._debts = {a: 0.0 for lists in self._accounts.values() for some in lists for a in some}
         self._last_costs = dict(self._debts)
         self._fixed_debt = 0.0

@@ -35,9 +35,7 @@ def observe_inputs(
     batch = None
     if call is not None:
         named = [v for k, v in call.arguments[1].items() if not any(w in k for w in _NOT_FEATURES)]
-        batch = next(
-            (t for t in tensors_in((call.arguments[0], named)) if is_plain(t) and t.ndim), None
-        )
+        batch = next(iter(batch_tensors(call.arguments[0], named)), None)
     is_numeric = batch is not None and batch.is_floating_point() and not _holds_ids(batch, graph)
     layers: dict[str, Any] = {}
     for node, weights in graph.weights.items():

@@ -37,9 +37,8 @@ class _HeldOut:
         if self.rows < _ROWS_FOR_BITS:
             self.has_floats, self._bits = tensors[0].is_floating_point(), None
             table = some_columns(tensors[0][:_ROWS_FOR_BITS], _MOST_COLUMNS)
-            self._first_rows.append(
-                table[:, :: 1 + table.shape[1] // 256].to("cpu", torch.float32, copy=True)
-            )
+            table = table[:, :: 1 + table.shape[1] // 256]
+            self._first_rows.append(table.to("cpu", torch.float32, copy=True))
         hashes = _hashed(tensors)
         self.batches[hashes.tobytes()] = hashes
         self.rows += len(hashes)
