@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,8 +58,7 @@ LOSS_FUNCTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """A scalar function of one tensor, the prediction."""
 
     value: Callable[[Tensor], Tensor]

@@ -148,7 +148,6 @@ class _Listener(TorchFunctionMode):
         self.tallies[name if use == 1 else f"{name}#{use}"].add(output, activation)
 
 
-@dataclass(frozen=True)
 class LayerOutputs(Need):
     """Per layer: mean, spread, and the shares of dead units and of saturated outputs."""
 

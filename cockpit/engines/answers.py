@@ -29,6 +29,8 @@ PER_SAMPLE = CaptureNeeds(replay=True, sample_gradients=True)
 
 @dataclass(frozen=True)
 class Need:
+    """Equal to any other of its class. One that has arguments is a frozen dataclass again."""
+
     wants: ClassVar[CaptureNeeds] = CaptureNeeds()
     # Whether it is skipped once the loss or the gradient is NaN or infinite.
     finite_only: ClassVar[bool] = True
@@ -42,7 +44,6 @@ class Need:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Statistic(Need):
     """A reduction of the per-sample gradients. All that a step needs share one sweep."""
 

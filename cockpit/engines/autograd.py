@@ -16,11 +16,11 @@ from cockpit.engines.layout import Layout
 from cockpit.threads import replaced
 
 WeightedPass = Callable[[Tensor], dict[int, Tensor]]
-_BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0")
+BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0")
 
 
 def uses_batch_statistics(node: Node) -> bool:
-    return node.name() in _BATCH_NORMS and node._saved_training
+    return node.name() in BATCH_NORMS and node._saved_training
 
 
 def _forced(edges: Iterable[Edge], seeds: Iterable[Tensor]) -> ExitStack:

@@ -91,7 +91,6 @@ CURVATURE = CaptureNeeds(replay=True, curvature=True)
 _BY_PRODUCTS = {"auto": 32, "diag_h": 4096}
 
 
-@dataclass(frozen=True)
 class HessianProducts(Need):
     """A function from a `Vector` v to H v. It replays the step, so it is for this step only."""
 
@@ -102,7 +101,6 @@ class HessianProducts(Need):
         return Answer(hessian, Note.of(resampled=hessian.resampled, estimate=hessian.rounded))
 
 
-@dataclass(frozen=True)
 class HessianDiagonal(Need):
     """The diagonal that `curvature=` selects, as a `Vector`."""
 

@@ -22,7 +22,6 @@ from cockpit.meter import SAMPLES
 from cockpit.vectors import Vector, floats, wide
 
 
-@dataclass(frozen=True)
 class InitialWeights(Need):
     """θ at the first step seen, as a `Vector`."""
 
@@ -34,7 +33,6 @@ class InitialWeights(Need):
         return Answer(weights, Note.of(partial=not from_the_start))
 
 
-@dataclass(frozen=True)
 class BatchSize(Need):
     """B, over all micro-batches."""
 
@@ -44,7 +42,6 @@ class BatchSize(Need):
         return Answer(answers.samples.count, answers.samples.axis_note)
 
 
-@dataclass(frozen=True)
 class SampleIds(Need):
     """What the user passed as `info["sample_ids"]`, one per sample, or None."""
 
@@ -58,7 +55,6 @@ class SampleIds(Need):
         return Answer([one for ids, _ in batches for one in ids] if complete else None)
 
 
-@dataclass(frozen=True)
 class SampleLosses(Need):
     """ℓₙ, shape (B,), or None where the loss code does not reveal them."""
 
@@ -68,7 +64,6 @@ class SampleLosses(Need):
         return Answer(sample_losses(answers.samples, answers.loss))
 
 
-@dataclass(frozen=True)
 class MeanGradient(Need):
     """The mean of gₙ, as a `Vector`. It is the step's gradient unless gₙ is `resampled`."""
 
@@ -103,7 +98,6 @@ def _joined(sums: dict[Any, Tensor], answers: Answers) -> Tensor:
     return answers.ranks.joined("per sample", own)
 
 
-@dataclass(frozen=True)
 class SquaredNorms(Statistic):
     """‖gₙ‖², shape (B,), in float64 on the CPU."""
 
@@ -150,7 +144,6 @@ class Projections(Statistic):
         return Answer(projections)
 
 
-@dataclass(frozen=True)
 class SecondMoment(Statistic):
     """m, the mean of gₙ² by element, as a `Vector`."""
 
@@ -252,7 +245,6 @@ def _as_one(draws: list[Draw]) -> Draw:
     return Draw(gradients, torch.cat(weights) if weights else None, multiplicity)
 
 
-@dataclass(frozen=True)
 class Peaks(Statistic):
     """Per tracked tensor, the largest magnitude of an element of any gₙ."""
 

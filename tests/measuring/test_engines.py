@@ -8,7 +8,7 @@ from torch import nn
 
 from cockpit import Cockpit, CockpitWarning
 from cockpit import quantities as q
-from cockpit.engines.layers import register_rule, registry
+from cockpit.engines.layers import register_rule, rules
 from tests import harness, reference
 from tests.harness import Case, assert_close, check_case, classes, engines_of, train
 from tests.measuring.cases import CASES
@@ -196,7 +196,7 @@ def with_gain(function=Gain):
 
 @pytest.fixture
 def own_rules(monkeypatch):
-    monkeypatch.setitem(registry.RULES, "GainBackward", None)
+    monkeypatch.setitem(rules.RULES, "GainBackward", None)
 
 
 @pytest.mark.usefixtures("own_rules")

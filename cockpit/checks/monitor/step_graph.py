@@ -6,16 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, Output
-from cockpit.capture.graph import (
-    CHECKPOINT,
-    COMPILED,
-    LEAF,
-    RESHAPES,
-    Edge,
-    Node,
-    inputs_of,
-    walk,
-)
+from cockpit.capture.graph import CHECKPOINT, COMPILED, LEAF, RESHAPES, Edge, Node, inputs_of, walk
 from cockpit.capture.recorder import Recorder
 
 REARRANGEMENTS = RESHAPES | {

@@ -43,22 +43,17 @@ def _through_twins(again: Replay) -> Iterator[None]:
     yield
 
 
-@contextmanager
-def _keeping_inputs(_: Replay) -> Iterator[None]:
-    from backpack import backpack
-
-    with backpack(retain_graph=True):
-        yield
-
-
 def sample_shares(
     step: CapturedStep, batch: MicroBatch, batch_size: int
 ) -> Iterator[tuple[int, slice, Block | None]]:
     from backpack import backpack
     from backpack.extensions import BatchGrad
 
+    def keeping_inputs(_: Replay) -> Any:
+        return backpack(retain_graph=True)
+
     with quietly():
-        again = replay(step, batch, during_forward=_through_twins, during_backward=_keeping_inputs)
+        again = replay(step, batch, during_forward=_through_twins, during_backward=keeping_inputs)
     seed = torch.full_like(again.loss, step.scale)
     for rows in chunks(batch_size, step.weights.size, _CHUNK):
         extension = BatchGrad(subsampling=list(range(batch_size)[rows]))

@@ -1,11 +1,12 @@
-"""Rebuild a traced network from the very classes that BackPACK knows.
+"""Trace a replay, and rebuild its network from the very classes that BackPACK knows.
 
 Only operations for which its second-order formulas are right are accepted. Functional code,
 in-place operations, subclasses and control flow make no difference to the trace.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,10 +16,79 @@ from backpack.custom_module.branching import SumModule
 from backpack.custom_module.pad import Pad
 from backpack.custom_module.scale_module import ScaleModule
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from cockpit.capture.calls import output_edge
 from cockpit.capture.graph import Edge
+from cockpit.capture.replay import Replay
+from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.engines.backpack.extended import extended
-from cockpit.engines.backpack.trace import Operation, Result, Tracked
+
+
+class Tracked(NamedTuple):
+    position: int
+
+
+class Result(NamedTuple):
+    """A tensor that depends on tracked weights."""
+
+    edge: Edge
+    shape: tuple[int, ...]
+
+
+class Operation(NamedTuple):
+    """A call whose tensors are a `Result`, a `Tracked` weight, or constants."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Tensor
+
+
+class Trace(TorchFunctionMode):
+    """Records which functions a replay applies on the way from the tracked weights to the loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: dict[Edge, Operation] = {}
+        self._positions: dict[int, int] = {}
+
+    @contextmanager
+    def following(self, replay: Replay) -> Iterator[None]:
+        self.operations = {}
+        self._positions = {id(replay.weights[position]): position for position in replay.active}
+        with self:
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", str(func))
+        if name == "__get__" or not any(map(self._is_variable, tensors_in((args, kwargs)))):
+            result = func(*args, **kwargs)
+            if name == "__get__" and isinstance(result, Tensor) and args[0].requires_grad:
+                self._record("an attribute such as .T", (), {}, result)
+            return result
+        described_args, described_kwargs = map_tensors((args, kwargs), self._describe)
+        result = func(*args, **kwargs)
+        self._record(name.strip("_"), described_args, described_kwargs, result)
+        return result
+
+    def _record(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        for tensor in tensors_in(result):
+            if tensor.grad_fn is not None and output_edge(tensor) not in self.operations:
+                # Only dropout's values are read later, and an in-place operation may follow it.
+                output = tensor.detach().clone() if name == "dropout" else tensor.detach()
+                self.operations[output_edge(tensor)] = Operation(name, args, kwargs, output)
+
+    def _is_variable(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._positions or output_edge(tensor) in self.operations
+
+    def _describe(self, tensor: Tensor) -> Any:
+        if id(tensor) in self._positions:
+            return Tracked(self._positions[id(tensor)])
+        if output_edge(tensor) in self.operations:
+            return Result(output_edge(tensor), tuple(tensor.shape))
+        return tensor.detach().clone()
+
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as")
 _COPIES = ("clone", "contiguous", "to", "float", "double")
@@ -52,7 +122,6 @@ class Twin:
         self, operations: dict[Edge, Operation], top: Result, weights: Sequence[Tensor], size: int
     ) -> None:
         self.weights: dict[int, nn.Parameter] = {}
-        self.layers: dict[Edge, Layer] = {}
         self._all_weights, self._size, self._top = weights, size, top
         self._dtype = torch.promote_types(weights[0].dtype, torch.float32)
         self._running = SimpleNamespace(rows=slice(None))
@@ -61,7 +130,7 @@ class Twin:
             if edge in needed:
                 built.append((edge, self._layer(operation)))
                 needed |= {x.edge for x in built[-1][1].inputs if isinstance(x, Result)}
-        self.layers = dict(reversed(built))
+        self.layers: dict[Edge, Layer] = dict(reversed(built))
 
     @property
     def smooth_layers(self) -> list[Layer]:
@@ -135,7 +204,7 @@ class Twin:
 
     def _with(self, module: nn.Module, **weights: Any) -> nn.Module:
         for name, weight in weights.items():
-            parameter: nn.Parameter | None
+            parameter = None
             if isinstance(weight, Result):
                 raise Unsupported("it knows no weight that is computed from parameters")
             if isinstance(weight, Tracked):
@@ -143,10 +212,8 @@ class Twin:
                     raise Unsupported("it is wrong for tied weights and layers that run twice")
                 value = self._constant(self._all_weights[weight.position])
                 parameter = self.weights[weight.position] = nn.Parameter(value)
-            else:
-                parameter = (
-                    weight if weight is None else nn.Parameter(self._constant(weight), False)
-                )
+            elif weight is not None:
+                parameter = nn.Parameter(self._constant(weight), False)
             module.register_parameter(name, parameter)
         return module
 
@@ -177,11 +244,10 @@ class Twin:
         groups: int = 1,
     ) -> nn.Module:
         outputs, inputs, *kernel = self._shape(weight)
-        if isinstance(padding, str):
+        padding = (0,) * rank if padding == "valid" else padding
+        if padding == "same":
             spacing = [dilation] * rank if isinstance(dilation, int) else dilation
-            reach = [
-                d * (k - 1) * (padding == "same") for d, k in zip(spacing, kernel, strict=True)
-            ]
+            reach = [d * (k - 1) for d, k in zip(spacing, kernel, strict=True)]
             if any(length % 2 for length in reach):
                 raise Unsupported("it knows no uneven padding='same'")
             padding = tuple(length // 2 for length in reach)
@@ -204,18 +270,8 @@ class Twin:
         if torch.as_tensor(output_padding).any():
             raise Unsupported("it knows no output_padding")
         inputs, outputs, *kernel = self._shape(weight)
-        layer = getattr(nn, f"ConvTranspose{rank}d")(
-            inputs,
-            outputs * groups,
-            kernel,
-            stride,
-            padding,
-            0,
-            groups,
-            True,
-            dilation,
-            device="meta",
-        )
+        kind, sizes = getattr(nn, f"ConvTranspose{rank}d"), (inputs, outputs * groups, kernel)
+        layer = kind(*sizes, stride, padding, groups=groups, dilation=dilation, device="meta")
         return self._with(layer, weight=weight, bias=bias)
 
     def _batch_norm(self, rank: int, mean: Tensor, variance: Tensor, **options: Any) -> nn.Module:

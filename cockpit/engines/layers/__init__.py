@@ -4,7 +4,6 @@ It works on the operations of the autograd graph, not on modules. One rule for t
 thus serves Linear, attention, recurrent cells, `F.linear` and every subclass alike.
 """
 
-from cockpit.engines.layers import rules
-from cockpit.engines.layers.registry import Site, register_rule
+from cockpit.engines.layers.rules import Site, register_rule
 
-__all__ = ["Site", "register_rule", "rules"]
+__all__ = ["Site", "register_rule"]

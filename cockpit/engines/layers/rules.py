@@ -1,16 +1,86 @@
-"""The built-in rules: each sample's part of a weight's gradient, by the operation that uses it."""
+"""Rules: each sample's part of a weight's gradient, by the operation that uses it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Node, call_node, operand, signed
+from cockpit.engines.autograd import BATCH_NORMS
 from cockpit.engines.blocks import Block, Computed, Factored, OuterProduct, outer
-from cockpit.engines.layers.registry import Site, register_rule
 from cockpit.engines.layout import Layout
 from cockpit.vectors import wide
+
+
+@dataclass(frozen=True)
+class Site:
+    """An operation at which a weight meets the samples.
+
+    Attributes:
+        node: The operation's autograd node; for a custom Function, its `ctx`.
+        operand: Which of the operation's tensor arguments is the weight.
+        gradient: The gradient of the operation's output.
+        layout: Where the samples are in that output.
+        batch_size: The number of samples.
+    """
+
+    node: Node
+    operand: int
+    gradient: Tensor
+    layout: Layout
+    batch_size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's shape."""
+        return operand(self.node, self.operand).shape
+
+    def saved(self, name: str) -> Any:
+        """What a built-in operation saved for its backward formula."""
+        value = getattr(self.node, f"_saved_{name}")
+        if not isinstance(value, Tensor):
+            return value
+        # Data may sit in a buffer that the loader refills.
+        return value.detach() if value.requires_grad else value.clone()
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """A tensor that is laid out like the output, with a new first axis for the samples."""
+        return self.layout.split(tensor, self.batch_size)
+
+
+Rule = Callable[[Site], Tensor | Block]
+RULES: dict[str, Rule] = {}
+
+
+def register_rule(*operations: str | type[torch.autograd.Function]) -> Callable[[Rule], Rule]:
+    """Make the decorated function the rule for these operations.
+
+    Name a built-in operation as `tensor.grad_fn.name()` does, or give a custom Function's class.
+    The rule returns each sample's part of the weight's gradient, shape (B, *weight), or raises
+    NotImplementedError to leave a case to the generic rule. The self-check tests it.
+    """
+    names = [_name_of(operation) for operation in operations]
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _name_of(operation: object) -> str:
+    if isinstance(operation, str):
+        return operation
+    if isinstance(operation, type) and issubclass(operation, torch.autograd.Function):
+        return f"{operation.__name__}Backward"
+    raise TypeError(
+        f"a rule belongs to an autograd Function or an operation's name, got {operation!r}; "
+        "a module made of built-in operations is served by the rules for those"
+    )
 
 
 def sum_to_weight(site: Site, gradient: Tensor) -> Tensor:
@@ -117,9 +187,8 @@ def lookup(node: Node, ids: Tensor, gradients: Tensor) -> Block:
     if node._saved_scale_grad_by_freq:
         raise NotImplementedError
     kept = ids != signed(node._saved_padding_idx)
-    return Factored(
-        [OuterProduct(ids.long(), gradients * kept[..., None])], operand(node, 0).shape[0]
-    )
+    term = OuterProduct(ids.long(), gradients * kept[..., None])
+    return Factored([term], operand(node, 0).shape[0])
 
 
 @register_rule("EmbeddingBackward0")
@@ -142,46 +211,39 @@ def _per_channel(site: Site, values: Tensor) -> Tensor:
     return per_sample.flatten(2).sum(2)
 
 
-def _require_affine_operand(site: Site) -> None:
-    if site.operand not in (_SCALE, _SHIFT):
+def _norm_rule(
+    total: Callable[[Site, Tensor], Tensor], normalised: Callable[[Site], Tensor], site: Site
+) -> Tensor:
+    """For normalised · weight + bias. `total` sums from the output's shape to the weight's."""
+    if site.operand not in (_WEIGHT, _BIAS):
         raise NotImplementedError
+    return total(site, site.gradient if site.operand == _BIAS else normalised(site) * site.gradient)
 
 
-@register_rule("NativeLayerNormBackward0")
-def layer_norm(site: Site) -> Tensor:
-    _require_affine_operand(site)
-    if site.operand == _SHIFT:
-        return sum_to_weight(site, site.gradient)
-    normalised = (wide(site.saved("input")) - site.saved("result1")) * site.saved("result2")
-    return sum_to_weight(site, normalised * site.gradient)
+def _layer_norm(site: Site) -> Tensor:
+    return (wide(site.saved("input")) - site.saved("result1")) * site.saved("result2")
 
 
-@register_rule("NativeGroupNormBackward0")
-def group_norm(site: Site) -> Tensor:
-    _require_affine_operand(site)
-    if site.operand == _SHIFT:
-        return _per_channel(site, site.gradient)
+def _group_norm(site: Site) -> Tensor:
     inputs, mean, inverse_std = wide(site.saved("input")), *map(site.saved, ("result1", "result2"))
     grouped = (inputs.reshape(*mean.shape, -1) - mean[..., None]) * inverse_std[..., None]
-    return _per_channel(site, grouped.view(inputs.shape) * site.gradient)
+    return grouped.view(inputs.shape)
 
 
-@register_rule("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0")
-def batch_norm(site: Site) -> Tensor:
-    _require_affine_operand(site)
-    if site.operand == _SHIFT:
-        return _per_channel(site, site.gradient)
+def _batch_norm(site: Site) -> Tensor:
     if site.saved("training"):
         mean, inverse_std = site.saved("result1"), site.saved("result2")
     else:
         epsilon = site.saved("eps" if hasattr(site.node, "_saved_eps") else "epsilon")
-        mean, inverse_std = (
-            site.saved("running_mean"),
-            (site.saved("running_var") + epsilon).rsqrt(),
-        )
+        mean = site.saved("running_mean")
+        inverse_std = (site.saved("running_var") + epsilon).rsqrt()
     channels = (-1, *[1] * (site.gradient.ndim - 2))
-    normalised = (wide(site.saved("input")) - mean.view(channels)) * inverse_std.view(channels)
-    return _per_channel(site, normalised * site.gradient)
+    return (wide(site.saved("input")) - mean.view(channels)) * inverse_std.view(channels)
+
+
+register_rule("NativeLayerNormBackward0")(partial(_norm_rule, sum_to_weight, _layer_norm))
+register_rule("NativeGroupNormBackward0")(partial(_norm_rule, _per_channel, _group_norm))
+register_rule(*BATCH_NORMS)(partial(_norm_rule, _per_channel, _batch_norm))
 
 
 def by_masking(
@@ -197,10 +259,8 @@ def by_masking(
     def of_sample(sample: int) -> Tensor:
         mask = torch.arange(batch_size) == sample
         masked = [
-            layouts[slot].weigh(gradient, mask)
-            if gradient is not None and slot in layouts
-            else None
-            for slot, gradient in enumerate(gradients)
+            None if g is None or slot not in layouts else layouts[slot].weigh(g, mask)
+            for slot, g in enumerate(gradients)
         ]
         found = call_node(node, masked)[weight]
         return edge.filled(0) if found is None else found

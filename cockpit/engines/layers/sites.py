@@ -1,14 +1,21 @@
-"""From a probe's axes to the operations at which weights meet the samples."""
+"""The operations at which weights meet the samples, and the way from there to the parameters."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from cockpit.capture.graph import Edge, Node, inputs_of, operand, walk
+import torch
+from torch import Tensor
+
+from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, pull, walk
 from cockpit.capture.reader import reads_data
 from cockpit.capture.replay import Replay
-from cockpit.engines.layers.weight_side import EMBEDDING, only_rearranges, parameters_below
+from cockpit.engines.blocks import CHUNK, Block, Computed
+from cockpit.engines.layers.rules import lookup
 from cockpit.engines.layout import Layout
 from cockpit.engines.sample_axes import AxisReport
+from cockpit.vectors import wide
 
 # More operations than this between a site and its parameters are a network, not a weight.
 _LARGEST_WEIGHT_GRAPH = 48
@@ -94,3 +101,71 @@ def _uses_a_parameter(node: Node, replay: Replay) -> bool:
         if replay.is_parameter(edge):
             return True
     return False
+
+
+TRANSPOSE, EMBEDDING = "TBackward0", "EmbeddingBackward0"
+# Their backward formulas need sizes only, so they still work after the user's backward pass.
+_STATELESS = (
+    *("Slice", "Select", "Split", "Unbind", "Transpose", "Permute", "Expand", "Repeat"),
+    *("Cat", "Stack", "AddBackward", "SubBackward", "Neg"),
+)
+
+Position = Callable[[Edge], int | None]
+
+
+def only_rearranges(node: Node) -> bool:
+    return node.name() in RESHAPES or node.name() == TRANSPOSE
+
+
+def survives_backward(edge: Edge) -> bool:
+    """Whether `to_parameters` can serve this weight from the user's own graph."""
+    while only_rearranges(edge.node) or edge.node.name() == EMBEDDING:
+        edge = operand(edge.node, 0)
+    return all(
+        not inputs_of(node) or only_rearranges(node) or node.name().startswith(_STATELESS)
+        for node in walk([edge])
+    )
+
+
+def parameters_below(edge: Edge, position: Position) -> dict[int, Edge]:
+    leaves = (Edge(node, 0) for node in walk([edge]) if not inputs_of(node))
+    return {at: leaf for leaf in leaves if (at := position(leaf)) is not None}
+
+
+def to_parameters(edge: Edge, block: Block, position: Position) -> Iterator[tuple[int, Block]]:
+    while True:
+        node = edge.node
+        if node.name() == TRANSPOSE and len(edge.shape) == 2:
+            block = block.transposed(edge.shape)
+        elif node.name() == EMBEDDING:
+            # Position embeddings: every sample looks up the same rows.
+            ids = node._saved_indices.flatten().clone().expand(block.count, -1)
+            block = lookup(node, ids, block.rows(slice(None)).view(*ids.shape, -1))
+        elif not only_rearranges(node):
+            break
+        edge = operand(node, 0)
+    for at, leaf in parameters_below(edge, position).items():
+        yield at, block if leaf == edge else _pulled(edge, leaf, block)
+
+
+def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
+    def of_sample(gradient: Tensor) -> Tensor:
+        found = pull([(edge, gradient.view(edge.shape).to(edge.dtype))], {leaf})
+        return found[leaf] if found else leaf.filled(0)
+
+    if block.size < block.count and block.size * math.prod(leaf.shape) <= CHUNK:
+        # Fewer passes than samples give the whole Jacobian.
+        units = torch.eye(block.size, device=edge.filled(0).device)
+        jacobian = cache(lambda: wide(torch.stack([of_sample(unit).flatten() for unit in units])))
+        return Computed(
+            block.count, math.prod(leaf.shape), lambda w: block.rows(w).to(jacobian()) @ jacobian()
+        )
+
+    def rows(which: slice) -> Tensor:
+        samples = range(block.count)[which]
+        if block.size <= math.prod(leaf.shape):
+            return torch.stack([of_sample(gradient) for gradient in block.rows(which)])
+        # A small factor of a large weight: form that weight's gradient for one sample at a time.
+        return torch.stack([of_sample(block.rows(slice(n, n + 1))[0]) for n in samples])
+
+    return Computed(block.count, math.prod(leaf.shape), rows)

@@ -10,10 +10,8 @@ from torch import Tensor
 
 from cockpit.capture.graph import Node, operand
 from cockpit.engines.blocks import Block, Dense, added
-from cockpit.engines.layers.registry import RULES, Site
-from cockpit.engines.layers.rules import by_masking
-from cockpit.engines.layers.sites import SitePlan
-from cockpit.engines.layers.weight_side import Position, survives_backward, to_parameters
+from cockpit.engines.layers.rules import RULES, Site, by_masking
+from cockpit.engines.layers.sites import Position, SitePlan, survives_backward, to_parameters
 
 
 class Tap:
@@ -68,9 +66,8 @@ class Tap:
         operation = name.partition("Backward")[0]
         if name in RULES and list(site.layouts) == [0] and gradients[0] is not None:
             try:
-                found = RULES[name](
-                    Site(node, site.operand, gradients[0], site.layouts[0], self._batch_size)
-                )
+                given = Site(node, site.operand, gradients[0], site.layouts[0], self._batch_size)
+                found = RULES[name](given)
             except NotImplementedError:
                 pass
             else:
