@@ -26,7 +26,7 @@ class _FromTrace(Quantity):
     ) -> None:
         super().__init__(schedule)
         self._trace = HessianTrace(None if probes is None else whole_number(probes, "probes", 2))
-        self.needs = (self._trace, *self.needs)
+        self.needs = tuple(self._trace if need is HessianTrace else need for need in self.needs)
 
 
 class HessTrace(_FromTrace):
@@ -37,6 +37,7 @@ class HessTrace(_FromTrace):
     """
 
     key = "trace"
+    needs = (HessianTrace,)
 
     def compute(self, step: Step) -> list[float]:
         return step[self._trace]
@@ -46,7 +47,7 @@ class TICTrace(_FromTrace):
     """Takeuchi's information criterion from traces: Σ m / (tr H + 1e-7) (Thomas et al., 2020)."""
 
     key = "tic_trace"
-    needs = (SecondMoment,)
+    needs = (HessianTrace, SecondMoment)
 
     def compute(self, step: Step) -> float:
         trace = sum(step[self._trace]) + _DAMPING
