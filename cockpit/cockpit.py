@@ -214,13 +214,7 @@ class Cockpit:
     def track(self, step: int, loss: Tensor | float | None = None) -> None:
         """Optional: the block has measured the step. This supplies the loss if that saw none."""
         note = self.notes.get(whole_number(step, "step", 0), {}).get(Loss.key, {})
-        present = self._tracker.step
-        if (
-            loss is not None
-            and present is not None
-            and present.number == step
-            and not present.passes
-        ):
+        if loss is not None:
             self._vitals.supply_loss(step, loss)
         if loss is not None and "skipped" in note:
             self._sink.add({"step": step, "values": {Loss.key: float(plain(loss))}})

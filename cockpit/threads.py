@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -12,30 +13,27 @@ EXCLUSIVE = threading.RLock()
 """Held while Cockpit reads or swaps the program's state, or uses BackPACK, which is global."""
 
 # Their threads draw no random numbers and use nothing of the program's.
-_SERVICES = sys.stdlib_module_names | {
-    *("cockpit", "torch", "tqdm", "tensorboard", "wandb", "mlflow"),
-    *("IPython", "ipykernel", "zmq", "tornado", "debugpy", "pydevd", "execnet"),
-}
-_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+_SERVICES = frozenset(
+    {"cockpit", "torch", "tqdm", "tensorboard", "wandb", "mlflow"}
+    | {"IPython", "ipykernel", "zmq", "tornado", "debugpy", "pydevd", "execnet"}
+)
+_SERVICE_THREADS = ("cockpit", "QueueFeederThread")
 _JOINS = ("join", "_wait_for_tstate_lock")
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def other_threads() -> dict[int, list[FrameType]]:
     """By thread, the frames of those that run the program's code, or may at any moment."""
-    found: dict[int, list[FrameType]] = {}
-    tops = sys._current_frames()
+    found, tops = {}, sys._current_frames()
     del tops[threading.get_ident()]  # This frame would hold itself, and its callers' tensors.
-    for thread, top in tops.items():
-        waits = _package_of(top) == "threading" and top.f_code.co_name in _JOINS
-        frame = None if waits else top
-        while frame is not None:
-            if _package_of(frame) not in _SERVICES or frame.f_globals.get("__name__") in _POOLS:
-                found.setdefault(thread, []).append(frame)
-            frame = frame.f_back
+    serving = {t.ident for t in threading.enumerate() if t.name.startswith(_SERVICE_THREADS)}
+    for thread in tops.keys() - serving:
+        frames = [frame for frame, _ in traceback.walk_stack(tops[thread])]
+        homes = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames]
+        packages = set(homes) - sys.stdlib_module_names
+        waits = homes[0] == "threading" and frames[0].f_code.co_name in _JOINS
+        if not (waits or (packages and packages <= _SERVICES)):
+            known = _SERVICES | sys.stdlib_module_names
+            found[thread] = [f for f, home in zip(frames, homes, strict=True) if home not in known]
     return found
 
 

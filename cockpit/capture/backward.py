@@ -20,12 +20,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from cockpit.capture.graph import Edge, in_backward_pass, walk
+from cockpit.capture.graph import Edge, in_backward_pass, inputs_of
 from cockpit.capture.sharding import local_part
 from cockpit.threads import Patch, replaced
 from cockpit.vectors import wide
 
-_SCALED = "cockpit.loss_scale"
+_SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
 
 
 def _untraced(function: Any) -> Any:
@@ -72,6 +72,11 @@ class Backward:
             return total
         return total / (self.scale or float("nan") if isinstance(self.scale, float) else self.scale)
 
+    @property
+    def starts_at_a_loss(self) -> bool:
+        """Otherwise it goes on from activations, with the gradient that a loss gave them."""
+        return all(root.ndim < 2 or root.numel() == 1 for root in self.roots)
+
     def differentiated(self) -> Tensor:
         """The scalar whose gradient the pass computes, with its graph and its scale."""
         with torch.enable_grad():
@@ -87,18 +92,21 @@ def _scale_in(roots: Sequence[Tensor]) -> tuple[Any, Tensor | None]:
     tops = [Edge(root.grad_fn, root.output_nr) for root in roots if root.grad_fn is not None]
     if len(tops) == len(roots) == 1 and _SCALED in tops[0].node.metadata:
         return tops[0].node.metadata[_SCALED]
-    labels = (node.metadata.get(_SCALED) for node in walk(tops, lambda edge: not edge.is_scalar))
-    return next(filter(None, labels), (None,))[0], None
+    for place, edge in enumerate(tops):
+        if _SCALED in edge.node.metadata:
+            return edge.node.metadata[_SCALED][0], None
+        tops += inputs_of(edge.node) if place < _NEAR_THE_ROOT else []
+    return None, None
 
 
 def watching_backward(around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Each backward pass of this thread becomes `around(run, roots, seeds)`."""
+    """Each backward pass of this thread becomes `around(run, roots, seeds, inputs)`."""
 
     def watched(run: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
         # Not `autograd.grad`, nor the inner pass of a reentrant checkpoint.
         if not kwargs.get("accumulate_grad") or in_backward_pass():
             return run(roots, seeds, *args, **kwargs)
-        return around(lambda: run(roots, seeds, *args, **kwargs), roots, seeds)
+        return around(lambda: run(roots, seeds, *args, **kwargs), roots, seeds, args[2])
 
     return _ENGINE(watched)
 
@@ -142,7 +150,10 @@ def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
             for given, result in pairs:
                 if (node := getattr(result, "grad_fn", None)) is not None:
                     factor = scaler._scale.item() if scaler._scale.is_cpu else scaler._scale.clone()
-                    node.metadata[_SCALED], _Watch.saw_a_scaler = (factor, given.detach()), True
+                    node.metadata[_SCALED], _Watch.saw_a_scaler = (
+                        (factor, given.detach().clone()),
+                        True,
+                    )
         return scaled
 
     return labelled

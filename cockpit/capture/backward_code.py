@@ -11,11 +11,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
 from cockpit.capture.graph import CUT, Node, is_custom
+from cockpit.capture.reachable import is_a
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot, memory_of
 from cockpit.capture.trees import map_tensors, tensors_in
@@ -28,7 +30,10 @@ _OURS = ("torch.utils.hooks", "backpack", "cockpit.")
 def _sandboxed(function: Callable[..., Any], *arguments: Any) -> Any:
     arguments = map_tensors(arguments, Tensor.clone)
     own = tensors_in(arguments)
-    with Sandbox(Snapshot([function, arguments], without=list(map(id, own)))) as sandbox:
+    snapshot = Snapshot([function, arguments], without=list(map(id, own)))
+    # It may differentiate a part of the graph that it belongs to, as an implicit layer does.
+    graphs = {key: t for key, t in snapshot.leaves.items() if is_a(t, Tensor) and not t.is_leaf}
+    with Sandbox(snapshot, graphs) as sandbox:
         sandbox.copies.owned.update(map(memory_of, own))
         return sandbox.copies(function)(*sandbox.copies(arguments))
 
@@ -39,7 +44,7 @@ def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
     context = SimpleNamespace(
         **vars(node), saved_tensors=node.saved_tensors, needs_input_grad=node.needs_input_grad
     )
-    owner = node._forward_cls
+    context.saved_variables, owner = context.saved_tensors, node._forward_cls
     backward = owner.backward if owner.vjp is torch.autograd.Function.vjp else owner.vjp
     # `owner` is among the arguments so that the state of its class is put back.
     results = _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
@@ -58,6 +63,11 @@ def functions_sandboxed() -> Iterator[None]:
         yield
 
 
+def _guarded(hook: Any) -> Any:
+    is_ours = str(getattr(hook, "__module__", "")).startswith(_OURS)
+    return hook if is_ours else partial(_hook_or_nothing, hook)
+
+
 def _hook_or_nothing(hook: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return _sandboxed(hook, *arguments)
@@ -74,9 +84,17 @@ def hooks_sandboxed() -> Iterator[None]:
         init(handle, *args, **kwargs)
         handles.append(handle)
 
-    with patched(RemovableHandle, "__init__", note):
+    def register(method: Any, module: nn.Module, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(module, _guarded(hook), *args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(RemovableHandle, "__init__", note))
+        # A module's hooks are built into the graph at once, and may be gone from the module later.
+        for name in ("register_full_backward_hook", "register_full_backward_pre_hook"):
+            stack.enter_context(patched(nn.Module, name, register))
+        for name in ("__enter__", "__exit__"):  # A replay keeps its tensors as they are.
+            stack.enter_context(patched(saved_tensors_hooks, name, lambda *_: None))
         yield
     for handle in handles:
-        hook = (hooks := handle.hooks_dict_ref() or {}).get(handle.id)
-        if hook is not None and not str(getattr(hook, "__module__", "")).startswith(_OURS):
-            hooks[handle.id] = partial(_hook_or_nothing, hook)
+        if handle.id in (hooks := handle.hooks_dict_ref() or {}):
+            hooks[handle.id] = _guarded(hooks[handle.id])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,7 +77,9 @@ def has_second_derivative(node: Node) -> bool:
     kept = [t for t in (*node.saved_tensors, *vars(node).values()) if isinstance(t, Tensor)]
     detached = sum(t.is_floating_point() and not t.requires_grad for t in kept)
     # A fused loss keeps its finished gradient, and nothing else.
-    is_fused = detached and Edge(node, 0).is_scalar and not any(t.requires_grad for t in kept)
+    keeps = detached or any(isinstance(value, np.ndarray) for value in vars(node).values())
+    reduces = all(len(Edge(node, 0).shape) < len(edge.shape) for edge in inputs_of(node)[:1])
+    is_fused = keeps and reduces and not any(t.requires_grad for t in kept)
     return not is_fused and detached <= sum(source is None for source, _ in node.next_functions)
 
 

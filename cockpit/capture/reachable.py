@@ -14,7 +14,7 @@ import random
 import sys
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -44,6 +44,7 @@ from cockpit.errors import Skip
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 METHODS = (MethodType, BuiltinFunctionType, MethodWrapperType)
+LOCK = type(threading.Lock())
 ABSENT: Any = object()
 MODULE_REGISTRIES = frozenset(
     name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))
@@ -51,7 +52,7 @@ MODULE_REGISTRIES = frozenset(
 """The attributes in which a module keeps its children, tensors and hooks."""
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _CONTENTS = ("_modules", "_parameters", "_buffers")
-_MOST_OBJECTS = 2**18
+_MOST_OBJECTS, _LONGEST_UNNAMED = 2**18, 4096
 # Their code keeps no state of the program's in globals or classes.
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
 _OUR_PROGRAMS = ("cockpit.data", "cockpit.demo", "cockpit.drills", "cockpit.runners")
@@ -201,7 +202,13 @@ def _is_foreign(kind: Any) -> bool:
         for base in kind.__mro__[:-1]
         if base.__flags__ & _IMMUTABLE_TYPE or is_a(vars(base).get("__new__"), BuiltinFunctionType)
     ]
-    if not native or issubclass(kind, known) or homes & {"torch", "numpy"}:
+    is_a_binding = "function_record" in kind.__name__  # what a pybind11 function is bound to
+    if (
+        not native
+        or issubclass(kind, (*known, np.ndarray, np.generic, np.dtype))
+        or "torch" in homes
+        or is_a_binding
+    ):
         return False
     is_code = any("__call__" in vars(base) or "__get__" in vars(base) for base in native)
     is_harmless = is_code or all(
@@ -215,15 +222,17 @@ class _Names(NamedTuple):
     variables: frozenset[str]
     imports: frozenset[str]
     texts: frozenset[str]
-    assigned: frozenset[str]
+    assigned: frozenset[str]  # globals and attributes
 
 
 @lru_cache(maxsize=8192)
 def _names_in(code: CodeType) -> _Names:
     operations = list(dis.get_instructions(code))
     variables = {op.argval for op in operations if op.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-    attributes = {op.argval for op in operations if op.opname.endswith(("_ATTR", "_METHOD"))}
-    assigned = {op.argval for op in operations if op.opname == "STORE_GLOBAL"}
+    attributes = {
+        op.argval for op in operations if op.opname.endswith(("_ATTR", "_METHOD", "_FROM"))
+    }
+    assigned = {op.argval for op in operations if op.opname in ("STORE_GLOBAL", "STORE_ATTR")}
     imports = {op.argval for op in operations if op.opname == "IMPORT_NAME"}
     texts = {const for const in code.co_consts if type(const) is str and const.isidentifier()}
     own = _Names(*map(frozenset, (attributes, variables, imports, texts, assigned)))
@@ -234,6 +243,10 @@ def _names_in(code: CodeType) -> _Names:
 @lru_cache(maxsize=4096)
 def _special_methods(kind: type) -> list[str]:
     return [name for name in vars(kind) if name.startswith("__") and name not in _NEVER_RUN]
+
+
+def _length(value: Any) -> int:
+    return len(value) if type(value) in (*_CONTAINERS, tuple) else 0
 
 
 def _is_in_a_library(file: object) -> bool:
@@ -254,6 +267,8 @@ class Reachable:
         modules: By id, each with a copy of its `__dict__`. An empty registry is None.
         leaves: By id, the tensors, arrays, generators and foreign objects.
         caches: Functions under `lru_cache`, which cannot be rewound, with their misses.
+        met: The ids of the modules, also of those that are left out.
+        names: Those of the attributes that the code uses. It sets those in `assigned`.
     """
 
     def __init__(
@@ -268,22 +283,27 @@ class Reachable:
         self.places: dict[Any, tuple[Place, Any]] = {}
         self.modules: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
         self.leaves: dict[int, Any] = {}
+        self.met: set[int] = set()
+        self.assigned: set[str] = set()
         self.caches: dict[Any, int] = {}
         self.seen: dict[int, Any] = dict.fromkeys(without)
         self._unnamed, self._longest, self._queue = unnamed, longest, list(roots)
-        self._hooks, self._names, self._classes = hooks, {"forward"}, set[type]()
+        self._hooks, self.names, self._classes = hooks, {"forward"}, set[type]()
         # Each with the names that were followed so far.
-        self._namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = []
+        self.namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = []
         while self._queue:
             while self._queue:
                 self._visit(self._queue.pop())
             self._follow_names()
-        del self._namespaces
+        del self.namespaces
 
     def _follow_names(self) -> None:
-        for namespace, owner, followed in self._namespaces:
-            takes_all = self._unnamed and owner is None
-            names = (namespace.keys() if takes_all else namespace.keys() & self._names) - followed
+        for namespace, owner, followed in self.namespaces:
+            names = (namespace.keys() & self.names) - followed
+            if self._unnamed and owner is None:
+                # What is long, and named by no code, is data.
+                others = namespace.keys() - followed
+                names |= {name for name in others if _length(namespace[name]) <= _LONGEST_UNNAMED}
             followed |= names
             if is_a(owner, ModuleType):
                 for name in names:
@@ -295,7 +315,8 @@ class Reachable:
         if place.key not in self.places:
             self.places[place.key] = place, (contents := place.read())
             if follow and len(contents) <= self._longest:
-                self._follow(contents.values() if isinstance(contents, dict) else contents)
+                self._follow(contents)
+                self._follow(contents.values() if isinstance(contents, dict) else ())
         return self.places[place.key][1]
 
     def _follow(self, items: Collection[Any]) -> None:
@@ -304,7 +325,13 @@ class Reachable:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
-        if kind in ATOMS or id(value) in self.seen:
+        if issubclass(kind, nn.Module):
+            self.met.add(id(value))
+        if (
+            kind in ATOMS
+            or id(value) in self.seen
+            or (kind is tuple and ATOMS.issuperset(map(type, value)))
+        ):
             return
         self.seen[id(value)] = value
         if len(self.seen) > _MOST_OBJECTS:
@@ -317,18 +344,20 @@ class Reachable:
             self._visit_function(value)
         elif issubclass(kind, nn.Module):
             self._visit_module(value)
-        elif issubclass(kind, (Tensor, np.ndarray, *GENERATORS)) or is_foreign(kind):
+        elif issubclass(kind, (Tensor, np.ndarray, LOCK, *GENERATORS)) or is_foreign(kind):
             self.leaves[id(value)] = value
+            self._follow(vars(value).values() if issubclass(kind, Tensor) else ())
             if kind is np.ndarray and value.dtype.hasobject and value.size <= self._longest:
                 self._follow(list(value.flat))
         elif issubclass(kind, type):
             if not is_trusted(value.__module__):
                 self._visit_class(value)
-                self._names |= {"backward"} if hasattr(value, "_backward_cls") else set()
+                self._visit_class(kind)
+                self.names |= {"backward"} if hasattr(value, "_backward_cls") else set()
                 self._queue += [vars(b).get(n) for b in value.__mro__ for n in _CONSTRUCTORS]
         elif issubclass(kind, ModuleType):
             if not is_trusted(vars(value).get("__name__")):
-                self._namespaces.append((vars(value), value, set()))
+                self.namespaces.append((vars(value), value, set()))
         elif kind is FrameType:
             self._visit_code(value.f_code, value.f_globals)
             self._queue += [] if value.f_locals is value.f_globals else value.f_locals.values()
@@ -348,22 +377,30 @@ class Reachable:
 
     def _visit_code(self, code: CodeType, variables: dict[str, Any]) -> None:
         names = _names_in(code)
-        self._names |= names.attributes - _NEVER_RUN
+        self.names |= names.attributes - _NEVER_RUN
         if is_trusted(variables.get("__name__")):
             return
         in_a_library = _is_in_a_library(code.co_filename)
         if not in_a_library:
-            self._names |= names.texts
+            self.names |= names.texts
             self._unnamed |= not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
-            self._queue += map(sys.modules.get, names.imports)
-        for name in names.assigned | (names.variables & variables.keys()):
+        for name in names.imports if not in_a_library else ():
+            self._queue += map(
+                sys.modules.get, (name, f"{variables.get('__package__')}.{name}".rstrip("."))
+            )
+        self.assigned |= names.assigned
+        for name in names.variables & (names.assigned | (names.variables & variables.keys())):
             # Classes from a library's other files would lead through all of it.
-            value, home = variables.get(name), str(variables.get("__name__"))
+            value: Any = variables.get(name)
+            home = str(variables.get("__name__"))
             near = home.partition(".")[0] if is_a(value, ModuleType) else home
             if not (in_a_library and is_a(value, (ModuleType, type))) or _home_of(value).startswith(
                 near
             ):
                 self._add(_Variable(variables, name))
+            elif is_a(value, type) and not is_trusted(value.__module__):
+                members = self._add(_ClassAttributes(value), follow=False).values()
+                self._queue += [member for member in members if type(member) in _CONTAINERS]
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__[:-1]:
@@ -375,7 +412,7 @@ class Reachable:
                     sys.modules.get(base.__module__)
                     and vars(sys.modules[base.__module__]).get("__file__")
                 )
-                self._namespaces.append((members, None if is_own else base, set(_NEVER_RUN)))
+                self.namespaces.append((members, None if is_own else base, set(_NEVER_RUN)))
                 self._queue += [] if trusted else map(members.get, _special_methods(base))
 
     def _visit_module(self, module: nn.Module) -> None:
@@ -388,7 +425,7 @@ class Reachable:
         for name in (*_CONTENTS, *(FORWARD_HOOKS if self._hooks else ())):
             self._queue += (state[name] or {}).values()
         self._queue += [value for value in state.values() if is_a(value, Tensor)]
-        self._namespaces.append((state, None, registries))
+        self.namespaces.append((state, None, registries))
         self._visit_class(type(module))
 
     def _visit_object(self, value: Any) -> None:
@@ -399,6 +436,7 @@ class Reachable:
                 self._follow(list(value.values()) if kind is MappingProxyType else value)
         elif issubclass(kind, _CONTAINERS):
             self._add(Place(value))
+            self._queue.append(value.default_factory if issubclass(kind, defaultdict) else None)
         elif kind is ContextVar:
             self._add(_ContextVariable(value))
         elif kind is CellType:
@@ -420,7 +458,7 @@ class Reachable:
         is_stateless = (
             trusted and home.partition(".")[0] in _STATELESS and kind is not threading.local
         )
-        if is_stateless or issubclass(kind, enum.Enum):
+        if is_stateless or (trusted and issubclass(kind, enum.Enum)) or home == "torch._ops":
             return
         self._visit_class(kind)
         for name in slots_of(kind):
@@ -430,4 +468,4 @@ class Reachable:
             place = Place(get.__getattribute__(value, "__dict__"))
             # What a library does with its own attributes is not searched for names.
             attributes = self._add(place, follow=trusted)
-            self._namespaces += [] if trusted else [(attributes, None, set())]
+            self.namespaces += [] if trusted else [(attributes, None, set())]

@@ -64,6 +64,8 @@ class Replay(Leaves):
             for position, weight in enumerate(step.weights)
         ]
         self.stand_ins.update(zip(map(id, step.parameters), self.weights, strict=True))
+        for parameter, weight in zip(step.parameters, self.weights, strict=True):
+            vars(weight).update(vars(parameter))
         self.active = sorted(batch.sketches)
         self.loss = step.weights[0].new_zeros(())
         self.rows: list[Row] = []

@@ -35,7 +35,7 @@ _COLLECTIVES = (
     *("all", "_all", "barrier", "broadcast", "gather"),
     *("recv", "reduce", "_reduce", "scatter", "send"),
 )
-_REACHES_OUT = "the model calls another program or changes the environment, so it is not run again"
+_REACHES_OUT = "the model calls another program, or changes files or variables of the system, so it is not run again"
 _TALKS = (
     "the forward pass talks to other ranks, as SyncBatchNorm does, so it cannot be replayed; "
     "track quantities that need no samples, such as Loss, GradNorm and UpdateRatio"
@@ -203,7 +203,7 @@ def _without_output() -> Iterator[None]:
         for owner, name in (
             (socket.socket, "connect"),
             (subprocess.Popen, "__init__"),
-            (os, "putenv"),
+            *((os, name) for name in ("putenv", "mkdir", "remove", "rename", "replace")),
         ):
             stack.enter_context(patched(owner, name, partial(_refuse, _REACHES_OUT)))
         for stream in (sys.stdout, sys.stderr):

@@ -42,9 +42,6 @@ class ShardedStep(CapturedStep):
         super().forget()
         self._before = None
 
-    def without_gradient(self) -> list[Any]:
-        return [parameter for parameter in self.parameters if parameter.grad is None]
-
     def take_gradient(self) -> Vector:
         gradient = self.ranks.agree("gradient of shards", self._own_gradient)
         pairs = zip(self.parameters, gradient, strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain
-from threading import get_ident
+from threading import Lock, get_ident
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from cockpit.capture.reachable import (
     ATOMS,
     GENERATORS,
+    LOCK,
     METHODS,
     MODULE_REGISTRIES,
     Place,
@@ -136,20 +137,42 @@ class Snapshot:
         """
         if not (threads := other_threads()):
             return set(), False
-        if insist and any(threads.keys() & CALLERS.get(module, ()) for module in self.modules):
-            raise Skip("another thread calls the model too, so it is not run again; give it a copy")
-        frames, own = chain(*threads.values()), list(self.modules)
+        frames, own = list(chain(*threads.values())), list(self.modules)
         theirs = Reachable(frames, longest=_LONGEST_OF_A_THREAD, without=own)
-        shared = (self.places.keys() & theirs.places) | (self.leaves.keys() & theirs.leaves)
+        for key, (_, state) in self.modules.items() if insist else ():
+            uses = key in theirs.met and (
+                "state_dict" in theirs.names or state.keys() & theirs.assigned
+            )
+            if uses or threads.keys() & CALLERS.get(key, ()):
+                raise Skip(
+                    "another thread uses the model too, so it is not run again; give it a copy"
+                )
+        # Their search has left out the items of long containers, which ours has not.
+        both = (theirs.places[key] for key in self.places.keys() & theirs.places)
+        long = [place.owner for place, items in both if len(items) > _LONGEST_OF_A_THREAD]
+        below = Reachable(long, without=own)
+        shared = {*theirs.places, *theirs.leaves, *below.places, *below.leaves} & {
+            *self.places,
+            *self.leaves,
+        }
         changed = self._changes() if self._changed is None else self._changed
         for key in shared if insist else ():
             value = self.leaves[key] if key in self.leaves else self.places[key][0].owner
-            if key in changed or (is_foreign(type(value)) and not is_a_tracker(value)):
+            if (
+                key in changed
+                or _is_held(value)
+                or (is_foreign(type(value)) and not is_a_tracker(value))
+            ):
                 raise Skip(
                     f"the model uses a {type(value).__name__} that another thread uses too, so it "
                     "cannot be run again without a trace; give the model one of its own"
                 )
         return shared, any(state.get("_parameters") for _, state in theirs.modules.values())
+
+
+def _is_held(value: Any) -> bool:
+    """A replay would wait for ever for a lock that the training loop holds."""
+    return type(value) is LOCK and not (value.acquire(timeout=1) and value.release() is None)
 
 
 def _has_a_state(generator: Any) -> bool:
@@ -244,7 +267,7 @@ class Copies:
         if id(value) in self.made:
             return self.made[id(value)]
         if id(value) in self._snapshot.leaves:
-            is_left = id(value) in self._shared and is_a(value, (np.ndarray, *GENERATORS))
+            is_left = id(value) in self._shared and is_a(value, (np.ndarray, LOCK, *GENERATORS))
             return value if is_left else self.made.setdefault(id(value), self._leaf(value))
         if is_a(value, (tuple, MappingProxyType)):
             changed = {
@@ -273,8 +296,8 @@ class Copies:
         for module, generator in GLOBAL_GENERATORS.items():
             if leaf is generator:
                 return self._global_generator(module)
-        if saved is not None:
-            return _copy_of(saved)
+        if saved is not None or is_a(leaf, LOCK):
+            return Lock() if saved is None else _copy_of(saved)
         if is_a(leaf, np.ndarray):
             view = leaf.view()
             view.flags.writeable = False

@@ -101,6 +101,7 @@ class CapturedStep:
         self.scale, self.scaler_in_use = 1.0, False
         # These have had their update, and a further loss only passes through them.
         self.applied: set[Any] = set()
+        self.has_its_loss = True  # Otherwise a pass began at activations, and L is a surrogate.
         # Why the loss and gradient of this step are not known.
         self.problem: Exception | None = None
         self._recorder = recorder
@@ -138,9 +139,6 @@ class CapturedStep:
         """How far the parameters are from there."""
         pairs = zip(self.parameters, start, strict=True)
         return Vector(wide(local_part(now)).to(then.device) - then for now, then in pairs)
-
-    def without_gradient(self) -> list[nn.Parameter]:
-        return [parameter for i, parameter in enumerate(self.parameters) if i not in self._sums]
 
     def take_gradient(self) -> Vector:
         """The gradient of L, before clipping and without whatever was in `.grad` already."""

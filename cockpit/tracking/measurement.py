@@ -8,8 +8,6 @@ from typing import Any
 
 from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
-from cockpit.capture.graph import leaves_of
-from cockpit.capture.precision import fingerprint
 from cockpit.capture.sharded_step import ShardedStep
 from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.capture.wrappers import learning_rates
@@ -51,15 +49,6 @@ class _OpenStep:
     pending: PendingUpdate | None = None
 
 
-@dataclass
-class _MeasuredStep:
-    """What it takes to correct the log if the step is entered again."""
-
-    keys: list[tuple[int, str]]
-    fingerprint: list[str]
-    without_gradient: list[Any]
-
-
 class Measurement(Listener):
     def __init__(
         self, tracker: Tracker, scheduler: Scheduler, engines: Engines, agreement: RankAgreement
@@ -70,7 +59,8 @@ class Measurement(Listener):
         self._sink, self._agreement, self._ranks = tracker.sink, agreement, agreement.ranks
         self._updates = UpdateWatch(tracker.parameters)
         self._open: _OpenStep | None = None
-        self._measured: _MeasuredStep | None = None
+        # What was logged of the last step, by step and key.
+        self._measured: list[tuple[int, str]] | None = None
         self._last_number: int | None = None
         self._by_name = tracker.parameters.by_name
         self._recorder.armed = not tracker.parameters.sharded
@@ -105,11 +95,15 @@ class Measurement(Listener):
             self._sink.report(*results)
 
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
-        if step.has_ended and self._measured is not None:
-            self._entered_again(step, self._measured, backward)
-        elif self._open is not None and self._open.captured is not None:
-            self._open.captured.applied = step.applied if step.passes else set()
-            stack.enter_context(self._open.captured.backward(step.info, step.last, backward))
+        captured = self._open and self._open.captured
+        if step.has_ended and self._measured is not None and step.role != "repeats":
+            self._entered_again(step, self._measured)
+        elif captured and step.role != "repeats":
+            if step.role == "replaces" and step.passes:
+                captured.forget()
+            captured.applied = step.applied if step.passes else set()
+            captured.has_its_loss &= backward.starts_at_a_loss
+            stack.enter_context(captured.backward(step.info, step.last, backward))
 
     def after_block(self, step: TrainingStep, failed: bool) -> None:
         if failed and self._open is not None and self._open.captured is not None:
@@ -126,11 +120,10 @@ class Measurement(Listener):
                         "an exception interrupted one of the step's micro-batches"
                     )
                 with captured.working():
-                    unreached = captured.without_gradient()
                     results = self._measure_together(step, captured)
                     keys = [(r.step, key) for r in results for key in r.values]
                     keys += [(step.number, q.key) for q in step.due if follows_update(q)]
-                    self._measured = _MeasuredStep(keys, fingerprint(captured.weights), unreached)
+                    self._measured = keys
                     self._sink.report(*results)
         finally:
             foreseen = self._scheduler.look_ahead(
@@ -233,22 +226,14 @@ class Measurement(Listener):
         }:
             self._sink.add({"step": number, "metrics": new})
 
-    def _entered_again(
-        self, step: TrainingStep, measured: _MeasuredStep, backward: Backward
-    ) -> None:
-        """A line search evaluates its loss again elsewhere. All else is more of the step."""
-        reached = {id(leaf) for root in backward.roots for leaf in leaves_of(root)}
-        is_another_loss = step.applied or not reached.isdisjoint(map(id, measured.without_gradient))
-        now = fingerprint(self._parameters.by_name.values())
-        if not is_another_loss and now != measured.fingerprint:
-            return
+    def _entered_again(self, step: TrainingStep, measured: list[tuple[int, str]]) -> None:
         self._measured = None
-        for number, key in measured.keys:
+        for number, key in measured:
             if key not in WHOLE_WITHOUT_SAMPLES and not key.endswith("edges"):
                 self._sink.add({"step": number, "notes": {key: {"method": ["partial"]}}})
         advice = (
             "Give each model that has a loss of its own a Cockpit, and each update a number."
-            if is_another_loss
+            if step.applied
             else "To accumulate gradients, pass last=False for every micro-batch but the last."
         )
         self._sink.warn(

@@ -1,19 +1,25 @@
 """The life of a step. The vitals, the quantities and diagnosis all listen to it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from cockpit.capture.backward import Backward, watch_optimizers, watching_backward
 from cockpit.capture.calls import Call
-from cockpit.capture.graph import in_backward_pass
+from cockpit.capture.graph import in_backward_pass, leaves_of
 from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.wrappers import unwrap_optimizer
 from cockpit.meter import FIXED, USER
 from cockpit.tracking.log_sink import LogSink
+from cockpit.vectors import stored_values
+
+_WITNESSED = 256
 
 
 @dataclass(eq=False)
@@ -23,7 +29,10 @@ class TrainingStep:
     Attributes:
         info: That of the present block, as is `last`.
         passes: The backward passes that have ended.
-        applied: The parameters whose optimizer has finished a step.
+        applied: The parameters that have had their update.
+        touched: Those that got a gradient in the last pass, and `reached` in any.
+        role: Whether the present pass "adds" to the earlier ones, "replaces" them because their
+            gradient was cleared, or "repeats" them at other weights, as LBFGS and SAM do.
         interrupted: An exception cost one of its micro-batches.
         has_ended: Its last block is over. It may yet be entered again.
     """
@@ -34,6 +43,9 @@ class TrainingStep:
     blocks: int = 0
     passes: int = 0
     applied: set[Any] = field(default_factory=set)
+    touched: list[Any] = field(default_factory=list)
+    reached: set[Any] = field(default_factory=set)
+    role: str = "replaces"
     interrupted: bool = False
     has_ended: bool = False
 
@@ -66,6 +78,15 @@ class Listener:
     def after_update(self, step: TrainingStep, optimizer: Any) -> None: ...
 
 
+def _mark(parameter: Tensor) -> Any:
+    """It changes whenever the gradient does."""
+    return None if (gradient := parameter.grad) is None else (id(gradient), gradient._version)
+
+
+def _some_values(parameter: Tensor) -> Tensor:
+    return stored_values(parameter.detach()).flatten()[:_WITNESSED]
+
+
 class Tracker:
     """Turns the user's blocks, passes and updates into the events of a `Listener`.
 
@@ -82,6 +103,9 @@ class Tracker:
         self.step: TrainingStep | None = None
         self.in_block = False
         self._listeners: list[Listener] = []
+        # A parameter that the step's first pass reached, and some of its values then.
+        self._witness: tuple[Tensor, Tensor] | None = None
+        self._marks: list[Any] = []
         self._stop_watching = watch_optimizers(self)
         recorder.tell = self._tell
 
@@ -160,7 +184,7 @@ class Tracker:
         step = self.step
         if step is not None and step.number == number:
             if not step.has_ended and (
-                not step.blocks or (step.interrupted and self._is_cleared())
+                not step.blocks or (step.interrupted and self._is_cleared(step.reached))
             ):
                 step.interrupted, step.blocks, step.passes = False, 0, 0  # it is tried again
             return step
@@ -173,11 +197,16 @@ class Tracker:
             listener.begin_step(step)
         return step
 
-    def _backward(self, run: Callable[[], Any], roots: Any, seeds: Any) -> Any:
+    def _backward(self, run: Callable[[], Any], roots: Any, seeds: Any, inputs: Any) -> Any:
+        parameters = self.parameters.trainable
         if self.meter.is_running or (step := self.step) is None:
             return run()  # one of Cockpit's own
+        if inputs and parameters.keys().isdisjoint(inputs):
+            return run()  # for the gradient of an input
         with self.meter(FIXED), ExitStack() as stack:
             backward = Backward(roots, seeds, self.scaler)
+            before = [_mark(parameter) for parameter in parameters]
+            step.role = self._role(step, backward, before)
             self._tell("before_backward", step, backward, stack)
             try:
                 with self.meter(USER):
@@ -186,13 +215,38 @@ class Tracker:
                 self._tell("backward_failed", step, error)
                 raise
             stack.close()
+            self._note_gradients(step, before)
             self._tell("after_backward", step, backward)
             step.passes += 1
         return result
 
-    def _is_cleared(self) -> bool:
-        gradients = (parameter.grad for parameter in self.parameters.by_name.values())
-        return not any(g is not None and g.to_dense().any() for g in gradients)
+    def _note_gradients(self, step: TrainingStep, before: list[Any]) -> None:
+        """What an earlier step left in `.grad` is no part of this one."""
+        parameters, sharded = self.parameters.trainable, self.parameters.sharded
+        self._marks = [_mark(parameter) for parameter in parameters]
+        marks = zip(parameters, before, self._marks, strict=True)
+        step.touched = [p for p, then, now in marks if now is not None and (now != then or sharded)]
+        step.reached.update(step.touched)
+        if step.role == "replaces" and step.touched and not sharded:
+            self._witness = step.touched[-1], _some_values(step.touched[-1]).clone()
+
+    def _role(self, step: TrainingStep, backward: Backward, marks: list[Any]) -> str:
+        if not step.passes:
+            self._witness = None
+            return "replaces"
+        is_kept = all(now == then for now, then in zip(marks, self._marks, strict=True))
+        if step.applied or self._witness is None or (is_kept and not step.has_ended):
+            return "adds"
+        has_moved = not torch.equal(_some_values(self._witness[0]), self._witness[1])
+        leaves = {leaf for root in backward.roots for leaf in leaves_of(root)}
+        if has_moved and (leaves & self.parameters.trainable.keys()) - step.reached:
+            step.applied |= step.reached  # by hand, and this is another model's loss
+        elif self._is_cleared(step.reached):
+            return "repeats" if has_moved else "replaces"
+        return "adds"
+
+    def _is_cleared(self, parameters: Iterable[Tensor]) -> bool:
+        return not any(p.grad is not None and p.grad.to_dense().any() for p in parameters)
 
     def _warn_of_going_back(self, number: int, step: TrainingStep) -> None:
         self.sink.warn(

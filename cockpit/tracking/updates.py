@@ -18,7 +18,6 @@ from cockpit.tracking.evaluation import Optimizer, PendingUpdate, Start, evaluat
 from cockpit.tracking.log_sink import Results
 from cockpit.vectors import Vector
 
-_FIRST_CALLS = 4
 Settled = tuple[Results, PendingUpdate | None]
 
 
@@ -52,26 +51,24 @@ class UpdateWatch:
         self._step: CapturedStep | None = None
         self._start: Vector | None = None
         self._update: Vector | None = None
-        self._has_stepped = False
-        # Fingerprints: after the last update, at its end, and of the calls before the first step.
-        self._resting_before = self._end = self._last_end = None
+        self._has_stepped = self._is_lost = False
+        # Fingerprints: after the last update, and at the first forward pass after that.
+        self._resting_before = self._origin = self._next_origin = None
         self._resting = self._fingerprint()
-        self._first_calls: list[Any] | None = []
-        self._displaces = False
+        self._awaits_a_call = True
 
     def follow(self, step: CapturedStep | None) -> None:
         """At the start of each step."""
-        self._displaces |= len(set(map(tuple, self._first_calls or ()))) > 1
-        self._step, self._start, self._update, self._first_calls = step, None, None, None
+        self._step, self._start, self._update = step, None, None
         self._resting_before, self._resting = self._resting, None
-        self._last_end, self._end = self._end, None
-        self.is_displaced = self._has_stepped = False
+        self._origin, self._next_origin = self._next_origin, None
+        self.is_displaced = self._has_stepped = self._awaits_a_call = False
 
     def after_call(self) -> None:
-        if self._first_calls is not None and len(self._first_calls) < _FIRST_CALLS:
-            self._first_calls.append(self._fingerprint())
-        elif self._has_stepped and self._update is None:
-            self._freeze()
+        if self._awaits_a_call:
+            self._awaits_a_call, self._next_origin = False, self._fingerprint()
+            if self._has_stepped and self._update is None:
+                self._freeze()
 
     def before_update(self) -> bool:
         """Returns whether it turns out now that the step was displaced."""
@@ -90,13 +87,18 @@ class UpdateWatch:
             self._has_stepped, self._update = True, None
             if self.is_displaced:
                 self._freeze()
-        self._resting = self._fingerprint() if self.expects_a_step else None
+        self._awaits_a_call = self.expects_a_step or self._has_stepped
+        self._resting = self._fingerprint() if self._awaits_a_call else None
 
     def update(self) -> Vector:
         """As it stands now. The step's weights become those at its start."""
         step = self._step
         assert step is not None
-        if self._displaces and not self._has_stepped:
+        # Without an optimizer to show where a step begins, the first step speaks for all.
+        self._is_lost = not self.is_displaced and (
+            not self.ended_at(step.weights) or (self._is_lost and not self._has_stepped)
+        )
+        if self._is_lost:
             raise Skip(
                 "the weights move between the forward passes of a step, and no torch optimizer "
                 "shows where the update starts; put the block around the first pass"
@@ -107,13 +109,12 @@ class UpdateWatch:
 
     def ended_at(self, weights: Vector) -> bool:
         """Whether the last update led to these."""
-        return self._last_end in (None, fingerprint(weights))
+        return self._origin in (None, fingerprint(weights))
 
     def _freeze(self) -> None:
         assert self._step is not None
         with suppress(RuntimeError), self._step.working():  # a parameter may have another shape
             self._update = self._step.moved(self._start or self._step.weights)
-            self._end = self._fingerprint()
 
     def _fingerprint(self) -> Any:
         return fingerprint(self._parameters.by_name.values())

@@ -14,7 +14,7 @@ from cockpit.capture.hooks import hook_first
 from cockpit.capture.sharding import is_flattened, local_part, part_count
 from cockpit.capture.wrappers import learning_rates, unwrap_optimizer
 from cockpit.errors import Skip
-from cockpit.log.vitals import as_records, rate_key
+from cockpit.log.vitals import as_float32, as_records, rate_key
 from cockpit.quantities.basic import Loss
 from cockpit.ranks import Ranks
 from cockpit.tracking.log_sink import LogSink
@@ -61,7 +61,11 @@ class Backlog:
             )
             if norm is not None and not math.isfinite(norm) and _scaler_skips(loss, scale):
                 norm = None
-            self.rows.setdefault(step, {}).update(loss=loss, grad_norm=norm)
+            if norm is not None and norm < 1e38 and as_float32([loss]) == [loss]:
+                (norm,) = as_float32([norm])  # Its further digits are noise, and double the record.
+            self.rows.setdefault(step, {}).update(
+                {"grad_norm": norm} | ({} if loss is None else {"loss": loss})
+            )
 
     def flush(self, final: bool = False) -> None:
         """Nothing is sent, since one rank may do this alone."""
@@ -77,10 +81,6 @@ class Backlog:
 def _scaler_skips(loss: Any, scale: Any) -> bool:
     """Whether an overflow is a GradScaler's trial. That ends once its scale is down to 1."""
     return scale is not None and scale > 1 and loss is not None and math.isfinite(loss)
-
-
-def _mark(gradient: Tensor | None) -> Any:
-    return None if gradient is None else (id(gradient), gradient._version)
 
 
 class Vitals(Listener):
@@ -99,8 +99,6 @@ class Vitals(Listener):
         self._tracker, self._ranks = tracker, ranks
         self._loss: Any = None
         self._rates: list[Any] = []
-        self._before: list[Any] = []
-        self._after: list[Any] = []
         self._hooked: dict[Tensor, Any] = {}
         self._steps, self.on_cpu = 0, True
 
@@ -112,8 +110,7 @@ class Vitals(Listener):
 
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
         parameters = self._tracker.parameters.trainable
-        self._before = [_mark(parameter.grad) for parameter in parameters]
-        if not step.passes:
+        if step.role == "replaces":
             self.squares, self.square, self._loss, self._rates = {}, None, None, []
             self._read_rates(step)
             for p in parameters if self._ranks.size == 1 else ():
@@ -122,9 +119,12 @@ class Vitals(Listener):
                     stack.enter_context(hook_first(p, partial(self._intercept, p)))
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
-        if self._read_gradients(step) or not step.has_ended:
-            loss = backward.loss
-            self._loss = loss if self._loss is None or loss is None else self._loss + loss
+        hooked, self._hooked = self._hooked, {}
+        if step.role == "repeats":
+            return
+        if self._read_gradients(step, hooked) or not step.has_ended:
+            if backward.starts_at_a_loss and (loss := backward.loss) is not None:
+                self._loss = loss if self._loss is None else self._loss + loss
             self.backlog.own[step.number] = self._loss, self.square, backward.scale
             self.backlog.rows.setdefault(step.number, {})
 
@@ -142,9 +142,11 @@ class Vitals(Listener):
             self._read_rates(step)
 
     def supply_loss(self, number: int, loss: Tensor | float) -> None:
-        """For a step whose backward pass was not seen."""
-        value = loss.detach().sum() if isinstance(loss, Tensor) else float(loss)
-        self.backlog.rows.setdefault(number, {})["loss"] = value
+        """It counts for the present step, if no backward pass showed the loss."""
+        step = self._tracker.step
+        if step is not None and step.number == number and (not step.passes or self._loss is None):
+            value = loss.detach().sum() if isinstance(loss, Tensor) else float(loss)
+            self.backlog.rows.setdefault(number, {})["loss"] = value
 
     def _read_rates(self, step: TrainingStep) -> None:
         rates = [
@@ -163,26 +165,10 @@ class Vitals(Listener):
             is_whole = parameter not in self._hooked
             self._hooked[parameter] = squared_norms([gradient])[0] if is_whole else None
 
-    def _read_gradients(self, step: TrainingStep) -> bool:
-        """Returns whether the pass added to the step's gradient, and did not just take it again."""
+    def _read_gradients(self, step: TrainingStep, hooked: dict[Tensor, Any]) -> bool:
+        """Returns whether the pass reached a tensor that has not had its update yet."""
         tracked = self._tracker.parameters
-        hooked, self._hooked = self._hooked, {}
-        earlier, self._after = (
-            self._after,
-            [_mark(parameter.grad) for parameter in tracked.trainable],
-        )
-        fresh = []
-        for i, (parameter, now) in enumerate(zip(tracked.trainable, self._after, strict=True)):
-            # What an earlier step left in `.grad` is no part of this one.
-            is_touched = now is not None and (now != self._before[i] or tracked.sharded)
-            if not is_touched or (parameter in step.applied and parameter in self.squares):
-                continue
-            is_repeated = step.has_ended and not step.applied and parameter in self.squares
-            if not is_repeated or earlier[i] == self._before[i]:
-                fresh.append(parameter)
-        if step.has_ended and not step.applied:
-            # With new ones, it is another model's loss, which only passes through the first.
-            fresh = [parameter for parameter in fresh if parameter not in self.squares] or fresh
+        fresh = [p for p in step.touched if p not in step.applied or p not in self.squares]
         gradients: list[Any] = [parameter.grad for parameter in fresh]
         if tracked.sharded:
             parts = squared_norms(list(map(local_part, gradients)))

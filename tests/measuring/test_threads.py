@@ -134,7 +134,10 @@ def test_a_model_that_another_thread_calls_is_not_replayed():
             return model(torch.ones(1, 4))
 
     cockpit = Cockpit(model, None, 1)
-    with beside(evaluate) as outputs, pytest.warns(CockpitWarning, match="another thread calls"):
+    with (
+        beside(evaluate) as outputs,
+        pytest.warns(CockpitWarning, match="another thread uses the model"),
+    ):
         count = len(outputs)
         while len(outputs) < count + 2:
             pass

@@ -2,6 +2,7 @@
 
 import enum
 import os
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -44,6 +45,15 @@ def as_data(value: Any, depth: int = _MAX_DEPTH) -> Any:
         }
     if isinstance(value, enum.Enum):
         return {_CLASS: name, "fields": value.name}
+    if isinstance(value, (set, frozenset, np.ndarray)):
+        return as_data(list(value.tolist() if isinstance(value, np.ndarray) else value), depth)
+    if isinstance(value, Mapping) and not is_trusted(kind.__module__) and depth:
+        own = {k: v for k, v in getattr(value, "__dict__", {}).items() if vars(value) is not value}
+        return {
+            _CLASS: name,
+            "fields": as_data(own, depth - 1),
+            "items": as_data(dict(value), depth - 1),
+        }
     parts = (value if isinstance(value, Mapping) else children(value)).items() if depth else ()
     fields = {
         k: as_data(item, depth - 1) for k, item in parts if type(k) in ATOMS or type(k) is tuple
@@ -76,9 +86,12 @@ def from_data(data: Any) -> Any:
         return tuple.__new__(kind, fields.values())
     # No constructor runs, and no finaliser may.
     is_inert = kind and not (is_trusted(kind.__module__) or hasattr(kind, "__del__"))
-    if not is_inert or kind.__new__ is not object.__new__:
-        return SimpleNamespace(**fields)
-    value = object.__new__(kind)
+    base: Any = next((b for b in (OrderedDict, dict) if kind and issubclass(kind, b)), object)
+    if not is_inert or kind.__new__ is not base.__new__:
+        return from_data(data["items"]) if "items" in data else SimpleNamespace(**fields)
+    value = base.__new__(kind)
+    for key, item in from_data(data["items"]).items() if base is not object else ():
+        base.__setitem__(value, key, item)
     for name, item in fields.items():
         if name in slots_of(kind):
             slots_of(kind)[name].__set__(value, item)
