@@ -6,6 +6,7 @@ something that it calls, names it.
 """
 
 import array
+import builtins
 import dis
 import enum
 import gc
@@ -19,7 +20,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from operator import is_
+from operator import attrgetter, is_, methodcaller
+from string import digits
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -36,6 +38,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._library.custom_ops import OPDEFS
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from cockpit.capture.trees import slots_of
@@ -234,7 +237,7 @@ def _names_in(code: CodeType) -> _Names:
     }
     assigned = {op.argval for op in operations if op.opname in ("STORE_GLOBAL", "STORE_ATTR")}
     imports = {op.argval for op in operations if op.opname == "IMPORT_NAME"}
-    texts = {const for const in code.co_consts if type(const) is str and const.isidentifier()}
+    texts = {const for const in code.co_consts if type(const) is str and " " not in const}
     own = _Names(*map(frozenset, (attributes, variables, imports, texts, assigned)))
     inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
@@ -289,8 +292,11 @@ class Reachable:
         self.seen: dict[int, Any] = dict.fromkeys(without)
         self._unnamed, self._longest, self._queue = unnamed, longest, list(roots)
         self._hooks, self.names, self._classes = hooks, {"forward"}, set[type]()
+        self._assigned_by_the_program, self._numbered = set[str](), set[str]()
         # Each with the names that were followed so far.
-        self.namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = []
+        self.namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = [
+            ({operator._name: operator for operator in OPDEFS.values()}, OPDEFS, set())
+        ]
         while self._queue:
             while self._queue:
                 self._visit(self._queue.pop())
@@ -300,6 +306,11 @@ class Reachable:
     def _follow_names(self) -> None:
         for namespace, owner, followed in self.namespaces:
             names = (namespace.keys() & self.names) - followed
+            if is_a(owner, ModuleType) and is_trusted(namespace.get("__name__")):
+                names &= self._assigned_by_the_program
+            elif self._numbered and owner is None:
+                numbered = namespace.keys() - followed
+                names |= {name for name in numbered if name.rstrip(digits) in self._numbered}
             if self._unnamed and owner is None:
                 # What is long, and named by no code, is data.
                 others = namespace.keys() - followed
@@ -356,8 +367,7 @@ class Reachable:
                 self.names |= {"backward"} if hasattr(value, "_backward_cls") else set()
                 self._queue += [vars(b).get(n) for b in value.__mro__ for n in _CONSTRUCTORS]
         elif issubclass(kind, ModuleType):
-            if not is_trusted(vars(value).get("__name__")):
-                self.namespaces.append((vars(value), value, set()))
+            self.namespaces.append((vars(value), value, set()))
         elif kind is FrameType:
             self._visit_code(value.f_code, value.f_globals)
             self._queue += [] if value.f_locals is value.f_globals else value.f_locals.values()
@@ -381,13 +391,17 @@ class Reachable:
         if is_trusted(variables.get("__name__")):
             return
         in_a_library = _is_in_a_library(code.co_filename)
+        computes_names = not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
         if not in_a_library:
             self.names |= names.texts
-            self._unnamed |= not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
-        for name in names.imports if not in_a_library else ():
-            self._queue += map(
-                sys.modules.get, (name, f"{variables.get('__package__')}.{name}".rstrip("."))
-            )
+            self._unnamed |= computes_names
+            self._assigned_by_the_program |= names.assigned
+            for name in names.imports | (names.texts if "sys" in names.variables else set()):
+                relative = f"{variables.get('__package__')}.{name}".rstrip(".")
+                self._queue += map(sys.modules.get, (name, relative))
+            self._queue += map(vars(builtins).get, names.variables - variables.keys())
+        elif computes_names:
+            self._numbered |= names.texts
         self.assigned |= names.assigned
         for name in names.variables & (names.assigned | (names.variables & variables.keys())):
             # Classes from a library's other files would lead through all of it.
@@ -452,6 +466,10 @@ class Reachable:
             # Its table is Python's to keep. What it returns is the program's.
             for held in gc.get_referents(value):
                 self._queue += held.values() if type(held) is dict else [held]
+        elif kind in (methodcaller, attrgetter):
+            self._unnamed = True
+        elif home == "torch._ops":
+            self.names.add(value.__name__.partition(".")[0] if callable(value) else "")
         elif issubclass(kind, weakref.ref):
             self._queue.append(value())
         trusted = is_trusted(home)

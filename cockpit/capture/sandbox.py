@@ -35,7 +35,7 @@ _COLLECTIVES = (
     *("all", "_all", "barrier", "broadcast", "gather"),
     *("recv", "reduce", "_reduce", "scatter", "send"),
 )
-_REACHES_OUT = "the model calls another program, or changes files or variables of the system, so it is not run again"
+_REACHES_OUT = "the model calls another program or changes the system, so it is not run again"
 _TALKS = (
     "the forward pass talks to other ranks, as SyncBatchNorm does, so it cannot be replayed; "
     "track quantities that need no samples, such as Loss, GradNorm and UpdateRatio"

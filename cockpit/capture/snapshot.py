@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain
-from threading import Lock, get_ident
+from threading import Lock, current_thread, get_ident, main_thread
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -139,10 +139,10 @@ class Snapshot:
             return set(), False
         frames, own = list(chain(*threads.values())), list(self.modules)
         theirs = Reachable(frames, longest=_LONGEST_OF_A_THREAD, without=own)
+        # A model that a worker trains is saved by the thread that waits for it, afterwards.
+        saves = "state_dict" in theirs.names and current_thread() is main_thread()
         for key, (_, state) in self.modules.items() if insist else ():
-            uses = key in theirs.met and (
-                "state_dict" in theirs.names or state.keys() & theirs.assigned
-            )
+            uses = key in theirs.met and (saves or state.keys() & theirs.assigned)
             if uses or threads.keys() & CALLERS.get(key, ()):
                 raise Skip(
                     "another thread uses the model too, so it is not run again; give it a copy"
@@ -172,7 +172,10 @@ class Snapshot:
 
 def _is_held(value: Any) -> bool:
     """A replay would wait for ever for a lock that the training loop holds."""
-    return type(value) is LOCK and not (value.acquire(timeout=1) and value.release() is None)
+    if type(value) is LOCK and value.acquire(timeout=1):
+        value.release()
+        return False
+    return type(value) is LOCK
 
 
 def _has_a_state(generator: Any) -> bool:

@@ -54,6 +54,8 @@ class Step:
     @property
     def loss(self) -> float:
         """L, without any loss scale."""
+        if not self._answers.step.has_its_loss:
+            raise Skip("backward began at activations; pass info={'loss': ...}", expected=True)
         return self._answers.loss
 
     @property

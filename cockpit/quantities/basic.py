@@ -6,7 +6,6 @@ from typing import Any
 
 from cockpit.engines.activations import LayerOutputs
 from cockpit.engines.needs import InitialWeights
-from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, Step, UpdateQuantity
 from cockpit.vectors import Vector
 
@@ -18,8 +17,6 @@ class Loss(Quantity):
     works_on_shards = True
 
     def compute(self, step: Step) -> float:
-        if not step._answers.step.has_its_loss:
-            raise Skip("backward began at activations; pass info={'loss': ...}", expected=True)
         return step.loss
 
 

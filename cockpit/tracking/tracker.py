@@ -228,7 +228,8 @@ class Tracker:
         step.touched = [p for p, then, now in marks if now is not None and (now != then or sharded)]
         step.reached.update(step.touched)
         if step.role == "replaces" and step.touched and not sharded:
-            self._witness = step.touched[-1], _some_values(step.touched[-1]).clone()
+            weight = max(step.touched[-2:], key=Tensor.numel)  # A bias may be left where it is.
+            self._witness = weight, _some_values(weight).clone()
 
     def _role(self, step: TrainingStep, backward: Backward, marks: list[Any]) -> str:
         if not step.passes:

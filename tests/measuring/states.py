@@ -4,12 +4,15 @@ import array
 import collections
 import contextvars
 import dataclasses
+import enum
 import functools
 import hashlib
 import io
 import itertools
+import operator
 import queue
 import random
+import sys
 import threading
 import types
 import weakref
@@ -150,6 +153,73 @@ def global_variable():
 def another_modules_variable():
     elsewhere.calls = 0
     return lambda: _in_attribute(elsewhere)()
+
+
+@restored
+def module_that_is_looked_up():
+    sys.modules[__name__].total = 0
+    return lambda: _in_attribute_total(sys.modules["tests.measuring.states"])
+
+
+def _in_attribute_total(module):
+    module.total += 1
+    return module.total
+
+
+@restored
+def attribute_of_the_standard_library():
+    types.calls = 0
+    return lambda: _in_attribute(types)()
+
+
+@restored
+def key_of_a_dict():
+    table = {type("State", (), {"calls": 0})(): None}
+    return lambda: _in_attribute(next(iter(table)))()
+
+
+@restored
+def member_of_an_enum():
+    member = enum.Enum("Phase", "WARM").WARM
+    member.calls = 0
+    return _in_attribute(member)
+
+
+@restored
+def metaclass():
+    kind = type("Meta", (type,), {"calls": 0})("State", (), {})
+    return lambda: _in_attribute(type(kind))()
+
+
+@restored
+def attribute_of_a_tensor():
+    tensor = torch.zeros(1)
+    tensor.history = [0]
+    return _in_place(lambda: tensor.history)
+
+
+@restored
+def factory_of_a_defaultdict():
+    table = collections.defaultdict(_in_place(lambda values=[0]: values))
+    return lambda: table[len(table)]
+
+
+@restored
+def method_that_is_called_by_its_name():
+    state = type("State", (), {"tick": staticmethod(closure())})()
+    return functools.partial(operator.methodcaller("tick"), state)
+
+
+@restored
+def custom_operator():
+    count = closure()
+
+    @torch.library.custom_op("a_test::tick", mutates_args=())
+    def tick(x: torch.Tensor) -> torch.Tensor:
+        return x + count()
+
+    _KEPT.append(tick)
+    return lambda: float(torch.ops.a_test.tick(torch.zeros(())))
 
 
 @restored

@@ -35,6 +35,7 @@ HOOKS = {
     "on an activation": lambda m, h: h.register_hook(lambda g: _note(m, g)),
     "a bound method": lambda m, h: h.register_hook(m.tally.kept.append),
     "on a weight": lambda m, h: m.b.weight.register_hook(lambda g: _note(m, g)),
+    "on a layer": lambda m, h: m.b.register_full_backward_hook(lambda *g: _note(m, g[2][0])),
     "on a node": lambda m, h: h.grad_fn.register_prehook(lambda g: _note(m, g[0])),
     "on several": lambda m, h: torch.autograd.graph.register_multi_grad_hook(
         [h], lambda g: _note(m, g[0])
@@ -53,6 +54,27 @@ def test_a_hook_that_forward_registers_leaves_no_trace(name):
     cockpit, end, _ = train(build, track_interval=1, strict=True)
     assert_identical(end, train(build)[1])
     assert "max_ev" in cockpit.output[2]
+
+
+def test_hooks_on_saved_tensors_leave_no_trace():
+    def offloaded(m, h):
+        def pack(tensor):
+            m.tally.kept.append(tensor.detach())
+            return len(m.tally.kept) - 1
+
+        def unpack(index):
+            m.tally.calls += 1
+            return m.tally.kept[index]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return h.tanh()
+
+    def build():
+        return around(offloaded)
+
+    cockpit, end, _ = train(build, track_interval=1, quantities="economy")
+    assert_identical(end, train(build)[1])
+    assert "norm_test" in cockpit.output[2]
 
 
 def test_a_hook_that_reverses_the_gradient_is_followed():
@@ -125,6 +147,26 @@ def test_a_fused_loss_has_no_curvature():
     with pytest.warns(CockpitWarning, match="no second derivative"):
         run = observed(fused_in_halves, quantities=[q.HessMaxEV], strict=False)
     assert "max_ev" not in run.cockpit.output.get(0, {})
+
+
+def test_a_fused_loss_for_each_sample_has_none_either():
+    class Rows(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, y):
+            ctx.save_for_backward(logits.softmax(1) - F.one_hot(y, 3))
+            return F.cross_entropy(logits, y, reduction="none")
+
+        @staticmethod
+        def backward(ctx, seed):
+            return ctx.saved_tensors[0] * seed[:, None], None
+
+    def take_step(model, optimizer, block, x, y):
+        with block():
+            Rows.apply(model(x), y).mean().backward()
+
+    with pytest.warns(CockpitWarning, match="no second derivative"):
+        run = observed(take_step, quantities=[q.HessTrace], strict=False)
+    assert "trace" not in run.cockpit.output.get(0, {})
 
 
 class FusedGate(torch.autograd.Function):

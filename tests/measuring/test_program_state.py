@@ -86,6 +86,24 @@ def test_state_that_cannot_be_put_back_is_not_replayed(name):
     assert "grad_norm" in cockpit.output[1]
 
 
+def test_an_installed_library_that_numbers_its_attributes():
+    source = "def count(state):\n    getattr(state, f'part{1 + 0 * id(state)}').append(None)\n"
+    library = {"__name__": "a_library"}
+    exec(compile(source, "site-packages/a_library.py", "exec"), library)
+
+    def build():
+        state = type("State", (), {})()
+        state.part1 = []
+        model = gained(lambda: library["count"](state) or 0)
+        states.append(state)
+        return model
+
+    states = []
+    train(build, track_interval=1, strict=True)
+    train(build)
+    assert states[0].part1 == states[1].part1
+
+
 def test_an_iterator_that_forward_does_not_use_costs_no_value():
     def build():
         model = gained()

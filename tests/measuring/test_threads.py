@@ -1,5 +1,6 @@
 """Other threads keep their random numbers, their state and their PyTorch."""
 
+import asyncio
 import queue
 import random
 import threading
@@ -95,6 +96,38 @@ def test_a_loader_thread_gets_the_numbers_that_it_would_have(use):
     assert drawn == [draw() for _ in drawn]
 
 
+def in_an_event_loop(work):
+    async def load():
+        while work():
+            await asyncio.sleep(0.0002)
+
+    threading.Thread(target=asyncio.run, args=[load()]).start()
+
+
+def in_timers(work):
+    if work():
+        threading.Timer(0.002, in_timers, [work]).start()
+
+
+@pytest.mark.parametrize("start", [in_an_event_loop, in_timers])
+def test_so_does_a_loader_that_waits_in_the_standard_library(start):
+    drawn, stop, stopped = [], threading.Event(), threading.Event()
+
+    def draw():
+        drawn.append(random.random())
+        return stopped.set() if stop.is_set() else True
+
+    seed()
+    start(draw)
+    try:
+        fit(gained())
+    finally:
+        stop.set()
+        stopped.wait()
+    seed()
+    assert drawn == [random.random() for _ in drawn]
+
+
 @pytest.mark.parametrize("own", DRAWS)
 def test_a_model_that_draws_is_replayed_beside_a_thread_that_draws_elsewhere(own):
     other = next(draw for name, draw in DRAWS.items() if name != own)
@@ -124,6 +157,33 @@ def test_state_that_a_loader_shares_with_the_model_is_not_rewound():
     with beside(load) as loads, pytest.warns(CockpitWarning, match="another thread uses too"):
         fit(gained(count))
     assert (shared.loaded, shared.calls) == (len(loads), 3)
+
+
+def test_nor_are_the_records_in_a_long_list():
+    records = [{"drawn": 0} for _ in range(1000)]
+
+    def load():
+        for record in records:
+            record["drawn"] += 1
+
+    with beside(load) as loads, warnings.catch_warnings():
+        warnings.simplefilter("ignore", CockpitWarning)
+        fit(gained(lambda: 0 * records[0]["drawn"]))
+    assert {record["drawn"] for record in records} == {len(loads)}
+
+
+def test_a_lock_that_the_loop_holds_is_not_waited_for():
+    lock = threading.Lock()
+
+    def count():
+        with lock:
+            return 0
+
+    cockpit = Cockpit(model := gained(count), None, 1)
+    loss = model(torch.randn(6, 4)).square().mean()
+    with lock, cockpit(0):
+        loss.backward()
+    assert "norm_test" in cockpit.output[0]
 
 
 def test_a_model_that_another_thread_calls_is_not_replayed():

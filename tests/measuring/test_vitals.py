@@ -4,6 +4,7 @@ import gc
 import math
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -77,6 +78,32 @@ def line_search(model, optimizer, block, x, y):
     optimizer.step(closure)
 
 
+def cut_in_two(model, optimizer, block, x, y):
+    optimizer.zero_grad()
+    hidden = model[:2](x)
+    cut = hidden.detach().requires_grad_()
+    with block():
+        F.cross_entropy(model[2](cut), y).backward()
+        hidden.backward(cut.grad)
+    optimizer.step()
+
+
+def after_an_attack(model, optimizer, block, x, y):
+    with block():
+        model(x).square().sum().backward()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+    optimizer.step()
+
+
+def after_a_gradient_of_the_input(model, optimizer, block, x, y):
+    optimizer.zero_grad()
+    with block():
+        model(x.requires_grad_()).sum().backward(inputs=[x])
+        F.cross_entropy(model(x), y).backward()
+    optimizer.step()
+
+
 LOOPS = {
     "plain": plain_step,
     "accumulation": accumulating([5, 4, 3]),
@@ -85,7 +112,8 @@ LOOPS = {
         loop.__name__: loop
         for loop in (
             *(clipping_in_the_block, clipping_in_a_hook, stepping_in_the_backward_pass),
-            *(seeded_vector, accumulating_without_saying_so),
+            *(seeded_vector, accumulating_without_saying_so, cut_in_two),
+            *(after_an_attack, after_a_gradient_of_the_input),
         )
     },
 }
@@ -97,22 +125,43 @@ def test_every_step_has_its_whole_loss_and_gradient(loop, diagnosis):
     check(observed(LOOPS[loop], diagnosis=diagnosis, **UNTRACKED))
 
 
-def test_a_line_search_counts_its_first_evaluation():
-    check(observed(line_search, optimizer=partial(torch.optim.LBFGS, lr=0.1), **UNTRACKED))
+def line_search_in_one_block(model, optimizer, block, x, y):
+    with block():
+        line_search(model, optimizer, nullcontext, x, y)
+
+
+@pytest.mark.parametrize("loop", [line_search, line_search_in_one_block])
+def test_a_line_search_counts_its_first_evaluation(loop):
+    check(observed(loop, optimizer=partial(torch.optim.LBFGS, lr=0.1), **UNTRACKED))
+
+
+def test_a_pass_that_begins_at_activations_has_no_loss():
+    def take_step(model, optimizer, block, x, y):
+        optimizer.zero_grad()
+        cut = (logits := model(x)).detach().requires_grad_()
+        F.cross_entropy(cut, y).backward()
+        with block():
+            logits.backward(cut.grad)
+
+    run = Run(take_step, quantities=[q.Loss, q.GradNorm])
+    assert not run.cockpit.history.vitals["loss"].steps
+    assert "activations" in run.cockpit.notes[1]["mini_batch_loss"]["skipped"]
+    run.check(keys=["grad_norm"])
 
 
 def test_they_cover_the_model_whatever_is_tracked():
     check(observed(parameters="2", **UNTRACKED))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("told", [True, False])
-def test_they_are_free_of_the_loss_scale(told):
+def test_they_are_free_of_the_loss_scale(told, reduction):
     scaler = torch.amp.GradScaler("cpu", 512.0, growth_interval=3)
 
     def take_step(model, optimizer, block, x, y):
         optimizer.zero_grad()
         with block():
-            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.scale(F.cross_entropy(model(x), y, reduction=reduction)).mean().backward()
         scaler.step(optimizer)
         scaler.update()
 
