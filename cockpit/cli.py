@@ -183,7 +183,7 @@ def _summary(arguments: argparse.Namespace) -> None:
 
 def _diagnose(arguments: argparse.Namespace) -> int:
     from cockpit.diagnosis import diagnose
-    from cockpit.diagnosis.report import as_json, as_text
+    from cockpit.diagnosis.finding import as_json, as_text
 
     findings = diagnose(read_log(arguments.log))
     print(as_json(findings) if arguments.json else as_text(findings))

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cockpit.comparison.contenders import log_of, styled
 from cockpit.comparison.discovery import find_runs
+from cockpit.comparison.overlays import log_of, styled
 from cockpit.comparison.run import ACCURACIES, LOSSES, Run
 from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.selection import Selection, select, spelled

@@ -5,8 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from cockpit.comparison.contenders import Contender
-from cockpit.comparison.overlays import alpha_panel, histogram_panel, metric_panel, series_panel
+from cockpit.comparison.overlays import (
+    Contender,
+    alpha_panel,
+    histogram_panel,
+    metric_panel,
+    series_panel,
+)
 from cockpit.comparison.selection import Selection, rank, spelled
 from cockpit.comparison.settings import Setting, by_name, overview
 from cockpit.instruments import (

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cockpit.comparison import Run, Setting
-from cockpit.comparison.contenders import styled
 from cockpit.comparison.discovery import outcome
+from cockpit.comparison.overlays import styled
 from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.selection import Selection
 from cockpit.dashboard.captions import caption_of_overlay

@@ -1,12 +1,14 @@
-"""What is wrong, where, and what to do about it."""
+"""A finding, and findings as text for people and as JSON for programs."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cockpit.arguments import one_of
 from cockpit.log import plain
-from cockpit.text import printable
+from cockpit.log.values import spell_non_finite
+from cockpit.text import printable, tally
 
 SEVERITIES = ("error", "warning", "info")
 
@@ -67,3 +69,16 @@ class FindingError(RuntimeError):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
+
+
+def as_text(findings: Iterable[Finding]) -> str:
+    """A paragraph for each finding, then their count."""
+    listed = list(findings)
+    if not listed:
+        return "No findings."
+    return "\n\n".join([*map(str, listed), tally(finding.severity for finding in listed) + "."])
+
+
+def as_json(findings: Iterable[Finding]) -> str:
+    """A strict JSON array of objects. Non-finite numbers are spelled as in the log."""
+    return json.dumps(spell_non_finite([finding.as_dict() for finding in findings]), indent=2)

@@ -26,8 +26,7 @@ from cockpit.instruments.performance import (
 )
 from cockpit.instruments.readings import Readings, as_numbers
 from cockpit.instruments.settling import settle
-from cockpit.instruments.step_size import AlphaGauge, DistanceGauge
-from cockpit.instruments.trajectory import TrajectoryGauge
+from cockpit.instruments.step_size import AlphaGauge, DistanceGauge, TrajectoryGauge
 from cockpit.log.columns import parameter_count
 from cockpit.log.paths import run_name
 from cockpit.text import counted

@@ -10,13 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from cockpit.cockpit import Cockpit
-from cockpit.integrations.curves import numbers
 from cockpit.integrations.lightning_patches import (
     HiddenRedirection,
     TrainerHistory,
     phase_of,
 )
-from cockpit.integrations.session import Session, warn_of_history_only
+from cockpit.integrations.session import Session, numbers, warn_of_history_only
 
 # Lightning ships under two names, and each one's Trainer takes only its own Callback.
 _BASES: list[Any] = [

@@ -9,9 +9,8 @@ from torch import nn
 
 from cockpit.capture.hooks import Hook
 from cockpit.capture.reachable import FORWARD_HOOKS
-from cockpit.integrations.curves import numbers
 from cockpit.integrations.patches import wrap
-from cockpit.integrations.session import Session
+from cockpit.integrations.session import Session, numbers
 
 
 def phase_of(trainer: Any) -> str:

@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any
 
 from cockpit.cockpit import Cockpit
-from cockpit.integrations.curves import numbers
 from cockpit.integrations.patches import wrap
-from cockpit.integrations.session import Session
+from cockpit.integrations.session import Session, numbers
 from cockpit.integrations.transformers_stages import Evaluation, Training, trackers
 
 try:

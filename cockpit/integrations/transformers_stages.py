@@ -14,9 +14,8 @@ from torch import Tensor
 from cockpit.capture.wrappers import unwrap_optimizer
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
-from cockpit.integrations.curves import SPLITS, curves
 from cockpit.integrations.patches import wrap
-from cockpit.integrations.session import Session, State, warn, warn_of_history_only
+from cockpit.integrations.session import SPLITS, Session, State, curves, warn, warn_of_history_only
 
 STATE_FILE = "cockpit.pt"
 """Cockpit's state, in each checkpoint's folder."""

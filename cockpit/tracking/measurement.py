@@ -8,8 +8,7 @@ from typing import Any
 
 from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
-from cockpit.capture.sharded_step import ShardedStep
-from cockpit.capture.step import CapturedStep, CaptureNeeds
+from cockpit.capture.step import CapturedStep, CaptureNeeds, ShardedStep
 from cockpit.capture.wrappers import learning_rates
 from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import Skip

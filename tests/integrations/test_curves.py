@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from cockpit.integrations.curves import curves, numbers
 from cockpit.integrations.patches import wrap
+from cockpit.integrations.session import curves, numbers
 
 
 @pytest.mark.parametrize(

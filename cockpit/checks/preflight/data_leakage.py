@@ -14,13 +14,12 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from cockpit.checks.preflight.columns import as_numbers, is_frame
 from cockpit.checks.preflight.layout import BatchLayout
 from cockpit.checks.preflight.result import Result, add_finding, attempt
-from cockpit.checks.preflight.sample import Sample, rows_first
+from cockpit.checks.preflight.sample import Sample, as_numbers, is_frame, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.checks.row_hashes import Hashes, entropy, hash_rows, overlap
-from cockpit.diagnosis.data_faults import LEAKED_SHARE, leaked_share
+from cockpit.diagnosis.thresholds import LEAKED_SHARE, leaked_share
 from cockpit.errors import Skip
 from cockpit.text import counted
 

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from cockpit.capture.graph import leaves_of
 from cockpit.checks.moments import as_columns
-from cockpit.checks.preflight.columns import column_names, named_input
 from cockpit.checks.preflight.result import Result, add_finding
-from cockpit.checks.preflight.sample import rows_first
+from cockpit.checks.preflight.sample import column_names, named_input, rows_first
 from cockpit.checks.preflight.subject import Subject
 from cockpit.text import counted
 

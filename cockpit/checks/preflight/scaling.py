@@ -15,13 +15,12 @@ from cockpit.capture.criteria import ElementCriterion
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.moments import MOST_CHANNELS, as_columns, column_moments, feature_axis, moments
 from cockpit.checks.preflight.baseline import loss_and_term
-from cockpit.checks.preflight.columns import WIDEST_TABLE, column_names, named_input
 from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.result import Result
-from cockpit.checks.preflight.sample import rows_first
+from cockpit.checks.preflight.sample import WIDEST_TABLE, column_names, named_input, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject
-from cockpit.diagnosis.data_faults import off_scale
 from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.thresholds import off_scale
 from cockpit.errors import Skip
 from cockpit.text import counted, number
 

@@ -20,11 +20,10 @@ from cockpit.capture.sharding import is_flattened, is_spread
 from cockpit.capture.snapshot import Copies, Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap, unwrap_optimizer
-from cockpit.checks.preflight.columns import checked_names, named_input
 from cockpit.checks.preflight.layout import BatchLayout, layouts
 from cockpit.checks.preflight.optimizers import needs_closure
 from cockpit.checks.preflight.result import Outcome, attempt
-from cockpit.checks.preflight.sample import check_loader, read
+from cockpit.checks.preflight.sample import check_loader, checked_names, named_input, read
 from cockpit.errors import Skip, reason_of
 from cockpit.randomness import RandomState
 from cockpit.threads import replaced

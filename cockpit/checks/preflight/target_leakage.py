@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cockpit.checks.moments import as_columns
-from cockpit.checks.preflight.columns import (
+from cockpit.checks.preflight.result import Result, attempt
+from cockpit.checks.preflight.sample import (
     as_numbers,
     checked_names,
     column_names,
     is_frame,
     named_input,
 )
-from cockpit.checks.preflight.result import Result, attempt
 from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from typing import Any
 
-from cockpit.diagnosis.data_faults import leaked_share, off_scale
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run, median
+from cockpit.diagnosis.thresholds import leaked_share, off_scale
 
 
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:

@@ -13,7 +13,7 @@ from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors
-from cockpit.engines.backpack.extended import extended, quietly
+from cockpit.engines.backpack.twin import extended, quietly
 from cockpit.engines.blocks import Block, Dense, chunks
 
 # Each chunk costs a backward pass, so they are larger than the cache.

@@ -15,7 +15,6 @@ from cockpit.capture.precision import differing_sketches, sketch
 from cockpit.capture.replay import replay
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.terms import summands
-from cockpit.engines.backpack.extended import extended, quietly
 from cockpit.engines.backpack.twin import (
     Operation,
     Result,
@@ -23,6 +22,8 @@ from cockpit.engines.backpack.twin import (
     Twin,
     Unsupported,
     UnsupportedBatch,
+    extended,
+    quietly,
     reshaping,
 )
 from cockpit.engines.blocks import chunks

@@ -5,6 +5,7 @@ in-place operations, subclasses and control flow make no difference to the trace
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,7 +23,7 @@ from cockpit.capture.calls import output_edge
 from cockpit.capture.graph import Edge
 from cockpit.capture.replay import Replay
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.engines.backpack.extended import extended
+from cockpit.threads import EXCLUSIVE
 
 
 class Tracked(NamedTuple):
@@ -326,3 +327,22 @@ def _scale(factor: Any) -> nn.Module:
     if not isinstance(factor, (int, float)):
         raise Unsupported("it has no second-order formula for a product of tensors")
     return ScaleModule(float(factor))
+
+
+def extended(twin: nn.Module) -> nn.Module:
+    # Imported late: BackPACK loads torchvision, which takes a second.
+    from backpack import extend
+    from backpack.context import CTX
+
+    known = len(CTX.hook_handles)
+    extend(twin)
+    del CTX.hook_handles[known:]
+    return twin
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Its warnings are about twins that the user never sees; the checks here cover their causes."""
+    with EXCLUSIVE, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
