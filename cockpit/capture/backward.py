@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 )
 
 from cockpit.capture.graph import Edge, in_backward_pass, inputs_of
-from cockpit.capture.sharding import local_part
+from cockpit.capture.parameters import local_part
 from cockpit.threads import Patch, replaced
 from cockpit.vectors import wide
 

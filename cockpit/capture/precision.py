@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Node
-from cockpit.capture.sharding import local_part
+from cockpit.capture.parameters import local_part
 from cockpit.vectors import floats, real, squared_norms, wide
 
 HALF_PRECISION = 0.1

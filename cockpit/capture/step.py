@@ -25,19 +25,19 @@ from cockpit.capture.graph import (
 from cockpit.capture.hooks import hook_first
 from cockpit.capture.micro_batch import Info, MicroBatch
 from cockpit.capture.objective import ObjectiveBuilder
-from cockpit.capture.parameters import TrackedParameters
-from cockpit.capture.precision import sketch
-from cockpit.capture.reachable import is_trusted
-from cockpit.capture.reader import GraphReader, joins_calls_by_row, read_loss_parts, routes_by_data
-from cockpit.capture.recorder import Recorder
-from cockpit.capture.sandbox import Sandbox
-from cockpit.capture.sharding import (
+from cockpit.capture.parameters import (
+    TrackedParameters,
     is_flattened,
     is_spread,
     local_part,
     part_count,
     require_reduced_gradients,
 )
+from cockpit.capture.precision import sketch
+from cockpit.capture.reachable import is_trusted
+from cockpit.capture.reader import GraphReader, joins_calls_by_row, read_loss_parts, routes_by_data
+from cockpit.capture.recorder import Recorder
+from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.terms import summands
 from cockpit.errors import CockpitWarning, Skip

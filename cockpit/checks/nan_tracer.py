@@ -202,10 +202,7 @@ class Tracer(TorchFunctionMode):
             trail = self._arriving.get(node) if any(map(non_finite_kind, received)) else None
             if trail is None:
                 shown = tuple(summarise(g, "incoming gradient") for g in received[:_SHOWN_OPERANDS])
-                trail = (
-                    *given,
-                    Origin(kind, "backward", module, node.name(), line, shown),
-                )
+                trail = (*given, Origin(kind, "backward", module, node.name(), line, shown))
             self._arriving.setdefault(following, trail)
 
 

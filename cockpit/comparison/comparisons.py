@@ -11,8 +11,15 @@ from cockpit.comparison.discovery import find_runs
 from cockpit.comparison.overlays import log_of, styled
 from cockpit.comparison.run import ACCURACIES, LOSSES, Run
 from cockpit.comparison.screen import comparison_screen
-from cockpit.comparison.selection import Selection, select, spelled
-from cockpit.comparison.settings import Setting, by_name, group_into_settings, overview
+from cockpit.comparison.settings import (
+    Selection,
+    Setting,
+    by_name,
+    group_into_settings,
+    overview,
+    select,
+    spelled,
+)
 from cockpit.display.files import save_screen
 from cockpit.instruments import Readings, Screen
 from cockpit.log.export import write_table

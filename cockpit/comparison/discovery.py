@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cockpit.comparison.result_file import ResultError, read_result
-from cockpit.comparison.run import ACCURACIES, LOSSES, Run
+from cockpit.comparison.run import ACCURACIES, LOSSES, ResultError, Run, read_result
 from cockpit.errors import CockpitWarning
 from cockpit.instruments import Readings
 from cockpit.log import LogError, log_stem, read_log

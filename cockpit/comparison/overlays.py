@@ -12,8 +12,7 @@ import numpy as np
 
 from cockpit.comparison.discovery import warn
 from cockpit.comparison.run import ACCURACIES, Run
-from cockpit.comparison.selection import spelled
-from cockpit.comparison.settings import Setting
+from cockpit.comparison.settings import Setting, spelled
 from cockpit.instruments import (
     Axis,
     Band,

@@ -12,8 +12,7 @@ from cockpit.comparison.overlays import (
     metric_panel,
     series_panel,
 )
-from cockpit.comparison.selection import Selection, rank, spelled
-from cockpit.comparison.settings import Setting, by_name, overview
+from cockpit.comparison.settings import Selection, Setting, by_name, overview, rank, spelled
 from cockpit.instruments import (
     Axis,
     Band,

@@ -103,7 +103,7 @@ class Watcher:
 
     def _several_runs(self, runs: dict[str, FollowedRun], request: ViewRequest) -> Json:
         # Comparisons bring matplotlib along, which the other views can do without.
-        from cockpit.dashboard.overlay import overlay_json, zoomed_overlay_json
+        from cockpit.dashboard.prepared_run import overlay_json, zoomed_overlay_json
 
         readings: dict[str, Readings] = {}
         table: list[Json] = []

@@ -2,6 +2,6 @@
 
 from cockpit.drills.baseline import play_baseline
 from cockpit.drills.drill import Drill
-from cockpit.drills.errors import DrillError
+from cockpit.drills.recipe import DrillError
 
 __all__ = ["Drill", "DrillError", "play_baseline"]

@@ -4,8 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cockpit.drills.errors import DrillError, choice, only_fields, quoted
-from cockpit.drills.recipe import OPTIMIZERS, SETTINGS, Number, Recipe, Statement
+from cockpit.drills.recipe import (
+    OPTIMIZERS,
+    SETTINGS,
+    DrillError,
+    Number,
+    Recipe,
+    Statement,
+    choice,
+    only_fields,
+    quoted,
+)
 from cockpit.drills.script import LONGEST_REPLACEMENT, NotARepair, repaired, script_lines
 
 # Each with its flag in `episode_state`.

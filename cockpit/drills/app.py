@@ -17,8 +17,7 @@ from cockpit.dashboard.hosting import new_app
 from cockpit.drills.actions import CALLBACKS
 from cockpit.drills.baseline import play_baseline
 from cockpit.drills.drill import Drill
-from cockpit.drills.errors import DrillError, choice, only_fields, quoted
-from cockpit.drills.recipe import OPTIMIZERS, SETTINGS
+from cockpit.drills.recipe import OPTIMIZERS, SETTINGS, DrillError, choice, only_fields, quoted
 from cockpit.drills.tasks import DIAGNOSES, TASKS
 
 _STATIC = Path(__file__).parent / "static"

@@ -6,7 +6,7 @@ from typing import Any
 from cockpit.diagnosis import Finding, diagnose
 from cockpit.drills.actions import INSPECTIONS
 from cockpit.drills.drill import Drill
-from cockpit.drills.errors import DrillError
+from cockpit.drills.recipe import DrillError
 
 Action = dict[str, Any]
 Observation = Mapping[str, Any]

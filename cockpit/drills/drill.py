@@ -10,8 +10,7 @@ import msgspec
 from cockpit.diagnosis import diagnose
 from cockpit.drills.actions import FIELDS, INSPECTIONS, complete
 from cockpit.drills.episode import MAX_STEPS, Episode
-from cockpit.drills.errors import DrillError, choice, quoted
-from cockpit.drills.recipe import Number
+from cockpit.drills.recipe import DrillError, Number, choice, quoted
 from cockpit.drills.script import script
 from cockpit.drills.tasks import TASKS
 from cockpit.log import Log

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cockpit.drills.actions import INSPECTIONS, apply_fix
-from cockpit.drills.errors import choice
+from cockpit.drills.recipe import choice
 from cockpit.drills.tasks import DIAGNOSES, TASKS
 from cockpit.drills.training import TrainingHistory, train
 

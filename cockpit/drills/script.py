@@ -6,8 +6,16 @@ from dataclasses import asdict, replace
 from itertools import product
 from typing import NamedTuple
 
-from cockpit.drills.errors import DrillError, quoted
-from cockpit.drills.recipe import EPOCHS, HEADERS, OPTIMIZERS, Loop, Recipe, Statement
+from cockpit.drills.recipe import (
+    EPOCHS,
+    HEADERS,
+    OPTIMIZERS,
+    DrillError,
+    Loop,
+    Recipe,
+    Statement,
+    quoted,
+)
 
 LONGEST_REPLACEMENT, _LONGEST_LOOP = 2000, 24
 # Far deeper than any repair, and far from the limits of the code that walks a tree.

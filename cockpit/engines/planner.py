@@ -22,8 +22,7 @@ from cockpit.capture.step import CapturedStep
 from cockpit.engines.autograd import uses_batch_statistics, weighted_passes
 from cockpit.engines.backpack import batch_grad
 from cockpit.engines.batch_axis import Guess, best_guess, size_candidates
-from cockpit.engines.layers.sites import SitePlan
-from cockpit.engines.layers.tap import Tap
+from cockpit.engines.layers.sites import SitePlan, Tap
 from cockpit.engines.layout import Layout, sample_weights
 from cockpit.engines.sample_axes import loss_couples_samples
 from cockpit.errors import Skip, reason_of

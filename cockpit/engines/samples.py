@@ -17,7 +17,7 @@ from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
 from cockpit.engines.backpack import batch_grad
 from cockpit.engines.blocks import Block, zero_block
-from cockpit.engines.layers.tap import Tap
+from cockpit.engines.layers.sites import Tap
 from cockpit.engines.layout import possible_layouts
 from cockpit.engines.notes import Note
 from cockpit.engines.planner import EngineChoice, Plan, Planner

@@ -101,10 +101,7 @@ class GradientTestsGauge(Instrument):
         latest = {key: float(series.values[-1]) for key, series in tests.items()}
         readout = next(f"{_STYLES[key][1]} {series.readout}" for key, series in tests.items())
         radii = {key: radius for key, radius in latest.items() if 0 <= radius < _WIDEST}
-        return [
-            _noise_around_gradient(radii),
-            Chart(history, run.step_axis, readout=readout),
-        ]
+        return [_noise_around_gradient(radii), Chart(history, run.step_axis, readout=readout)]
 
 
 def _noise_around_gradient(radii: dict[str, float]) -> Chart:

@@ -63,12 +63,7 @@ _ACTIVATIONS = (
     ActivationGauge("dead", "Dead units", _SHARE),
     ActivationGauge("saturated", "Saturated units", _SHARE),
 )
-_OPTIONAL = {
-    **_NOISE,
-    **_CURVATURE,
-    "UpdateRatio": _UPDATE_RATIO,
-    "Activations": _ACTIVATIONS[0],
-}
+_OPTIONAL = {**_NOISE, **_CURVATURE, "UpdateRatio": _UPDATE_RATIO, "Activations": _ACTIVATIONS[0]}
 _BOOKKEEPING = re.compile(r"time|epoch_count|param_groups|(param_\d+_)?(hist_2d|([xy]_)?edges)")
 _TENSOR_HISTOGRAM = re.compile(r"param_(\d{1,6})_hist_2d")
 _ROW_LENGTH = 3

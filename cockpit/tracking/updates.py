@@ -5,9 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cockpit.capture.parameters import TrackedParameters
+from cockpit.capture.parameters import TrackedParameters, local_part
 from cockpit.capture.precision import fingerprint
-from cockpit.capture.sharding import local_part
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.answers import Answers
 from cockpit.engines.needs import Direction

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cockpit.capture.backward import Backward
 from cockpit.capture.hooks import hook_first
-from cockpit.capture.sharding import is_flattened, local_part, part_count
+from cockpit.capture.parameters import is_flattened, local_part, part_count
 from cockpit.capture.wrappers import learning_rates, unwrap_optimizer
 from cockpit.errors import Skip
 from cockpit.log.vitals import as_float32, as_records, rate_key

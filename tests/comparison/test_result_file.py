@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from cockpit.comparison.result_file import ResultError, read_result
+from cockpit.comparison.run import ResultError, read_result
 from tests.comparison.trees import padded, result, save, without
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cockpit.dashboard import evidence, write_report
+from cockpit.dashboard import prepared_run, write_report
 from cockpit.diagnosis import Finding
 from tests.dashboard.runs import Training, loss_at
 
@@ -212,7 +212,7 @@ def test_the_report_works_offline(page, training, tmp_path):
 @pytest.mark.parametrize("way", ["server", "report"])
 def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
     finding = Finding(MARKUP, "error", 3, MARKUP, MARKUP, {MARKUP: MARKUP}, f"`{MARKUP}`")
-    monkeypatch.setattr(evidence, "diagnose", lambda log: [finding])
+    monkeypatch.setattr(prepared_run, "diagnose", lambda log: [finding])
     name = "<img src=x onerror=alert(1)>"
     run = Training(tmp_path / "runs" / name, layers=("<b>a</b>", "&lt;", "\ud800", MARKUP))
     run.train(5, **{MARKUP: 1.0, "__proto__": 2.0})

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cockpit.comparison import compare
-from cockpit.dashboard import evidence
+from cockpit.dashboard import prepared_run
 from cockpit.dashboard.captions import OWN
 from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.dashboard.wire import VIEWS, difference, dumps
@@ -121,7 +121,7 @@ def test_a_finding_leads_to_the_instruments_that_have_data(monkeypatch):
         ),
         Finding("my_rule", "info", evidence={"keys": ["absent", "max_ev"]}),
     ]
-    monkeypatch.setattr(evidence, "diagnose", lambda log: findings)
+    monkeypatch.setattr(prepared_run, "diagnose", lambda log: findings)
     prepared = PreparedRun(log_of(range(20)))
     dead, mine = prepared.head["findings"]
     assert dead["instruments"] == ["layers:gradient", LOSS]
@@ -137,7 +137,7 @@ def test_a_finding_leads_to_the_instruments_that_have_data(monkeypatch):
 
 
 def test_a_failing_diagnosis_is_said_and_costs_no_instrument(monkeypatch):
-    monkeypatch.setattr(evidence, "diagnose", lambda log: 1 / 0)
+    monkeypatch.setattr(prepared_run, "diagnose", lambda log: 1 / 0)
     prepared = PreparedRun(log_of(range(20)))
     assert "ZeroDivisionError" in prepared.head["remark"]
     assert prepared.view("overview", False)["panels"][LOSS]["charts"]

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from cockpit import Cockpit
-from cockpit.capture.criteria_reader import criteria
+from cockpit.capture.criteria import criteria
 from cockpit.capture.graph import edge_of
 from cockpit.checks.preflight import check_baseline
 

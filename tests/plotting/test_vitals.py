@@ -8,8 +8,7 @@ import pytest
 
 from cockpit.comparison import compare
 from cockpit.dashboard.follower import Follower
-from cockpit.dashboard.overlay import overlay_json, zoomed_overlay_json
-from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.prepared_run import PreparedRun, overlay_json, zoomed_overlay_json
 from cockpit.instruments import Band, Line, Readings, prepare_screen
 from cockpit.log import LogWriter, header, read_log
 from tests.log.samples import HEADER, log_of, vitals

@@ -16,7 +16,7 @@ import torch
 
 from cockpit.errors import CockpitWarning
 from cockpit.log import Log, header
-from cockpit.sinks import Sink, Sinks, delivery, dispatch
+from cockpit.sinks import Sink, Sinks, dispatch
 from tests.log.samples import vitals
 from tests.sinks.training import curve, train
 
@@ -208,7 +208,7 @@ def test_a_slow_sink_gets_its_share_of_the_time_and_the_rest_at_the_end(monkeypa
         reports.append(report)
 
     reports, counts = [], []
-    monkeypatch.setattr(delivery, "time", Clock)
+    monkeypatch.setattr(dispatch, "time", Clock)
     log, _ = train(slow, after_step=lambda _: counts.append(len(reports)))
     assert counts == [1] * 8
     assert scalars(reports, "cockpit/alpha") == curve(log, "alpha")

@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cockpit.capture.criteria import ClassCriterion, Criterion, ElementCriterion, best_constant
-from cockpit.capture.criteria_reader import criteria, difference_below
+from cockpit.capture.criteria import (
+    ClassCriterion,
+    Criterion,
+    ElementCriterion,
+    best_constant,
+    criteria,
+    difference_below,
+)
 from cockpit.capture.graph import Edge, Node, saved
 from cockpit.capture.terms import LOSS_FUNCTIONS
 from cockpit.checks.moments import size_of

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from cockpit.capture.criteria import Criterion, ElementCriterion, best_constant
-from cockpit.capture.criteria_reader import criteria
+from cockpit.capture.criteria import Criterion, ElementCriterion, best_constant, criteria
 from cockpit.capture.graph import Edge, edge_of, operand
 from cockpit.checks.moments import moments
 from cockpit.checks.preflight.layout import BatchLayout, main_tensor

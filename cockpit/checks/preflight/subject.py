@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cockpit.capture.graph import leaves_of
+from cockpit.capture.parameters import is_flattened, is_spread
 from cockpit.capture.reachable import is_a
 from cockpit.capture.sandbox import Sandbox
-from cockpit.capture.sharding import is_flattened, is_spread
 from cockpit.capture.snapshot import Copies, Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap, unwrap_optimizer

@@ -1,9 +1,11 @@
-"""The operations at which weights meet the samples, and the way from there to the parameters."""
+"""Find the operations at which weights meet the samples, and apply the rules there."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +13,8 @@ from torch import Tensor
 from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, pull, walk
 from cockpit.capture.reader import reads_data
 from cockpit.capture.replay import Replay
-from cockpit.engines.blocks import CHUNK, Block, Computed
-from cockpit.engines.layers.rules import lookup
+from cockpit.engines.blocks import CHUNK, Block, Computed, Dense, added
+from cockpit.engines.layers.rules import RULES, Site, by_masking, lookup
 from cockpit.engines.layout import Layout
 from cockpit.engines.sample_axes import AxisReport
 from cockpit.vectors import wide
@@ -169,3 +171,67 @@ def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
         return torch.stack([of_sample(block.rows(slice(n, n + 1))[0]) for n in samples])
 
     return Computed(block.count, math.prod(leaf.shape), rows)
+
+
+class Tap:
+    """Gathers a block per parameter. It changes no gradient and raises nothing into the pass."""
+
+    def __init__(
+        self,
+        sites: Sequence[SitePlan],
+        batch_size: int,
+        timed: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._sites, self._batch_size, self._timed = sites, batch_size, timed
+        self._uses: dict[int, list[Block]] = defaultdict(list)
+        self.operations: dict[int, set[str]] = defaultdict(set)
+        self.failures: dict[int, Exception] = {}
+        # Whether a block will call nodes that the user's backward pass would have freed.
+        self.needs_live_graph = False
+
+    @contextmanager
+    def attached(self, nodes: Sequence[Node], position: Position) -> Iterator[None]:
+        with ExitStack() as stack:
+            for site in self._sites:
+                node = nodes[site.node]
+                hook = partial(self._at_site, node, site, position)
+                stack.enter_context(node.register_prehook(hook))
+            yield
+
+    def block(self, parameter: int) -> Block | None:
+        if parameter in self.failures:
+            raise self.failures[parameter]
+        return added(self._uses[parameter]) if parameter in self._uses else None
+
+    def _at_site(self, node: Node, site: SitePlan, position: Position, gradients: Any) -> None:
+        if all(gradient is None for gradient in gradients):
+            return
+        try:
+            detached = [None if g is None else g.detach() for g in gradients]
+            with self._timed():
+                block, rule = self._apply_rule(node, site, detached)
+            weight = operand(node, site.operand)
+            self.needs_live_graph |= not survives_backward(weight)
+            for parameter, use in to_parameters(weight, block, position):
+                self._uses[parameter].append(use)
+                self.operations[parameter].add(rule)
+        except Exception as error:
+            self.failures |= dict.fromkeys(site.parameters, error.with_traceback(None))
+
+    def _apply_rule(
+        self, node: Node, site: SitePlan, gradients: list[Tensor | None]
+    ) -> tuple[Block, str]:
+        name = node.name()
+        operation = name.partition("Backward")[0]
+        if name in RULES and list(site.layouts) == [0] and gradients[0] is not None:
+            try:
+                given = Site(node, site.operand, gradients[0], site.layouts[0], self._batch_size)
+                found = RULES[name](given)
+            except NotImplementedError:
+                pass
+            else:
+                block = Dense(found.detach()) if isinstance(found, Tensor) else found
+                return block, f"the rule for {operation}"
+        self.needs_live_graph = True
+        block = by_masking(node, site.operand, gradients, site.layouts, self._batch_size)
+        return block, f"the generic rule on {operation}"
