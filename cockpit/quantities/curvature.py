@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from cockpit.arguments import whole_number
-from cockpit.engines.curvature import HessianDiagonal, HessianProducts, HessianTrace, random_signs
-from cockpit.engines.lanczos import Operator, basis_limit, lanczos, top_eigenpair
+from cockpit.engines.curvature import (
+    HessianDiagonal,
+    HessianProducts,
+    HessianTrace,
+    Operator,
+    basis_limit,
+    lanczos,
+    random_signs,
+    top_eigenpair,
+)
 from cockpit.engines.needs import SecondMoment
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, Step

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from cockpit import Cockpit
-from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.monitor.inputs import Rows
 from cockpit.checks.preflight import check_data_leakage, check_scaling
 
 

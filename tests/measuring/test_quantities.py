@@ -178,7 +178,7 @@ def test_the_top_eigenvalue_is_the_algebraic_one_and_follows_a_crossing():
 
 
 def test_lanczos_restarts_when_its_basis_is_full(monkeypatch):
-    monkeypatch.setattr("cockpit.engines.lanczos._BASIS_VALUES", 1)
+    monkeypatch.setattr("cockpit.engines.curvature._BASIS_VALUES", 1)
     model, cockpit = toy(torch.diag(torch.linspace(0, 1, 100)), [q.HessMaxEV(tolerance=1e-4)])
     with cockpit(0):
         model().backward()

@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 from cockpit.capture.calls import Call
 from cockpit.capture.wrappers import module_names
 from cockpit.checks.monitor.guard import Guard
-from cockpit.checks.monitor.inputs import batch_tensors
-from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.monitor.inputs import Rows, batch_tensors
 from cockpit.checks.monitor.step_graph import TrainingCalls
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.errors import Skip

@@ -18,9 +18,9 @@ from cockpit.capture.wrappers import unwrap, unwrap_optimizer
 from cockpit.checks.monitor.announcer import Announcer, OnFinding
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.incidents import Incidents
+from cockpit.checks.monitor.inputs import Rows
 from cockpit.checks.monitor.inspections import Inspections, Observations, steps_to_next_inspection
 from cockpit.checks.monitor.modes import Evaluations, Modes
-from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.tensors import GradientTrail
 from cockpit.diagnosis import Finding, Rule, cause_first

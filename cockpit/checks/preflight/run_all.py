@@ -16,13 +16,12 @@ from cockpit.checks.preflight.baseline import baseline
 from cockpit.checks.preflight.data_leakage import data_leakage
 from cockpit.checks.preflight.devices import devices
 from cockpit.checks.preflight.memorising import memorising
-from cockpit.checks.preflight.missing_values import missing_values
 from cockpit.checks.preflight.mixing import sample_mixing
 from cockpit.checks.preflight.optimizers import is_scheduled
 from cockpit.checks.preflight.range_test import RangeTest, range_test
 from cockpit.checks.preflight.rehearsal import rehearsal
 from cockpit.checks.preflight.result import Result
-from cockpit.checks.preflight.scaling import scaling
+from cockpit.checks.preflight.scaling import missing_values, scaling
 from cockpit.checks.preflight.subject import Subject
 from cockpit.checks.preflight.target_leakage import target_leakage
 from cockpit.diagnosis.finding import Finding
