@@ -55,7 +55,7 @@ MODULE_REGISTRIES = frozenset(
 """The attributes in which a module keeps its children, tensors and hooks."""
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _CONTENTS = ("_modules", "_parameters", "_buffers")
-_MOST_OBJECTS, _LONGEST_UNNAMED = 2**18, 4096
+_MOST_OBJECTS, _LONGEST_UNNAMED, LONG = 2**18, 4096, 256
 # Their code keeps no state of the program's in globals or classes.
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
 _OUR_PROGRAMS = ("cockpit.data", "cockpit.demo", "cockpit.drills", "cockpit.runners")
@@ -206,12 +206,8 @@ def _is_foreign(kind: Any) -> bool:
         if base.__flags__ & _IMMUTABLE_TYPE or is_a(vars(base).get("__new__"), BuiltinFunctionType)
     ]
     is_a_binding = "function_record" in kind.__name__  # what a pybind11 function is bound to
-    if (
-        not native
-        or issubclass(kind, (*known, np.ndarray, np.generic, np.dtype))
-        or "torch" in homes
-        or is_a_binding
-    ):
+    is_known = issubclass(kind, (*known, np.ndarray, np.generic, np.dtype)) or "torch" in homes
+    if not native or is_known or is_a_binding:
         return False
     is_code = any("__call__" in vars(base) or "__get__" in vars(base) for base in native)
     is_harmless = is_code or all(
@@ -228,7 +224,7 @@ class _Names(NamedTuple):
     assigned: frozenset[str]  # globals and attributes
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=2**15)
 def _names_in(code: CodeType) -> _Names:
     operations = list(dis.get_instructions(code))
     variables = {op.argval for op in operations if op.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
@@ -262,7 +258,7 @@ class Reachable:
     Args:
         hooks: The modules' forward hooks will run too.
         unnamed: Also follow the attributes that no code names.
-        longest: A longer container is data, and its items are not looked into.
+        shallow: Leave out the items of long containers, and the globals of installed libraries.
         without: The ids of objects to leave out.
 
     Attributes:
@@ -280,7 +276,7 @@ class Reachable:
         *,
         hooks: bool = False,
         unnamed: bool = False,
-        longest: int = _MOST_OBJECTS,
+        shallow: bool = False,
         without: Collection[int] = (),
     ) -> None:
         self.places: dict[Any, tuple[Place, Any]] = {}
@@ -290,7 +286,8 @@ class Reachable:
         self.assigned: set[str] = set()
         self.caches: dict[Any, int] = {}
         self.seen: dict[int, Any] = dict.fromkeys(without)
-        self._unnamed, self._longest, self._queue = unnamed, longest, list(roots)
+        self._unnamed, self._shallow, self._queue = unnamed, shallow, list(roots)
+        self._longest = LONG if shallow else _MOST_OBJECTS
         self._hooks, self.names, self._classes = hooks, {"forward"}, set[type]()
         self._assigned_by_the_program, self._numbered = set[str](), set[str]()
         # Each with the names that were followed so far.
@@ -338,11 +335,8 @@ class Reachable:
         kind = type(value)
         if issubclass(kind, nn.Module):
             self.met.add(id(value))
-        if (
-            kind in ATOMS
-            or id(value) in self.seen
-            or (kind is tuple and ATOMS.issuperset(map(type, value)))
-        ):
+        is_constant = kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value)))
+        if is_constant or id(value) in self.seen:
             return
         self.seen[id(value)] = value
         if len(self.seen) > _MOST_OBJECTS:
@@ -367,7 +361,8 @@ class Reachable:
                 self.names |= {"backward"} if hasattr(value, "_backward_cls") else set()
                 self._queue += [vars(b).get(n) for b in value.__mro__ for n in _CONSTRUCTORS]
         elif issubclass(kind, ModuleType):
-            self.namespaces.append((vars(value), value, set()))
+            if not (self._shallow and _is_in_a_library(vars(value).get("__file__"))):
+                self.namespaces.append((vars(value), value, set()))
         elif kind is FrameType:
             self._visit_code(value.f_code, value.f_globals)
             self._queue += [] if value.f_locals is value.f_globals else value.f_locals.values()
@@ -377,10 +372,8 @@ class Reachable:
     def _visit_function(self, function: FunctionType) -> None:
         home = function.__globals__.get("__name__")
         self._visit_code(function.__code__, function.__globals__)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            self._queue += [] if name == "__class__" else [cell]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        self._queue += [cell for name, cell in cells if name != "__class__"]
         if not (is_trusted(home) or _is_in_a_library(function.__code__.co_filename)):
             self._queue += [vars(function), function.__kwdefaults__]
             self._add(_Variable(function, "__defaults__"))
@@ -388,9 +381,9 @@ class Reachable:
     def _visit_code(self, code: CodeType, variables: dict[str, Any]) -> None:
         names = _names_in(code)
         self.names |= names.attributes - _NEVER_RUN
-        if is_trusted(variables.get("__name__")):
-            return
         in_a_library = _is_in_a_library(code.co_filename)
+        if is_trusted(variables.get("__name__")) or (in_a_library and self._shallow):
+            return
         computes_names = not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
         if not in_a_library:
             self.names |= names.texts
@@ -403,7 +396,7 @@ class Reachable:
         elif computes_names:
             self._numbered |= names.texts
         self.assigned |= names.assigned
-        for name in names.variables & (names.assigned | (names.variables & variables.keys())):
+        for name in filter(lambda n: n in variables or n in names.assigned, names.variables):
             # Classes from a library's other files would lead through all of it.
             value: Any = variables.get(name)
             home = str(variables.get("__name__"))
@@ -422,10 +415,8 @@ class Reachable:
                 self._classes.add(base)
                 trusted = is_trusted(base.__module__)
                 members = vars(base) if trusted else self._add(_ClassAttributes(base), follow=False)
-                is_own = not trusted and not _is_in_a_library(
-                    sys.modules.get(base.__module__)
-                    and vars(sys.modules[base.__module__]).get("__file__")
-                )
+                home = sys.modules.get(base.__module__)
+                is_own = not (trusted or _is_in_a_library(home and vars(home).get("__file__")))
                 self.namespaces.append((members, None if is_own else base, set(_NEVER_RUN)))
                 self._queue += [] if trusted else map(members.get, _special_methods(base))
 

@@ -21,6 +21,7 @@ from cockpit.capture.reachable import (
     ATOMS,
     GENERATORS,
     LOCK,
+    LONG,
     METHODS,
     MODULE_REGISTRIES,
     Place,
@@ -37,7 +38,6 @@ from cockpit.threads import EXCLUSIVE, other_threads
 
 # Values that are copied: of the modules' own tensors, and of all other tensors and arrays.
 _OF_MODULES, _OF_OTHERS = 2**26, 2**22
-_LONGEST_OF_A_THREAD = 256
 
 CALLERS: WeakValueDictionary[int, set[int]] = WeakValueDictionary()
 """By the id of a model, the threads that its recorder saw calling it."""
@@ -138,7 +138,7 @@ class Snapshot:
         if not (threads := other_threads()):
             return set(), False
         frames, own = list(chain(*threads.values())), list(self.modules)
-        theirs = Reachable(frames, longest=_LONGEST_OF_A_THREAD, without=own)
+        theirs = Reachable(frames, shallow=True, without=own)
         # A model that a worker trains is saved by the thread that waits for it, afterwards.
         saves = "state_dict" in theirs.names and current_thread() is main_thread()
         for key, (_, state) in self.modules.items() if insist else ():
@@ -149,20 +149,15 @@ class Snapshot:
                 )
         # Their search has left out the items of long containers, which ours has not.
         both = (theirs.places[key] for key in self.places.keys() & theirs.places)
-        long = [place.owner for place, items in both if len(items) > _LONGEST_OF_A_THREAD]
+        long = [place.owner for place, items in both if len(items) > LONG]
         below = Reachable(long, without=own)
-        shared = {*theirs.places, *theirs.leaves, *below.places, *below.leaves} & {
-            *self.places,
-            *self.leaves,
-        }
+        ours = {*self.places, *self.leaves}
+        shared = ours & {*theirs.places, *theirs.leaves, *below.places, *below.leaves}
         changed = self._changes() if self._changed is None else self._changed
         for key in shared if insist else ():
             value = self.leaves[key] if key in self.leaves else self.places[key][0].owner
-            if (
-                key in changed
-                or _is_held(value)
-                or (is_foreign(type(value)) and not is_a_tracker(value))
-            ):
+            is_hidden = is_foreign(type(value)) and not is_a_tracker(value)
+            if key in changed or is_hidden or _is_held(value):
                 raise Skip(
                     f"the model uses a {type(value).__name__} that another thread uses too, so it "
                     "cannot be run again without a trace; give the model one of its own"

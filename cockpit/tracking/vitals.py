@@ -54,11 +54,8 @@ class Backlog:
         for step in own:
             parts = zip(*(rank[step] for rank in by_rank if step in rank), strict=True)
             loss, square, scale = (None if None in p else sum(p) / len(p) for p in parts)
-            norm = (
-                None
-                if square is None
-                else square**0.5 / (1 if scale is None else scale or math.nan)
-            )
+            factor = 1 if scale is None else scale or math.nan
+            norm = None if square is None else square**0.5 / factor
             if norm is not None and not math.isfinite(norm) and _scaler_skips(loss, scale):
                 norm = None
             if norm is not None and norm < 1e38 and as_float32([loss]) == [loss]:
