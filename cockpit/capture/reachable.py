@@ -55,7 +55,7 @@ MODULE_REGISTRIES = frozenset(
 """The attributes in which a module keeps its children, tensors and hooks."""
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _CONTENTS = ("_modules", "_parameters", "_buffers")
-_MOST_OBJECTS, _LONGEST_UNNAMED, LONG = 2**18, 4096, 256
+_MOST_OBJECTS, _LONGEST_UNNAMED = 2**18, 4096
 # Their code keeps no state of the program's in globals or classes.
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
 _OUR_PROGRAMS = ("cockpit.data", "cockpit.demo", "cockpit.drills", "cockpit.runners")
@@ -258,7 +258,8 @@ class Reachable:
     Args:
         hooks: The modules' forward hooks will run too.
         unnamed: Also follow the attributes that no code names.
-        shallow: Leave out the items of long containers, and the globals of installed libraries.
+        longest: A longer container is data, and its items are not looked into.
+        shallow: Leave out the globals of installed libraries.
         without: The ids of objects to leave out.
 
     Attributes:
@@ -276,6 +277,7 @@ class Reachable:
         *,
         hooks: bool = False,
         unnamed: bool = False,
+        longest: int = _MOST_OBJECTS,
         shallow: bool = False,
         without: Collection[int] = (),
     ) -> None:
@@ -287,7 +289,7 @@ class Reachable:
         self.caches: dict[Any, int] = {}
         self.seen: dict[int, Any] = dict.fromkeys(without)
         self._unnamed, self._shallow, self._queue = unnamed, shallow, list(roots)
-        self._longest = LONG if shallow else _MOST_OBJECTS
+        self._longest = longest
         self._hooks, self.names, self._classes = hooks, {"forward"}, set[type]()
         self._assigned_by_the_program, self._numbered = set[str](), set[str]()
         # Each with the names that were followed so far.

@@ -21,7 +21,6 @@ from cockpit.capture.reachable import (
     ATOMS,
     GENERATORS,
     LOCK,
-    LONG,
     METHODS,
     MODULE_REGISTRIES,
     Place,
@@ -38,6 +37,7 @@ from cockpit.threads import EXCLUSIVE, other_threads
 
 # Values that are copied: of the modules' own tensors, and of all other tensors and arrays.
 _OF_MODULES, _OF_OTHERS = 2**26, 2**22
+_LONGEST_OF_A_THREAD = 256
 
 CALLERS: WeakValueDictionary[int, set[int]] = WeakValueDictionary()
 """By the id of a model, the threads that its recorder saw calling it."""
@@ -138,7 +138,7 @@ class Snapshot:
         if not (threads := other_threads()):
             return set(), False
         frames, own = list(chain(*threads.values())), list(self.modules)
-        theirs = Reachable(frames, shallow=True, without=own)
+        theirs = Reachable(frames, longest=_LONGEST_OF_A_THREAD, shallow=True, without=own)
         # A model that a worker trains is saved by the thread that waits for it, afterwards.
         saves = "state_dict" in theirs.names and current_thread() is main_thread()
         for key, (_, state) in self.modules.items() if insist else ():
@@ -149,7 +149,7 @@ class Snapshot:
                 )
         # Their search has left out the items of long containers, which ours has not.
         both = (theirs.places[key] for key in self.places.keys() & theirs.places)
-        long = [place.owner for place, items in both if len(items) > LONG]
+        long = [place.owner for place, items in both if len(items) > _LONGEST_OF_A_THREAD]
         below = Reachable(long, without=own)
         ours = {*self.places, *self.leaves}
         shared = ours & {*theirs.places, *theirs.leaves, *below.places, *below.leaves}
