@@ -120,6 +120,7 @@ def test_the_batch_grows_just_when_the_norm_test_fails(run):
     assert 0 < len(grew) < len(tests.steps)
 
 
+@pytest.mark.slow
 def test_resnet18_fills_the_panel_and_marks_its_coupling(run):
     log, _ = run("06_resnet18.py", "--steps 2 --batch-size 4 --probes 2 --device cpu")
     assert len(log.steps[0]["grad_norm"]) == 62

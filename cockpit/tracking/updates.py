@@ -46,7 +46,7 @@ class UpdateWatch:
 
     def __init__(self, parameters: TrackedParameters) -> None:
         self.expects_a_step, self.is_displaced = True, False
-        self._parameters = parameters
+        self._parameters, self._known = parameters, list(map(id, parameters.by_name.values()))
         self._step: CapturedStep | None = None
         self._start: Vector | None = None
         self._update: Vector | None = None
@@ -61,6 +61,8 @@ class UpdateWatch:
         self._step, self._start, self._update = step, None, None
         self._resting_before, self._resting = self._resting, None
         self._origin, self._next_origin = self._next_origin, None
+        if (now := list(map(id, self._parameters.by_name.values()))) != self._known:
+            self._known, self._origin, self._resting_before = now, None, None  # of other tensors
         self.is_displaced = self._has_stepped = self._awaits_a_call = False
 
     def after_call(self) -> None:

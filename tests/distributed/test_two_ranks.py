@@ -25,6 +25,9 @@ class Job:
         return torch.load(self.folder / f"{scenario}.{rank}.pt")
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
@@ -216,7 +219,6 @@ def test_a_wrong_distributed_argument_raises_at_once(value, error):
         Cockpit(t.cnn(), distributed=value)
 
 
-@pytest.mark.slow
 def test_the_example_fills_the_panel(tmp_path):
     torchrun("examples/14_distributed.py", "--steps=7", f"--out={tmp_path}")
     assert empty_instruments(read_log(tmp_path / "digits")).keys() <= {"Accuracy"}

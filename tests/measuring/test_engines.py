@@ -144,6 +144,7 @@ def test_the_ggn_is_marked_where_it_is_not_the_hessian():
     assert not notes
 
 
+@pytest.mark.slow
 def test_the_sampled_ggn_is_an_estimate_of_the_exact_one():
     def large_batch():
         return Case(mlp(), classes(1500, 4))

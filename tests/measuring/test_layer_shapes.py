@@ -73,6 +73,7 @@ def test_linear(size, between, inputs, outputs, bias):
 
 @quickly
 @given(st.data(), batch_sizes, small, flags, st.integers(1, 2), flags)
+@pytest.mark.slow
 def test_convolution(data, size, rank, transposed, groups, bias):
     def per_axis(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
@@ -98,6 +99,7 @@ def test_convolution(data, size, rank, transposed, groups, bias):
 
 @quickly
 @given(st.data(), st.sampled_from(["Max", "Avg", "AdaptiveAvg"]), st.integers(1, 2), small, flags)
+@pytest.mark.slow
 def test_pooling(data, kind, rank, kernel, ceil_mode):
     options = {"stride": data.draw(small), "padding": data.draw(st.integers(0, kernel // 2))}
     options = {} if kind == "AdaptiveAvg" else {**options, "ceil_mode": ceil_mode}

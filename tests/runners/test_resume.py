@@ -51,6 +51,7 @@ def test_resumes_to_the_same_result_and_log(tmp_path, unbroken, interruptions):
     check_resumes(tmp_path, interruptions[-1] // 3 * 3, unbroken)
 
 
+@pytest.mark.slow
 def test_resumes_after_a_kill_but_not_while_the_run_lives(tmp_path, unbroken, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     command = [sys.executable, "-m", "tests.runners.interruptible", tmp_path]
