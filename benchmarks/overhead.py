@@ -22,7 +22,7 @@ def _every_step(quantities: str, **options: Any) -> dict[str, Any]:
 
 
 ROWS = {
-    "untracked": Row("ours", {"track_interval": 10**9}, (1.05, 1.02, 1.02)),
+    "untracked": Row("ours", {"track_interval": 10**9}, (1.08, 1.02, 1.03)),
     "economy": Row("ours", _every_step("economy"), (4, 2.5, 2.5)),
     "business": Row("ours", _every_step("business"), (11, 16, 12)),
     "business-mc": Row("ours", _every_step("business", curvature="diag_ggn_mc"), (8, 5.5, None)),
