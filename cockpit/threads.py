@@ -21,11 +21,16 @@ _SERVICE_THREADS = ("cockpit", "QueueFeederThread")
 _JOINS = ("join", "_wait_for_tstate_lock")
 
 
+def _only_serves(thread: threading.Thread) -> bool:
+    """Rich and Lightning redraw a progress bar in a thread, from which the model can be reached."""
+    return thread.name.startswith(_SERVICE_THREADS) or type(thread).__name__ == "_RefreshThread"
+
+
 def other_threads() -> dict[int, list[FrameType]]:
     """By thread, the frames of those that run the program's code, or may at any moment."""
     found, tops = {}, sys._current_frames()
     del tops[threading.get_ident()]  # This frame would hold itself, and its callers' tensors.
-    serving = {t.ident for t in threading.enumerate() if t.name.startswith(_SERVICE_THREADS)}
+    serving = {thread.ident for thread in threading.enumerate() if _only_serves(thread)}
     for thread in tops.keys() - serving:
         frames = [frame for frame, _ in traceback.walk_stack(tops[thread])]
         homes = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames]
