@@ -21,7 +21,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from operator import attrgetter, is_, methodcaller
-from string import digits
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -67,6 +66,7 @@ _OUTSIDE = frozenset({"queue", "multiprocessing", "concurrent", "asyncio", "subp
 _TRACKERS = ("wandb.", "mlflow.", "tensorboardX.", "torch.utils.tensorboard.")
 _TRACKING_METHODS = ("LightningModule.log", "LightningModule.log_dict")
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "attrgetter", "globals"})
+_ONLY_BY_NAME = {"_trainer", "_fabric"}  # Lightning's way from a model to all data of the run
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NEVER_RUN = frozenset(
     f"__{name}__"
@@ -291,7 +291,7 @@ class Reachable:
         self._unnamed, self._shallow, self._queue = unnamed, shallow, list(roots)
         self._longest = longest
         self._hooks, self.names, self._classes = hooks, {"forward"}, set[type]()
-        self._assigned_by_the_program, self._numbered = set[str](), set[str]()
+        self._assigned_by_the_program: set[str] = set()
         # Each with the names that were followed so far.
         self.namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = [
             ({operator._name: operator for operator in OPDEFS.values()}, OPDEFS, set())
@@ -307,12 +307,9 @@ class Reachable:
             names = (namespace.keys() & self.names) - followed
             if is_a(owner, ModuleType) and is_trusted(namespace.get("__name__")):
                 names &= self._assigned_by_the_program
-            elif self._numbered and owner is None:
-                numbered = namespace.keys() - followed
-                names |= {name for name in numbered if name.rstrip(digits) in self._numbered}
             if self._unnamed and owner is None:
                 # What is long, and named by no code, is data.
-                others = namespace.keys() - followed
+                others = namespace.keys() - followed - _ONLY_BY_NAME
                 names |= {name for name in others if _length(namespace[name]) <= _LONGEST_UNNAMED}
             followed |= names
             if is_a(owner, ModuleType):
@@ -386,17 +383,14 @@ class Reachable:
         in_a_library = _is_in_a_library(code.co_filename)
         if is_trusted(variables.get("__name__")) or (in_a_library and self._shallow):
             return
-        computes_names = not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
+        self._unnamed |= not _BY_COMPUTED_NAME.isdisjoint(names.attributes | names.variables)
         if not in_a_library:
             self.names |= names.texts
-            self._unnamed |= computes_names
             self._assigned_by_the_program |= names.assigned
             for name in names.imports | (names.texts if "sys" in names.variables else set()):
                 relative = f"{variables.get('__package__')}.{name}".rstrip(".")
                 self._queue += map(sys.modules.get, (name, relative))
             self._queue += map(vars(builtins).get, names.variables - variables.keys())
-        elif computes_names:
-            self._numbered |= names.texts
         self.assigned |= names.assigned
         for name in filter(lambda n: n in variables or n in names.assigned, names.variables):
             # Classes from a library's other files would lead through all of it.

@@ -86,14 +86,22 @@ def test_state_that_cannot_be_put_back_is_not_replayed(name):
     assert "grad_norm" in cockpit.output[1]
 
 
-def test_an_installed_library_that_numbers_its_attributes():
-    source = "def count(state):\n    getattr(state, f'part{1 + 0 * id(state)}').append(None)\n"
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "getattr(state, f'part{state.number}')",
+        "getattr(state, state.prefix + str(state.number))",
+        "vars(state)[min(vars(state), key=len)]",
+    ],
+)
+def test_an_installed_library_that_computes_the_names_of_its_attributes(expression):
+    source = f"def count(state):\n    {expression}.append(None)\n"
     library = {"__name__": "a_library"}
     exec(compile(source, "site-packages/a_library.py", "exec"), library)
 
     def build():
         state = type("State", (), {})()
-        state.part1 = []
+        state.part1, state.prefix, state.number = [], "part", 1
         model = gained(lambda: library["count"](state) or 0)
         states.append(state)
         return model
