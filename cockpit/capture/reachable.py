@@ -66,7 +66,7 @@ _OUTSIDE = frozenset({"queue", "multiprocessing", "concurrent", "asyncio", "subp
 _TRACKERS = ("wandb.", "mlflow.", "tensorboardX.", "torch.utils.tensorboard.")
 _TRACKING_METHODS = ("LightningModule.log", "LightningModule.log_dict")
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "attrgetter", "globals"})
-_ONLY_BY_NAME = {"_trainer", "_fabric"}  # Lightning's way from a model to all data of the run
+_ONLY_BY_NAME = ("lightning.", "pytorch_lightning.")  # A trainer leads to all data of the run.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NEVER_RUN = frozenset(
     f"__{name}__"
@@ -309,7 +309,7 @@ class Reachable:
                 names &= self._assigned_by_the_program
             if self._unnamed and owner is None:
                 # What is long, and named by no code, is data.
-                others = namespace.keys() - followed - _ONLY_BY_NAME
+                others = namespace.keys() - followed
                 names |= {name for name in others if _length(namespace[name]) <= _LONGEST_UNNAMED}
             followed |= names
             if is_a(owner, ModuleType):
@@ -473,4 +473,5 @@ class Reachable:
             place = Place(get.__getattribute__(value, "__dict__"))
             # What a library does with its own attributes is not searched for names.
             attributes = self._add(place, follow=trusted)
-            self.namespaces += [] if trusted else [(attributes, None, set())]
+            owner = kind if home.startswith(_ONLY_BY_NAME) else None
+            self.namespaces += [] if trusted else [(attributes, owner, set())]
