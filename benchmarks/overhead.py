@@ -23,7 +23,8 @@ def _every_step(quantities: str, **options: Any) -> dict[str, Any]:
 
 ROWS = {
     "untracked": Row("ours", {"track_interval": 10**9}, (1.08, 1.02, 1.03)),
-    "economy": Row("ours", _every_step("economy"), (4, 2.5, 2.5)),
+    "economy": Row("ours", _every_step("economy"), (2.5, 1.7, 1.8)),
+    "per-sample": Row("ours", _every_step("per-sample")),
     "business": Row("ours", _every_step("business"), (11, 16, 12)),
     "business-mc": Row("ours", _every_step("business", curvature="diag_ggn_mc"), (8, 5.5, None)),
     "full": Row("ours", _every_step("full"), (35, 32, 35)),

@@ -43,7 +43,8 @@ class Crash(Exception):
 
 class Worker:
     def __init__(self, job: Job, first_on_path: Path | None = None) -> None:
-        path = {} if first_on_path is None else {"PYTHONPATH": str(first_on_path)}
+        folders = filter(None, (first_on_path, Path(__file__).parents[1]))
+        path = {"PYTHONPATH": os.pathsep.join(map(str, folders))}
         self._process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("worker.py"), json.dumps(asdict(job))],
             stdin=subprocess.PIPE,

@@ -1,7 +1,7 @@
 """One way of training one workload, in a process of its own.
 
-It reads a number of seconds per line, trains for that long, and answers with a line of JSON. Run as
-a script, so that the peer's folder can come first on the path.
+It reads a number of seconds per line, trains for that long, and answers with a line of JSON. The
+peer's folder can come first on its path.
 """
 
 import json
@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from workloads import WORKLOADS, Workload
+
+from benchmarks.workloads import WORKLOADS, Workload
 
 TakeStep = Callable[[int, Tensor, Tensor], None]
 
@@ -55,6 +56,9 @@ def ours(workload: Workload, optimizer: Any, folder: Path, **options: Any) -> Ta
     meter.now = STOPWATCH
     if options.get("quantities") == "norms":
         options["quantities"] = [quantities.NormTest]
+    elif options.get("quantities") == "per-sample":
+        further = [quantities.GradHist2d, quantities.MeanGSNR]
+        options["quantities"] = [*quantities.configuration("economy"), *further]
     target = [workload.model, workload.lossfunc]
     cockpit = Cockpit(target, folder / "log", optimizer=optimizer, strict=True, **options)
     return stepping(workload, cockpit, optimizer)
@@ -104,6 +108,9 @@ def opacus(workload: Workload, optimizer: Any, _folder: Path, ghost: bool) -> Ta
     return take_step
 
 
+TOOLS: dict[str, Callable[..., TakeStep]] = {f.__name__: f for f in (plain, ours, peer, opacus)}
+
+
 def peak_megabytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e6
@@ -119,8 +126,7 @@ def serve(job: dict[str, Any], folder: Path, answer: Callable[[dict[str, Any]], 
     optimizer = (
         torch.optim.SGD(parameters, 0.01) if job["sgd"] else torch.optim.Adam(parameters, 3e-4)
     )
-    tool = {"plain": plain, "ours": ours, "peer": peer, "opacus": opacus}[job["tool"]]
-    take_step, step = tool(workload, optimizer, folder, **job["options"]), 0
+    take_step, step = TOOLS[job["tool"]](workload, optimizer, folder, **job["options"]), 0
     for line in sys.stdin:
         seconds, fewest_steps = json.loads(line)
         times: list[float] = []

@@ -52,17 +52,33 @@ def three_conv_three_dense(batch: float = 1, width: float = 1) -> Workload:
     return _classification(model, round(128 * batch), 3, 32, 32)
 
 
-def gpt2(batch: float = 1, width: float = 1) -> Workload:
+def small_cnn(batch: float = 1, width: float = 1) -> Workload:
+    a, b, c = (round(units * width) for units in (8, 16, 64))
+    model = nn.Sequential(
+        *(nn.Conv2d(1, a, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(49 * b, c), nn.ReLU(), nn.Linear(c, 10)),
+    )
+    return _classification(model, round(32 * batch), 1, 28, 28)
+
+
+def gpt2(batch: float = 1, width: float = 1, layers: int = 4, length: int = 64) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"n_embd": 4 * round(32 * width), "n_layer": 4, "n_head": 4, "n_positions": 64}
+    sizes = {"n_embd": 4 * round(32 * width), "n_layer": layers, "n_head": 4, "n_positions": length}
     model = GPT2LMHeadModel(GPT2Config(vocab_size=256, **sizes, bos_token_id=0, eos_token_id=0))
 
     def draw() -> tuple[Tensor, Tensor]:
-        tokens = torch.randint(1, 9, (round(16 * batch), 64)).cumsum(1) % 256
+        tokens = torch.randint(1, 9, (round(16 * batch), length)).cumsum(1) % 256
         return tokens, tokens
 
     return Workload(model.train(), None, draw)
 
 
+def small_gpt2(batch: float = 1, width: float = 1) -> Workload:
+    return gpt2(batch, width / 2, layers=2, length=24)
+
+
 WORKLOADS = {"mlp": mlp, "3c3d": three_conv_three_dense, "gpt2": gpt2}
+# Their steps are so short that Python's overhead rules.
+SMALL_WORKLOADS = {"small-cnn": small_cnn, "small-gpt2": small_gpt2}
