@@ -1,4 +1,7 @@
-"""Time per step and peak memory, over plain training: `python -m benchmarks.overhead`."""
+"""Time per step and peak memory, over plain training: `python -m benchmarks.overhead`.
+
+For a target that is missed, `python -m benchmarks.breakdown WORKLOAD ROW` shows what is left.
+"""
 
 import argparse
 from dataclasses import replace
@@ -15,6 +18,8 @@ class Row(NamedTuple):
     options: dict[str, Any]
     # For mlp, 3c3d and gpt2.
     targets: tuple[float | None, ...] = (None, None, None)
+    # An earlier row, whose ratio is the target.
+    rival: str = ""
 
 
 def _every_step(quantities: str, **options: Any) -> dict[str, Any]:
@@ -28,14 +33,21 @@ ROWS = {
     "business": Row("ours", _every_step("business"), (11, 16, 12)),
     "business-mc": Row("ours", _every_step("business", curvature="diag_ggn_mc"), (8, 5.5, None)),
     "full": Row("ours", _every_step("full"), (35, 32, 35)),
-    "norms": Row("ours", _every_step("norms")),
     "opacus": Row("opacus", {"ghost": False}),
     "opacus-ghost": Row("opacus", {"ghost": True}),
+    "norms": Row("ours", _every_step("norms"), rival="opacus-ghost"),
     **{f"peer-{n}": Row("peer", {"quantities": n}) for n in ("economy", "business", "full")},
 }
 
 
-def measure(job: Job, name: str, plain: Worker, options: argparse.Namespace) -> str:
+def verdict(ratio: float, target: float | None) -> str:
+    return "" if target is None else f"{'meets' if ratio <= target else 'MISSES'} {target:.3g}"
+
+
+def measure(
+    job: Job, name: str, plain: Worker, options: argparse.Namespace, ratios: dict[str, float]
+) -> str:
+    """`ratios` has those of the workload's rows so far, and gets this one's."""
     row = ROWS[name]
     folder = None if row.tool == "ours" else peers.installed(options.peers)
     # A step of the peer takes seconds, and a small difference takes many short turns to see.
@@ -47,12 +59,14 @@ def measure(job: Job, name: str, plain: Worker, options: argparse.Namespace) -> 
         )
     except Crash as crash:
         return f"fails: {crash}"
+    ratios[name] = found.ratio
     target = row.targets[list(WORKLOADS).index(job.workload)]
-    verdict = "" if target is None else f"{'meets' if found.ratio <= target else 'MISSES'} {target}"
+    if row.rival in ratios:
+        target = ratios[row.rival]
     spread = "({:.2f} to {:.2f})".format(*found.quartiles)
     return (
         f"{found.ratio:8.2f} {spread:20} {found.extra_megabytes:8.0f} "
-        f"{found.plain_seconds * 1e3:9.1f}  {verdict}"
+        f"{found.plain_seconds * 1e3:9.1f}  {verdict(found.ratio, target)}"
     )
 
 
@@ -70,17 +84,17 @@ def main() -> None:
     for workload in options.workloads:
         # The peer's alpha is much slower with Adam, so it gets its better case.
         for sgd in (False, True):
-            names = [name for name in options.rows if (ROWS[name].tool == "peer") == sgd]
+            chosen = {*options.rows, *(ROWS[name].rival for name in options.rows)}
+            names = [n for n, row in ROWS.items() if n in chosen and (row.tool == "peer") == sgd]
             if workload == "gpt2" and "business-mc" in names:
                 names.remove("business-mc")  # BackPACK knows no attention
             job = Job(workload, device=options.device, sgd=sgd)
             if names:
+                ratios: dict[str, float] = {}
                 with Worker(job) as plain:
                     for name in names:
-                        print(
-                            f"{workload:5} {name:14} {measure(job, name, plain, options)}",
-                            flush=True,
-                        )
+                        line = measure(job, name, plain, options, ratios)
+                        print(f"{workload:5} {name:14} {line}", flush=True)
 
 
 if __name__ == "__main__":
