@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cockpit.capture.graph import Node
 from cockpit.capture.parameters import local_part
-from cockpit.vectors import floats, real, squared_norms, wide
+from cockpit.vectors import floats, real, wide
 
 HALF_PRECISION = 0.1
 _SKETCH_SIZE = 509  # a prime, so that no structure of a weight matrix cancels in the sum
@@ -28,18 +28,31 @@ def tolerance(nodes: Iterable[Node]) -> float:
 def sketch(gradient: Tensor) -> Tensor:
     """A few hundred sums of a gradient's elements. Linear, so the sketches of parts add up."""
     flat = gradient.reshape(-1)
-    whole = len(flat) // _SKETCH_SIZE * _SKETCH_SIZE
+    if (size := flat.shape[0]) <= _SKETCH_SIZE:
+        return wide(flat).clone()
+    whole = size - size % _SKETCH_SIZE
     rest = wide(flat[whole:])
     folded = flat[:whole].view(-1, _SKETCH_SIZE).sum(0, dtype=rest.dtype)
-    folded[: len(rest)] += rest
+    folded[: size - whole].add_(rest)
     return folded
 
 
-def fingerprint(weights: Iterable[Tensor]) -> list[str]:
-    """For each tensor, a text that changes when it does. As text, NaN equals NaN."""
-    values = [real(local_part(weight)) for weight in weights if not weight.is_meta]
-    sums = floats([*(wide(part).sum() for part in values), *squared_norms(values)])
-    return list(map(repr, zip(sums, sums[len(values) :], strict=False)))
+def fingerprint(weights: Iterable[Tensor]) -> list[int]:
+    """For each tensor, a number that changes when it does: the sum of its bit patterns.
+
+    Integers wrap around and never round, so the smallest change shows, and NaN equals NaN.
+    """
+    values = (real(local_part(weight)) for weight in weights if not weight.is_meta)
+    return floats(_words(part.reshape(-1)).sum() for part in values)
+
+
+def _words(flat: Tensor) -> Tensor:
+    """The same bits as integers, in whose sum the signs and exponents do not just overflow."""
+    per_word = 8 // flat.itemsize
+    missing = -flat.shape[0] % per_word
+    if missing or flat.storage_offset() % per_word or flat.stride(0) != 1:
+        flat = torch.cat([flat, flat.new_zeros(missing)])
+    return flat.view(torch.int64 if per_word > 1 else torch.int32)
 
 
 def disagreeing(gaps: Mapping[int, tuple[float, float]], tolerance: float) -> list[int]:

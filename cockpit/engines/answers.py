@@ -183,10 +183,10 @@ class Answers:
         samples, meter = self.samples, self.engines.meter
         dear = {statistic: statistic.account != SAMPLES for statistic in statistics}
         states = {statistic: statistic.start(self) for statistic in statistics}
-        as_rows = any(statistic.needs_rows for statistic in statistics)
+        uses = math.inf if any(s.needs_rows for s in statistics) else len(statistics) - 1
         only_projections = not any(statistic.needs_pieces for statistic in statistics)
         for position, rows, block in samples.blocks():
-            pieces = [(slice(0, block.count), block)] if only_projections else block.pieces(as_rows)
+            pieces = [(slice(0, block.count), block)] if only_projections else block.pieces(uses)
             for part, piece in pieces:
                 where = slice(rows.start + part.start, rows.start + part.stop)
                 for statistic, state in states.items():

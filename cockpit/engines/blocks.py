@@ -5,7 +5,7 @@ A block stands for a matrix with a row per sample and a column per element of th
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -20,23 +20,39 @@ CHUNK = 2**21
 _RUN = 2**17
 
 
-def chunks(count: int, size: int, limit: int = CHUNK) -> Iterator[slice]:
-    step = max(1, limit // max(size, 1))
+def chunks(count: int, size: int, limit: int | None = None) -> Iterator[slice]:
+    step = max(1, (CHUNK if limit is None else limit) // max(size, 1))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-# Some of a block's values, and a function that gives their columns.
-Drawn = tuple[Tensor, Callable[[], Tensor]]
+class Drawn(NamedTuple):
+    """Some of a piece's values. Their last axis runs along the columns."""
+
+    values: Tensor
+    columns: Callable[[], Tensor | slice]
+    # How many values each of them stands for.
+    multiplicity: Tensor | float = 1.0
 
 
 def products(rows: Tensor, vector: Tensor) -> Tensor:
+    if len(vector) <= _RUN:
+        return rows @ vector.to(rows.dtype)
     parts = zip(rows.split(_RUN, -1), vector.to(rows.dtype).split(_RUN), strict=True)
     return reduce(torch.add, (x @ y for x, y in parts))
 
 
+def peak_of(values: Tensor) -> Tensor:
+    lowest, highest = torch.aminmax(values)
+    return torch.maximum(-lowest, highest)
+
+
+Pieces = Iterator[tuple[slice, "Piece"]]
+
+
 class Block:
     count: int  # of samples
-    size: int  # of the parameter
+    size: int  # of a row
+    columns = slice(None)  # the elements of the parameter that a row covers
 
     def rows(self, which: slice) -> Tensor:
         """The gradients of some samples, flat and in at least float32."""
@@ -45,17 +61,22 @@ class Block:
     def dense_pieces(self) -> Iterator[tuple[slice, "Dense"]]:
         return ((which, Dense(self.rows(which))) for which in chunks(self.count, self.size))
 
-    def pieces(self, as_rows: bool) -> Iterator[tuple[slice, "Piece"]]:
-        """Runs of samples to take statistics on. With `as_rows`, `squares` and `peak` are too."""
+    def pieces(self, uses: float) -> Pieces:
+        """Parts to take statistics on, each with its samples.
+
+        Args:
+            uses: How many statistics follow the first. Infinite for `squares` and `peak`.
+        """
         return self.dense_pieces()
 
     def project(self, direction: Tensor) -> Tensor:
         """Each row's product with a flat vector."""
-        return torch.cat([piece.project(direction) for _, piece in self.dense_pieces()])
+        rows = (self.rows(which) for which in chunks(self.count, self.size))
+        return torch.cat([products(some, direction) for some in rows])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        sums = (weights[w].to(piece.values) @ piece.values for w, piece in self.dense_pieces())
-        return reduce(Tensor.add_, sums)
+        parts = ((weights[which], self.rows(which)) for which in chunks(self.count, self.size))
+        return reduce(Tensor.add_, (some.to(rows) @ rows for some, rows in parts))
 
     def transposed(self, shape: Sequence[int]) -> "Block":
         """Each row read as a matrix of this shape, and transposed."""
@@ -64,15 +85,6 @@ class Block:
             self.size,
             lambda which: self.rows(which).view(-1, *shape).mT,
             lambda direction: self.project(direction.view(shape[1], shape[0]).T.flatten()),
-        )
-
-    def shifted(self, offset: Tensor) -> "Block":
-        """With a flat vector added to every row."""
-        return Computed(
-            self.count,
-            self.size,
-            lambda which: self.rows(which) + offset,
-            lambda direction: self.project(direction) + products(offset, direction),
         )
 
 
@@ -101,10 +113,24 @@ class Computed(Block):
         return (self._project or super().project)(direction)
 
 
+class Shifted(Block):
+    """With a flat vector added to every row."""
+
+    def __init__(self, block: Block, offset: Tensor) -> None:
+        self.count, self.size, self._block, self._offset = block.count, block.size, block, offset
+
+    def pieces(self, uses: float) -> Pieces:
+        pieces = self._block.pieces(uses + 1)
+        return ((which, piece.shifted(self._offset[piece.columns])) for which, piece in pieces)
+
+    def project(self, direction: Tensor) -> Tensor:
+        return self._block.project(direction) + products(self._offset, direction)
+
+
 class Piece(Block):
     """A block on which statistics are taken at once."""
 
-    def pieces(self, as_rows: bool) -> Iterator[tuple[slice, "Piece"]]:
+    def pieces(self, uses: float) -> Pieces:
         yield slice(0, self.count), self
 
     def squared_norms(self) -> Tensor:
@@ -116,18 +142,38 @@ class Piece(Block):
 
     def peak(self) -> Tensor:
         """The largest magnitude."""
+        return torch.stack([peak_of(drawn.values) for drawn in self.elements()]).max()
+
+    def elements(self) -> Iterator[Drawn]:
+        """All values."""
+        for _, dense in self.dense_pieces():
+            yield Drawn(dense.values, partial(slice, dense.columns.start, dense.columns.stop))
+
+    def draw(self, count: int, phase: float) -> Iterator[Drawn]:
+        """About `count` values from all over the piece. `phase` in [0, 1) varies the choice."""
         raise NotImplementedError
 
-    def draw(self, count: int, phase: float) -> Drawn:
-        """About `count` values from all over the block. `phase` in [0, 1) varies the choice."""
-        raise NotImplementedError
+    def shifted(self, offset: Tensor) -> "Piece":
+        return _ShiftedPiece(self, offset)
+
+
+def _evenly(total: int, length: int, count: int, phase: float) -> slice:
+    """A stride with no factor in common with a row's length visits all rows and columns evenly."""
+    stride = max(1, total // count)
+    while math.gcd(stride, length) != 1:
+        stride -= 1
+    return slice(int(phase * stride), total, stride)
+
+
+def _indices(part: slice, like: Tensor) -> Tensor:
+    return torch.arange(part.start, part.stop, part.step, device=like.device)
 
 
 class Dense(Piece):
     """Rows that exist."""
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = wide(values).reshape(len(values), -1)
+    def __init__(self, values: Tensor, columns: slice = slice(None)) -> None:
+        self.values, self.columns = wide(values).reshape(values.shape[0], -1), columns
         self.count, self.size = self.values.shape
 
     def rows(self, which: slice) -> Tensor:
@@ -137,28 +183,50 @@ class Dense(Piece):
         return products(self.values, direction)
 
     def squared_norms(self) -> Tensor:
-        runs = self.values.split(_RUN, 1)
+        runs = self.values.split(_RUN, 1) if self.size > _RUN else [self.values]
         return reduce(torch.add, (torch.linalg.vector_norm(run, dim=1).square() for run in runs))
 
     def squares(self) -> Tensor:
         return self.values.square().sum(0)
 
-    def peak(self) -> Tensor:
-        lowest, highest = torch.aminmax(self.values)
-        return torch.maximum(-lowest, highest)
+    def elements(self) -> Iterator[Drawn]:
+        yield Drawn(self.values, partial(slice, None))
 
-    def draw(self, count: int, phase: float) -> Drawn:
-        # A stride with no factor in common with a row's length visits all rows and columns evenly.
-        stride = max(1, self.values.numel() // count)
-        while math.gcd(stride, self.size) != 1:
-            stride -= 1
-        start, end, device = int(phase * stride), self.values.numel(), self.values.device
-        values = self.values.reshape(-1)[start::stride]
-        return values, lambda: torch.arange(start, end, stride, device=device) % self.size
+    def draw(self, count: int, phase: float) -> Iterator[Drawn]:
+        part = _evenly(self.count * self.size, self.size, count, phase)
+        values = self.values.reshape(-1)[part]
+        multiplicity = self.count * self.size / values.shape[0]
+        yield Drawn(values, lambda: _indices(part, values) % self.size, multiplicity)
+
+    def shifted(self, offset: Tensor) -> Piece:
+        return Dense(self.values + offset, self.columns)
 
 
-# From this size on, forming a row costs more in memory traffic than the factors' products do.
-_LARGE = 2**22
+class _ShiftedPiece(Piece):
+    """The statistics of rows that are never formed, with a flat vector added to each."""
+
+    def __init__(self, piece: Piece, offset: Tensor) -> None:
+        self.count, self.size, self._piece, self._offset = piece.count, piece.size, piece, offset
+
+    def project(self, direction: Tensor) -> Tensor:
+        return Shifted(self._piece, self._offset).project(direction)
+
+    def squared_norms(self) -> Tensor:
+        piece, offset = self._piece, self._offset
+        return piece.squared_norms() + 2 * piece.project(offset) + products(offset, offset)
+
+    def squares(self) -> Tensor:
+        total = self._piece.weighted_sum(self._offset.new_full((self.count,), 2))
+        return total.add_(self._offset, alpha=self.count).mul_(self._offset) + self._piece.squares()
+
+    def elements(self) -> Iterator[Drawn]:
+        return map(self._moved, self._piece.elements())
+
+    def draw(self, count: int, phase: float) -> Iterator[Drawn]:
+        return map(self._moved, self._piece.draw(count, phase))
+
+    def _moved(self, drawn: Drawn) -> Drawn:
+        return drawn._replace(values=drawn.values + self._offset[drawn.columns()])
 
 
 class OuterProduct(NamedTuple):
@@ -170,6 +238,16 @@ class OuterProduct(NamedTuple):
     @property
     def is_lookup(self) -> bool:
         return self.left.ndim == 2
+
+    def of(self, which: slice) -> "OuterProduct":
+        return OuterProduct(self.left[which], self.right[which])
+
+    def band(self, rows: slice) -> "OuterProduct":
+        """These rows of the matrix."""
+        if not self.is_lookup:
+            return OuterProduct(self.left[..., rows], self.right)
+        inside = (self.left >= rows.start) & (self.left < rows.stop)
+        return OuterProduct((self.left - rows.start) * inside, self.right * inside[..., None])
 
     def left_at(self, rows: Tensor) -> Tensor:
         """Entries (B, K) of each left vector, shape (B, T, K)."""
@@ -201,13 +279,19 @@ def _entries(vectors: Tensor, places: Tensor) -> Tensor:
     return wide(vectors.gather(2, places[:, None].expand(-1, vectors.shape[1], -1)))
 
 
+# To write a value to memory and read it again takes about as long as this many products.
+_TRAFFIC = 32
+# Below this many values, the number of operations counts for more than their size.
+_SMALL = 2**17
+
+
 class Factored(Piece):
     """Row n is a sum of terms: one for a linear layer or an embedding, more if they are shared."""
 
     def __init__(self, terms: Sequence[OuterProduct], height: int) -> None:
         self.terms, self.shape = list(terms), (height, terms[0].right.shape[-1])
-        self.count, self.size = len(terms[0].left), math.prod(self.shape)
-        self._is_rank_one = len(terms) == 1 and terms[0].left.shape[1:] == (1, height)
+        self.count, self.size = terms[0].left.shape[0], math.prod(self.shape)
+        self._length = sum(term.right.shape[1] for term in terms)
 
     def rows(self, which: slice) -> Tensor:
         found = None
@@ -222,17 +306,43 @@ class Factored(Piece):
         assert found is not None
         return found.flatten(1)
 
-    def pieces(self, as_rows: bool) -> Iterator[tuple[slice, Piece]]:
-        length = sum(term.right.shape[1] for term in self.terms)
-        sparse = all(term.is_lookup for term in self.terms)
-        if self._is_rank_one:
-            return RankOne(self, None).pieces(as_rows)
-        if not as_rows and (sparse or self.size >= _LARGE) and 4 * length**2 <= self.size:
-            return super().pieces(as_rows)
+    def dense_pieces(self) -> Iterator[tuple[slice, Dense]]:
+        """A row of a vocabulary's size comes in bands."""
+        if self.size <= CHUNK:
+            yield from super().dense_pieces()
+            return
+        height, width = self.shape
+        for rows in chunks(height, width):
+            columns = slice(rows.start * width, rows.stop * width)
+            for which in chunks(self.count, columns.stop - columns.start):
+                band = [term.of(which).band(rows) for term in self.terms]
+                values = Factored(band, rows.stop - rows.start).rows(slice(None))
+                yield which, Dense(values, columns)
+
+    def pieces(self, uses: float) -> Pieces:
+        (first, *others), height, length = self.terms, self.shape[0], self._length
+        if not others and first.left.shape[1:] == (1, height):
+            return RankOne(self.terms, height).pieces(uses)
+        if self.count * self.size < _SMALL:
+            return self.dense_pieces()
+        if not others and first.is_lookup and height > length:
+            return Lookups(first, height).pieces(uses)
+        # Products per element of a row: for the Gram matrices, and then for each further use.
+        if length * (length * sum(self.shape) / self.size + uses) < length + _TRAFFIC:
+            return self._runs(length)
         return self.dense_pieces()
 
+    def _runs(self, width: int) -> Iterator[tuple[slice, "Factored"]]:
+        """So few samples at a time that a temporary of this width per position stays small."""
+        if any(term.right.dtype.itemsize < 4 for term in self.terms):
+            width = max(width, sum(self.shape))  # the factors are converted
+        for which in chunks(self.count, self._length * width):
+            yield which, Factored([term.of(which) for term in self.terms], self.shape[0])
+
     def project(self, direction: Tensor) -> Tensor:
-        return reduce(torch.add, (term.project(direction.view(self.shape)) for term in self.terms))
+        matrix = direction.view(self.shape)
+        runs = (run.terms for _, run in self._runs(min(self.shape)))
+        return torch.cat([reduce(torch.add, (t.project(matrix) for t in run)) for run in runs])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         def joined(term: OuterProduct) -> OuterProduct:
@@ -246,53 +356,101 @@ class Factored(Piece):
         pairs = combinations_with_replacement(self.terms, 2)
         return reduce(torch.add, (a.overlap(b) * (1 if a is b else 2) for a, b in pairs))
 
-    def draw(self, count: int, phase: float) -> Drawn:
+    def draw(self, count: int, phase: float) -> Iterator[Drawn]:
         # Single samples would all get the same places, so they take one of several patterns.
         pattern = int(phase * max(1, 32 // self.count))
         shape, device = (self.count, math.ceil(count / self.count)), self.terms[0].right.device
         i, j = _scatter(shape, self.shape, pattern, device)
         parts = ((term.left_at(i) * _entries(term.right, j)).sum(1) for term in self.terms)
-        return reduce(torch.add, parts).flatten(), lambda: (i * self.shape[1] + j).flatten()
+        values, multiplicity = reduce(torch.add, parts), self.size / shape[1]
+        yield Drawn(values.flatten(), lambda: (i * self.shape[1] + j).flatten(), multiplicity)
 
     def transposed(self, shape: Sequence[int]) -> Block:
         if tuple(shape) != self.shape or any(term.is_lookup for term in self.terms):
             return super().transposed(shape)
         return Factored([OuterProduct(right, left) for left, right in self.terms], self.shape[1])
 
-    def shifted(self, offset: Tensor) -> Block:
-        return RankOne(self, offset) if self._is_rank_one else super().shifted(offset)
 
+class RankOne(Factored):
+    """Row n is left[n] ⊗ right[n], as for a linear layer on vectors."""
 
-class RankOne(Computed, Piece):
-    """Row n is left[n] ⊗ right[n] + offset, as for a linear layer on vectors."""
+    pieces = Piece.pieces
 
-    def __init__(self, outer: Factored, offset: Tensor | None) -> None:
-        self.left, self.right = (wide(factor[:, 0]) for factor in outer.terms[0])
-        whole = outer if offset is None else Block.shifted(outer, offset)
-        super().__init__(outer.count, outer.size, whole.rows, whole.project)
-        self.offset, self._outer = offset, outer
+    def __init__(self, terms: Sequence[OuterProduct], height: int) -> None:
+        super().__init__(terms, height)
+        self._left, self._right = (wide(factor[:, 0]) for factor in terms[0])
 
     def squared_norms(self) -> Tensor:
-        found = self.left.square().sum(1) * self.right.square().sum(1)
-        if self.offset is None:
-            return found
-        return found + 2 * self._outer.project(self.offset) + self.offset.square().sum()
+        left, right = (torch.linalg.vector_norm(f, dim=1) for f in (self._left, self._right))
+        return left.mul_(right).square_()
 
     def squares(self) -> Tensor:
-        found = (self.left.square().T @ self.right.square()).flatten()
-        if self.offset is None:
-            return found
-        total = (self.left.T @ self.right).flatten()
-        return found + self.offset * (2 * total + self.count * self.offset)
+        return (self._left.square().T @ self._right.square()).flatten()
 
     def peak(self) -> Tensor:
-        if self.offset is not None:
-            return torch.stack([piece.peak() for _, piece in self.dense_pieces()]).max()
-        return (self.left.abs().amax(1) * self.right.abs().amax(1)).max()
+        return (self._left.abs().amax(1) * self._right.abs().amax(1)).max()
 
-    def draw(self, count: int, phase: float) -> Drawn:
-        values, columns = self._outer.draw(count, phase)
-        return values if self.offset is None else values + self.offset[columns()], columns
+
+class Lookups(Factored):
+    """Row n is zero but for the entries of a table that sample n looked up."""
+
+    pieces = Piece.pieces
+
+    def __init__(self, term: OuterProduct, height: int) -> None:
+        super().__init__([term], height)
+        samples = torch.arange(self.count, device=term.left.device)
+        # An entry that a sample looks up twice adds up before it is squared.
+        pairs, places = (samples[:, None] * height + term.left).unique(return_inverse=True)
+        self._samples, self._ids = pairs // height, pairs % height
+        gradients = wide(term.right).flatten(0, 1)
+        self._values = gradients.new_zeros(len(pairs), self.shape[1])
+        self._values.index_add_(0, places.flatten(), gradients)
+
+    def squared_norms(self) -> Tensor:
+        squares = Dense(self._values).squared_norms()
+        return squares.new_zeros(self.count).index_add_(0, self._samples, squares)
+
+    def squares(self) -> Tensor:
+        table = self._values.new_zeros(self.shape)
+        return table.index_add_(0, self._ids, self._values.square()).flatten()
+
+    def peak(self) -> Tensor:
+        return peak_of(self._values)
+
+    def elements(self) -> Iterator[Drawn]:
+        yield self._looked_up(slice(0, self._values.numel(), 1))
+        absences = self._absences()
+        for part in chunks(self.size, 1):
+            yield from self._zeros(slice(part.start, part.stop, 1), absences)
+
+    def draw(self, count: int, phase: float) -> Iterator[Drawn]:
+        """Uniform draws would hardly ever meet a value other than zero, so those get their own."""
+        width, stored = self.shape[1], self._values.numel()
+        drawn = self._looked_up(_evenly(stored, width, count, phase))
+        yield drawn._replace(multiplicity=stored / len(drawn.values))
+        for zeros in self._zeros(_evenly(self.size, width, count, phase), self._absences()):
+            shares = zeros.multiplicity / torch.as_tensor(zeros.multiplicity).sum()
+            yield zeros._replace(multiplicity=shares * (self.count * self.size - stored))
+
+    def _looked_up(self, part: slice) -> Drawn:
+        def columns() -> Tensor:
+            places, width = _indices(part, self._ids), self.shape[1]
+            return self._ids[places // width] * width + places % width
+
+        return Drawn(self._values.view(-1)[part], columns)
+
+    def _absences(self) -> Tensor:
+        """Per entry of the table, the number of samples that did not look it up."""
+        return self.count - torch.bincount(self._ids, minlength=self.shape[0])
+
+    def _zeros(self, part: slice, absences: Tensor) -> Iterator[Drawn]:
+        columns = _indices(part, absences)
+        counts = absences[columns // self.shape[1]]
+        columns, counts = columns[counts > 0], counts[counts > 0]
+        if len(columns):
+            yield Drawn(
+                self._values.new_zeros(len(columns)), lambda: columns, counts.cpu().double()
+            )
 
 
 @lru_cache(maxsize=64)
@@ -313,7 +471,8 @@ def outer(left: Tensor, right: Tensor) -> Factored:
 def zero_block(count: int, like: Tensor) -> Block:
     """For a parameter that these samples do not reach."""
     height = len(like) if like.ndim else 1
-    return outer(*(like.new_zeros(count, 1, n) for n in (height, like.numel() // height)))
+    ids = like.new_zeros(count, 1, dtype=torch.int64)
+    return Factored([OuterProduct(ids, like.new_zeros(count, 1, like.numel() // height))], height)
 
 
 def added(blocks: Sequence[Block]) -> Block:

@@ -134,7 +134,7 @@ class Projections(Statistic):
 
     def add(self, state: Any, position: int, rows: slice, piece: Block) -> None:
         vector, sums = state
-        found = piece.project(wide(vector[position]).reshape(-1))
+        found = piece.project(wide(vector[position]).reshape(-1)[piece.columns])
         sums[found.device][rows] += found
 
     def finish(self, state: Any, answers: Answers) -> Answer:
@@ -154,7 +154,7 @@ class SecondMoment(Statistic):
         return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)
 
     def add(self, state: Vector, position: int, rows: slice, piece: Piece) -> None:
-        state[position].view(-1).add_(piece.squares())
+        state[position].view(-1)[piece.columns].add_(piece.squares())
 
     def finish(self, state: Vector, answers: Answers) -> Answer:
         factor = answers.samples.factor**2 / answers.samples.count
@@ -169,11 +169,14 @@ EXACT_VALUES = 2**22
 
 
 class Draw(NamedTuple):
-    """Elements of gₙ, the values of their parameters, and how many elements each stands for."""
+    """Elements of gₙ, the values of their parameters, and how many elements each stands for.
+
+    The gradients may have a first axis for samples that share those parameters.
+    """
 
     gradients: Tensor
     weights: Tensor | None
-    multiplicity: Tensor | float | None  # None if nothing was left out
+    multiplicity: Tensor | float
 
 
 class _Drawer:
@@ -191,17 +194,13 @@ class _Drawer:
         self.note = Note.of(estimate=min(self.shares) < 1)
 
     def draws(self, position: int, piece: Piece, with_weights: bool) -> Iterator[Draw]:
-        weights = wide(self._weights[position]).reshape(-1) if with_weights else None
-        if self.shares[position] == 1:
-            for _, dense in piece.dense_pieces():
-                repeated = None if weights is None else weights.repeat(dense.count)
-                yield Draw(dense.values.flatten() * self._factor, repeated, None)
-            return
-        total = piece.count * piece.size
-        count = math.ceil(self.shares[position] * total)
-        values, columns = piece.draw(count, self._phases.random())
-        own = None if weights is None else weights[columns()]
-        yield Draw(values * self._factor, own, total / len(values))
+        weights = self._weights[position].reshape(-1)[piece.columns] if with_weights else None
+        share = self.shares[position]
+        count = math.ceil(share * piece.count * piece.size)
+        found = piece.elements() if share == 1 else piece.draw(count, self._phases.random())
+        for values, columns, multiplicity in found:
+            own = None if weights is None else wide(weights[columns()])
+            yield Draw(values * self._factor, own, multiplicity)
 
 
 @dataclass(frozen=True)
@@ -227,21 +226,25 @@ class Elements(Statistic):
 
     def finish(self, state: Any, answers: Answers) -> Answer:
         drawer, draws = state
-        by_device = defaultdict(list)
+        found, small = [], defaultdict(list)
         for draw in draws:
-            by_device[draw.gradients.device].append(draw)
-        return Answer([_as_one(some) for some in by_device.values()], drawer.note)
+            is_small = draw.gradients.numel() < _SMALL_DRAW
+            kind = draw.gradients.device, draw.gradients.shape[:-1]
+            (small[kind] if is_small else found).append(draw)
+        return Answer([*found, *map(_as_one, small.values())], drawer.note)
+
+
+_SMALL_DRAW = 2**16
 
 
 def _as_one(draws: list[Draw]) -> Draw:
     """Counting many small draws one by one would take longer than the values do."""
-    gradients = torch.cat([draw.gradients for draw in draws])
+    gradients = torch.cat([draw.gradients for draw in draws], -1)
     weights = [draw.weights for draw in draws if draw.weights is not None]
-    multiplicity = None
-    if draws[0].multiplicity is not None:
-        each = [float(draw.multiplicity or 1) for draw in draws]
-        lengths = [len(draw.gradients) for draw in draws]
-        multiplicity = torch.from_numpy(np.repeat(each, lengths))
+    multiplicity: Tensor | float = 1.0
+    if any(isinstance(draw.multiplicity, Tensor) or draw.multiplicity != 1 for draw in draws):
+        each = [np.broadcast_to(draw.multiplicity, draw.gradients.shape[-1]) for draw in draws]
+        multiplicity = torch.from_numpy(np.concatenate(each))
     return Draw(gradients, torch.cat(weights) if weights else None, multiplicity)
 
 

@@ -76,6 +76,11 @@ class Plan:
         return [position for position, service in self.services.items() if service.engine == engine]
 
 
+def operations_of(nodes: list[Node]) -> tuple[str, ...]:
+    """Under the sandbox's dispatch mode, `reshape` records a view in place of an alias."""
+    return tuple(node.name().replace("ReshapeAlias", "View") for node in nodes)
+
+
 def plan_key(batch: MicroBatch) -> tuple[object, ...]:
     """Batches share a plan if their graphs are alike, and the same lengths happen to be equal."""
     sizes = size_candidates(batch)
@@ -102,7 +107,7 @@ def check(
     plan = Plan(
         guess.source,
         guess.time_first,
-        tuple(node.name() for node in again.nodes),
+        operations_of(again.nodes),
         guess.layouts,
         guessed=guess.has_rival,
         has_penalty=again.has_penalty,
@@ -250,7 +255,7 @@ class Planner:
 def _fits(plan: Plan, nodes: list[Node]) -> bool:
     return (
         plan.observable
-        and tuple(node.name() for node in nodes) == plan.operations
+        and operations_of(nodes) == plan.operations
         # Such a tensor is handed out once, and that is for the user's pass.
         and not any(unpack_hooks(nodes[site.node]) for site in plan.sites)
     )

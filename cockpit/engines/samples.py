@@ -16,11 +16,11 @@ from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
 from cockpit.engines.backpack import batch_grad
-from cockpit.engines.blocks import Block, zero_block
+from cockpit.engines.blocks import Block, Shifted, zero_block
 from cockpit.engines.layers.sites import Tap
 from cockpit.engines.layout import possible_layouts
 from cockpit.engines.notes import Note
-from cockpit.engines.planner import EngineChoice, Plan, Planner
+from cockpit.engines.planner import EngineChoice, Plan, Planner, operations_of
 from cockpit.errors import Skip
 from cockpit.vectors import Vector, wide
 
@@ -90,7 +90,7 @@ class Samples:
                 if not weight.numel():
                     continue
                 block = block or zero_block(rows.stop - rows.start, weight)
-                block = block.shifted(offsets[position]) if position in offsets else block
+                block = Shifted(block, offsets[position]) if position in offsets else block
                 yield position, slice(start + rows.start, start + rows.stop), block
             start += size
 
@@ -130,7 +130,7 @@ class Samples:
         taps = []
 
         def tapping(again: Replay) -> AbstractContextManager[None]:
-            if tuple(node.name() for node in again.nodes) != plan.operations:
+            if operations_of(again.nodes) != plan.operations:
                 plan.provisional = True
                 raise Skip("the model's graph changed without notice; the next step checks it anew")
             taps.append(Tap(plan.sites, size))

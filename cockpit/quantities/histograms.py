@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cockpit.arguments import whole_number
 from cockpit.engines.answers import Need
+from cockpit.engines.blocks import chunks, peak_of
 from cockpit.engines.needs import EXACT_VALUES, Counts, Draw, Elements, Peaks
 from cockpit.quantities.base import Entries, Quantity, Step
 from cockpit.schedules import Schedule
@@ -18,6 +19,9 @@ from cockpit.vectors import floats
 
 Range = tuple[float, float]
 _ROUND_NUMBERS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
+_FEW_VALUES = 2**14
+# Values that are counted at a time, so that they stay in cache from one operation to the next.
+_AT_A_TIME = 2**17
 
 
 def checked_range(given: Sequence[float] | None) -> Range | None:
@@ -41,8 +45,8 @@ def range_for(peak: float) -> Range:
     return -limit, limit
 
 
-def peak_of(tensors: Iterable[Tensor]) -> float:
-    return max(floats(tensor.abs().max() for tensor in tensors if tensor.numel()), default=0.0)
+def _peak(tensors: Iterable[Tensor]) -> float:
+    return max(floats(peak_of(tensor) for tensor in tensors if tensor.numel()), default=0.0)
 
 
 def edges_of(limits: Range, bins: int) -> list[float]:
@@ -53,23 +57,37 @@ def edges_of(limits: Range, bins: int) -> list[float]:
 
 def bin_of(values: Tensor, edges: Sequence[float]) -> Tensor:
     """Bins include their left edge. Outliers go to the outer ones."""
-    exact = torch.tensor(edges[1:-1], dtype=torch.float64)
-    # The first number of this dtype at or above each edge decides exactly as the edge does.
-    rounded = exact.to(values.dtype)
-    rounded = torch.where(rounded < exact, rounded.nextafter(rounded.new_tensor(math.inf)), rounded)
-    return torch.bucketize(values.contiguous(), rounded.to(values.device), right=True)
+    inner = tuple(edges[1:-1])
+    if not (values.is_cpu and values.dtype == torch.float32 and values.numel() >= _FEW_VALUES):
+        return _search(values, inner)
+    # A search per value is slow on a CPU, and the leading bits settle nearly all of them.
+    flat = values.reshape(-1)
+    leading = (flat + 0).view(torch.int32).bitwise_right_shift_(16)  # −0 + 0 is +0
+    bins = _bins_by_leading_bits(inner).index_select(0, leading.add_(2**15))
+    unsettled = torch.from_numpy(np.flatnonzero(bins.numpy() < 0))
+    bins[unsettled] = _search(flat[unsettled], inner)
+    return bins.view(values.shape)
 
 
-def rough_bin_of(values: Tensor, edges: Sequence[float]) -> Tensor:
-    """Several times faster, for estimates: a value within rounding of an edge may cross it."""
-    bins = len(edges) - 1
-    width = (edges[-1] - edges[0]) / bins
-    if not 1e-30 < width < 1e30:
-        return bin_of(values, edges)
-    # Measured from the edge nearest to zero, so that tiny values keep their side of it.
-    origin = min(range(bins + 1), key=lambda i: abs(edges[i]))
-    steps = values.sub(edges[origin]).div_(width).floor_()
-    return steps.add_(origin).clamp_(0, bins - 1).int()
+def _search(values: Tensor, inner: tuple[float, ...]) -> Tensor:
+    edges = _rounded_up(inner, values.dtype).to(values.device)
+    return torch.bucketize(values.contiguous(), edges, right=True, out_int32=True)
+
+
+@lru_cache(maxsize=64)
+def _rounded_up(edges: tuple[float, ...], dtype: torch.dtype) -> Tensor:
+    """The first number of this dtype at or above each edge decides exactly as the edge does."""
+    exact = torch.tensor(edges, dtype=torch.float64, device="cpu")
+    rounded = exact.to(dtype)
+    return torch.where(rounded < exact, rounded.nextafter(rounded.new_tensor(math.inf)), rounded)
+
+
+@lru_cache(maxsize=16)
+def _bins_by_leading_bits(inner: tuple[float, ...]) -> Tensor:
+    """The bin of all float32 numbers that begin with the same 16 bits, or −1 if they differ."""
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
+    first, last = (_search((bits | rest).view(torch.float32), inner) for rest in (0, 0xFFFF))
+    return torch.where(first == last, first, -1)
 
 
 # n draws miss shares pᵢ by a total variation of 0.4 Σ√pᵢ / √n on average, which is √k at most for
@@ -118,14 +136,15 @@ class _Histogram(Quantity):
         while True:
             drawn = self._draws
             draws = step[Elements(drawn, self._with_weights)]
-            peak = step.ranks.merge("peak", peak_of(draw.gradients for draw in draws), max)
+            peak = step.ranks.merge("peak", _peak(draw.gradients for draw in draws), max)
             edges = self._edges(peak, step.weights)
             total = reduce(torch.add, (self._count(draw, edges) for draw in draws))
             step.ranks.total("counts", [total])
             # Most gradients crowd into a few bins, so far fewer draws do than the worst case needs.
             needed = _DRAWS_PER_BIN * float((total / total.sum()).sqrt().sum()) ** 2
             self._draws = max(_FEWEST_DRAWS, 2 ** math.ceil(math.log2(needed)))
-            if drawn >= needed / 2 or all(draw.multiplicity is None for draw in draws):
+            has_all = step.weights.size * step.batch_size <= max(EXACT_VALUES, drawn)
+            if drawn >= needed / 2 or has_all:
                 return self._listed(total), edges
 
     def _count_per_tensor(self, step: Step, edges: Sequence[Edges]) -> dict[int, Tensor]:
@@ -138,18 +157,20 @@ class _Histogram(Quantity):
     def _edges(self, gradient_peak: float, weights: Sequence[Tensor]) -> Edges:
         ranges: list[Range] = [self._ranges[0] or range_for(gradient_peak)]
         if self._with_weights:
-            ranges.append(self._ranges[1] or range_for(peak_of(weights)))
+            ranges.append(self._ranges[1] or range_for(_peak(weights)))
         return [edges_of(limits, bins) for limits, bins in zip(ranges, self._bins, strict=True)]
 
     def _count(self, draw: Draw, edges: Edges) -> Tensor:
-        locate = bin_of if draw.multiplicity is None else rough_bin_of
-        cells = locate(draw.gradients, edges[0])
-        if draw.weights is not None:
-            cells = cells * self._bins[1] + locate(draw.weights, edges[1])
-        if isinstance(draw.multiplicity, Tensor):
-            return torch.bincount(cells.cpu(), draw.multiplicity, self._cells)
-        counts = torch.bincount(cells, minlength=self._cells).cpu().double()
-        return counts * (draw.multiplicity or 1)
+        columns = None if draw.weights is None else bin_of(draw.weights, edges[1])
+        rows = torch.atleast_2d(draw.gradients)
+        counts = []
+        for which in chunks(*rows.shape, limit=_AT_A_TIME):
+            cells = bin_of(rows[which], edges[0])
+            cells = cells if columns is None else cells.mul_(self._bins[1]).add_(columns)
+            if isinstance(draw.multiplicity, Tensor):
+                return torch.bincount(cells.flatten().cpu(), draw.multiplicity, self._cells)
+            counts.append(torch.bincount(cells.flatten(), minlength=self._cells))
+        return reduce(torch.add, counts).cpu().double() * draw.multiplicity
 
     def _listed(self, counts: Tensor) -> list:
         """Scaled counts as integers with the same total."""

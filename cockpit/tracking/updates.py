@@ -1,5 +1,6 @@
 """Carry the quantities that follow an update from their step to the next."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -50,6 +51,7 @@ class UpdateWatch:
         self._step: CapturedStep | None = None
         self._start: Vector | None = None
         self._update: Vector | None = None
+        self._copy: Any = None
         self._has_stepped = self._is_lost = False
         # Fingerprints: after the last update, and at the first forward pass after that.
         self._resting_before = self._origin = self._next_origin = None
@@ -75,7 +77,7 @@ class UpdateWatch:
         """Returns whether it turns out now that the step was displaced."""
         step = self._step
         if step is not None and step.weights and not self._has_stepped and self._start is None:
-            at_backward = fingerprint(step.weights)
+            at_backward = self._of_copy(step.weights)
             # Decay by hand moves them too, but it starts from where the last update ended.
             if self._resting_before != at_backward != self._fingerprint():
                 self._start = Vector(local_part(p).clone() for p in step.parameters)
@@ -110,12 +112,18 @@ class UpdateWatch:
 
     def ended_at(self, weights: Vector) -> bool:
         """Whether the last update led to these."""
-        return self._origin in (None, fingerprint(weights))
+        return self._origin is None or self._origin == self._of_copy(weights)
 
     def _freeze(self) -> None:
         assert self._step is not None
         with suppress(RuntimeError), self._step.working():  # a parameter may have another shape
             self._update = self._step.moved(self._start or self._step.weights)
+
+    def _of_copy(self, weights: Vector) -> list[int]:
+        """A step's weights are asked for several times, and never change."""
+        if not (weights and self._copy and self._copy[0]() is weights[0]):
+            self._copy = weights and (weakref.ref(weights[0]), fingerprint(weights))
+        return self._copy[1] if self._copy else []
 
     def _fingerprint(self) -> Any:
         return fingerprint(self._parameters.by_name.values())

@@ -88,7 +88,7 @@ def language_model():
 
 
 def test_large_matrices_are_measured_from_their_factors(monkeypatch):
-    monkeypatch.setattr("cockpit.engines.blocks._LARGE", 1)
+    monkeypatch.setattr("cockpit.engines.blocks._SMALL", 1)
     monkeypatch.setattr("cockpit.engines.needs.EXACT_VALUES", 1)
     monkeypatch.setattr("cockpit.quantities.histograms._FEWEST_DRAWS", 1)
     monkeypatch.setattr("cockpit.quantities.histograms._DRAWS_PER_BIN", 100)
@@ -316,3 +316,19 @@ def test_a_time_first_input_to_a_model_that_treats_positions_alike(info, size):
     assert cockpit.output[0]["norm_test"] == pytest.approx(expected)
     guessed = {"method": ["guessed"], "batch_axis": 0, "batch_size": size}
     assert cockpit.notes == ({} if info else {0: {"norm_test": guessed}})
+
+
+def test_a_reshape_of_strided_values_needs_no_replay_once_checked():
+    """The sandbox records another node for it than the user's pass does."""
+    calls = []
+
+    def forward(m, x):
+        calls.append(id(x))
+        return m.out(m.layer(x).tanh()[..., :2].reshape(-1, 2)).view(len(x), -1)
+
+    def make_case():
+        model = Net(forward, layer=nn.Linear(3, 4), out=nn.Linear(2, 1))
+        return Case(model, harness.classes(5, 3, 3))
+
+    _, _, moments, _ = train(make_case, 3, quantities=[q.NormTest], strict=True)
+    assert calls[-2:] == [id(moment.batch[0]) for moment in moments[1:]]

@@ -25,7 +25,7 @@ quickly = settings(
 )
 
 
-def check(make_layer, make_input, *, curvature=False):
+def check(make_layer, make_input, *, curvature=False, rule=None):
     """The layer feeds a linear head. A shape that PyTorch itself refuses is drawn again."""
 
     def make_case():
@@ -41,6 +41,7 @@ def check(make_layer, make_input, *, curvature=False):
     quantities = [q.NormTest, q.InnerTest, q.MeanGSNR(epsilon=1e-9), q.Alpha]
     case, cockpit, moments, _ = harness.train(make_case, 3, quantities=quantities, strict=True)
     assert "autograd" not in harness.engines_of(cockpit).values()
+    assert rule is None or f"the rule for {rule}" in str(cockpit.explain())
     # Step 0 comes from a replay, step 1 from the user's own backward pass.
     truth = [harness.brute_force(case, moment, cockpit) for moment in moments]
     sizes = [p.numel() for p in case.model.parameters()]
@@ -123,6 +124,38 @@ def test_pooling(data, kind, rank, kernel, ceil_mode):
 def test_embedding(size, between, words, width, padding):
     check(
         lambda: nn.Embedding(words, width, padding), lambda: torch.randint(words, (size, *between))
+    )
+
+
+@quickly
+@given(st.data(), batch_sizes, st.sampled_from(["sum", "mean"]), st.sampled_from([None, 0]), flags)
+def test_embedding_bag(data, size, mode, padding, weighted):
+    """Bags of unequal lengths, some of them empty."""
+    lengths = torch.tensor(data.draw(st.lists(st.integers(0, 3), min_size=size, max_size=size)))
+    assume(lengths.sum() > 1)
+    inside, starts = torch.arange(3) < lengths[:, None], lengths.cumsum(0) - lengths
+
+    def forward(m, x):
+        shares = x[inside] / 7 + 1 if weighted and mode == "sum" else None
+        return m.bag(x[inside], starts, shares)
+
+    check(
+        lambda: Net(forward, bag=nn.EmbeddingBag(7, 2, mode=mode, padding_idx=padding)),
+        lambda: torch.randint(7, (size, 3)),
+        rule="EmbeddingBag",
+    )
+
+
+@quickly
+@given(batch_sizes, st.sampled_from(["Index", "IndexSelect"]))
+def test_indexing(size, rule):
+    def forward(m, x):
+        return m.table.weight[x - 2] if rule == "Index" else m.table.weight.index_select(0, x[:, 0])
+
+    check(
+        lambda: Net(forward, table=nn.Embedding(7, 2)),
+        lambda: torch.randint(7, (size, 3)),
+        rule=rule,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from cockpit.capture.graph import Node, call_node, operand, signed
 from cockpit.engines.autograd import BATCH_NORMS
@@ -182,21 +183,64 @@ def convolution(site: Site) -> Tensor | Block:
     return block.rows(slice(None)) if block.size <= outputs[0].numel() // 4 else block
 
 
-def lookup(node: Node, ids: Tensor, gradients: Tensor) -> Block:
+def _in_table(node: Node, ids: Tensor, gradients: Tensor) -> Block:
     """Ids (B, T) and their gradients (B, T, D): each sample adds to the rows that it looked up."""
+    return Factored([OuterProduct(ids.long(), gradients)], operand(node, 0).shape[0])
+
+
+def lookup(node: Node, ids: Tensor, gradients: Tensor) -> Block:
+    """The same for an embedding, whose padding gets no gradient."""
     if node._saved_scale_grad_by_freq:
         raise NotImplementedError
-    kept = ids != signed(node._saved_padding_idx)
-    term = OuterProduct(ids.long(), gradients * kept[..., None])
-    return Factored([term], operand(node, 0).shape[0])
+    return _in_table(node, ids, gradients * (ids != signed(node._saved_padding_idx))[..., None])
+
+
+def _by_position(site: Site, ids: Tensor) -> tuple[Tensor, Tensor]:
+    if site.layout.axis >= ids.ndim:
+        raise NotImplementedError
+    own = site.split(ids).flatten(1)
+    return own, site.split(site.gradient).reshape(*own.shape, -1)
 
 
 @register_rule("EmbeddingBackward0")
 def embedding(site: Site) -> Block:
-    ids = site.saved("indices")
-    if site.layout.axis >= ids.ndim:
+    return lookup(site.node, *_by_position(site, site.saved("indices")))
+
+
+@register_rule("IndexBackward0", "IndexSelectBackward0")
+def indexing(site: Site) -> Block:
+    """`table[ids]` and `table.index_select(0, ids)`."""
+    if site.node.name() == "IndexBackward0":
+        ids, *others = site.saved("indices")
+    else:
+        ids, others = site.saved("index"), [signed(site.saved("dim")) % len(site.shape) or None]
+    if ids is None or ids.dtype.itemsize < 4 or any(other is not None for other in others):
+        raise NotImplementedError  # a mask, or another axis
+    ids, gradients = _by_position(site, ids % site.shape[0])
+    return _in_table(site.node, ids, gradients)
+
+
+_MEAN, _MAX = 1, 2
+
+
+@register_rule("EmbeddingBagBackward0")
+def embedding_bag(site: Site) -> Block:
+    """Each id gets the gradient of its bag. The samples' lists are padded to one length."""
+    ids, starts, mode = site.saved("indices"), site.saved("offsets"), site.saved("mode")
+    if site.operand != 0 or site.layout.axis != 0 or mode == _MAX or not len(ids):
         raise NotImplementedError
-    return lookup(site.node, site.split(ids).flatten(1), site.split(site.gradient).flatten(1, -2))
+    bag_count, places = len(site.gradient), torch.arange(len(ids), device=ids.device)
+    bags = torch.bucketize(places, starts[:bag_count].long(), right=True) - 1
+    kept = (ids != signed(site.saved("padding_idx"))).to(site.gradient.dtype)
+    shares = site.saved("per_sample_weights")
+    if mode == _MEAN:
+        shares = 1 / kept.new_zeros(bag_count).index_add_(0, bags, kept).clamp_(min=1)[bags]
+    gradients = site.gradient[bags] if shares is None else site.gradient[bags] * shares[:, None]
+    samples = torch.arange(site.batch_size, device=ids.device)
+    owners = site.layout.along_axis(samples, bag_count)[bags]
+    order, lengths = owners.argsort(), owners.bincount(minlength=site.batch_size).tolist()
+    padded = (pad_sequence(t[order].split(lengths), batch_first=True) for t in (ids, gradients))
+    return lookup(site.node, *padded)
 
 
 _SCALE, _SHIFT = 1, 2
