@@ -21,8 +21,9 @@ def noisy_data(_):
 
 
 def network():
+    # A bias before BatchNorm gets only rounding errors as its gradient, and Adam would follow them.
     return nn.Sequential(
-        nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.2), nn.Linear(5, 3)
+        nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.2), nn.Linear(5, 3)
     )
 
 
