@@ -8,6 +8,8 @@ class Note(NamedTuple):
     stderr: float | None = None
     # The axis of the input that was taken for the samples', and their number.
     guessed: tuple[int, int] | None = None
+    # Where the true value lies. An end that is not known is infinite.
+    interval: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, stderr: float | None = None, **methods: bool) -> "Note":
@@ -15,12 +17,15 @@ class Note(NamedTuple):
 
     def __or__(self, other: "Note") -> "Note":
         stderr = self.stderr if other.stderr is None else other.stderr
-        return Note(self.methods | other.methods, stderr, self.guessed or other.guessed)
+        guessed, interval = self.guessed or other.guessed, other.interval or self.interval
+        return Note(self.methods | other.methods, stderr, guessed, interval)
 
     def as_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"method": sorted(self.methods)} if self.methods else {}
         if self.guessed is not None:
             record |= dict(zip(("batch_axis", "batch_size"), self.guessed, strict=True))
+        if self.interval is not None:
+            record["interval"] = list(self.interval)
         return record if self.stderr is None else {**record, "stderr": self.stderr}
 
 

@@ -169,6 +169,12 @@ def _note(key: str, note: Any, raw: Any) -> dict[str, Any]:
             _expect_list(note["method"], str, '"method"')
         if note.get("stderr") is not None:
             _expect(note["stderr"], float, '"stderr"')
+        if "interval" in note:
+            _expect_list(note["interval"], float, '"interval"')
+            if len(note["interval"]) != 2:
+                raise ValueError('"interval" must have a low and a high end')
+        if "postponed" in note:
+            _expect(note["postponed"], bool, '"postponed"')
     except ValueError as error:
         raise ValueError(f"the note on {_quote(key)}: {error}") from None
     return note

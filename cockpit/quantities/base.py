@@ -105,10 +105,21 @@ class Step:
             settings.append((groups[id(parameter)], self.optimizer.state.get(parameter, {})))
         return settings
 
-    def note(self, method: str | None = None, *, stderr: float | None = None) -> None:
-        """Mark the quantity's value as not exact."""
+    def note(
+        self,
+        method: str | None = None,
+        *,
+        stderr: float | None = None,
+        interval: tuple[float, float] | None = None,
+    ) -> None:
+        """Mark the quantity's value as not exact. An end of `interval` may be infinite."""
         methods = frozenset(() if method is None else [one_of(method, "method", METHODS)])
-        self.accumulated_note |= Note(methods, stderr)
+        if interval is not None:
+            low, high = map(float, interval)
+            if not low <= high:
+                raise ValueError(f"an interval runs from low to high, got {interval}")
+            interval = low, high
+        self.accumulated_note |= Note(methods, stderr, interval=interval)
 
     def require_spread(self) -> int:
         """B, if it is enough for a variance."""

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from cockpit.arguments import whole_number
 from cockpit.engines.needs import Projections, SampleIds, SecondMoment, SquaredNorms, squares_vanish
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, Step
+from cockpit.quantities.signal_filter import Batch, Belief, Estimate, Shape, observe
 from cockpit.schedules import Schedule
 from cockpit.vectors import Vector, floats
 
@@ -129,40 +131,49 @@ class CABS(Quantity):
 class NoiseScale(Quantity):
     """tr Σ / ‖G‖², the batch size at which noise and signal are equal (McCandlish et al., 2018).
 
-    Both parts are unbiased, so while the gradient cannot be told from zero the value is negative,
-    and marked as an estimate.
+    It pools recent steps, and its note has an `interval` for the true value at this step. The value
+    and the upper end are infinite where the gradient cannot be told from zero.
 
     Args:
-        smoothing: The weight of the past in the moving average of each part.
+        smoothing: The weight that the past keeps while the run grows by a tenth of its steps. With
+            0, each step stands alone.
     """
 
     key = "noise_scale"
-    needs = (SquaredNorms,)
+    needs = (SquaredNorms, Projections)
 
     def __init__(self, schedule: Schedule | int | None = None, *, smoothing: float = 0.9) -> None:
         super().__init__(schedule)
         if not 0 <= smoothing < 1:
             raise ValueError(f"smoothing must be at least 0 and below 1, got {smoothing}")
         self.smoothing = smoothing
-        self._noise = self._signal = 0.0
+        self._belief: Belief | None = None
 
     def compute(self, step: Step) -> float:
-        b = step.require_spread()
-        q, r = step.grad.squared_norm, float(step[SquaredNorms].mean())
-        # The averages share their normalisation, so it cancels.
-        self._noise = self.smoothing * self._noise + b * (r - q) / (b - 1)
-        self._signal = self.smoothing * self._signal + (b * q - r) / (b - 1)
-        if self._signal == 0:
+        step.require_spread()
+        norms, projections = step[SquaredNorms].numpy(), step[Projections].numpy()
+        batch = Batch.of(norms, projections, step.grad.squared_norm)
+        if batch is not None:
+            self._belief, found = observe(self._belief, batch, step.number, self.smoothing)
+        elif step.grad.squared_norm > 0:
+            found = Estimate(0.0, 0.0, 0.0)
+        else:
             raise Skip("the gradient is zero")
-        if self._signal < 0:
-            step.note("estimate")
-        return self._noise / self._signal
+        step.note("estimate", interval=(found.low, found.high))
+        return found.value
 
     def state_dict(self) -> dict[str, Any]:
-        return {"noise": self._noise, "signal": self._signal}
+        if self._belief is None:
+            return {}
+        chances, shape, size, step = self._belief
+        return {"chances": chances.tolist(), "shape": list(shape), "size": size, "step": step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._noise, self._signal = state["noise"], state["signal"]
+        # The two sums of release 0.1.0 have no age and no error, so pooling starts anew.
+        self._belief = None
+        if "chances" in state:
+            chances, shape = np.array(state["chances"]), Shape(*state["shape"])
+            self._belief = Belief(chances, shape, state["size"], state["step"])
 
 
 class SampleInfluence(Quantity):

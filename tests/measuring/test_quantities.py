@@ -52,17 +52,6 @@ def test_parameters_and_update_ratio():
     assert_close(run.cockpit.output[1]["update_ratio"], ratios, 1e-9, "ratio")
 
 
-def test_noise_scale_smooths_both_parts_before_dividing():
-    run, noise, signal = observed(quantities=[q.NoiseScale(smoothing=0.5)]), [], []
-    for step in range(3):
-        gn = run.truth(step)[1]
-        noise.append(gn.var(0, ddof=1).sum())
-        signal.append((gn.mean(0) ** 2).sum() - noise[-1] / SIZE)
-        weights = 0.5 ** np.arange(step + 1)[::-1]
-        expected = np.average(noise, weights=weights) / np.average(signal, weights=weights)
-        assert run.cockpit.output[step]["noise_scale"] == pytest.approx(expected)
-
-
 def test_top_samples_count_through_the_micro_batches_and_carry_ids():
     def take_step(model, optimizer, block, x, y):
         for rows in (range(5), range(5, SIZE)):
