@@ -32,6 +32,11 @@ def typeset(value: float, digits: int = 3) -> str:
     return sign + ("" if factor == "1" else factor + "×") + power_of_ten(int(exponent))
 
 
+def as_of(step: float) -> str:
+    """Follows a value that is not recent."""
+    return f"as of step {step:,.0f}"
+
+
 def power_of_ten(exponent: int) -> str:
     return "10" + str(exponent).translate(_SUPERSCRIPTS)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cockpit.comparison.discovery import find_runs
+from cockpit.comparison.discovery import find_runs, results_of
 from cockpit.comparison.overlays import log_of, styled
 from cockpit.comparison.run import ACCURACIES, LOSSES, Run
 from cockpit.comparison.screen import comparison_screen
@@ -24,7 +24,7 @@ from cockpit.display.files import save_screen
 from cockpit.instruments import Readings, Screen
 from cockpit.log.export import write_table
 from cockpit.log.paths import StrPath
-from cockpit.text import printable, table
+from cockpit.text import as_of, printable, table
 
 _TITLES = {
     "mini_batch_loss": "Last batch loss",
@@ -128,10 +128,23 @@ def _format_table(comparison: Comparison) -> str:
     if starred:
         notes.append(f"* Chosen on the final {spelled(comparison.selection.key)}.")
     notes += comparison.selection.caveats
+    notes += [note for setting in shown for note in _old_values(setting, keys)]
     headline = ": ".join(filter(None, [comparison.problem, overview(comparison.settings)]))
     results = table([["Run", "Seeds", *(_TITLES[key] for key in keys)], *rows], widest=48)
     blocks = [printable(headline), results, "\n".join(map(printable, notes))]
     return "\n\n".join(filter(None, blocks))
+
+
+def _old_values(setting: Setting, keys: list[str]) -> list[str]:
+    """A note on the values that a log last had well before its end."""
+    old: dict[str, float] = {}
+    logs = [run.log for run in setting.runs if run.log is not None and not run.diverged]
+    for readings in map(Readings, logs):
+        for key, series in results_of(readings).items():
+            if key in keys and not readings.is_recent(series.steps[-1]):
+                old[key] = min(series.steps[-1], old.get(key, math.inf))
+    ages = ", ".join(f"{_TITLES[key].lower()} {as_of(step)}" for key, step in old.items())
+    return [f"{setting.label}: {ages}."] if old else []
 
 
 def write_csv(comparisons: Iterable[Comparison], file: str | Path) -> Path:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cockpit.comparison.run import ACCURACIES, LOSSES, ResultError, Run, read_result
 from cockpit.errors import CockpitWarning
-from cockpit.instruments import Readings
+from cockpit.instruments import Readings, Series
 from cockpit.log import LogError, log_stem, read_log
 from cockpit.log.paths import expand_home, find_log, json_files, packed_path
 from cockpit.log.unpacking import read_text
@@ -127,15 +127,16 @@ def run_of_log(path: Path) -> Run:
     return Run(path, log_stem(path), *outcome(readings), log_file=path, log=readings.log)
 
 
-def outcome(readings: Readings) -> tuple[dict[str, float], bool]:
-    """The last losses and accuracies, and whether the run has diverged."""
+def results_of(readings: Readings) -> dict[str, Series]:
+    """The losses and accuracies that a log has."""
     found = {"mini_batch_loss": readings.vital("loss")}
     found |= {key: readings.series(key) for key in (*LOSSES, *ACCURACIES)}
-    final = {
-        key: float(series.values[-1])
-        for key, series in found.items()
-        if series and (key not in ACCURACIES or series.values.any())
-    }
+    return {key: s for key, s in found.items() if s and (key not in ACCURACIES or s.values.any())}
+
+
+def outcome(readings: Readings) -> tuple[dict[str, float], bool]:
+    """The last losses and accuracies, and whether the run has diverged."""
+    final = {key: float(series.values[-1]) for key, series in results_of(readings).items()}
     diverged = not np.isfinite([v for key, v in final.items() if key not in ACCURACIES]).all()
     return final, diverged
 

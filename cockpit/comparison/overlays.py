@@ -29,8 +29,14 @@ from cockpit.instruments.histograms import latest_histogram, occupied
 from cockpit.instruments.marks import Array, Dash, Mark
 from cockpit.instruments.palette import CYCLE
 from cockpit.instruments.performance import VitalGauge
-from cockpit.instruments.series import FEWEST_TO_AVERAGE, envelope, thinned
-from cockpit.instruments.step_size import ALPHA_AXIS, ALPHA_GRID, alpha_density
+from cockpit.instruments.series import FEWEST_TO_AVERAGE, envelope, lower_bounds, thinned
+from cockpit.instruments.step_size import (
+    ALPHA_AXIS,
+    ALPHA_GRID,
+    alpha_density,
+    alpha_points,
+    within_reach,
+)
 from cockpit.log import Log, LogError, read_log
 
 # Dashes repeat the difference between the colours that some readers see as alike.
@@ -82,7 +88,6 @@ Curve = tuple[Array, Array]
 Curves = Mapping[Run, Curve]
 
 _BAND_OPACITY = 0.17
-_FEWEST_WITHOUT_DOTS = 8
 _MOST_BINS = 400
 
 
@@ -110,7 +115,10 @@ def series_panel(
 ) -> Panel | None:
     """One quantity against the step. None if no run has tried to measure it."""
     key = instrument.keys[0]
-    read = {run: instrument.series(r) for c in contenders for run, r in c.readings.items()}
+    whole = {run: instrument.series(r) for c in contenders for run, r in c.readings.items()}
+    # A line through lower bounds would pass for a low value.
+    read = {run: series.where(~series.is_open) for run, series in whole.items()}
+    bounds = {run: (b.steps, b.values) for run, s in whole.items() if (b := s.bounds().thinned())}
 
     def curve(run: Run, _: Readings) -> Curve:
         series = read[run].averaged() if smooth else read[run]
@@ -123,11 +131,11 @@ def series_panel(
     is_averaged = smooth and any(len(series) >= FEWEST_TO_AVERAGE for series in read.values())
     if is_averaged and isinstance(instrument, VitalGauge):
         raw = {run: (read[run].steps, read[run].values) for run in curves}
-    chart = _against_time(contenders, curves, "step", instrument.axis, raw)
+    chart = _against_time(contenders, curves, "step", instrument.axis, raw, bounds)
     if chart is not None and instrument.reference is not None:
         height, label = instrument.reference
         chart.marks = (Rule(height, label=label), *chart.marks)
-    return _panel(instrument.title, key, chart, contenders, curves)
+    return _panel(instrument.title, key, chart, contenders, {**bounds, **curves})
 
 
 def metric_panel(key: str, contenders: Sequence[Contender]) -> Panel | None:
@@ -162,7 +170,7 @@ def metric_panel(key: str, contenders: Sequence[Contender]) -> Panel | None:
 
 
 def alpha_panel(contenders: Sequence[Contender]) -> Panel | None:
-    """The distribution of alpha over each run, with a dot on the median of all seeds."""
+    """The distribution of alpha over each run, or its few values, and the median of all seeds."""
 
     def finite_alphas(_: Run, readings: Readings) -> Curve:
         series = readings.series("alpha")
@@ -173,24 +181,33 @@ def alpha_panel(contenders: Sequence[Contender]) -> Panel | None:
     marks: list[Mark] = []
     for contender in contenders:
         if seeds := [alphas[run][1] for run in _representative(contender, alphas)]:
-            spread = spread_of([(ALPHA_GRID, alpha_density(values)) for values in seeds])
-            median = np.clip([np.median(np.concatenate(seeds))], *0.97 * ALPHA_GRID[[0, -1]])
-            height = np.interp(median, spread.x, spread.median)
-            marks += _banded(contender, spread)
+            median, height = (
+                within_reach(np.median(np.concatenate(seeds), keepdims=True)),
+                np.ones(1),
+            )
+            if many := [values for values in seeds if len(values) >= FEWEST_TO_AVERAGE]:
+                spread = spread_of([(ALPHA_GRID, alpha_density(values)) for values in many])
+                height = np.interp(median, spread.x, spread.median)
+                marks += _banded(contender, spread)
+            few = [values for values in seeds if len(values) < FEWEST_TO_AVERAGE]
+            marks += [replace(alpha_points(values, contender.color), size=3) for values in few]
             marks.append(Points(median, height, color=contender.color, size=7))
     x = replace(ALPHA_AXIS, label="α  (−1: no progress, 1: opposite wall)")
-    chart = Chart(marks, x, Axis("density", limits=(0, 1.08), ticks="none"), readout="● median")
+    chart = Chart(marks, x, Axis(limits=(0, 1.08), ticks="none"), readout="● median")
     return _panel("Alpha", "alpha", chart if marks else None, contenders, alphas)
 
 
 def histogram_panel(contenders: Sequence[Contender]) -> Panel | None:
     """The last histogram of gradient elements, as a density, since runs differ in their bins."""
 
+    steps: dict[int, bool] = {}  # And whether each is recent.
+
     def cumulative(_run: Run, readings: Readings) -> Curve:
         latest = latest_histogram(readings, "hist_1d", "edges")
         if latest is None or latest[1].sum() <= 0:
             return np.empty(0), np.empty(0)
-        _, counts, (edges,) = latest
+        step, counts, (edges,) = latest
+        steps[step] = steps.get(step, True) and readings.is_recent(step)
         return edges, np.append(0, counts.cumsum()) / counts.sum()
 
     shares = _collect(contenders, cumulative)
@@ -205,7 +222,11 @@ def histogram_panel(contenders: Sequence[Contender]) -> Panel | None:
         floor = heights[heights > 0].min() / 3
         marks = [mark for c, spread in reversed(spreads.items()) for mark in _stairs(c, spread)]
         y = Axis("density", "log", (floor, 3 * heights.max()))
-        chart = Chart(marks, Axis("per-sample gradient element", "linear"), y, readout="last step")
+        readout = "last step"
+        if not all(steps.values()):
+            first, last = min(steps), max(steps)
+            readout = f"steps {first:,} to {last:,}" if first < last else f"step {last:,}"
+        chart = Chart(marks, Axis("per-sample gradient element", "linear"), y, readout=readout)
     return _panel("Gradient elements", "hist_1d", chart, contenders, shares)
 
 
@@ -248,9 +269,14 @@ def _against_time(
     unit: str,
     y_axis: Axis,
     raw: Curves | None = None,
+    bounds: Curves | None = None,
 ) -> Chart | None:
-    """With the `raw` values behind averaged curves, bands hold all of those, spikes included."""
-    if not curves:
+    """With the `raw` values behind averaged curves, bands hold all of those, spikes included.
+
+    `bounds` are the lower bounds of values that are not known.
+    """
+    bounds = bounds or {}
+    if not curves and not bounds:
         return None
     log_steps = next(iter(contenders[0].readings.values())).log_steps
     marks: list[Mark] = []
@@ -277,10 +303,12 @@ def _against_time(
             unplaced = np.flatnonzero(~(np.abs(y) <= LARGEST))
             unplaced = unplaced[thinned(x[unplaced], y[unplaced], log_steps)]
             marks.append(Points(x[unplaced], y[unplaced], color=contender.color))
+        for run in _representative(contender, bounds):
+            marks.append(lower_bounds(*bounds[run], contender.color))
     # A diverging run leaves the picture, and does not flatten all the others.
     if (values := np.concatenate(healthy)).size and any(run.diverged for run in curves):
         y_axis = y_axis.fitted(values, margin=0.12)
-    times = np.concatenate([x for x, _ in curves.values()])
+    times = np.concatenate([x for x, _ in (*curves.values(), *bounds.values())])
     return Chart(marks, time_axis(times, log_steps, unit), y_axis)
 
 
@@ -298,7 +326,7 @@ def _banded(contender: Contender, spread: Spread) -> list[Mark]:
     if (spread.low != spread.high).any():
         x, low, _, high = spread
         marks.append(Band(x, low, high, color=contender.color, opacity=_BAND_OPACITY))
-    if len(spread.x) < _FEWEST_WITHOUT_DOTS:
+    if len(spread.x) < FEWEST_TO_AVERAGE:
         marks.append(Points(spread.x, spread.median, color=contender.color, size=3.4))
     return marks
 

@@ -29,7 +29,7 @@ from cockpit.instruments.charts import Heading, Row
 from cockpit.instruments.marks import Mark
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
 from cockpit.instruments.performance import GRADIENT_NORM, VitalGauge
-from cockpit.instruments.screens import flow, unclaimed_instruments
+from cockpit.instruments.screens import flow, long_remarks, unclaimed_instruments
 from cockpit.instruments.settling import settle
 
 
@@ -120,7 +120,10 @@ def comparison_screen(
         problem or "Comparison",
         overview(settings),
         tuple(rows or [Row((Panel("No data", message="These logs hold nothing to draw."),), (1,))]),
-        tuple(_footnotes(settings, shown, selection, contenders)),
+        (
+            *_footnotes(settings, shown, selection, contenders),
+            *long_remarks(p for r in rows for p in r.panels),
+        ),
         tuple(contender.legend_key for contender in contenders),
     )
 

@@ -2,15 +2,16 @@
 
 import math
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cockpit.dashboard.wire import Json, value_text
+from cockpit.dashboard.wire import LONGEST_TEXT, Json, value_text
 from cockpit.instruments import Readings, Series
 from cockpit.log.columns import non_finite_since, parameter_count
 from cockpit.log.summary import key_range
-from cockpit.text import counted, one_line, typeset
+from cockpit.text import as_of, counted, one_line, typeset
 
 _MOST_ROWS = 1000
 
@@ -22,15 +23,19 @@ def headline(run: Readings) -> list[list[str]]:
     epochs = run.series("epoch_count")
     reached = f"epoch {typeset(epochs.values[-1])}" if epochs else f"from {steps[0]:,}"
     facts = [["Step", f"{steps[-1]:,}", reached]]
-    loss = _latest("Mini-batch loss", run.vital("loss"))
-    facts += loss or _latest("Training loss", run.series("train_loss"))
-    facts += _latest("Validation loss", run.series("valid_loss"))
+    loss = _latest(run, "Mini-batch loss", run.vital("loss"))
+    facts += loss or _latest(run, "Training loss", run.series("train_loss"))
+    facts += _latest(run, "Validation loss", run.series("valid_loss"))
     facts += _latest(
-        "Validation accuracy", run.series("valid_accuracy"), highest=True, is_accuracy=True
+        run, "Validation accuracy", run.series("valid_accuracy"), highest=True, is_accuracy=True
     )
-    facts += _latest("Gradient norm", run.vital("grad_norm"), highest=True)
+    facts += _latest(run, "Gradient norm", run.vital("grad_norm"), highest=True)
     if rates := run.vital("learning_rate"):
-        facts.append(["Learning rate", rates.readout, f"highest {typeset(rates.values.max())}"])
+        facts.append(
+            _tile(
+                run, "Learning rate", rates, rates.readout, f"highest {typeset(rates.values.max())}"
+            )
+        )
     times = run.series("time")
     if times and 0 < (seconds := times.values[-1] - times.values[0]) < 1e9:
         pace = f"{typeset((times.steps[-1] - times.steps[0]) / seconds)} steps a second"
@@ -46,7 +51,9 @@ def headline(run: Readings) -> list[list[str]]:
 def tables(run: Readings) -> list[Json]:
     """Every key with its range, what was skipped and why, and the tracked tensors."""
     keys = [key for key in run.logged_keys if key != "time"]
-    skips = [[one_line(key), one_line(run.skip_reason(key))] for key in run.skipped_keys]
+    skips = [
+        [one_line(key), one_line(run.skip_reason(key), LONGEST_TEXT)] for key in run.skipped_keys
+    ]
     tensors = [
         [
             one_line(t["name"]),
@@ -61,9 +68,11 @@ def tables(run: Readings) -> list[Json]:
     ]
     noted = {"loss": run.remarks("mini_batch_loss")}
     vitals = [
-        _range(key, run.vital(key).values.tolist(), noted.get(key, [])) for key in run.vital_keys
+        _range(run, key, series.steps.tolist(), series.values.tolist(), noted.get(key, []))
+        for key in run.vital_keys
+        for series in [run.vital(key)]
     ]
-    logged = [_range(key, run.column(key)[1], run.remarks(key)) for key in keys]
+    logged = [_range(run, key, *run.column(key), run.remarks(key)) for key in keys]
     ranges = ["Key", "Steps", "First", "Last", "Lowest", "Highest", "Notes"]
     found = [
         ("Vitals", ranges, 5, vitals),
@@ -81,7 +90,7 @@ def tables(run: Readings) -> list[Json]:
 
 
 def _latest(
-    label: str, series: Series, highest: bool = False, is_accuracy: bool = False
+    run: Readings, label: str, series: Series, highest: bool = False, is_accuracy: bool = False
 ) -> list[list[str]]:
     if not series or (is_accuracy and not series.values.any()):
         return []
@@ -97,9 +106,22 @@ def _latest(
         best = finite.values.argmax() if highest else finite.values.argmin()
         word = "highest" if highest else "lowest"
         remark = f"{word} {text(finite.values[best])} at {finite.steps[best]:,.0f}"
-    return [[label, text(series.values[-1]), remark]]
+    return [_tile(run, label, series, text(series.values[-1]), remark)]
 
 
-def _range(key: str, values: list[Any], notes: list[str]) -> list[str]:
-    *cells, remark = key_range(key, values, lambda value: value_text(value, 40))
-    return [one_line(key), *cells, one_line("; ".join(filter(None, [remark, *notes])))]
+def _tile(run: Readings, label: str, series: Series, value: str, remark: str) -> list[str]:
+    step = series.steps[-1]
+    return [label, value, remark if run.is_recent(step) else f"{as_of(step)}; {remark}"]
+
+
+def _range(
+    run: Readings, key: str, steps: list[int], values: list[Any], remarks: list[str]
+) -> list[str]:
+    column, span = dict(zip(steps, values, strict=True)), (run.steps[0], run.steps[-1])
+    text = partial(value_text, longest=40)
+    *cells, remark = key_range(key, column, dict(run.notes_on(key)), span, text)
+    return [
+        one_line(key),
+        *cells,
+        one_line("; ".join(filter(None, [remark, *remarks])), LONGEST_TEXT),
+    ]

@@ -179,7 +179,8 @@ class LayerMap(Instrument):
         rows = Axis(limits=(len(table.layers) - 0.5, -0.5), names=_short(table.layers))
         unmarked = "none marked" if verdicts else f"until step {steps[-1]:,.0f}"
         readout = ", ".join(counts) or unmarked
-        return Chart(marks, step_axis_with(run, steps), rows, color=colors, readout=readout)
+        across = step_axis_with(run, steps)
+        return Chart(marks, across, rows, color=colors, readout=readout, step=steps[-1])
 
 
 class GradientMap(LayerMap):

@@ -19,6 +19,7 @@ from cockpit.dashboard.captions import caption_of, caption_of_overlay, name_of
 from cockpit.dashboard.health import GradientMap, Health, LayerMap, WeightMap, layer_table
 from cockpit.dashboard.timeline import Timeline, events_json
 from cockpit.dashboard.wire import (
+    LONGEST_TEXT,
     Json,
     Window,
     panel_json,
@@ -68,7 +69,6 @@ _INSTRUMENTS = {
 }
 _MOST_INSTRUMENTS = 2
 _MOST_NUMBERS = 16
-_LONGEST_TEXT = 1000
 MOST_FINDINGS = 100
 
 
@@ -107,7 +107,7 @@ def _take_list(evidence: dict[str, Any], key: str, kind: type) -> list[Any]:
 
 
 def _text(finding: Mapping[str, Any], key: str) -> str:
-    return one_line(finding.get(key) or "", _LONGEST_TEXT)
+    return one_line(finding.get(key) or "", LONGEST_TEXT)
 
 
 _TIMELINE = Timeline()
@@ -136,7 +136,7 @@ class ViewLayout:
         for screen in SCREENS:
             plan, footnotes = plan_screen(screen, run)
             self.rows[screen] = [self._row(s.instruments, s.widths, s.headings) for s in plan]
-            self.footnotes[screen] = [one_line(note, 1000) for note in footnotes]
+            self.footnotes[screen] = [one_line(note, LONGEST_TEXT) for note in footnotes]
         self.health = Health(run)
         self.rows["layers"] = [self._row([GradientMap(self.health), WeightMap(self.health)])]
         self.rows["events"] = [self._row([_TIMELINE])]

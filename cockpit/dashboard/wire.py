@@ -16,6 +16,7 @@ from cockpit.text import one_line, typeset
 
 VIEWS = ("overview", "primary", "secondary", "layers", "events", "summary", "compare")
 MOST_COMPARED = 12
+LONGEST_TEXT = 1000
 
 Window = tuple[float, float]
 Json = dict[str, Any]
@@ -67,9 +68,9 @@ def panel_json(panel: Panel) -> Json:
     """A panel that has been settled."""
     return {
         "title": one_line(panel.title),
-        "message": one_line(panel.message),
+        "message": one_line(panel.message, LONGEST_TEXT),
         "readout": one_line(panel.readout),
-        "remarks": [one_line(remark) for remark in panel.remarks],
+        "remarks": [one_line(remark, LONGEST_TEXT) for remark in panel.remarks],
         "legend": [style_json(mark) for mark in panel.legend if not isinstance(mark, Heatmap)],
         "charts": [_chart(chart) for chart in panel.charts],
     }

@@ -16,7 +16,7 @@ from cockpit.instruments.charts import Notice, Panel, Row, Screen
 from cockpit.instruments.findings import MOST_LISTED
 from cockpit.instruments.marks import Points
 from cockpit.instruments.palette import GREY, INK
-from cockpit.text import tally
+from cockpit.text import one_line, tally
 
 _BAR, _LINE, _GAP = 19.0, 13.0, 6.0
 _INDENT, _LABELS = 22.0, 270.0
@@ -109,8 +109,8 @@ def draw_page(figure: Figure, screen: Screen) -> None:
         height = flexible * row.height / sum(row.height for row in screen.rows)
         _draw_row(sheet, row, [replace(cell, top=top, bottom=top + height) for cell in cells])
         top += height + _ROW_GAP
-    for footnote in screen.footnotes:
-        sheet.write(NOTE.shorten(footnote, page.width), page.left, top + 8, NOTE)
+    for text in _footnote_lines(screen):
+        sheet.write(text, page.left, top + 8, NOTE)
         top += _FOOTNOTE
 
 
@@ -118,7 +118,11 @@ def _fixed_height(screen: Screen) -> float:
     rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
     legend = _LEGEND_LINE * len(page_legend_lines(screen.legend, _TEXT_WIDTH))
     notices = notices_height(screen.notices, _TEXT_WIDTH)
-    return _MARGIN + _BANNER + notices + legend + rows + _FOOTNOTE * len(screen.footnotes)
+    return _MARGIN + _BANNER + notices + legend + rows + _FOOTNOTE * len(_footnote_lines(screen))
+
+
+def _footnote_lines(screen: Screen) -> list[str]:
+    return [line for note in screen.footnotes for line in NOTE.wrap(note, _TEXT_WIDTH, 4)]
 
 
 def _cells(row: Row, page: Box) -> list[Box]:
@@ -163,7 +167,8 @@ def _draw_row(sheet: Sheet, row: Row, cells: list[Box]) -> None:
 
 def _draw_caption(sheet: Sheet, panel: Panel, legend: list[list[Entry]], cell: Box) -> None:
     baseline = cell.top + 10
-    readout = READOUT.shorten_name(panel.readout, cell.width * 0.45)
+    beside_title = cell.width - TITLE.width(one_line(panel.title)) - 11
+    readout = READOUT.shorten_name(panel.readout, max(cell.width * 0.45, beside_title))
     room = cell.width - (READOUT.width(readout) + 10 if readout else 0)
     font = TITLE if panel.charts else replace(TITLE, color=GREY)
     sheet.write(font.shorten_name(panel.title, room), cell.left, baseline, font)

@@ -29,6 +29,7 @@ class Chart:
     Attributes:
         color: The axis of a heat map's colours.
         readout: The current value, shown beside the title.
+        step: That of the readout's value, where the keys that were read end at different steps.
         remarks: What the reader should know before trusting the picture.
         square: Whether to draw the chart as high as it is wide.
         flags: Symbols on the frame for the values that the axes cannot hold. `settle` sets them.
@@ -45,6 +46,7 @@ class Chart:
     square: bool = False
     flags: Sequence[Points] = ()
     milestones: Sequence[Milestones] = ()
+    step: float | None = None
 
     def __post_init__(self) -> None:
         self.marks = tuple(self.marks)

@@ -44,7 +44,8 @@ class TICGauge(Instrument):
             raise self.unreadable()
         series = run.series(keys[0])
         axis = Axis("TIC (diagonal)" if keys[0] == "tic_diag" else "TIC (trace)")
-        return Chart(series.marks(PURPLE), run.step_axis, axis, readout=series.readout)
+        marks = series.marks(PURPLE)
+        return Chart(marks, run.step_axis, axis, readout=series.readout, step=series.steps[-1])
 
 
 class SpectrumGauge(Instrument):

@@ -28,6 +28,7 @@ class GradientHistogram(Instrument):
             Axis("per-sample gradient element", "linear", occupied(edges, counts)),
             Axis("count", "log", (0.5, 3 * max(counts.max(), 1))),
             readout=f"step {step:,}",
+            step=step,
             remarks=_staleness(run, "hist_1d", step),
         )
 
@@ -58,6 +59,7 @@ class JointHistogram(Instrument):
             Axis("parameter", "linear", occupied(y_edges, counts.sum(axis=0))),
             color=Axis("count", "log", (1, max(counts.max(), 10))),
             readout=f"step {step:,}" if is_whole else "",
+            step=step,
             remarks=_staleness(run, key, step),
         )
 

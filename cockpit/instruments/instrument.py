@@ -11,6 +11,7 @@ from cockpit.instruments.marks import Mark, Rule
 from cockpit.instruments.palette import BLUE
 from cockpit.instruments.readings import Readings, Reduction
 from cockpit.instruments.series import Series
+from cockpit.text import as_of
 
 
 class NothingToShow(Exception):
@@ -48,9 +49,10 @@ class Instrument(ABC):
         title = self.title or type(self).__name__
         if self.keys and not self.has_data(run):
             return Panel(title, message=self._why_absent(run))
+        watched, ends = run.watched()
         try:
             with np.errstate(all="ignore"):
-                prepared = self.prepare(run)
+                prepared = self.prepare(watched)
             charts = (prepared,) if isinstance(prepared, Chart) else tuple(prepared or ())
             if not charts or not all(isinstance(chart, Chart) for chart in charts):
                 raise TypeError("prepare() must return a Chart or a list of them")
@@ -60,8 +62,8 @@ class Instrument(ABC):
             return Panel(title, message=f"Failed with {type(error).__name__}: {error}")
         remarks = [remark for key in self.shown_keys(run) for remark in run.remarks(key)]
         remarks += [remark for chart in charts for remark in chart.remarks]
-        readout = next((chart.readout for chart in charts if chart.readout), "")
-        return Panel(title, charts, readout=readout, remarks=tuple(dict.fromkeys(remarks)))
+        readout, ages = _dated(run, charts, ends)
+        return Panel(title, charts, readout=readout, remarks=tuple(dict.fromkeys(ages + remarks)))
 
     def unreadable(self, expected: str = "one number per step") -> NothingToShow:
         """The error to raise where the keys are in the log, but not in the shape they should be."""
@@ -71,8 +73,29 @@ class Instrument(ABC):
         for key in self.keys:
             if reason := run.skip_reason(key):
                 return f"Skipped: {reason}"
+        if later := [step for key in self.keys if (step := run.first_step(key)) is not None]:
+            return f"First measured at step {min(later):,}."
         since = f" from step {run.discard:,} on" if run.discard else ""
         return f"No data{since}. {self.hint or f'Track or log {self.keys[0]}.'}"
+
+
+def _dated(run: Readings, charts: Sequence[Chart], ends: dict[str, int]) -> tuple[str, list[str]]:
+    """The readout, with its step unless it is recent. Where that step is not clear, remarks.
+
+    Args:
+        ends: The last step of each key that the charts were made from.
+    """
+    chart = next((chart for chart in charts if chart.readout), charts[0])
+    if not chart.readout and all(chart.x.label == run.step_axis.label for chart in charts):
+        return "", []  # A history shows where it ends.
+    steps = set(ends.values()) if chart.step is None else {chart.step}
+    if len(steps) != 1:
+        old = [f"{key} {as_of(step)}" for key, step in ends.items() if not run.is_recent(step)]
+        return chart.readout, old
+    (step,) = steps
+    if run.is_recent(step) or chart.readout.endswith(f"step {step:,.0f}"):
+        return chart.readout, []
+    return f"{chart.readout} {as_of(step)}".lstrip(), []
 
 
 class SeriesInstrument(Instrument):

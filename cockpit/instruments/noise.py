@@ -10,6 +10,7 @@ from cockpit.instruments.instrument import Instrument, SeriesInstrument
 from cockpit.instruments.marks import Band, Dash, Line, Mark, Points
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, INK, ORANGE
 from cockpit.instruments.readings import Readings, as_numbers
+from cockpit.instruments.series import Series
 
 MEAN_GSNR = SeriesInstrument("mean_gsnr", "Mean GSNR", label="signal / noise", color=GREEN)
 CABS = SeriesInstrument("cabs", "CABS", label="suggested batch size", color=GREEN)
@@ -31,19 +32,18 @@ _WIDEST = 1e6
 
 
 class NoiseScaleGauge(SeriesInstrument):
-    """A negative estimate means no signal, so it stands for a scale beyond any, not a small one."""
+    """Older logs have a negative value where there is no signal. It stands for an infinite one."""
 
     def __init__(self) -> None:
         super().__init__("noise_scale", "Noise scale", label="samples", color=GREEN)
 
+    def series(self, run: Readings) -> Series:
+        series = super().series(run)
+        return replace(series, values=np.where(series.values < 0, np.inf, series.values))
+
     def prepare(self, run: Readings) -> Chart:
-        series = run.series(self.keys[0])
-        if not series:
-            raise self.unreadable()
-        no_signal = series.values < 0
-        shown = replace(series, values=np.where(no_signal, np.inf, series.values))
-        readout = "too large to tell" if no_signal[-1] else series.readout
-        return Chart(shown.marks(self.color), run.step_axis, self.axis, readout=readout)
+        chart = super().prepare(run)
+        return replace(chart, readout="too large to tell") if chart.readout == "∞" else chart
 
 
 NOISE_SCALE = NoiseScaleGauge()

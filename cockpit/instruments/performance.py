@@ -70,7 +70,8 @@ class LearningRateGauge(Instrument):
         axis = Axis(scale="auto" if is_staircase or is_mostly_small else "linear")
         if len(groups) == 1:
             return Chart(first.line(INK), run.step_axis, axis, readout=first.readout)
-        return replace(layer_chart(run, groups, axis, smooth=False), readout=first.readout)
+        chart = layer_chart(run, groups, axis, smooth=False)
+        return replace(chart, readout=first.readout, step=first.steps[-1])
 
     def _groups(self, run: Readings) -> dict[int, str]:
         matches = filter(None, map(RATE.fullmatch, [*run.logged_keys, *run.vital_keys]))
@@ -90,13 +91,12 @@ class LossGauge(VitalGauge):
         if not batches and not splits:
             raise self.unreadable()
         marks = batches.marks(GREY, "mini-batch") if batches else []
-        if batches:
-            readout = f"mini-batch {batches.readout}"
-        else:
-            readout = next(f"{_SPLITS[split][1]} {s.readout}" for split, s in splits.items())
+        named = [("mini-batch", batches), *((_SPLITS[split][1], s) for split, s in splits.items())]
+        name, shown = next((name, series) for name, series in named if series)
+        readout = f"{name} {shown.readout}"
         marks = [*marks, *_split_lines(splits)]
         marked = [*milestones(run), *_failure(run, "loss")]
-        return Chart(marks, run.step_axis, readout=readout, milestones=marked)
+        return Chart(marks, run.step_axis, readout=readout, step=shown.steps[-1], milestones=marked)
 
 
 class AccuracyGauge(Instrument):
@@ -122,6 +122,7 @@ class AccuracyGauge(Instrument):
             run.step_axis,
             Axis(scale="linear", ticks="percent" if is_share else "number"),
             readout=f"{_SPLITS[split][1]} {value}",
+            step=splits[split].steps[-1],
         )
 
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -13,7 +13,7 @@ from cockpit.instruments.axis import Axis, time_axis
 from cockpit.instruments.marks import Array
 from cockpit.instruments.series import Series
 from cockpit.log import Log
-from cockpit.log.columns import columns_of, non_finite_since
+from cockpit.log.columns import columns_of, is_recent, non_finite_since
 from cockpit.text import counted
 
 Column = tuple[list[int], list[Any]]
@@ -68,6 +68,7 @@ class Readings:
         }
         self.findings = list(log.findings)
         self.checkpoints = [e["step"] for e in list(log.events) if e["event"] == "checkpoint"]
+        self._ends_read: dict[str, int] | None = None
         self._find_steps()
 
     def _find_steps(self) -> None:
@@ -83,6 +84,21 @@ class Readings:
 
     def shows(self, step: int | None) -> bool:
         return step is not None and step >= self._first and self.has_reached(step)
+
+    def is_recent(self, step: float) -> bool:
+        """Whether a value from `step` may stand for the present, without naming its step."""
+        steps = self.steps
+        return not steps or is_recent(step, steps[0], steps[-1])
+
+    def watched(self) -> tuple["Readings", dict[str, int]]:
+        """The same run, and a dict in which it enters the last step of each key that is read."""
+        watched = copy(self)
+        watched._ends_read = {}
+        return watched, watched._ends_read
+
+    def _note_read(self, key: str, steps: Sequence[int] | Array) -> None:
+        if self._ends_read is not None and len(steps):
+            self._ends_read[key] = int(steps[-1])
 
     def until(self, step: int) -> "Readings":
         """The same run as it stood after `step`."""
@@ -142,7 +158,13 @@ class Readings:
 
     def column(self, key: str) -> Column:
         """The steps that have `key`, and its values as they were logged."""
-        return self._visible(self._columns, key)
+        column = self._visible(self._columns, key)
+        self._note_read(key, column[0])
+        return column
+
+    def first_step(self, key: str) -> int | None:
+        """The first step that has `key`, also if this frame has yet to reach it."""
+        return self._columns[key][0][0] if key in self._columns else None
 
     def series(self, key: str, reduce: Reduction | None = None) -> Series:
         """One number per step. Values of any other shape are passed over.
@@ -172,14 +194,18 @@ class Readings:
         with np.errstate(all="ignore"):
             numbers, kept = _reduced(values, reduce)
         inexact, stderr = np.zeros(len(steps), dtype=bool), np.full(len(steps), np.nan)
-        for step, note in self._notes_on(key):
+        intervals = np.full((len(steps), 2), np.nan)
+        for step, note in self.notes_on(key):
             index = bisect_left(steps, step)
             if index < len(steps) and steps[index] == step:
                 inexact[index] = bool(note.get("method"))
                 if isinstance(note.get("stderr"), int | float):
                     stderr[index] = note["stderr"]
+                intervals[index] = note.get("interval", np.nan)
         at = np.array(steps, dtype=float)[kept]
-        return Series(at, numbers[kept], inexact[kept], stderr[kept], self.log_steps)
+        self._note_read(key, at)
+        known = None if np.isnan(intervals).all() else intervals[kept]
+        return Series(at, numbers[kept], inexact[kept], stderr[kept], self.log_steps, known)
 
     def tensor_names(self, step: int, count: int) -> list[str]:
         """Names for the entries of a list that was logged at `step`."""
@@ -190,23 +216,27 @@ class Readings:
 
     def skip_reason(self, key: str) -> str:
         """The latest reason for which `key` was skipped, or an empty string."""
-        reasons = [note["skipped"] for _, note in self._notes_on(key) if note.get("skipped")]
+        reasons = [note["skipped"] for _, note in self.notes_on(key) if note.get("skipped")]
         return str(reasons[-1]) if reasons else ""
 
     def methods(self, key: str) -> list[str]:
         """The methods by which `key` was measured, where that was not exactly."""
-        methods = Counter(method for _, note in self._notes_on(key) for method in _methods(note))
+        methods = Counter(method for _, note in self.notes_on(key) for method in _methods(note))
         measured = len(self.column(key)[0])
         return [name if n >= measured else f"{name} (some steps)" for name, n in methods.items()]
 
     def remarks(self, key: str) -> list[str]:
-        """The methods by which `key` was measured, and how often it was skipped."""
+        """The methods by which `key` was measured, how often it was skipped, and if it waits."""
         remarks = self.methods(key)
-        if skips := sum(bool(note.get("skipped")) for _, note in self._notes_on(key)):
-            remarks.append(f"skipped at {counted(skips, 'step')}: {self.skip_reason(key)}")
+        notes = [note for _, note in self.notes_on(key) if note.get("skipped")]
+        if skips := [note["skipped"] for note in notes if not note.get("postponed")]:
+            remarks.append(f"skipped at {counted(len(skips), 'step')}: {skips[-1]}")
+        if notes and notes[-1].get("postponed"):
+            remarks.append(f"postponed: {notes[-1]['skipped']}")
         return remarks
 
-    def _notes_on(self, key: str) -> list[tuple[int, Mapping[str, Any]]]:
+    def notes_on(self, key: str) -> list[tuple[int, Mapping[str, Any]]]:
+        """Each note on `key`, after its step."""
         notes = zip(*self._visible(self._notes, key), strict=True)
         return [(step, note) for step, note in notes if isinstance(note, dict)]
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from cockpit.instruments import curvature, noise
 from cockpit.instruments.axis import Axis
-from cockpit.instruments.charts import Heading, Row, Screen
+from cockpit.instruments.charts import Heading, Panel, Row, Screen
 from cockpit.instruments.findings import notices
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
 from cockpit.instruments.instrument import Instrument, SeriesInstrument
@@ -29,7 +30,7 @@ from cockpit.instruments.settling import settle
 from cockpit.instruments.step_size import AlphaGauge, DistanceGauge, TrajectoryGauge
 from cockpit.log.columns import parameter_count
 from cockpit.log.paths import run_name
-from cockpit.text import counted
+from cockpit.text import counted, listed
 
 SCREENS = ("primary", "secondary")
 
@@ -69,6 +70,8 @@ _TENSOR_HISTOGRAM = re.compile(r"param_(\d{1,6})_hist_2d")
 _ROW_LENGTH = 3
 _MOST_HISTOGRAMS = 12
 _MOST_UNCLAIMED = 12
+# Characters that fit under a title, and into one line across the page.
+_ROOM_FOR_REMARKS, _PAGE_LINE = 110, 150
 _Member = TypeVar("_Member")
 
 _MOST_IN_A_ROW = 4
@@ -100,6 +103,7 @@ def prepare_frames(
         height = _height(rows[-1])
         for frame, row in zip(frames, rows, strict=True):
             frame.append(replace(row, height=height))
+    footnotes += long_remarks(panel for row in frames[-1] for panel in row.panels)
     return [
         Screen(
             name,
@@ -209,11 +213,24 @@ def _absences(run: Readings, own: Sequence[Instrument]) -> list[str]:
     return notes
 
 
+def long_remarks(panels: Iterable[Panel]) -> list[str]:
+    """Footnotes with the reasons that have no room under the titles of their panels."""
+    titles = defaultdict(list)
+    for panel in panels:
+        if len(" · ".join(panel.remarks)) > _ROOM_FOR_REMARKS:
+            for remark in panel.remarks:
+                if ": " in remark:
+                    titles[remark].append(panel.title)
+    return [f"{listed(dict.fromkeys(some), 12)}, {remark}" for remark, some in titles.items()]
+
+
 def _height(row: Row) -> float:
     """More room for a lone plane or a map of many layers, and less for mere messages."""
     charts = [chart for panel in row.panels for chart in panel.charts]
     if not charts:
-        return 0.45
+        longest = max(len(panel.message) for panel in row.panels)
+        lines = math.ceil(longest * len(row.panels) / _PAGE_LINE)
+        return float(np.clip(0.2 + lines / 12, 0.45, 1.2))
     if len(row.panels) == 1 and any(chart.square for chart in charts):
         return 2.0
     layers = [len(c.y.names) for c in charts if any(isinstance(m, Heatmap) for m in c.marks)]

@@ -1,6 +1,7 @@
 """One number per step, and the marks that show it: points and a moving average."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ _MOST_POINTS = 500
 _BUCKETS = 250
 FEWEST_TO_AVERAGE = 25
 _WINDOW_SHARE = 0.06
+_FARTHEST_SHARE = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class Series:
         inexact: Whether each value has a method note.
         stderr: The standard error of each value, or NaN.
         log_steps: Whether the steps go on a logarithmic axis, which thinning has to know.
+        intervals: A low and a high end for each value, or NaN. None if no value has them.
     """
 
     steps: Array
@@ -31,23 +34,41 @@ class Series:
     inexact: NDArray[np.bool_]
     stderr: Array
     log_steps: bool = False
+    intervals: Array | None = None
 
     def __len__(self) -> int:
         return len(self.steps)
 
     @property
     def readout(self) -> str:
-        """The last value as text, with its standard error."""
+        """The last value as text, with its standard error or its interval."""
         if not len(self):
             return ""
+        low, high = (np.nan, np.nan) if self.intervals is None else self.intervals[-1]
+        if np.isfinite(low) and high == np.inf:
+            return f"at least {typeset(low)}"
         if not np.isfinite(self.values[-1]):
             return typeset(self.values[-1])
+        if low <= high:
+            return f"{typeset(self.values[-1])} ({typeset(low, 2)} to {typeset(high, 2)})"
         error = f" ± {typeset(self.stderr[-1], 2)}" if np.isfinite(self.stderr[-1]) else ""
         return ("≈ " if self.inexact[-1] and not error else "") + typeset(self.values[-1]) + error
 
     def where(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> "Series":
-        steps, values = self.steps[chosen], self.values[chosen]
-        return Series(steps, values, self.inexact[chosen], self.stderr[chosen], self.log_steps)
+        parts = self.steps[chosen], self.values[chosen], self.inexact[chosen], self.stderr[chosen]
+        intervals = None if self.intervals is None else self.intervals[chosen]
+        return Series(*parts, self.log_steps, intervals)
+
+    @property
+    def is_open(self) -> NDArray[np.bool_]:
+        """Whether each value is an infinite one of which a lower bound is known."""
+        lows = np.nan if self.intervals is None else self.intervals[:, 0]
+        return (self.values == np.inf) & np.isfinite(lows)
+
+    def bounds(self) -> "Series":
+        """The lower bounds of the open values."""
+        part = self.where(self.is_open)
+        return part if part.intervals is None else replace(part, values=part.intervals[:, 0])
 
     def thinned(self) -> "Series":
         """A few hundred of the values, among them every spike."""
@@ -59,15 +80,18 @@ class Series:
         if len(self) < FEWEST_TO_AVERAGE or not usable.any():
             return self
         values = self.values.copy()
-        values[usable] = moving_average(values[usable])
+        values[usable] = moving_average(self.steps[usable], values[usable])
         return replace(self, values=values)
 
     def marks(self, color: str = BLUE, label: str = "", dash: Dash = "solid") -> list[Mark]:
         """Points under a moving average. Too many points become the band of their extremes."""
+        if self.intervals is not None:
+            return [*self._errors(color), *self._estimates(color, label, dash)]
         usable = np.abs(self.values) <= LARGEST
         if len(self) < FEWEST_TO_AVERAGE or not usable.any():
             return [*self._errors(color), *self.line(color, label, dash)]
-        steps, average = self.steps[usable], moving_average(self.values[usable])
+        steps = self.steps[usable]
+        average = moving_average(steps, self.values[usable])
         kept = np.append(buckets(steps, 2 * _BUCKETS, self.log_steps), -1)
         trend = Line(steps[kept], average[kept], color=color, label=label, dash=dash)
         if len(self) <= _MOST_POINTS:
@@ -100,14 +124,34 @@ class Series:
             if chosen.any()
         ]
 
+    def _estimates(self, color: str, label: str, dash: Dash) -> list[Mark]:
+        """Values with intervals get no average, since some may be mere bounds."""
+        kept, bounds = self.thinned(), self.bounds().thinned()
+        steps = np.where(kept.is_open, np.nan, kept.steps)
+        marks: list[Mark] = [Line(steps, kept.values, color=color, label=label, dash=dash, width=1)]
+        if len(self) <= _MOST_POINTS:
+            marks += self.where(~self.is_open)._points(color, 1.0, 3.0)
+        return [*marks, lower_bounds(bounds.steps, bounds.values, color)] if bounds else marks
+
     def _errors(self, color: str) -> list[Mark]:
-        known = np.flatnonzero((np.abs(self.stderr) <= LARGEST) & (np.abs(self.values) <= LARGEST))
-        if not known.size:
-            return []
-        steps, values, error = self.steps[known], self.values[known], self.stderr[known]
+        """A bar for each of a few values, since nothing is known between them. Else a band."""
+        if self.intervals is not None:
+            (low, high), label = self.intervals.T, "interval"
+            known = low <= high
+        else:
+            known = (np.abs(self.stderr) <= LARGEST) & (np.abs(self.values) <= LARGEST)
+            error, label = np.where(known, self.stderr, 0), "standard error"
+            low, high = self.values - error, self.values + error
+        steps, low, high = self.steps[known], low[known], high[known]
+        band = partial(Band, color=color, opacity=0.16, label=label)
+        if len(steps) < FEWEST_TO_AVERAGE:
+            return [band(*bar, outline=0.7) for bar in zip(steps, low, high, strict=True)]
         starts = buckets(steps, _BUCKETS, self.log_steps)
-        low, high = _extremes(values - error, starts)[0], _extremes(values + error, starts)[1]
-        return [Band(steps[starts], low, high, color=color, opacity=0.16, label="standard error")]
+        return [band(steps[starts], _extremes(low, starts)[0], _extremes(high, starts)[1])]
+
+
+def lower_bounds(steps: Array, bounds: Array, color: str) -> Points:
+    return Points(steps, bounds, color=color, symbol="up", size=4.5, label="at least")
 
 
 def thinned(steps: Array, values: Array, log_steps: bool) -> NDArray[np.intp]:
@@ -142,11 +186,12 @@ def buckets(steps: Array, count: int, log_steps: bool) -> NDArray[np.intp]:
     return np.unique(np.searchsorted(positions, borders))
 
 
-def moving_average(values: Array) -> Array:
+def moving_average(steps: Array, values: Array) -> Array:
     """A centred average, taken on a logarithmic scale so that one spike does not lift it.
 
     The window narrows towards the start, where training changes fastest. The average stays within
-    the values seen so far, or a divergence would seem to begin before it did.
+    the values seen so far, or a divergence would seem to begin before it did. It reaches across
+    no long gap in the steps.
     """
     size = float(np.median(np.abs(values)))
     size = size if size > 1 / LARGEST else 1.0
@@ -154,7 +199,9 @@ def moving_average(values: Array) -> Array:
     compressed = np.log(values) if is_positive else np.arcsinh(values / size)
     index = np.arange(len(values))
     reach = np.minimum(index // 2, max(2, round(_WINDOW_SHARE / 2 * len(values))))
-    first, stop = index - reach, np.minimum(index + reach + 1, len(values))
+    farthest = _FARTHEST_SHARE * np.ptp(steps)
+    first = np.maximum(index - reach, np.searchsorted(steps, steps - farthest))
+    stop = np.minimum(index + reach + 1, np.searchsorted(steps, steps + farthest, side="right"))
     sums = np.append(0.0, np.cumsum(compressed))
     means = (sums[stop] - sums[first]) / (stop - first)
     average = np.exp(means) if is_positive else size * np.sinh(means)

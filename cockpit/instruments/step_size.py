@@ -11,9 +11,11 @@ from cockpit.instruments.layers import layer_chart, named_series
 from cockpit.instruments.marks import Array, Band, Line, Mark, Points
 from cockpit.instruments.palette import BLUE, INK, ORANGE
 from cockpit.instruments.readings import Readings, as_numbers, total_norm
+from cockpit.instruments.series import FEWEST_TO_AVERAGE
 from cockpit.text import counted, typeset
 
 _REACH = 1.5
+_LATEST, _FEWEST_RECENT = 5, 10
 ALPHA_GRID = np.linspace(-_REACH, _REACH, 151)
 ALPHA_AXIS = Axis("α   (−1: no progress,  0: minimum,  1: opposite wall)", limits=(-_REACH, _REACH))
 
@@ -33,32 +35,17 @@ class AlphaGauge(Instrument):
         steps, alphas = series.steps[finite], series.values[finite]
         if not alphas.size:
             raise NothingToShow("No value of alpha is finite.")
-        recent = alphas[steps >= steps[-1] - 0.1 * (steps[-1] - steps[0])]
-        marks: list[Mark] = [Line(ALPHA_GRID, _parabola(ALPHA_GRID), color=INK, width=1.1)]
-        for values, color, label in ((alphas, BLUE, "all steps"), (recent, ORANGE, "last 10%")):
-            density = alpha_density(values)
-            median = np.clip([np.median(values)], -0.97 * _REACH, 0.97 * _REACH)
-            marks += [
-                Band(
-                    ALPHA_GRID,
-                    0 * ALPHA_GRID,
-                    density,
-                    color=color,
-                    opacity=0.3,
-                    outline=1.2,
-                    label=label,
-                ),
-                Points(median, _parabola(median), color=color, size=7.5),
-            ]
+        marks = _alpha_marks(steps, alphas)
         remarks = []
         if beyond := int((np.abs(alphas) > _REACH).sum()):
             remarks.append(f"{beyond:,} beyond ±{_REACH}")
         if not finite.all():
             remarks.append(f"{counted(int((~finite).sum()), 'value')} not finite")
         return Chart(
-            marks,
+            [Line(ALPHA_GRID, _parabola(ALPHA_GRID), color=INK, width=1.1), *marks],
             ALPHA_AXIS,
-            Axis("density", limits=(0, 2.45), ticks="none"),
+            Axis(limits=(0, 2.45), ticks="none"),
+            step=steps[-1],
             readout=f"median {typeset(float(np.median(alphas)), 2)}",
             remarks=remarks,
         )
@@ -84,7 +71,43 @@ class DistanceGauge(Instrument):
         if update:
             marks += update.marks(ORANGE, "update size")
         readout = f"distance {distance.readout}" if distance else update.readout
-        return Chart(marks, run.step_axis, Axis("L2 norm"), readout=readout)
+        step = (distance or update).steps[-1]
+        return Chart(marks, run.step_axis, Axis("L2 norm"), readout=readout, step=step)
+
+
+def _alpha_marks(steps: Array, alphas: Array) -> list[Mark]:
+    """All values and the latest ones: densities where they are many, and else points."""
+    if len(alphas) < FEWEST_TO_AVERAGE:
+        dots = alpha_points(alphas, BLUE, "values, earliest at the bottom")
+        latest = Points(dots.x[-1:], dots.y[-1:], color=ORANGE, size=5.5, label="latest")
+        return [dots, latest, _median_on_parabola(alphas, BLUE)]
+    recent = alphas[steps >= steps[-1] - 0.1 * (steps[-1] - steps[0])]
+    marks = _distribution(alphas, BLUE, "all steps")
+    if len(recent) >= _FEWEST_RECENT:
+        return marks + _distribution(recent, ORANGE, "last 10%")
+    return [*marks, alpha_points(alphas[-_LATEST:], ORANGE, f"last {_LATEST} values")]
+
+
+def _distribution(alphas: Array, color: str, label: str) -> list[Mark]:
+    floor, density = 0 * ALPHA_GRID, alpha_density(alphas)
+    area = Band(ALPHA_GRID, floor, density, color=color, opacity=0.3, outline=1.2, label=label)
+    return [area, _median_on_parabola(alphas, color)]
+
+
+def _median_on_parabola(alphas: Array, color: str) -> Points:
+    median = within_reach(np.median(alphas, keepdims=True))
+    return Points(median, _parabola(median), color=color, size=7.5)
+
+
+def alpha_points(alphas: Array, color: str, label: str = "") -> Points:
+    """A point for each value, in their order from the height 0 up to 1."""
+    heights = np.linspace(0, 1, len(alphas) + 2)[1:-1]
+    return Points(within_reach(alphas), heights, color=color, opacity=0.85, label=label)
+
+
+def within_reach(alphas: Array) -> Array:
+    """Outliers just inside the ends of the axis, where a symbol still shows whole."""
+    return np.clip(alphas, -0.97 * _REACH, 0.97 * _REACH)
 
 
 def _parabola(alpha: Array) -> Array:

@@ -37,6 +37,8 @@ Column = dict[int, Any]
 
 ParametersAt = Callable[[int], list[dict[str, Any]]]
 
+_RECENT_SHARE = 0.02
+
 
 def columns_of(table: Table) -> dict[str, Column]:
     """One column per key, in the order of first appearance."""
@@ -79,6 +81,12 @@ def non_finite_since(steps: Reversible[float], values: Reversible[float]) -> int
             break
         first = int(step)
     return first
+
+
+def is_recent(step: float, first: float, last: float) -> bool:
+    """Whether a value from `step` may stand for the end of a run from `first` to `last`."""
+    # What follows an update is logged at the step before the last.
+    return last - step <= max(1, _RECENT_SHARE * (last - first))
 
 
 def parameter_count(parameters: list[dict[str, Any]]) -> int:

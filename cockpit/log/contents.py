@@ -44,6 +44,7 @@ class Log:
         self.meta: dict[str, Any] = header([])
         self.path = path
         self._vitals: dict[str, Column] = {}
+        self._postponed: dict[str, frozenset[int]] = {}
         self._finding_records: list[tuple[int, dict[str, Any]]] = []
         self._first_parameters: list[dict[str, Any]] = []
         self._parameter_changes: dict[int, list[dict[str, Any]]] = {}
@@ -158,6 +159,12 @@ class Log:
     def _add_note(self, step: int, key: str, note: dict[str, Any]) -> None:
         if not note:
             return
+        if note.get("postponed"):
+            if key in self.steps.get(step, ()):
+                return
+            self._postponed[key] = self._postponed.get(key, frozenset()) | {step}
+        elif "skipped" in note:
+            self._withdraw_postponements(step, key)
         merged = self.notes.setdefault(step, {}).setdefault(key, {})
         methods = [*merged.get("method", ()), *note.get("method", ())]
         merged.update(note)
@@ -172,19 +179,35 @@ class Log:
         self.findings[place : place + 1] = [] if finding.get("withdrawn") else [blank | finding]
 
     def _withdraw_skips(self, step: int, values: dict[str, Any]) -> None:
-        notes = self.notes.get(step)
-        if notes is None:
-            return
-        for key in notes.keys() & values.keys():
-            notes[key].pop("skipped", None)
-            if not notes[key]:
-                del notes[key]
-        if not notes:
+        for key in self._postponed.keys() & values.keys():
+            self._withdraw_postponements(step, key)
+        for key in self.notes.get(step, {}).keys() & values.keys():
+            self._withdraw_skip(step, key)
+
+    def _withdraw_postponements(self, until: int, key: str) -> None:
+        """Work that was put off has been taken up at the step `until`."""
+        steps = self._postponed.pop(key, frozenset())
+        if later := frozenset(step for step in steps if step > until):
+            self._postponed[key] = later
+        for step in steps - later:
+            self._withdraw_skip(step, key)
+
+    def _withdraw_skip(self, step: int, key: str) -> None:
+        # In a new row, since copies of the log share the old one.
+        row = dict(self.notes[step])
+        row[key] = {name: x for name, x in row[key].items() if name not in ("skipped", "postponed")}
+        if row := {name: note for name, note in row.items() if note}:
+            self.notes[step] = row
+        else:
             del self.notes[step]
 
     def _void_from(self, first: int) -> None:
         # In place, because a live Cockpit hands these containers to its user.
         tables: list[Column] = [self.steps, self.notes, self.metrics, self.observations]
+        self._postponed = {
+            key: frozenset(step for step in steps if step < first)
+            for key, steps in self._postponed.items()
+        }
         for table in [*tables, self._parameter_changes, *self._vitals.values()]:
             for step in [step for step in table if step >= first]:
                 del table[step]

@@ -2,14 +2,21 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from cockpit.log.columns import TOTALS, Column, Table, columns_of, non_finite_since, parameter_count
+from cockpit.log.columns import (
+    TOTALS,
+    Column,
+    columns_of,
+    is_recent,
+    non_finite_since,
+    parameter_count,
+)
 from cockpit.log.contents import Log, Series
 from cockpit.log.values import is_numbers
-from cockpit.text import counted, printable, table
+from cockpit.text import as_of, counted, printable, table
 
 _Row = list[str]
 
@@ -19,15 +26,21 @@ _MAX_TEXT = 24
 
 def summarize(log: Log) -> str:
     """The range of each vital, quantity and metric, what is not exact, and what was skipped."""
-    statistics = ["Steps", "First", "Last", "Min", "Max", ""]
     notes = columns_of(log.notes)
     vitals = {key: series for key, series in log.vitals.items() if series.steps}
-    vital_rows = [[key, *key_range(key, values, _cell)] for key, (_, values) in vitals.items()]
+    steps = {*log.steps, *log.metrics}.union(*(series.steps for series in vitals.values()))
+    span = min(steps, default=0), max(steps, default=0)
+
+    def ranges(title: str, columns: dict[str, Column], noted: dict[str, Column]) -> str:
+        rows = [[k, *key_range(k, c, noted.get(k, {}), span, _cell)] for k, c in columns.items()]
+        return _table([title, "Steps", "First", "Last", "Min", "Max", ""], rows, numeric=5)
+
+    quantities = {key: column for key, column in columns_of(log.steps).items() if key != "time"}
     blocks = [
         "\n".join(_overview(log, vitals)),
-        _table(["Vital", *statistics], vital_rows, numeric=5),
-        _table(["Quantity", *statistics], _range_rows(log.steps, "time"), numeric=5),
-        _table(["Metric", *statistics], _range_rows(log.metrics), numeric=5),
+        ranges("Vital", {key: dict(zip(*s, strict=True)) for key, s in vitals.items()}, {}),
+        ranges("Quantity", quantities, notes),
+        ranges("Metric", columns_of(log.metrics), {}),
         _table(["Not exact", "Steps", "From step", "Method"], _method_rows(notes), numeric=2),
         _table(["Skipped", "Steps", "From step", "Reason"], _skip_rows(notes), numeric=2),
         _table(["Event", "Count"], _event_rows(log), numeric=1),
@@ -61,33 +74,49 @@ def _duration(log: Log) -> str:
         return ""
 
 
-def key_range(key: str, values: list[Any], text: Callable[[Any], str]) -> _Row:
+def key_range(
+    key: str,
+    column: Column,
+    notes: Mapping[int, Mapping[str, Any]],
+    span: tuple[int, int],
+    text: Callable[[Any], str],
+) -> _Row:
     """The count, first, last, lowest and highest of a key's values, and remarks on them.
 
     Args:
+        notes: Those on the key, by step.
+        span: The first and the last step of the run.
         text: Writes a value that is neither a list nor a dict.
     """
-    remarks = []
+    steps, values, remarks = list(column), list(column.values()), []
+    age = [] if is_recent(steps[-1], *span) else [f"last {as_of(steps[-1])}"]
     if key in TOTALS and any(map(is_numbers, values)):
         name, total = TOTALS[key]
         values = [total(value) if is_numbers(value) else value for value in values]
         remarks.append(f"{name} over all tensors")
-    first, last = (_size(value) or text(value) for value in (values[0], values[-1]))
+    bounds = {
+        step: note["interval"][0]
+        for step, note in notes.items()
+        if "interval" in note and column.get(step) == math.inf
+    }
+    first, last = (
+        f">= {text(bounds[steps[i]])}"
+        if steps[i] in bounds
+        else _size(values[i]) or text(values[i])
+        for i in (0, -1)
+    )
     if all(isinstance(value, list | dict) for value in values):
-        return [f"{len(values):,}", "", "", "", "", last]
+        return [f"{len(values):,}", "", "", "", "", "; ".join([last, *age])]
     numbers = [value for value in values if _is_number(value)]
     finite = [number for number in numbers if abs(number) < math.inf]
-    if len(finite) < len(numbers):
-        remarks.append(f"{len(numbers) - len(finite):,} not finite")
+    if bounds:
+        remarks.append(f"{len(bounds):,} with a lower bound only")
+    if broken := len(numbers) - len(finite) - len(bounds):
+        remarks.append(f"{broken:,} not finite")
     if 0 < len(numbers) < len(values):
         remarks.append(f"{len(values) - len(numbers):,} not numeric")
     extremes = [text(min(finite)), text(max(finite))] if finite else ["", ""]
-    return [f"{len(values):,}", first, last, *extremes, "; ".join(remarks)]
-
-
-def _range_rows(rows: Table, left_out: str | None = None) -> list[_Row]:
-    columns = columns_of(rows).items()
-    return [[key, *key_range(key, [*c.values()], _cell)] for key, c in columns if key != left_out]
+    return [f"{len(values):,}", first, last, *extremes, "; ".join([*remarks, *age])]
 
 
 def _method_rows(notes: dict[str, Column]) -> list[_Row]:

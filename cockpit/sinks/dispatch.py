@@ -290,7 +290,7 @@ class Sinks:
     def _close(self, with_panel: bool = False) -> None:
         if not self._is_open:
             return
-        self._send(Reporter.release_vitals)
+        self._send(Reporter.last_reports)
         if with_panel:
             self._send_panel()
         atexit.unregister(self._close)

@@ -34,7 +34,7 @@ class Reporter:
         """None for a record that holds nothing to show, and one for each step of vitals."""
         reports, first = [], record["step"]
         if record.get("resume"):
-            reports = self.release_vitals(before=first)
+            reports = self._release_vitals(before=first)
             self._vitals, self._sent_until = {}, first - 1
         reports += filter(None, [self._report(record)])
         if "vitals" in record:
@@ -44,10 +44,19 @@ class Reporter:
                     if value is not None and step > self._sent_until:
                         self._vitals.setdefault(step, {})[name] = float(value)
             # The newest step may be written again, and a sink cannot take a value back.
-            reports += self.release_vitals(before=max(self._vitals, default=0))
+            reports += self._release_vitals(before=max(self._vitals, default=0))
         return reports
 
-    def release_vitals(self, before: float = math.inf) -> list[Report]:
+    def last_reports(self) -> list[Report]:
+        """The vitals that wait, and what was postponed and never measured after that."""
+        report = Report(max(self._log.notes, default=0))
+        rows = (self._log.notes[step] for step in sorted(self._log.notes))
+        self._add_notes(
+            report, {k: n for row in rows for k, n in row.items() if n.get("postponed")}
+        )
+        return [*self._release_vitals(before=math.inf), *filter(None, [report])]
+
+    def _release_vitals(self, before: float) -> list[Report]:
         """Reports of the vitals that wait, in the order of their steps."""
         steps = sorted(step for step in self._vitals if step < before)
         self._sent_until = max([self._sent_until, *steps])
@@ -63,7 +72,9 @@ class Reporter:
         if "hist_1d" in values and len(values.get("edges", ())) == len(values["hist_1d"]) + 1:
             histogram = Histogram(list(values["hist_1d"]), list(values["edges"]))
             report.histograms["cockpit/gradient_elements"] = histogram
-        self._add_notes(report, record.get("notes", {}))
+        # A value may yet follow what is postponed, and a sink cannot take a text back.
+        notes = record.get("notes", {})
+        self._add_notes(report, {key: n for key, n in notes.items() if not n.get("postponed")})
         if "finding" in record:
             report.texts["cockpit/findings"] = _finding(record["finding"], record)
         if "event" in record and record["event"] not in _UNTOLD_EVENTS:
@@ -95,7 +106,9 @@ class Reporter:
         """A curve does not show that it is an estimate, or why it ends, so a text says it once."""
         lines = []
         for key, note in notes.items():
-            report.scalars.update(_flattened(f"cockpit/{_name(key)}_stderr", note.get("stderr")))
+            errors = dict(zip(("low", "high"), note.get("interval", ()), strict=False))
+            for name, error in {**errors, "stderr": note.get("stderr")}.items():
+                report.scalars.update(_flattened(f"cockpit/{_name(key)}_{name}", error))
             skipped = note.get("skipped")
             remark = f"skipped: {skipped}" if skipped else ", ".join(note.get("method", ()))
             topic = key, re.sub(r"\d", "", remark)

@@ -114,7 +114,10 @@ def test_histograms_with_other_bins_and_counts_are_comparable(tmp_path):
 
 def test_alpha_has_a_dot_on_its_median(tmp_path):
     save_log(tmp_path / "a.json", {n: {"alpha": a} for n, a in enumerate((-1, 0.25, math.nan, 9))})
-    assert [dot.x.tolist() for dot in marks(panels(tmp_path)["Alpha"], Points)] == [[0.25]]
+    assert [dot.x.tolist() for dot in marks(panels(tmp_path)["Alpha"], Points)] == [
+        [-1, 0.25, 1.455],
+        [0.25],
+    ]
 
 
 def test_a_damaged_log_leaves_its_result(tmp_path):
@@ -163,3 +166,21 @@ def test_odd_logs_are_drawn(tmp_path, make):
 @pytest.mark.skipif(not SHARED_LOGS.is_dir(), reason="needs the logs of earlier Cockpits")
 def test_logs_of_earlier_cockpits():
     assert "2020_mnist_logreg" in assert_clean(compare(SHARED_LOGS)[0].screen())
+
+
+def test_the_table_names_the_step_of_an_old_value(tmp_path):
+    losses = {step: {"mini_batch_loss": 1.0} for step in (0, 50, 100)}
+    for name, step in (("early", 50), ("late", 100)):
+        save_log(tmp_path / f"{name}.json", losses, {step: {"valid_loss": 0.5}})
+    text = str(compare(tmp_path)[0])
+    assert [line for line in text.splitlines() if "as of" in line] == [
+        "early: valid loss as of step 50."
+    ]
+
+
+def test_a_noise_scale_of_bounds_alone_is_drawn(tmp_path):
+    values, notes = {3: {"noise_scale": math.inf}}, {3: {"noise_scale": runs.bounded(203.0)}}
+    save_log(tmp_path / "a.json", values, notes=notes)
+    shown = panels(tmp_path)["Noise scale"]
+    assert [(list(p.y), p.label) for p in marks(shown, Points)] == [([203], "at least")]
+    assert shown.remarks == ("estimate",)

@@ -15,9 +15,11 @@ from cockpit.dashboard.captions import OWN
 from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.dashboard.wire import VIEWS, difference, dumps
 from cockpit.diagnosis import Finding
-from cockpit.instruments import Line, prepare_screen
+from cockpit.instruments import Line, Readings, prepare_screen
+from cockpit.instruments.screens import long_remarks
 from cockpit.log import Log, read_log
 from tests.dashboard.runs import Training, client_of, log_of, loss_at, patched
+from tests.plotting.runs import TOO_DEAR, budgeted_run
 
 OLDER_LOGS = sorted(Path(__file__).parents[3].glob("shared/logs/*.json.gz"))
 LOSS = "gauge:mini_batch_loss"
@@ -32,7 +34,8 @@ def assert_same_as_matplotlib(log):
     for name in ("primary", "secondary"):
         sheet, screen = sent(prepared.view(name, False)), prepare_screen(name, prepared.readings())
         names = [name for row in sheet["rows"] for name in row["panels"]]
-        assert sheet["footnotes"] == list(screen.footnotes)
+        # A card has room for its remarks.
+        assert (*sheet["footnotes"], *long_remarks(screen.panels)) == screen.footnotes
         for panel, expected in zip(map(sheet["panels"].get, names), screen.panels, strict=True):
             texts = expected.title, expected.readout, expected.message, list(expected.remarks)
             assert tuple(map(panel.get, ("title", "readout", "message", "remarks"))) == texts
@@ -229,3 +232,43 @@ def test_runs_are_overlaid_as_cockpit_compare_draws_them(training, served):
         expected = [m.y.tolist() for m in drawn.charts[0].marks if isinstance(m, Line)]
         assert sorted(lines) == sorted(expected)
         assert panel["caption"] != OWN
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_budgeted_run_is_shown_with_its_ages_bounds_and_reasons():
+    log = budgeted_run()
+    assert_same_as_matplotlib(log)
+    run = PreparedRun(log)
+    views = {view: sent(run.view(view, False)) for view in VIEWS[:-1]}
+    messages = {p["message"] for view in views.values() for p in view["panels"].values()}
+    assert {m for m in messages if m.startswith(("Skipped", "Failed"))} == {f"Skipped: {TOO_DEAR}"}
+    tiles = {label: remark for label, _, remark in run.head["facts"]}
+    assert tiles["Validation loss"].startswith("as of step 0;")
+    assert "as of" not in tiles["Mini-batch loss"]
+    notes = {row[0]: row[-1] for row in views["summary"]["tables"][1]["rows"]}
+    assert notes["trace"] == "sum over all tensors; last as of step 910; estimate"
+    assert notes["tic_diag"] == f"last as of step 62; postponed: {TOO_DEAR}"
+
+
+@pytest.mark.filterwarnings("error")
+def test_compared_runs_show_few_values_and_bounds_as_points():
+    few = Log()
+    few.add({"step": 4, "values": {"alpha": 0.25}})
+    runs = {"few": Readings(few), "many": Readings(budgeted_run())}
+    panels = sent(prepared_run.overlay_json(runs, False))["panels"]
+    alpha = panels["overlay:Alpha"]["charts"][0]["marks"]
+    assert [mark["kind"] for mark in alpha] == ["points", "points", "line", "points"]
+    assert alpha[0]["x"] == [0.25]
+    noise = panels["overlay:Noise scale"]
+    assert ([key["label"] for key in noise["legend"]], noise["charts"][0]["flags"]) == (
+        ["at least"],
+        [],
+    )
+    lines = [mark for mark in noise["charts"][0]["marks"] if mark["kind"] == "line"]
+    finite = [
+        step
+        for step, row in budgeted_run().steps.items()
+        if row.get("noise_scale", math.inf) < math.inf
+    ]
+    assert [step for line in lines for step in line["x"]] == finite
+    assert panels["overlay:Gradient elements"]["readout"] == "step 958"

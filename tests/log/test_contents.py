@@ -1,8 +1,10 @@
 import sys
+from copy import copy
 
 import pytest
 
 from cockpit.log import Log
+from cockpit.log.records import decode
 from tests.log.samples import HEADER, contents, log_of, loss
 
 BIAS = [{"name": "bias", "shape": [2]}]
@@ -73,3 +75,23 @@ def test_to_pandas_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match=r"cockpit-debugger\[pandas\]"):
         Log().to_pandas()
+
+
+def test_a_postponement_ends_when_the_work_is_taken_up():
+    note, refusal = {"skipped": "too dear", "postponed": True}, {"skipped": "no diagonal"}
+    log = log_of(*({"step": step, "notes": dict.fromkeys("abc", note)} for step in (2, 4)))
+    before = copy(log)
+    log.add({"step": 3, "values": {"a": 1}})
+    log.add({"step": 5, "values": {"b": 1}, "notes": {"b": note, "c": refusal}})
+    assert log.notes == {4: {"a": note}, 5: {"c": refusal}}
+    assert before.notes == {step: dict.fromkeys("abc", note) for step in (2, 4)}
+    log.add({"step": 4, "resume": True, "values": {"a": 2}})
+    assert log.notes == {}
+
+
+@pytest.mark.parametrize(
+    "note", [{"interval": [1]}, {"interval": 1}, {"interval": [1, "a"]}, {"postponed": 1}]
+)
+def test_a_malformed_note_is_refused(note):
+    with pytest.raises(ValueError, match=f'the note on "a": .*"{next(iter(note))}"'):
+        decode({"step": 0, "notes": {"a": note}})

@@ -1,6 +1,7 @@
 from cockpit.log import Log, read_log
 from cockpit.log.summary import summarize
 from tests.log.samples import VERSION_1, log_of
+from tests.plotting.runs import TOO_DEAR, budgeted_run
 
 
 def lines_of(log):
@@ -10,12 +11,12 @@ def lines_of(log):
 def test_tells_ranges_estimates_and_skips():
     assert set(lines_of(read_log(VERSION_1))) >= {
         "3 tracked steps, from step 0 to 20, over 0:02:05",
-        "mini_batch_loss 3 2.25 1.25 1.25 2.25 1 not finite",
-        "grad_norm 3 5 0.25 0.25 5 norm over all tensors; 1 not finite",
-        "trace 1 82 82 82 82 sum over all tensors",
-        "hist_1d 1 2 values",
+        "mini_batch_loss 3 2.25 1.25 1.25 2.25 1 not finite; last as of step 20",
+        "grad_norm 3 5 0.25 0.25 5 norm over all tensors; 1 not finite; last as of step 20",
+        "trace 1 82 82 82 82 sum over all tensors; last as of step 0",
+        "hist_1d 1 2 values; last as of step 0",
         "valid_loss 2 2.5 1.5 1.5 2.5",
-        "phase 1 warm-up warm-up",
+        "phase 1 warm-up warm-up last as of step 0",
         "trace 1 0 estimate",
         "max_ev 1 10 the loss is not finite",
         "checkpoint 1",
@@ -37,3 +38,12 @@ def test_control_characters_are_spelled_out():
     summary = summarize(log_of({"step": 0, "event": text, **record}))
     assert summary.replace("\n", "").isprintable()
     assert summary.count(r"\x1b[2J") == 6
+
+
+def test_a_budgeted_run():
+    lines = {" ".join(line.split()[:2]): line for line in reversed(lines_of(budgeted_run()))}
+    assert " >= " in lines["noise_scale 36"]
+    assert lines["noise_scale 36"].endswith("with a lower bound only; last as of step 958")
+    assert "as of" not in lines["loss 1,000"]
+    skips = [line.split()[:3] for line in lines_of(budgeted_run()) if TOO_DEAR in line]
+    assert skips == [["max_ev", "2", "32"], ["tic_diag", "1", "999"]]

@@ -172,3 +172,40 @@ def awkward_findings_run():
     ]
     findings += [(step, f"code_{step}", "unheard of") for step in range(300)]
     return with_history(full_run(3), findings, checkpoints=range(5000))
+
+
+TOO_DEAR = (
+    "one measurement would take about 48 s, and the budget has 3.1 s left after 1,000 steps of "
+    "4 ms each; to get it, pass a larger share such as budget=0.5, or give the quantity a "
+    "schedule of its own, as in HessMaxEV(500), or track it on fewer tensors with `parameters=`"
+)
+POSTPONED = {"skipped": TOO_DEAR, "postponed": True}
+
+
+def bounded(low, high=INF):
+    return {"method": ["estimate"], "interval": [low, high]}
+
+
+def budgeted_run():
+    """Vitals at 1,000 steps, and the rest at uneven steps of its own. Some work is postponed."""
+    rng, log = np.random.default_rng(0), log_of(names=tensor_names(8))
+    losses = (2 * np.exp(-np.arange(1000) / 300 + 0.1 * rng.standard_normal(1000))).tolist()
+    vitals = {"loss": losses, "grad_norm": losses, "learning_rate": [0.1] * 1000}
+    log.add({"step": 0, "vitals": vitals, "metrics": {"valid_loss": 2.0}})
+    log.add({"step": 32, "notes": dict.fromkeys(("trace", "max_ev", "tic_diag"), POSTPONED)})
+    for k in range(2, 38):
+        step = round(0.7 * k * k)
+        values = _values(rng, step / 1000, 8, 3)
+        curved = {key: values.pop(key) for key in ("trace", "max_ev", "tic_diag")}
+        scale = values["noise_scale"]
+        is_open = scale > 100
+        values["noise_scale"] = INF if is_open else scale
+        notes = {"noise_scale": bounded(scale / 2, INF if is_open else 3 * scale)}
+        log.add({"step": step, "values": values, "notes": notes})
+        if k > 8 and k % 3 == 0:
+            notes = {"trace": {"method": ["estimate"], "stderr": 0.1 * sum(curved["trace"])}}
+            log.add({"step": step + 3, "values": {"trace": curved["trace"]}, "notes": notes})
+        if k == 9:
+            log.add({"step": step + 5, "values": {"tic_diag": curved["tic_diag"]}})
+    log.add({"step": 999, "notes": dict.fromkeys(("max_ev", "tic_diag"), POSTPONED)})
+    return log

@@ -263,3 +263,18 @@ def test_no_library_is_imported_before_it_is_needed():
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, check=True)
     heavy = {"torch", "tensorboard", "wandb", "mlflow", "lightning", "transformers", "matplotlib"}
     assert heavy.isdisjoint(done.stdout.decode().split())
+
+
+def test_postponed_work_is_told_at_the_end_if_no_value_followed():
+    note = {"skipped": "too dear", "postponed": True}
+    reports = reports_of(
+        {"step": 3, "notes": {"max_ev": note, "cabs": note}}, {"step": 8, "values": {"cabs": 2}}
+    )
+    assert [r.texts for r in reports] == [{}, {"cockpit/notes": "max_ev: skipped: too dear"}]
+
+
+def test_the_ends_of_an_interval_are_curves():
+    notes = {"noise_scale": {"interval": [203.0, math.inf]}}
+    (report,) = reports_of({"step": 0, "values": {"noise_scale": math.inf}, "notes": notes})
+    ends = {"cockpit/noise_scale_low": 203, "cockpit/noise_scale_high": math.inf}
+    assert report.scalars == {"cockpit/noise_scale": math.inf, **ends}

@@ -7,6 +7,7 @@ import { forward } from "./scales.js";
 
 const REACH = 24;
 const MOST_ROWS = 14;
+const ERRORS = ["standard error", "interval"];
 
 export function hideTooltip() {
   byId("tooltip").hidden = true;
@@ -103,7 +104,10 @@ function rowsOf(mark, chart, at) {
       [
         mark,
         mark.label || "range",
-        `${text(chart.y, mark.low[i])} to ${text(chart.y, mark.high[i])}`,
+        // A band that is cut off at the top of the axis has no end to tell.
+        mark.high[i] >= chart.y.limits[1]
+          ? `from ${text(chart.y, mark.low[i])}`
+          : `${text(chart.y, mark.low[i])} to ${text(chart.y, mark.high[i])}`,
         `near ${place(chart, mark.x[i])}`,
       ],
     ];
@@ -118,7 +122,7 @@ function rowsOf(mark, chart, at) {
     return [
       [
         mark,
-        line?.label || line?.name || "value",
+        [line?.label || line?.name, mark.label].filter(Boolean).join(", ") || "value",
         (mark.hollow ? "≈ " : "") + text(chart.y, mark.y[i]),
         place(chart, mark.x[i]),
       ],
@@ -126,7 +130,7 @@ function rowsOf(mark, chart, at) {
   // A line is its own dots while they are few, and else the average of a pale cloud or band.
   if (siblings.some((other) => other.kind === "points" && other.opacity === 1 && other.x.length))
     return [];
-  const isAverage = siblings.some((other) => other.opacity < 1 && other.label !== "standard error");
+  const isAverage = siblings.some((other) => other.opacity < 1 && !ERRORS.includes(other.label));
   const label = isAverage ? `${mark.label} average`.trim() : mark.label || mark.name || "value";
   return [[mark, label, text(chart.y, mark.y[i]), place(chart, mark.x[i])]];
 }
