@@ -20,15 +20,19 @@ def wide(tensor: Tensor) -> Tensor:
     )
 
 
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    """Inner product in float64, where squares of float32 neither overflow nor vanish."""
-    a, b = a.reshape(-1), b.reshape(-1)
+def dot(a: Tensor, b: Tensor) -> Any:
+    """Inner product in float64, where squares of float32 neither overflow nor vanish.
+
+    A number on the CPU, and elsewhere a tensor, so that nothing waits.
+    """
+    a, b = a.flatten(), b.flatten()
     if a.is_cpu and a.dtype == b.dtype == torch.float32:
         # Converting would cost more than the product, and is needed only at the extremes.
-        found = _dot_in(torch.float32, a, b).double()
-        if 1e-25 < abs(found.item()) < math.inf:
+        found = (a.dot(b) if a.shape[0] <= _CHUNK else _dot_in(torch.float32, a, b)).item()
+        if 1e-25 < abs(found) < math.inf:
             return found
-    return _dot_in(torch.float32 if a.is_mps else torch.float64, a, b)
+    product = _dot_in(torch.float32 if a.is_mps else torch.float64, a, b)
+    return product.item() if a.is_cpu else product
 
 
 def _dot_in(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +80,7 @@ def _square(flat: Tensor) -> float:
         )
         parts = [rows.double(), flat[whole:]]
     found = sum(part.dot(part).item() for part in map(wide, parts))
-    return found if 1e-25 < found < math.inf else dot(flat, flat).item()
+    return found if 1e-25 < found < math.inf else dot(flat, flat)
 
 
 def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:
@@ -116,7 +120,7 @@ class Vector(tuple[Tensor, ...]):
     def norm(self) -> float:
         return self.squared_norm**0.5
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(tensor.numel() for tensor in self)
 

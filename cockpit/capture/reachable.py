@@ -86,7 +86,12 @@ def is_a(value: Any, kinds: Any) -> bool:
 
 def is_trusted(module: Any) -> bool:
     """Whether the module of this name is a part of Python, PyTorch, NumPy or Cockpit."""
-    return str(module).partition(".")[0] in _TRUSTED and not module.startswith(_OUR_PROGRAMS)
+    return _is_trusted(str(module))
+
+
+@lru_cache(maxsize=4096)
+def _is_trusted(module: str) -> bool:
+    return module.partition(".")[0] in _TRUSTED and not module.startswith(_OUR_PROGRAMS)
 
 
 def _home_of(value: Any) -> str:

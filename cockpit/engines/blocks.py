@@ -74,6 +74,10 @@ class Block:
         rows = (self.rows(which) for which in chunks(self.count, self.size))
         return torch.cat([products(some, direction) for some in rows])
 
+    def project_on_sum(self, total: Tensor, scale: float) -> Tensor:
+        """The same for a vector that is known to be the sum of the rows, divided by `scale`."""
+        return self.project(total)
+
     def weighted_sum(self, weights: Tensor) -> Tensor:
         parts = ((weights[which], self.rows(which)) for which in chunks(self.count, self.size))
         return reduce(Tensor.add_, (some.to(rows) @ rows for some, rows in parts))
@@ -383,6 +387,13 @@ class RankOne(Factored):
     def squared_norms(self) -> Tensor:
         left, right = (torch.linalg.vector_norm(f, dim=1) for f in (self._left, self._right))
         return left.mul_(right).square_()
+
+    def project_on_sum(self, total: Tensor, scale: float) -> Tensor:
+        is_cheaper = self.count * sum(self.shape) < self.size and self.count**2 <= CHUNK
+        # From narrower factors, the sum that PyTorch formed is too coarse to pass for this one.
+        if not is_cheaper or self._left.dtype != self.terms[0].left.dtype:
+            return self.project(total)
+        return (self._left @ self._left.T).div_(scale).mul_(self._right @ self._right.T).sum(1)
 
     def squares(self) -> Tensor:
         return (self._left.square().T @ self._right.square()).flatten()

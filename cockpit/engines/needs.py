@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple
@@ -77,12 +77,14 @@ class MeanGradient(Need):
 
 def _per_sample_sums(answers: Answers) -> dict[Any, Tensor]:
     """A running sum per sample on each device that holds parameters."""
-    return {w.device: wide(w.new_zeros(answers.samples.own_count)) for w in answers.step.weights}
+    by_device = {weight.device: weight for weight in answers.step.weights}
+    return {at: wide(w.new_zeros(answers.samples.own_count)) for at, w in by_device.items()}
 
 
 def squares_vanish(squared_norm: float, like: Vector, batch_size: int) -> bool:
     """Whether the squares of a gradient's shares are too small for the dtype of the sums."""
-    smallest = max(torch.finfo(wide(tensor.new_zeros(())).dtype).tiny for tensor in like)
+    dtypes = {tensor.dtype for tensor in like}
+    smallest = max(torch.finfo(torch.promote_types(d, torch.float32)).tiny for d in dtypes)
     return 0 < squared_norm < 1e3 * smallest * like.size * batch_size**2
 
 
@@ -106,7 +108,7 @@ class SquaredNorms(Statistic):
 
     def add(self, state: dict[Any, Tensor], position: int, rows: slice, piece: Piece) -> None:
         norms = piece.squared_norms()
-        state[norms.device][rows] += norms
+        state[norms.device][rows].add_(norms)
 
     def finish(self, state: dict[Any, Tensor], answers: Answers) -> Answer:
         norms = _joined(state, answers) * answers.samples.factor**2
@@ -128,14 +130,20 @@ class Projections(Statistic):
     needs_pieces = False
     direction: Direction | None = None
 
-    def start(self, answers: Answers) -> tuple[Vector, dict[Any, Tensor]]:
-        vector = self.direction.vector if self.direction else answers[MeanGradient()].value
-        return vector, _per_sample_sums(answers)
+    def start(self, answers: Answers) -> tuple[Vector, dict[Any, Tensor], float | None]:
+        if self.direction:
+            return self.direction.vector, _per_sample_sums(answers), None
+        step = answers.step
+        is_sum = step.ranks.size == len(step.batches) == 1 and step.batches[0].observed
+        scale = step.scale if is_sum else None
+        return answers[MeanGradient()].value, _per_sample_sums(answers), scale
 
     def add(self, state: Any, position: int, rows: slice, piece: Block) -> None:
-        vector, sums = state
-        found = piece.project(wide(vector[position]).reshape(-1)[piece.columns])
-        sums[found.device][rows] += found
+        vector, sums, scale = state
+        flat = wide(vector[position]).reshape(-1)[piece.columns]
+        is_sum = scale is not None and piece.count == sums[flat.device].shape[0]
+        found = piece.project_on_sum(flat, scale) if is_sum else piece.project(flat)
+        sums[found.device][rows].add_(found)
 
     def finish(self, state: Any, answers: Answers) -> Answer:
         projections = _joined(state[1], answers) * answers.samples.factor
@@ -226,19 +234,23 @@ class Elements(Statistic):
 
     def finish(self, state: Any, answers: Answers) -> Answer:
         drawer, draws = state
-        found, small = [], defaultdict(list)
-        for draw in draws:
-            is_small = draw.gradients.numel() < _SMALL_DRAW
-            kind = draw.gradients.device, draw.gradients.shape[:-1]
-            (small[kind] if is_small else found).append(draw)
-        return Answer([*found, *map(_as_one, small.values())], drawer.note)
+        return Answer(merged(draws), drawer.note)
 
 
 _SMALL_DRAW = 2**16
 
 
-def _as_one(draws: list[Draw]) -> Draw:
+def merged(draws: Iterable[Draw]) -> list[Draw]:
     """Counting many small draws one by one would take longer than the values do."""
+    large: list[Draw] = []
+    small = defaultdict(list)
+    for draw in draws:
+        kind = draw.gradients.device, draw.gradients.shape[:-1]
+        (small[kind] if draw.gradients.numel() < _SMALL_DRAW else large).append(draw)
+    return [*large, *map(_as_one, small.values())]
+
+
+def _as_one(draws: list[Draw]) -> Draw:
     gradients = torch.cat([draw.gradients for draw in draws], -1)
     weights = [draw.weights for draw in draws if draw.weights is not None]
     multiplicity: Tensor | float = 1.0

@@ -1,7 +1,7 @@
 """Histograms of all elements of all per-sample gradients."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from cockpit.arguments import whole_number
 from cockpit.engines.answers import Need
 from cockpit.engines.blocks import chunks, peak_of
-from cockpit.engines.needs import EXACT_VALUES, Counts, Draw, Elements, Peaks
+from cockpit.engines.needs import EXACT_VALUES, Counts, Draw, Elements, Peaks, merged
 from cockpit.quantities.base import Entries, Quantity, Step
 from cockpit.schedules import Schedule
 from cockpit.vectors import floats
@@ -20,7 +20,7 @@ from cockpit.vectors import floats
 Range = tuple[float, float]
 _ROUND_NUMBERS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 _FEW_VALUES = 2**14
-# Values that are counted at a time, so that they stay in cache from one operation to the next.
+# Values that are compared at a time, so that they stay in cache from one operation to the next.
 _AT_A_TIME = 2**17
 
 
@@ -90,6 +90,31 @@ def _bins_by_leading_bits(inner: tuple[float, ...]) -> Tensor:
     return torch.where(first == last, first, -1)
 
 
+def _condensed(draw: Draw, nearest: float) -> Iterator[Draw]:
+    """Draws with the same counts, and far fewer values.
+
+    Nearly all gradients lie between zero and the edges `nearest` to it: only their sign matters.
+    """
+    gradients, weights, multiplicity = draw
+    if not (gradients.is_cpu and gradients.ndim == 2 and len(gradients) > 4 and nearest > 1e-29):
+        yield draw
+        return
+    values, size = gradients.numpy(), gradients.shape[1]
+    below, found = np.zeros(size), []
+    for which in chunks(len(values), max(size, _AT_A_TIME // 255), _AT_A_TIME):
+        below += (values[which] < 0).view(np.uint8).sum(0, dtype=np.uint8)  # bytes add up fastest
+        is_far = np.abs(values[which]) >= min(nearest * 0.999, 1e30)
+        found.append(np.flatnonzero(is_far) + which.start * size)
+    places = np.concatenate(found)
+    far, columns = values.reshape(-1)[places], places % size
+    above = len(values) - below - np.bincount(columns, far >= 0, size)
+    below -= np.bincount(columns, far < 0, size)
+    for value, counts in ((0.0, above), (-1e-30, below)):
+        each = torch.from_numpy(counts if weights is not None else counts.sum(keepdims=True))
+        yield Draw(gradients.new_full(each.shape, value), weights, each * multiplicity)
+    yield Draw(torch.from_numpy(far), None if weights is None else weights[columns], multiplicity)
+
+
 # n draws miss shares pᵢ by a total variation of 0.4 Σ√pᵢ / √n on average, which is √k at most for
 # k bins. Half of the 1% that is promised leaves room for bad luck.
 _DRAWS_PER_BIN = (0.4 / 0.005) ** 2
@@ -119,7 +144,7 @@ class _Histogram(Quantity):
     @property
     def needs(self) -> Sequence[Need]:  # type: ignore[override]
         # Where the elements are not kept, a first sweep finds the range and a second one counts.
-        elements = [] if self._exact else [Elements(self._draws, self._with_weights)]
+        elements = [] if self._exact else [self._elements()]
         return [*elements, Peaks()] if self._exact or self._per_tensor else elements
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,6 +153,10 @@ class _Histogram(Quantity):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._draws = state["draws"]
 
+    def _elements(self) -> Elements:
+        """Where all are taken, the weights cost nothing, and both histograms share one need."""
+        return Elements(self._draws, self._with_weights or self._draws == EXACT_VALUES)
+
     def _overall(self, step: Step) -> tuple[list, Edges]:
         if self._exact:
             edges = self._edges(max(step[Peaks]), step.weights)
@@ -135,21 +164,23 @@ class _Histogram(Quantity):
             return self._listed(torch.stack(list(counts.values())).sum(0)), edges
         while True:
             drawn = self._draws
-            draws = step[Elements(drawn, self._with_weights)]
+            draws = step[self._elements()]
             peak = step.ranks.merge("peak", _peak(draw.gradients for draw in draws), max)
             edges = self._edges(peak, step.weights)
-            total = reduce(torch.add, (self._count(draw, edges) for draw in draws))
+            total = self._count(draws, edges)
             step.ranks.total("counts", [total])
+            if (size := step.weights.size * step.batch_size) <= EXACT_VALUES:
+                self._draws = EXACT_VALUES
+                return self._listed(total), edges
             # Most gradients crowd into a few bins, so far fewer draws do than the worst case needs.
             needed = _DRAWS_PER_BIN * float((total / total.sum()).sqrt().sum()) ** 2
             self._draws = max(_FEWEST_DRAWS, 2 ** math.ceil(math.log2(needed)))
-            has_all = step.weights.size * step.batch_size <= max(EXACT_VALUES, drawn)
-            if drawn >= needed / 2 or has_all:
+            if drawn >= min(needed / 2, size):
                 return self._listed(total), edges
 
     def _count_per_tensor(self, step: Step, edges: Sequence[Edges]) -> dict[int, Tensor]:
         def count(position: int, draw: Draw) -> Tensor:
-            return self._count(draw, edges[position])
+            return self._count([draw], edges[position])
 
         limit = None if self._exact else round(_DRAWS_PER_BIN * self._cells / 2)
         return step[Counts(count, limit, self._with_weights)]
@@ -160,17 +191,20 @@ class _Histogram(Quantity):
             ranges.append(self._ranges[1] or range_for(_peak(weights)))
         return [edges_of(limits, bins) for limits, bins in zip(ranges, self._bins, strict=True)]
 
-    def _count(self, draw: Draw, edges: Edges) -> Tensor:
-        columns = None if draw.weights is None else bin_of(draw.weights, edges[1])
-        rows = torch.atleast_2d(draw.gradients)
-        counts = []
-        for which in chunks(*rows.shape, limit=_AT_A_TIME):
-            cells = bin_of(rows[which], edges[0])
-            cells = cells if columns is None else cells.mul_(self._bins[1]).add_(columns)
-            if isinstance(draw.multiplicity, Tensor):
-                return torch.bincount(cells.flatten().cpu(), draw.multiplicity, self._cells)
-            counts.append(torch.bincount(cells.flatten(), minlength=self._cells))
-        return reduce(torch.add, counts).cpu().double() * draw.multiplicity
+    def _count(self, draws: Iterable[Draw], edges: Edges) -> Tensor:
+        own = (draw if self._with_weights else draw._replace(weights=None) for draw in draws)
+        nearest = min(abs(edge) for edge in edges[0] if edge)
+        parts = merged(part for draw in own for part in _condensed(draw, nearest))
+        return reduce(torch.add, (self._count_each(part, edges) for part in parts))
+
+    def _count_each(self, draw: Draw, edges: Edges) -> Tensor:
+        cells = bin_of(draw.gradients, edges[0])
+        if draw.weights is not None:
+            cells = cells.mul_(self._bins[1]).add_(bin_of(draw.weights, edges[1]))
+        if isinstance(draw.multiplicity, Tensor):
+            return torch.bincount(cells.flatten().cpu(), draw.multiplicity, self._cells)
+        counts = torch.bincount(cells.flatten(), minlength=self._cells)
+        return counts.cpu().double() * draw.multiplicity
 
     def _listed(self, counts: Tensor) -> list:
         """Scaled counts as integers with the same total."""

@@ -14,7 +14,7 @@ from cockpit.capture.trees import tensors_in
 from cockpit.engines import blocks
 from cockpit.quantities.histograms import bin_of, edges_of
 from tests import harness, reference
-from tests.harness import Case, check_case, train
+from tests.harness import Case, check_case, classes, train
 from tests.measuring.cases import CASES
 from tests.measuring.cases.parts import Net
 from tests.measuring.test_engines import language_model
@@ -46,6 +46,9 @@ ROUTES = {
     "penalised_lookups": lambda: lookups(penalty=0.01),
     "tied_head": language_model,
     "l2_penalty": CASES["l2_penalty"],
+    "wider_than_the_batch": lambda: Case(
+        nn.Sequential(nn.Linear(9, 8), nn.Tanh(), nn.Linear(8, 3)), classes(3, 9)
+    ),
 }
 
 
@@ -121,6 +124,20 @@ def test_values_next_to_an_edge_are_binned_exactly(limits):
     values = torch.cat([at, *beside, torch.randn(2**15, dtype=torch.float32) * limits[1]])
     expected = np.searchsorted(edges[1:-1], values.double().numpy(), side="right")
     assert bin_of(values, edges).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("limits", [None, (-1e-3, 1e-3), (-0.013, 0.1), (0.01, 0.02), (0, 1)])
+def test_hundreds_of_samples_are_counted_exactly_in_any_range(limits):
+    def make_case():
+        return Case(nn.Sequential(nn.Linear(4, 9), nn.ReLU(), nn.Linear(9, 3)), classes(600, 4))
+
+    quantities = [q.GradHist1d(range=limits), q.GradHist2d(bins=(7, 4), range=(limits, None))]
+    case, cockpit, moments, _ = train(make_case, 2, quantities=quantities, strict=True)
+    _, _, gn, weights = harness.brute_force(case, moments[1], cockpit)
+    logged = cockpit.output[1]
+    harness.assert_same_counts(logged["hist_1d"], reference.histogram(gn, logged["edges"]), gn, "")
+    grid = reference.histogram_2d(gn, weights, logged["x_edges"], logged["y_edges"])
+    harness.assert_same_counts(logged["hist_2d"], grid, gn, "")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
