@@ -81,7 +81,7 @@ def cockpit(problem: Problem, seed: int, products: list[None], **options: Any) -
     """Its time includes the training step's own forward and backward pass."""
     model, lossfunc, _ = problem.workload
     quantities = [HessMaxEV(1, **options)]
-    watcher = Cockpit([model, lossfunc], quantities=quantities, diagnose=False, strict=True)
+    watcher = Cockpit([model, lossfunc], quantities=quantities, diagnosis=False, strict=True)
     loss = problem.loss()
     with _counted(Hessian, "__call__", products), watcher(seed):
         loss.backward()

@@ -9,7 +9,8 @@ from pathlib import Path
 _PACKAGES = (
     *("cockpit-for-pytorch==1.0.2", "setuptools<80", "json-tricks", "seaborn"),
     *("opacus==1.6.0", "opt-einsum"),
-    *("curvlinops-for-pytorch==3.0.1", "linear-operator", "hessian-eigenthings==1.0.0a5"),
+    *("curvlinops-for-pytorch==3.0.1", "linear-operator", "einconv"),
+    "hessian-eigenthings==1.0.0a5",
 )
 
 

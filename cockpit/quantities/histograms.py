@@ -100,7 +100,7 @@ def _condensed(draw: Draw, nearest: float) -> Iterator[Draw]:
         yield draw
         return
     values, size = gradients.numpy(), gradients.shape[1]
-    below, found = np.zeros(size), []
+    below, found = np.zeros(size, np.int32), []
     for which in chunks(len(values), max(size, _AT_A_TIME // 255), _AT_A_TIME):
         below += (values[which] < 0).view(np.uint8).sum(0, dtype=np.uint8)  # bytes add up fastest
         is_far = np.abs(values[which]) >= min(nearest * 0.999, 1e30)
@@ -108,11 +108,12 @@ def _condensed(draw: Draw, nearest: float) -> Iterator[Draw]:
     places = np.concatenate(found)
     far, columns = values.reshape(-1)[places], places % size
     above = len(values) - below - np.bincount(columns, far >= 0, size)
-    below -= np.bincount(columns, far < 0, size)
-    for value, counts in ((0.0, above), (-1e-30, below)):
+    for value, counts in ((0.0, above), (-1e-30, below - np.bincount(columns, far < 0, size))):
         each = torch.from_numpy(counts if weights is not None else counts.sum(keepdims=True))
-        yield Draw(gradients.new_full(each.shape, value), weights, each * multiplicity)
-    yield Draw(torch.from_numpy(far), None if weights is None else weights[columns], multiplicity)
+        each = each.double()  # NumPy counts nothing in integers
+        yield Draw(gradients.new_full(each.shape, value), weights, each.mul_(multiplicity))
+    own = None if weights is None else torch.from_numpy(weights.numpy()[columns])
+    yield Draw(torch.from_numpy(far), own, multiplicity)
 
 
 # n draws miss shares pᵢ by a total variation of 0.4 Σ√pᵢ / √n on average, which is √k at most for

@@ -90,6 +90,7 @@ def language_model():
 def test_large_matrices_are_measured_from_their_factors(monkeypatch):
     monkeypatch.setattr("cockpit.engines.blocks._SMALL", 1)
     monkeypatch.setattr("cockpit.engines.needs.EXACT_VALUES", 1)
+    monkeypatch.setattr("cockpit.quantities.histograms.EXACT_VALUES", 1)
     monkeypatch.setattr("cockpit.quantities.histograms._FEWEST_DRAWS", 1)
     monkeypatch.setattr("cockpit.quantities.histograms._DRAWS_PER_BIN", 100)
     case, cockpit, moments, _ = train(language_model, quantities="economy", strict=True)
