@@ -33,7 +33,7 @@ def _cockpits_part(frame: FrameType | None) -> Stack:
     for module, name in frames:
         if module.startswith("cockpit.") and not name.startswith("<"):
             own.append(f"{module.removeprefix('cockpit.')}.{name}")
-        elif name == "_engine_run_backward":
+        elif name == "_engine_run_backward" and ("torch.autograd", "grad") not in frames:
             break  # Cockpit's wrapper is above the user's backward pass, which is not its work
     return tuple(reversed(own))
 
