@@ -243,7 +243,7 @@ _SMALL_DRAW = 2**16
 def merged(draws: Iterable[Draw]) -> list[Draw]:
     """Counting many small draws one by one would take longer than the values do."""
     large: list[Draw] = []
-    small = defaultdict(list)
+    small: dict[Any, list[Draw]] = defaultdict(list)
     for draw in draws:
         kind = draw.gradients.device, draw.gradients.shape[:-1]
         (small[kind] if draw.gradients.numel() < _SMALL_DRAW else large).append(draw)

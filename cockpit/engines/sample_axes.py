@@ -8,7 +8,7 @@ gradient is its first times the owner's weight.
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor
 from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
 from cockpit.engines.autograd import RowPasses, weigh_rows
+from cockpit.engines.blocks import chunks, peak_of
 from cockpit.engines.layout import Layout, possible_layouts, sample_weights
 from cockpit.errors import Skip
-from cockpit.vectors import dot, wide
+from cockpit.vectors import dot, real, wide
 
 _CHANNELS = 1
 
@@ -39,11 +40,15 @@ class AxisReport(NamedTuple):
 
 def _slice_energies(gradient: Tensor, unit: Tensor) -> list[Tensor]:
     """Per axis, the sum of squares of each slice."""
-    squares = (wide(gradient) / unit).square_()
-    axes = range(squares.ndim)
-    if squares.ndim == 1:
-        return [squares]
-    return [squares.sum([other for other in axes if other != axis]) for axis in axes]
+    axes = range(gradient.ndim)
+    if gradient.ndim <= 1:
+        return [(wide(gradient) / unit).square_() for _ in axes]
+    parts = []
+    for which in chunks(len(gradient), gradient[0].numel()):  # the logits may be large
+        squares = (wide(gradient[which]) / unit).square_()
+        parts.append([squares.sum([other for other in axes if other != axis]) for axis in axes])
+    first, *others = zip(*parts, strict=True)
+    return [torch.cat(first), *(reduce(torch.add, sums) for sums in others)]
 
 
 class AxisProbe:
@@ -119,7 +124,7 @@ class AxisProbe:
     def _record(self, node: Node, gradients: tuple[Any, ...]) -> None:
         for slot, gradient in enumerate(gradients):
             if gradient is not None and gradient.numel() and not gradient.is_sparse:
-                unit = wide(gradient.abs().max())
+                unit = wide(peak_of(real(gradient)))
                 if unit != 0:
                     self._first[Edge(node, slot)] = unit, _slice_energies(gradient, unit)
 
