@@ -33,7 +33,7 @@ _BY_NAME = {
     "disagree.",
     "cabs": "A suggested batch size for plain SGD: far above yours, the steps are mostly noise.",
     "early_stopping": "Above 0, noise alone can explain the gradient.",
-    "noise_scale": "The batch size beyond which larger batches gain little.",
+    "noise_scale": "The batch size beyond which larger batches gain little. ▲ is a lower bound.",
     "top_samples": "The samples with the largest gradients: check the labels of those that stand "
     "out.",
     "batch_sharpness": "The curvature along the gradient: under plain SGD it settles near "

@@ -35,7 +35,7 @@ class NoiseScaleGauge(SeriesInstrument):
     """Older logs have a negative value where there is no signal. It stands for an infinite one."""
 
     def __init__(self) -> None:
-        super().__init__("noise_scale", "Noise scale", label="samples", color=GREEN)
+        super().__init__("noise_scale", "Noise scale", label="samples", scale="log", color=GREEN)
 
     def series(self, run: Readings) -> Series:
         series = super().series(run)

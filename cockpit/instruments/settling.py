@@ -18,7 +18,8 @@ def settle(frames: Sequence[Panel]) -> list[Panel]:
     """Give the frames of one instrument the same axes and legend. A still is a single frame."""
     drawn = [panel for panel in frames if panel.charts]
     if not drawn:
-        return list(frames)
+        # An early frame may not know yet why there is nothing to show.
+        return list(frames[-1:]) * len(frames)
     final = drawn[-1]
     alike = [panel for panel in drawn if _form(panel) == _form(final)]
     empty = [_shared_axes(charts) for charts in zip(*(p.charts for p in alike), strict=True)]

@@ -113,7 +113,10 @@ def test_postponed_work_shows_only_while_no_value_follows():
 
 
 def test_a_frame_before_the_first_value_does_not_ask_to_track_it():
-    assert TRACE.panel(Readings(budgeted_run()).until(40)).message == "First measured at step 60."
+    run = Readings(budgeted_run())
+    assert TRACE.panel(run.until(40)).message == "First measured at step 60."
+    first, _ = prepare_frames("primary", run, [run.until(0), run])
+    assert first.panels[2].message == f"Skipped: {TOO_DEAR}"
 
 
 @pytest.mark.parametrize(
