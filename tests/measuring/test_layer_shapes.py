@@ -99,6 +99,25 @@ def test_convolution(data, size, rank, transposed, groups, bias):
 
 
 @quickly
+@given(st.data(), batch_sizes, small, st.integers(1, 2))
+def test_convolution_with_more_channels_than_positions(data, size, rank, frames):
+    def per_axis(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * rank))
+
+    options = {"stride": per_axis(1, 2), "dilation": per_axis(1, 2), "padding": per_axis(0, 1)}
+    kernel, lengths = per_axis(1, 2), per_axis(2, 3 if rank < 3 else 2)
+
+    def forward(m, x):
+        return m.conv(x.flatten(0, 1)).reshape(len(x), -1)
+
+    check(
+        lambda: Net(forward, conv=getattr(nn, f"Conv{rank}d")(2, 24, kernel, **options)),
+        lambda: torch.randn(size, frames, 2, *lengths),
+        rule="Convolution",
+    )
+
+
+@quickly
 @given(st.data(), st.sampled_from(["Max", "Avg", "AdaptiveAvg"]), st.integers(1, 2), small, flags)
 @pytest.mark.slow
 def test_pooling(data, kind, rank, kernel, ceil_mode):
