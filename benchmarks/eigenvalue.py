@@ -90,16 +90,24 @@ def cockpit(problem: Problem, seed: int, products: list[None], **options: Any) -
     return watcher.output[seed]["max_ev"]
 
 
+class _NextTokenLogits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens).logits[:, :-1].mT
+
+
 def curvlinops(problem: Problem, seed: int, products: list[None], **options: Any) -> float:
     """With SciPy's `eigsh`, as its documentation shows, and without its test for determinism."""
     from curvlinops import HessianLinearOperator
 
     (model, lossfunc, _), x, y = problem
-    function: Any = model
     if lossfunc is None:
-        function, y = (lambda tokens: model(tokens).logits[:, :-1].mT), y[:, 1:]
+        model, y = _NextTokenLogits(model), y[:, 1:]
     hessian = HessianLinearOperator(
-        function,
+        model,
         lossfunc or torch.nn.CrossEntropyLoss(),
         list(model.parameters()),
         [(x, y)],
