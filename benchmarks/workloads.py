@@ -18,13 +18,13 @@ class Workload(NamedTuple):
         return model(x, labels=y).loss if lossfunc is None else lossfunc(model(x), y)
 
 
-def _classification(model: nn.Module, size: int, *shape: int) -> Workload:
+def classification(model: nn.Module, size: int, *shape: int, signal: float = 0.1) -> Workload:
     """Noise around a pattern per class, so that there is something to learn."""
     patterns = torch.randn(10, *shape)
 
     def draw() -> tuple[Tensor, Tensor]:
         labels = torch.randint(10, (size,))
-        return 0.1 * patterns[labels] + torch.randn(size, *shape), labels
+        return signal * patterns[labels] + torch.randn(size, *shape), labels
 
     return Workload(model, nn.CrossEntropyLoss(), draw)
 
@@ -35,7 +35,7 @@ def mlp(batch: float = 1, width: float = 1) -> Workload:
         *(nn.Flatten(), nn.Linear(784, a), nn.ReLU(), nn.Linear(a, b), nn.ReLU()),
         *(nn.Linear(b, c), nn.ReLU(), nn.Linear(c, 10)),
     )
-    return _classification(model, round(128 * batch), 1, 28, 28)
+    return classification(model, round(128 * batch), 1, 28, 28)
 
 
 def three_conv_three_dense(batch: float = 1, width: float = 1) -> Workload:
@@ -49,7 +49,7 @@ def three_conv_three_dense(batch: float = 1, width: float = 1) -> Workload:
         *(*block(3, a, 5, 0), *block(a, b, 3, 0), *block(b, c, 3, 1), nn.Flatten()),
         *(nn.Linear(9 * c, d), nn.ReLU(), nn.Linear(d, e), nn.ReLU(), nn.Linear(e, 10)),
     )
-    return _classification(model, round(128 * batch), 3, 32, 32)
+    return classification(model, round(128 * batch), 3, 32, 32)
 
 
 def small_cnn(batch: float = 1, width: float = 1) -> Workload:
@@ -59,7 +59,7 @@ def small_cnn(batch: float = 1, width: float = 1) -> Workload:
         *(nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
         *(nn.Linear(49 * b, c), nn.ReLU(), nn.Linear(c, 10)),
     )
-    return _classification(model, round(32 * batch), 1, 28, 28)
+    return classification(model, round(32 * batch), 1, 28, 28)
 
 
 def gpt2(batch: float = 1, width: float = 1, layers: int = 4, length: int = 64) -> Workload:

@@ -27,10 +27,11 @@ from cockpit.sinks import Sinks
 from cockpit.threads import replaced
 from cockpit.tracking.events import Events, Loader, detail_wanted
 from cockpit.tracking.explanation import explain
+from cockpit.tracking.footprint import weight_bytes
 from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.measurement import TRAINING_ENDED, Measurement
 from cockpit.tracking.rank_agreement import RankAgreement
-from cockpit.tracking.scheduler import DEFAULT_SHARE, Scheduler
+from cockpit.tracking.scheduler import Scheduler
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
 from cockpit.tracking.vitals import Vitals
@@ -70,8 +71,8 @@ class Cockpit:
         engine: The source of per-sample gradients: "auto", "layers", "backpack" or "autograd".
         curvature: The source of the Hessian's diagonal and trace: "auto", "diag_h",
             "diag_ggn_exact", "diag_ggn_mc" or "hutchinson".
-        budget: The share of the training time to spend on the quantities that have neither a
-            `track_interval` nor a schedule.
+        budget: The share of the training time that Cockpit may take, beside what `track_interval`
+            or a schedule asks for. By default a tenth, and up to 10 s more.
         resume: Continue the log at `logpath` instead of moving it aside.
         strict: Raise where a quantity would be skipped with a warning.
         secondary_screen: Whether `plot` also draws the secondary screen.
@@ -100,7 +101,7 @@ class Cockpit:
         parameters: Selector | Iterable[Selector] | None = None,
         engine: str = "auto",
         curvature: str = "auto",
-        budget: float = DEFAULT_SHARE,
+        budget: float | None = None,
         resume: bool = False,
         strict: bool = False,
         secondary_screen: bool = False,
@@ -119,10 +120,11 @@ class Cockpit:
         if resume and logpath is None:
             raise ValueError("resume=True needs the logpath of the log to continue")
         self.quantities = resolve(quantities)
-        scheduler = Scheduler(self.quantities, track_interval, budget)
         self._engines = Engines(engine, curvature)
         keep_initial = any(quantity.wants.initial_weights for quantity in self.quantities)
         self._parameters = TrackedParameters(model, parameters, keep_initial)
+        weights, meter = weight_bytes(self._parameters.by_name.values()), self._engines.meter
+        self._scheduler = Scheduler(self.quantities, track_interval, budget, meter, weights)
         self._screens = {"secondary_screen": secondary_screen, "instruments": list(instruments)}
         self._rules = check_options(rules, on_finding)
         if on_finding is not None and not diagnosis:
@@ -137,12 +139,12 @@ class Cockpit:
             logpath, self._parameters.describe(), resume, strict, outlets, quiet=ranks.rank > 0
         )
         self._parameters.from_the_start = not sink.log.steps
-        recorder = Recorder(model, lossfunc, self._engines.meter)
+        recorder = Recorder(model, lossfunc, meter)
         self._tracker = tracker = Tracker(recorder, self._parameters, sink)
         tracker.optimizer, tracker.scaler = optimizer, scaler
         self._agreement = RankAgreement(ranks, wrapped, self._parameters, sink)
         self._vitals = Vitals(tracker, ranks)
-        self._measurement = Measurement(tracker, scheduler, self._engines, self._agreement)
+        self._measurement = Measurement(tracker, self._scheduler, self._engines, self._agreement)
         self._monitor: Monitor | None = None
         if diagnosis:
             options = {"strict": strict, "announce": ranks.rank == 0}
@@ -261,8 +263,8 @@ class Cockpit:
         return self._monitor.diagnose()
 
     def explain(self) -> str:
-        """Print, and return, which engine serves each parameter and curvature quantity, and why."""
-        text = explain(self.quantities, self._engines, self._sink.log)
+        """Print, and return, which engines serve the quantities, and where time and memory went."""
+        text = explain(self._scheduler, self._engines, self._measurement.footprint, self._sink.log)
         print(text)
         return text
 
@@ -278,6 +280,7 @@ class Cockpit:
         if self._ranks.rank:
             return None
         self._vitals.backlog.flush()
+        self._measurement.note_postponed()
         return self._plotter.plot(show_plot, save_plot, *args, **options)
 
     def build_animation(self, *args: Any, **options: Any) -> Path | None:

@@ -1,5 +1,7 @@
 """How Cockpit says that it could not measure something."""
 
+import re
+
 
 class CockpitWarning(UserWarning):
     """Something was skipped or looks misconfigured. Training goes on."""
@@ -20,8 +22,53 @@ class Skip(RuntimeError):
         self.expected = expected
 
 
+class OutOfTime(Skip):
+    """Work of Cockpit's own choosing was abandoned, with at least `seconds` still to go."""
+
+    def __init__(self, seconds: float) -> None:
+        reason = "it takes longer than the budget allows a step; pass `track_interval` to have it"
+        super().__init__(reason, expected=True)
+        self.seconds = seconds
+        self.account: object = None  # the meter's, on which it happened
+
+
+class OutOfMemory(Skip):
+    """Work was left out or abandoned, so that the job keeps the memory that it needs."""
+
+
+_ALLOCATION_FAILED = re.compile(
+    "can't allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED"
+    "|could not (create|execute) a primitive$"
+)
+
+
+def is_failed_allocation(error: BaseException) -> bool:
+    """On the host, PyTorch has no class for it."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return type(error) is RuntimeError and bool(_ALLOCATION_FAILED.search(str(error)))
+
+
+def exhaustion(error: BaseException | None) -> OutOfTime | OutOfMemory | None:
+    """The lack of time or memory that is behind an error, if that is what it is."""
+    while error is not None:
+        if isinstance(error, (OutOfTime, OutOfMemory)):
+            return error
+        if is_failed_allocation(error):
+            return OutOfMemory("an allocation failed for lack of memory")
+        error = error.__cause__
+    return None
+
+
+def raise_if_exhausted(error: Exception) -> None:
+    """For a handler that would blame the model, or try a dearer route."""
+    if (found := exhaustion(error)) is not None:
+        raise found from None
+
+
 def reason_of(error: Exception) -> str:
     """One line for the log."""
+    error = error if isinstance(error, Skip) else exhaustion(error) or error
     if isinstance(error, Skip):
         return str(error)
     first_line = str(error).strip().partition("\n")[0]

@@ -3,13 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _CHUNK, _ROW = 2**20, 2**10
+_SAMPLED = 2**13
 _WIDE = (torch.float32, torch.float64)
 
 
@@ -87,6 +89,22 @@ def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:
     """Of tensors of any layout and dtype."""
     found = iter(floats(squared_norms([tensor for tensor in tensors if tensor is not None])))
     return [None if tensor is None else next(found) ** 0.5 for tensor in tensors]
+
+
+@lru_cache(maxsize=1024)
+def _stride(size: int) -> int:
+    """One without a common factor, which would meet the same few columns in every row."""
+    return next(s for s in count(math.ceil(size / _SAMPLED) or 1) if math.gcd(s, size) == 1)
+
+
+def sample_size(size: int) -> int:
+    return len(range(0, size, _stride(size)))
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of evenly spaced elements, in at least float32."""
+    flat = real(tensor if tensor.layout == torch.strided else tensor.to_dense()).reshape(-1)
+    return wide(flat[:: _stride(len(flat))]).clone()
 
 
 def floats(scalars: Iterable[Any]) -> list[Any]:

@@ -214,7 +214,8 @@ def check_curvature(case, cockpit, moment):
 
 
 def engines_of(cockpit):
-    rows = (line.split() for line in cockpit.explain().splitlines() if line)
+    tables = cockpit.explain().partition("Cockpit took")[0]
+    rows = (line.split() for line in tables.splitlines() if line)
     return {name: engine for name, engine, *_ in rows if engine != "engine"}
 
 

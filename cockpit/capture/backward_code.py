@@ -21,7 +21,7 @@ from cockpit.capture.reachable import is_a
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot, memory_of
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.errors import Skip
+from cockpit.errors import Skip, raise_if_exhausted
 from cockpit.threads import patched
 
 _OURS = ("torch.utils.hooks", "backpack", "cockpit.")
@@ -71,7 +71,8 @@ def _guarded(hook: Any) -> Any:
 def _hook_or_nothing(hook: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return _sandboxed(hook, *arguments)
-    except Skip:
+    except Skip as skip:
+        raise_if_exhausted(skip)
         return None  # If it would have changed the gradient, the replay fails its check.
 
 

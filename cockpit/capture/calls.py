@@ -1,5 +1,6 @@
 """A recorded call of the model, or of one of its parts."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -12,6 +13,7 @@ from cockpit.capture.graph import Edge, Node, edge_of
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.errors import Skip
+from cockpit.limits import Limits
 from cockpit.randomness import RandomState
 
 
@@ -46,6 +48,7 @@ class Call:
         devices: Where it may draw random numbers.
         foreseen: Copy inputs and state now. Otherwise only references are kept, which
             costs next to nothing and is enough unless the forward pass changes either.
+        room: The bytes that those copies may plan with.
     """
 
     def __init__(
@@ -56,8 +59,9 @@ class Call:
         devices: Sequence[torch.device],
         *,
         foreseen: bool,
+        room: float = math.inf,
     ) -> None:
-        self.function, self.module = function, module
+        self.function, self.module, self._room = function, module, room
         self.order: int = torch._C._autograd._get_sequence_nr()
         self.random = RandomState(devices, torch_only=not foreseen)
         self.autocast = autocast_dtypes(devices)
@@ -102,7 +106,8 @@ class Call:
             self.arguments = map_tensors(self.arguments, Tensor.clone)
             roots = [self.function, self.module, self.arguments, *others]
             own = list(map(id, tensors_in(self.arguments)))
-            self.state = Snapshot(roots, hooks=hooks, without=own)
+            with Limits(room=self._room).applied():
+                self.state = Snapshot(roots, hooks=hooks, without=own)
         return self.state
 
     @property

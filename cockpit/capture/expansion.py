@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.graph import Edge, edge_of, has_second_derivative, pull, walk
-from cockpit.errors import Skip, reason_of
+from cockpit.errors import Skip, raise_if_exhausted, reason_of
 
 
 def _transpose(
@@ -95,6 +95,7 @@ class Expansion:
             with torch.enable_grad():
                 found = pull([(edge_of(g), v) for g, v in pairs if g.requires_grad], self.sources)
         except Exception as error:
+            raise_if_exhausted(error)
             self.no_curvature = (
                 f"the loss code has no second derivative in PyTorch ({reason_of(error)}); "
                 "write that operation in terms of ones that have"

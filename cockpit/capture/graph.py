@@ -27,6 +27,7 @@ RESHAPES = frozenset(
 LEAF = "torch::autograd::AccumulateGrad"
 COMPILED = "CompiledFunctionBackward"
 CHECKPOINT = "CheckpointFunctionBackward"
+RECOMPUTED = "RecomputedBackward"
 DDP_SINK = "_DDPSinkBackward"
 # Marks a custom Function whose backward was seen to return a gradient without a graph.
 CUT = "cockpit.cut"
@@ -67,7 +68,7 @@ def is_custom(node: Node) -> bool:
 
 def has_second_derivative(node: Node) -> bool:
     """A custom Function may cut the graph of its gradient, and products would then be wrong."""
-    if not hasattr(node, "_forward_cls"):
+    if not hasattr(node, "_forward_cls") or node.name() == RECOMPUTED:
         return True
     if (
         getattr(node._forward_cls.backward, "__code__", None) is _ONCE_DIFFERENTIABLE
@@ -81,6 +82,19 @@ def has_second_derivative(node: Node) -> bool:
     reduces = all(len(Edge(node, 0).shape) < len(edge.shape) for edge in inputs_of(node)[:1])
     is_fused = keeps and reduces and not any(t.requires_grad for t in kept)
     return not is_fused and detached <= sum(source is None for source, _ in node.next_functions)
+
+
+def no_second_derivative(detail: str) -> Skip:
+    return Skip(
+        f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
+        "track quantities='economy', or replace that operation"
+    )
+
+
+def require_second_derivative(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        if not has_second_derivative(node):
+            raise no_second_derivative(f"{node.name()} cuts the graph of its gradient")
 
 
 def leaves_of(loss: Tensor) -> list[Tensor]:

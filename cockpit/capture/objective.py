@@ -1,14 +1,16 @@
 """The user's loss as a recipe: from recorded calls and parameters to one scalar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from cockpit.capture.calls import Call, Output
 from cockpit.capture.expansion import Expansion
 from cockpit.capture.graph import Chain, Edge, edge_of, follow, inputs_of, walk
 from cockpit.capture.reader import GraphReader, find_rows
-from cockpit.capture.terms import Term, summands
+from cockpit.capture.terms import summands, with_its_softmax
 
 
 class Weight(NamedTuple):
@@ -28,7 +30,7 @@ Source = Output | Weight | OpaqueCode
 
 class KnownTerm(NamedTuple):
     weight: float
-    term: Term
+    function: Callable[[Tensor], Tensor]
     chain: Chain
     output: Output
     value: float
@@ -95,13 +97,14 @@ class ObjectiveBuilder:
         if recognised is None:
             return False
         term, prediction = recognised
-        chain, start = follow(edge_of(prediction), self._reader.is_output)
+        function, argument = with_its_softmax(term, edge_of(prediction), self._reader.is_output)
+        chain, start = follow(argument, self._reader.is_output)
         output = self._reader.output_at(start)
         if output is None:
             return False
         self._add_row(start)
         value = float(term.value(prediction.detach()))
-        self._objective.terms.append(KnownTerm(weight, term, chain, output, value))
+        self._objective.terms.append(KnownTerm(weight, function, chain, output, value))
         return True
 
     def _add_remainder(self, targets: list[tuple[Edge, float]]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cockpit import limits
 from cockpit.capture.snapshot import memory_of
 from cockpit.capture.trees import tensors_in
 from cockpit.errors import Skip
@@ -84,16 +85,22 @@ class Operators(TorchDispatchMode):
             with self:
                 yield
 
+    def state_of(self, device: torch.device) -> Tensor | None:
+        """Of the generator that stands for an accelerator's."""
+        return self._states.get(device.index or 0)
+
     def _instead(self, own: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         """A device whose kernels are written in Python means the real generator."""
         return original(*args, **kwargs) if self._in_a_kernel else own(*args, *kwargs.values())
 
     def _undo(self) -> None:
-        while self._overwritten:
-            tensor, values = self._overwritten.popitem()[1]
-            tensor.data.copy_(values)
+        with limits.Limits().applied():  # An outer sandbox must not abandon this.
+            while self._overwritten:
+                tensor, values = self._overwritten.popitem()[1]
+                tensor.data.copy_(values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        limits.check()
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)

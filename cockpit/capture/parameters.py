@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip
-from cockpit.vectors import Vector
+from cockpit.vectors import Vector, sample, sample_size
 
 
 def _is_a(value: object, module: str, kind: str) -> bool:
@@ -66,6 +66,12 @@ def require_reduced_gradients(model: nn.Module) -> None:
 
 
 Selector = str | nn.Module | Tensor
+_KEPT_ON_THE_DEVICE = 2**22
+
+
+def _is_start_of(parameter: Tensor, start: Tensor) -> bool:
+    values = local_part(parameter)
+    return start.shape in (values.shape, (sample_size(values.numel()),))
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -85,6 +91,7 @@ class TrackedParameters:
         )
         self._keep_initial = keep_initial
         self._initial: dict[str, tuple[Tensor | None, Tensor]] = {}
+        self.has_changed = True
         # False after resuming a log without the state that goes with it.
         self.from_the_start = True
         self.by_name: dict[str, nn.Parameter] = {}
@@ -102,7 +109,7 @@ class TrackedParameters:
         if self._seen == self._contents():
             return False
         self._select()
-        self._remember_initial()
+        self.has_changed = True
         modules = list(self._model.modules())
         self._weight_slots = [module._parameters for module in modules]
         self._part_slots = [module._modules for module in modules]
@@ -127,14 +134,25 @@ class TrackedParameters:
             self.by_name = {name: p for name, p in self.by_name.items() if id(p) in chosen}
         self.covers_model = len(self.by_name) == len(trainable)
 
-    def _remember_initial(self) -> None:
-        """Copy each parameter that is met for the first time."""
-        for name, parameter in self.by_name.items() if self._keep_initial else ():
+    def remember_initial(self, fits: Callable[[int], bool]) -> None:
+        """Copy each parameter that is met for the first time, to the host if they are large.
+
+        Unless so many bytes `fits` there, a fixed `sample` of each one's elements is kept.
+        """
+        self.has_changed = False
+        tracked = self.by_name if self._keep_initial else {}
+        total = sum(local_part(parameter).nbytes for parameter in tracked.values())
+        is_whole = fits(total)
+        for name, parameter in tracked.items():
             owner, start = self._initial.get(name, (None, None))
-            same_tensor = owner is None or owner is parameter
-            if start is None or not same_tensor or start.shape != local_part(parameter).shape:
-                start = local_part(parameter).clone()
-            self._initial[name] = parameter, start.to(parameter.device)
+            is_another = owner is not None and owner is not parameter
+            if is_new := start is None or is_another or not _is_start_of(parameter, start):
+                start = local_part(parameter)
+            assert start is not None
+            if not is_whole and start.numel() > sample_size(start.numel()):
+                start = sample(start)
+            home = parameter.device if total <= _KEPT_ON_THE_DEVICE else "cpu"
+            self._initial[name] = parameter, start.to(home, copy=is_new)
 
     def initial_weights(self) -> tuple[Vector, bool]:
         names = self.by_name if self._keep_initial else ()
@@ -153,12 +171,13 @@ class TrackedParameters:
         initial = {n if n in known else n.removeprefix("module."): t for n, t in initial.items()}
         for name, start in initial.items():
             if name not in known or not (
-                nn.parameter.is_lazy(known[name]) or local_part(known[name]).shape == start.shape
+                nn.parameter.is_lazy(known[name]) or _is_start_of(known[name], start)
             ):
                 raise ValueError(
                     f"this state is of another model: it has {name} of shape {list(start.shape)}"
                 )
         self._initial, self._seen = {name: (None, start) for name, start in initial.items()}, None
+        self.has_changed = True
 
     def _ids(self, selector: Any) -> set[int]:
         if isinstance(selector, str):

@@ -1,5 +1,6 @@
 """Watch the forward passes, which run before Cockpit's `with` block."""
 
+import math
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,11 +29,21 @@ from cockpit.errors import Skip
 from cockpit.meter import FIXED, SAMPLES, Meter
 
 Handle = Unseen | WatchedCompiledCall
+_MOST_KINDS = 4096
 
 
 def _remove(handles: list[Handle]) -> None:
     while handles:
         handles.pop().remove()
+
+
+def _kind(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return module, first.shape if type(first) is Tensor and not first.is_nested else None
+
+
+def _is_alive(label: weakref.ref[Label]) -> bool:
+    return label() is not None
 
 
 def _is_pytorchs(lossfunc: nn.Module) -> bool:
@@ -46,6 +57,7 @@ class Recorder:
 
     Attributes:
         armed: The coming step may be replayed, so each call takes a snapshot.
+        room: The bytes that a snapshot may plan with.
         keeps_outputs: The labels hold the outputs themselves too.
         evaluating: Calls are not for training, whatever the gradient mode.
         calls: How many there were of the model as a whole.
@@ -56,13 +68,17 @@ class Recorder:
         self.model, self.meter = model, meter
         self.armed, self.keeps_outputs, self.evaluating, self.calls = True, False, False, 0
         self.tell: Callable[[str, Call, bool], None] = lambda *_: None
-        self.devices = self.find_devices()
+        self.devices, self.room = self.find_devices(), math.inf
         self._key = object()
         self._labels: set[weakref.ref[Label]] = set()
-        self._open: dict[int, tuple[nn.Module, Call | None, bool]] = {}  # by thread
+        self._open: dict[int, tuple[nn.Module, Call | None, Any]] = {}  # by thread
         self._callers = CALLERS.setdefault(id(unwrap(model)), set())
         self._loss_state: Snapshot | None = None
         self._saw_model = False
+        # Calls by their `_kind`: since the last backward pass, and what became of earlier ones.
+        self._recent: dict[Any, list[weakref.ref[Label]]] = {}
+        self._is_followed: dict[Any, bool] = {}
+        self._last_without_graph: Any = None
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[Handle] = []
         self._part_handles: list[Handle] = []
@@ -117,6 +133,21 @@ class Recorder:
     def loss_at(self, edge: Edge) -> LossCall | None:
         label = self.label_of(edge.node)
         return None if label is None else label.loss
+
+    def before_backward(self) -> None:
+        """A call whose graph is gone by now was not for training, and so later ones like it."""
+        recent, self._recent, self._last_without_graph = self._recent, {}, None
+        followed = {kind: any(map(_is_alive, labels)) for kind, labels in recent.items()}
+        if not any(followed.values()) or len(self._is_followed) > _MOST_KINDS:
+            self._is_followed.clear()
+            return
+        for kind, is_followed in followed.items():
+            self._is_followed[kind] = is_followed or self._is_followed.get(kind, False)
+
+    def drop_outputs(self) -> None:
+        """Before the backward pass, in which the job has its peak."""
+        for label in filter(None, [reference() for reference in self._labels]):
+            label.values = {}
 
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""
@@ -180,11 +211,20 @@ class Recorder:
         self._callers.add(thread := get_ident())
         call, has_graph = None, torch.is_grad_enabled()
         trains, foreseen = has_graph and not self.evaluating, has_graph and self.armed
-        if not in_backward_pass():
+        kind = _kind(module, args, kwargs) if trains else None
+        if trains and not self._is_followed.get(kind, True):
+            # As in acting or sampling. Should it be in the loss after all, a label will do.
+            is_wanted, foreseen = self.armed or self.keeps_outputs, False
+        elif has_graph or self.evaluating:
+            is_wanted = True
+        else:  # One speaks for all that are like it, until the next step.
+            before, self._last_without_graph = self._last_without_graph, (module, module.training)
+            is_wanted = before != self._last_without_graph
+        if is_wanted and not in_backward_pass():
             with self.meter(SAMPLES if foreseen else FIXED):
                 if (call := self._start_call(module, (args, kwargs), foreseen)) is not None:
                     self.tell("before_call", call, trains)
-        self._open[thread] = module, call, trains
+        self._open[thread] = module, call, kind
 
     def _start_call(self, module: nn.Module, arguments: Any, foreseen: bool) -> Call | None:
         try:
@@ -192,7 +232,7 @@ class Recorder:
                 self.devices = self.find_devices()
             self._lazy = self._lazy and self._has_lazy_modules()
             eager, foreseen = unwrap(module), foreseen and self._replayable and not self._lazy
-            call = Call(eager, eager, arguments, self.devices, foreseen=foreseen)
+            call = Call(eager, eager, arguments, self.devices, foreseen=foreseen, room=self.room)
         except Exception:
             # Say, inputs under vmap. Without a label the call counts as part of the loss code.
             return None
@@ -202,16 +242,19 @@ class Recorder:
     def _after(self, module: nn.Module, _args: Any, result: Any) -> None:
         if self._open.get(get_ident(), (None,))[0] is not module:
             return
-        _, call, trains = self._open.pop(get_ident())
+        _, call, kind = self._open.pop(get_ident())
         if call is None:
             return
         with self.meter(FIXED):
             if call.state is not None:
                 call.state.note_changes()
-            self._label_outputs(call, result)
-            self.tell("after_call", call, trains)
+            labels = self._label_outputs(call, result)
+            if kind is not None and len(self._recent) < _MOST_KINDS:
+                self._recent[kind] = [*filter(_is_alive, self._recent.get(kind, ())[-8:]), *labels]
+            self.tell("after_call", call, kind is not None)
 
-    def _label_outputs(self, call: Call, result: Any) -> None:
+    def _label_outputs(self, call: Call, result: Any) -> list[weakref.ref[Label]]:
+        labels = []
         passed_through = {edge.node for edge in call.edges if edge is not None}
         for index, tensor in enumerate(tensors_in(result)):
             if tensor.grad_fn is None or tensor.is_nested:
@@ -220,8 +263,10 @@ class Recorder:
             if edge.node not in passed_through:
                 label = self._label(edge.node)
                 label.outputs.setdefault(edge.slot, Output(call, index, tuple(tensor.shape)))
-                if self.keeps_outputs:
+                if self.keeps_outputs and 8 * base.numel() * base.element_size() <= self.room:
                     label.values[edge.slot] = base.detach()
+                labels.append(weakref.ref(label))
+        return labels
 
     def _before_loss(self, module: nn.Module, _args: Any) -> None:
         if self.armed and torch.is_grad_enabled():

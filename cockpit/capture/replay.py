@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cockpit import limits
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
 from cockpit.capture.graph import Edge, Leaves, Node, anchor, edge_of, leading_to, walk
@@ -18,13 +19,15 @@ from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.objective import OpaqueCode, Source, Weight
 from cockpit.capture.precision import differing_sketches, sketch, tolerance
 from cockpit.capture.reader import find_rows
+from cockpit.capture.recompute import in_slices
 from cockpit.capture.sandbox import Sandbox, around_modules
+from cockpit.capture.segments import Segment
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap
-from cockpit.errors import Skip, reason_of, without_frames
-from cockpit.threads import patched
+from cockpit.errors import Skip, raise_if_exhausted, reason_of, without_frames
+from cockpit.threads import patched, replaced
 from cockpit.vectors import Vector
 
 # For a smaller model, touching the pages again would cost more time than the memory is worth.
@@ -46,6 +49,16 @@ def release_free_memory(weights: Vector) -> None:
         trim(0)
 
 
+@contextmanager
+def _running(second_order: bool, sandbox: Sandbox) -> Iterator[None]:
+    with sandbox, hooks_sandboxed(), ExitStack() as stack:
+        if second_order:
+            stack.enter_context(in_slices())
+            if sandbox.alone:  # The fused attention kernels have no second derivative.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
 class Row(NamedTuple):
     """A tensor in which the loss splits into samples, and its shape as the user sees it."""
 
@@ -57,7 +70,7 @@ class Replay(Leaves):
     """A forward pass that was run again. `replay()` builds one and checks it against the user's."""
 
     def __init__(self, step: CapturedStep, batch: MicroBatch, second_order: bool) -> None:
-        self.batch, self._second_order = batch, second_order
+        self.batch, self.second_order = batch, second_order
         self.stand_ins = dict(step.untracked_weights)
         self.weights: list[Tensor] = [
             nn.Parameter(weight, position in batch.sketches)
@@ -78,6 +91,7 @@ class Replay(Leaves):
         self.forward_hooks: list[Callable[..., Any]] = []
         super().__init__(self.weights)
         self._module_outputs: dict[Edge, tuple[int, ...]] = {}
+        self._segments: list[Segment] = []
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -95,10 +109,13 @@ class Replay(Leaves):
         *,
         create_graph: bool = False,
         last: bool = False,
+        rows: bool = True,
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The gradients of the parameters that get one, and those of the rows."""
+        limits.check()
+        wanted = self.rows if rows else []
         inputs: list[Any] = [self.weights[i] for i in self.active]
-        inputs += [GradientEdge(*row.edge) for row in self.rows]
+        inputs += [GradientEdge(*row.edge) for row in wanted]
         found = torch.autograd.grad(
             outputs,
             inputs,
@@ -108,7 +125,7 @@ class Replay(Leaves):
             allow_unused=True,
         )
         by_weight = zip(self.active, found, strict=False)
-        by_row = zip(self.rows, found[len(self.active) :], strict=True)
+        by_row = zip(wanted, found[len(self.active) :], strict=True)
         return (
             {i: g.to_dense() for i, g in by_weight if g is not None},
             [row.edge.filled(0) if g is None else g for row, g in by_row],
@@ -121,17 +138,22 @@ class Replay(Leaves):
         """Put the program and the generators as they were at the start of a call."""
         random = None if call is None else call.random
         sandbox = Sandbox(state, self.stand_ins, random, user_hooks=user_hooks)
-        with sandbox, around_modules(self._call_module), hooks_sandboxed(), ExitStack() as stack:
-            if self._second_order and sandbox.alone:
-                # The fused attention kernels have no second derivative.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        listening = around_modules(partial(self._call_module, sandbox))
+        with _running(self.second_order, sandbox), listening:
             yield sandbox
         self.drew_randomness |= sandbox.drew
 
     def _call_module(
-        self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+        self, sandbox: Sandbox, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        result = call(module, *args, **kwargs)
+        # A single layer saves its input anyway.
+        if self.second_order and sandbox.in_a_checkpoint and module._modules:
+            segment = Segment(module, (args, kwargs), sandbox, partial(_running, True))
+            self._segments.append(segment)
+            with replaced(sandbox, "in_a_checkpoint", False):
+                result = segment.without_its_graph(call(module, *args, **kwargs))
+        else:
+            result = call(module, *args, **kwargs)
         for hook in (*self.forward_hooks, self._note_outputs):
             changed = hook(module, args, result)
             result = result if changed is None else changed
@@ -227,9 +249,8 @@ def from_objective(replay: Replay) -> bool:
 
     if replay.batch.focus not in (None, objective.calls[0] if objective.calls else None):
         replay.has_penalty = False  # it is counted with the first call
-    terms = [
-        (known, known.term.value(known.chain(value(known.output)))) for known in objective.terms
-    ]
+    with in_slices() if replay.second_order else nullcontext():
+        terms = [(k, k.function(k.chain(value(k.output)))) for k in objective.terms]
     parts = [known.weight * term for known, term in terms]
     parts += [weight * value(output).sum() for weight, output in objective.returned]
     replay.loss = sum([*parts, *map(value, objective.remainders)], replay.loss)
@@ -301,7 +322,7 @@ def replay(
             with during_backward(attempt):
                 _check(attempt, step, same_loss, second_order, route is from_objective, one_pass)
         except Exception as error:
-            failure = without_frames(error)
+            raise_if_exhausted(failure := without_frames(error))
         else:
             return attempt
     if isinstance(failure, Skip):

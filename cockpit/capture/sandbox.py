@@ -55,6 +55,7 @@ class Sandbox:
     Attributes:
         copies: Gives what takes the place of one of the user's values.
         alone: No other thread has a model, so PyTorch's switches between kernels may be set.
+        in_a_checkpoint: What runs now was meant to be checkpointed.
     """
 
     def __init__(
@@ -71,11 +72,20 @@ class Sandbox:
         self._user_hooks, self._on_request, self._trains = user_hooks, on_request, trains
         self._stack, self._guarded = ExitStack(), set[int]()
         self._operators: Operators | None = None
+        self.in_a_checkpoint = False
 
     @property
     def drew(self) -> bool:
         """Whether PyTorch drew a random number inside."""
         return self._operators is not None and self._operators.drew
+
+    def random_state(self) -> RandomState:
+        """That of the generators as they seem inside."""
+        state = RandomState(self.devices)
+        for device, real in state.accelerators.items() if self._operators else ():
+            own = self._operators.state_of(device)  # type: ignore[union-attr]
+            state.accelerators[device] = real if own is None else own
+        return state
 
     def __enter__(self) -> "Sandbox":
         with ExitStack() as self._stack:
@@ -90,6 +100,7 @@ class Sandbox:
     def _isolate(self) -> None:
         enter, snapshot = self._stack.enter_context, self._snapshot.with_new_results()
         devices = {leaf.device for leaf in snapshot.leaves.values() if torch.is_tensor(leaf)}
+        self.devices = list(devices)
         self._global_generator = enter(randomness_kept(devices, self._random))
         random = self._random or RandomState(devices, torch_only=True)
         self.copies = self._rewind(snapshot)
@@ -108,7 +119,7 @@ class Sandbox:
         if not self._on_request:
             enter(_without_output())
         if not self._trains:
-            enter(_without_checkpoints())
+            enter(_without_checkpoints(self))
         # It would make the steps of a small model take several times as long.
         if not self._trains or self.copies.borrows or other_threads():
             self._operators = Operators(random, self.copies.owned)
@@ -213,17 +224,22 @@ def _without_output() -> Iterator[None]:
 
 
 @contextmanager
-def _without_checkpoints() -> Iterator[None]:
+def _without_checkpoints(sandbox: Sandbox) -> Iterator[None]:
     """A checkpoint would run the modules again in a backward pass, after their state is back."""
 
     def directly(_apply: Any, function: Callable[..., Any], _keeps_rng: bool, *args: Any) -> Any:
-        return function(*args)
+        with replaced(sandbox, "in_a_checkpoint", True):
+            return function(*args)
+
+    def around(*_args: Any, **_kwargs: Any) -> Iterator[None]:
+        with replaced(sandbox, "in_a_checkpoint", True):
+            yield
 
     with ExitStack() as stack:
         stack.enter_context(patched(checkpoint.CheckpointFunction, "apply", directly))
         for name in list(vars(checkpoint)):
             if name.startswith("_checkpoint_without_reentrant_generator"):
-                stack.enter_context(patched(checkpoint, name, lambda *_, **__: iter([None])))
+                stack.enter_context(patched(checkpoint, name, around))
         yield
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from cockpit import limits
 from cockpit.capture.reachable import (
     ATOMS,
     GENERATORS,
@@ -36,7 +37,7 @@ from cockpit.randomness import GLOBAL_GENERATORS
 from cockpit.threads import EXCLUSIVE, other_threads
 
 # Values that are copied: of the modules' own tensors, and of all other tensors and arrays.
-_OF_MODULES, _OF_OTHERS = 2**26, 2**22
+_OF_MODULES, _OF_OTHERS, _ALWAYS = 2**26, 2**22, 2**18
 _LONGEST_OF_A_THREAD = 256
 
 CALLERS: WeakValueDictionary[int, set[int]] = WeakValueDictionary()
@@ -64,7 +65,7 @@ def _is_unchanged(leaf: Any, saved: Any) -> bool:
     return _copy_of(leaf).random() == _copy_of(saved).random()
 
 
-def _smallest(arrays: Iterable[Any], room: int) -> Iterator[Any]:
+def _smallest(arrays: Iterable[Any], room: float) -> Iterator[Any]:
     sized = ((a.numel() if is_a(a, Tensor) else a.size, i, a) for i, a in enumerate(arrays))
     for size, _, array in sorted(sized):
         if (room := room - size) >= 0:
@@ -99,9 +100,11 @@ class Snapshot:
             for value in (part or {}).values()
         }
         arrays = list(filter(_is_copied, self.leaves.values()))
+        # Each micro-batch has a snapshot, and each sandbox copies it again.
+        spare = max(limits.current().room / 64, _ALWAYS)
         kept = [
-            *_smallest((a for a in arrays if id(a) in own), _OF_MODULES),
-            *_smallest((a for a in arrays if id(a) not in own), room),
+            *_smallest((a for a in arrays if id(a) in own), min(_OF_MODULES, spare)),
+            *_smallest((a for a in arrays if id(a) not in own), min(room, spare)),
             *(g for g in self.leaves.values() if is_a(g, GENERATORS) and _has_a_state(g)),
         ]
         self.saved = {id(leaf): _copy_of(leaf) for leaf in kept}

@@ -40,7 +40,7 @@ from cockpit.capture.recorder import Recorder
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.terms import summands
-from cockpit.errors import CockpitWarning, Skip
+from cockpit.errors import CockpitWarning, Skip, exhaustion, raise_if_exhausted
 from cockpit.meter import SAMPLES, STEP
 from cockpit.randomness import randomness_kept
 from cockpit.ranks import Ranks
@@ -99,7 +99,7 @@ class CapturedStep:
     ) -> None:
         self.number, self.ranks = number, ranks
         self.names, self.parameters = list(tracked.by_name), list(tracked.by_name.values())
-        self.initial, self.covers_model = tracked.initial_weights(), tracked.covers_model
+        self.initial, self.covers_model = tracked.initial_weights, tracked.covers_model
         self.model, self.devices = recorder.model, recorder.find_devices()
         self.batches: list[MicroBatch] = []
         self.weights = Vector()
@@ -169,13 +169,22 @@ class CapturedStep:
         """Surrounds one backward pass of the user's, and never raises into it."""
         with ExitStack() as stack:
             try:
+                if lack := exhaustion(self.problem):
+                    raise lack
                 with self.working(SAMPLES if self.wanted.replay else STEP):
                     self._prepare(backward, info, last, stack)
             except CockpitWarning:
                 raise  # the user has turned warnings into errors
             except Exception as error:
-                self.problem = error
+                self._fail(error)
+                stack.close()
             yield
+
+    def _fail(self, error: Exception) -> None:
+        """Where memory has run out, the user's backward pass gets back all that was taken."""
+        if (lack := exhaustion(error)) is not None:
+            self.forget()
+        self.problem = lack or error
 
     def _begin(self, backward: Backward) -> float:
         """Returns the loss of this pass."""
@@ -237,6 +246,7 @@ class CapturedStep:
         try:
             builder.add(root, 1 / self.scale)
         except Exception as error:
+            raise_if_exhausted(error)
             batch.problem = error
             if batch.compiled and self._recorder.watch_compiled():
                 reason = "the model was compiled after Cockpit was made, and is seen from now on"
@@ -244,7 +254,8 @@ class CapturedStep:
         if self.wanted.sample_losses and batch.loss_parts is not None:
             try:
                 parts = read_loss_parts(root, 1 / self.scale, reader)
-            except Exception:
+            except Exception as error:
+                raise_if_exhausted(error)
                 parts = None  # they only weight alpha's fit, which then says that it had none
             batch.loss_parts = None if parts is None else batch.loss_parts + parts
 
@@ -260,13 +271,13 @@ class CapturedStep:
         return next((b for b in self.batches if not calls.isdisjoint(b.objective.inputs)), None)
 
     def _add(self, batch: MicroBatch, position: int, gradient: Tensor | None) -> None:
-        if gradient is None:
+        if gradient is None or self.problem is not None:
             return
         try:
             with self._recorder.meter(STEP):
                 self._add_dense(batch, position, gradient.detach().to_dense())
         except Exception as error:
-            self.problem = error
+            self._fail(error)
 
     def _add_dense(self, batch: MicroBatch, position: int, gradient: Tensor) -> None:
         if position in self._sums:

@@ -26,6 +26,7 @@ from cockpit.capture.graph import (
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.errors import raise_if_exhausted
 from cockpit.vectors import wide
 
 _HOLE = torch.empty(0)  # marks the prediction's place among a loss module's arguments
@@ -64,6 +65,8 @@ class Term(NamedTuple):
     value: Callable[[Tensor], Tensor]
     # Parts that sum to the value, with the prediction's leading axes, or None if there are none.
     parts: Callable[[Tensor], Tensor | None]
+    # For a prediction of log-probabilities, the value as a function of logits.
+    of_logits: Callable[[Tensor], Tensor] | None = None
 
 
 def summands(edge: Edge, weight: float, stop: Callable[[Edge], bool]) -> list[tuple[Edge, float]]:
@@ -129,10 +132,27 @@ def builtin_term(edge: Edge) -> tuple[Term, Tensor] | None:
     if node._saved_reduction == MEAN:
         count = node._saved_total_weight if function is F.nll_loss else options["target"].numel()
         weights = weights / float(count) if count else math.nan
+    on_logits = partial(F.cross_entropy, reduction="none", **options)
     term = Term(
-        lambda x: _total(wide(elementwise(x)), weights), lambda x: wide(elementwise(x)) * weights
+        lambda x: _total(wide(elementwise(x)), weights),
+        lambda x: wide(elementwise(x)) * weights,
+        (lambda x: _total(wide(on_logits(x)), weights)) if function is F.nll_loss else None,
     )
     return term, node._saved_self
+
+
+def with_its_softmax(
+    term: Term, prediction: Edge, is_output: Callable[[Edge], bool]
+) -> tuple[Callable[[Tensor], Tensor], Edge]:
+    """The term's value and its argument. A cross-entropy stays whole, so that it can be sliced."""
+    edge, shape, dtype, of_logits = prediction, prediction.shape, prediction.dtype, term.of_logits
+    while edge.node.name().startswith(("View", "Clone")) and not is_output(edge):
+        edge = operand(edge.node, 0)
+    if of_logits is None or is_output(edge) or edge.node.name() != "LogSoftmaxBackward0":
+        return term.value, prediction
+    if edge.shape[:2] != shape[:2] or signed(edge.node._saved_dim) % len(edge.shape) != 1:
+        return term.value, prediction
+    return lambda x: of_logits(x.to(dtype).reshape(shape)), operand(edge.node, 0)
 
 
 def _saved(node: Node, name: str) -> Any:
@@ -216,7 +236,8 @@ class _ModuleLoss:
                 return parts * (self._recorded / parts.sum())
         try:
             parts = torch.stack([self._run(prediction, n).sum() for n in range(len(prediction))])
-        except Exception:
+        except Exception as error:
+            raise_if_exhausted(error)
             return None  # the module cannot take a single row
         for candidate in (parts * self._weights / len(parts), parts * self._weights):
             if torch.isclose(candidate.sum(), self._recorded, rtol=1e-4, atol=0):

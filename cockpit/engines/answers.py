@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from cockpit import limits
 from cockpit.arguments import one_of
 from cockpit.capture.replay import release_free_memory
 from cockpit.capture.step import CapturedStep, CaptureNeeds
@@ -18,7 +19,7 @@ from cockpit.engines.blocks import Piece
 from cockpit.engines.notes import Answer
 from cockpit.engines.planner import EngineChoice, Planner, release_large_observations
 from cockpit.engines.samples import Samples
-from cockpit.errors import Skip, without_frames
+from cockpit.errors import Skip, exhaustion, without_frames
 from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import Vector
 
@@ -173,9 +174,11 @@ class Answers:
         """The error, if it is the answer. If the other ranks just did not join in, it is raised."""
         if self.ranks.is_silent:
             raise error
-        return error
+        # Its frames hold the memory that has just run out.
+        return without_frames(error) if exhaustion(error) else error
 
     def _answer(self, need: Need) -> Answer:
+        limits.check()
         value, note = need.answer(self)
         return Answer(value, self.ranks.merge("note", note, or_))
 
@@ -188,6 +191,7 @@ class Answers:
         for position, rows, block in samples.blocks():
             pieces = [(slice(0, block.count), block)] if only_projections else block.pieces(uses)
             for part, piece in pieces:
+                limits.check()
                 where = slice(rows.start + part.start, rows.start + part.stop)
                 for statistic, state in states.items():
                     with meter(statistic.account) if dear[statistic] else nullcontext():

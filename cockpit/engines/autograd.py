@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from cockpit import limits
 from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
-from cockpit.engines.blocks import Block, Dense
+from cockpit.engines.blocks import Block, Dense, chunks
 from cockpit.engines.layout import Layout
 from cockpit.threads import replaced
 
@@ -109,10 +111,14 @@ def sample_shares(
 ) -> Iterator[tuple[int, slice, Block | None]]:
     """One backward pass per sample, for the parameters that are wanted."""
     is_whole = size == 1 and not (replay.has_penalty or replay.other_rows)
-    passes = (lambda _: replay.gradient) if is_whole else weighted_passes(replay, rows, norms)
-    for sample in range(size):
+    passes: WeightedPass = (
+        (lambda _: dict(replay.gradient)) if is_whole else weighted_passes(replay, rows, norms)
+    )
+    runs = list(chunks(size, sum(replay.weights[parameter].numel() for parameter in wanted)))
+    samples = limits.paced(range(size), size)
+    for run in runs:
         with replaced(replay, "active", sorted(wanted)):
-            found = passes(torch.arange(size) == sample)
+            found = [passes(torch.arange(size) == n) for n in islice(samples, run.stop - run.start)]
         for parameter in wanted:
-            block = Dense(found[parameter][None]) if parameter in found else None
-            yield parameter, slice(sample, sample + 1), block
+            rows = [gradients.pop(parameter) for gradients in found if parameter in gradients]
+            yield parameter, run, Dense(torch.stack(rows)) if rows else None

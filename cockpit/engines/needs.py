@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cockpit import limits
 from cockpit.capture.step import CaptureNeeds
 from cockpit.engines.answers import PER_SAMPLE, Answers, Need, Statistic
 from cockpit.engines.blocks import Block, Piece
 from cockpit.engines.notes import Answer, Note
 from cockpit.engines.samples import sample_losses
-from cockpit.errors import Skip
+from cockpit.errors import OutOfMemory, Skip
 from cockpit.meter import SAMPLES
-from cockpit.vectors import Vector, floats, wide
+from cockpit.vectors import Vector, floats, sample, wide
 
 
 class InitialWeights(Need):
@@ -29,8 +30,27 @@ class InitialWeights(Need):
     finite_only = False
 
     def answer(self, answers: Answers) -> Answer:
-        weights, from_the_start = answers.step.initial
+        starts, from_the_start = answers.step.initial()
+        pairs = list(zip(starts, answers.step.weights, strict=True))
+        if any(start.shape != now.shape for start, now in pairs):
+            raise OutOfMemory("only a sample of the initial weights could be kept")
+        weights = Vector(start.to(now.device) for start, now in pairs)
         return Answer(weights, Note.of(partial=not from_the_start))
+
+
+class Distances(InitialWeights):
+    """‖θ − θ₀‖ per tensor, or an estimate of it where only a sample of θ₀ is kept."""
+
+    def answer(self, answers: Answers) -> Answer:
+        starts, from_the_start = answers.step.initial()
+        found, is_estimate = [], False
+        # Tensor by tensor, so that no second copy of the model is made.
+        for start, now in zip(starts, answers.step.weights, strict=True):
+            part = now if start.shape == now.shape else sample(now)
+            factor = (now.numel() / part.numel()) ** 0.5 if part is not now else 1.0
+            found.append(factor * Vector([part]).plus([start.to(now.device)], -1).norm)
+            is_estimate |= factor > 1
+        return Answer(found, Note.of(partial=not from_the_start, estimate=is_estimate))
 
 
 class BatchSize(Need):
@@ -176,6 +196,11 @@ class SecondMoment(Statistic):
 EXACT_VALUES = 2**22
 
 
+def exact_values() -> int:
+    """Under a budget it is fewer, since counting millions takes as long as many steps."""
+    return EXACT_VALUES if limits.current().ample == math.inf else EXACT_VALUES // 16
+
+
 class Draw(NamedTuple):
     """Elements of gₙ, the values of their parameters, and how many elements each stands for.
 
@@ -196,7 +221,7 @@ class _Drawer:
         sizes = [w.numel() if per_tensor else self._weights.size for w in self._weights]
         totals = [size * answers.samples.count for size in sizes]
         self.shares = [
-            1.0 if limit is None or total <= max(EXACT_VALUES, limit) else limit / total
+            1.0 if limit is None or total <= max(exact_values(), limit) else limit / total
             for total in totals
         ]
         self.note = Note.of(estimate=min(self.shares) < 1)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cockpit import limits
 from cockpit.capture.calls import Output
 from cockpit.capture.graph import Edge, Leaves, Node, unpack_hooks
 from cockpit.capture.micro_batch import MicroBatch
@@ -20,13 +21,12 @@ from cockpit.capture.precision import disagreeing
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.autograd import uses_batch_statistics, weighted_passes
-from cockpit.engines.backpack import batch_grad
 from cockpit.engines.batch_axis import Guess, best_guess, size_candidates
 from cockpit.engines.layers.sites import SitePlan, Tap
 from cockpit.engines.layout import Layout, sample_weights
 from cockpit.engines.sample_axes import loss_couples_samples
-from cockpit.errors import Skip, reason_of
-from cockpit.meter import FIXED, SAMPLES, Meter
+from cockpit.errors import Skip, raise_if_exhausted, reason_of
+from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import wide
 
 
@@ -148,6 +148,7 @@ def _loss_couples(again: Replay, guess: Guess, weights: Tensor) -> bool:
     try:
         return loss_couples_samples(again, guess.layouts, weights)
     except RuntimeError as error:
+        raise_if_exhausted(error)
         plain_text = str(error).replace("_", "").lower()
         return not any(name.lower() in plain_text for name in _SEPARATE_LOSSES)
 
@@ -163,11 +164,13 @@ def _check_layers(
     gaps = {}
     for position in again.active:
         if position not in refused:
+            limits.check()
             try:
                 block = tap.block(position)
                 found = None if block is None else block.weighted_sum(weights)
                 gaps[position] = _gap(found, expected.pop(position, None))
             except Exception as error:
+                raise_if_exhausted(error)
                 refused[position] = f"its rule raised {reason_of(error)}"
     refused |= dict.fromkeys(disagreeing(gaps, again.tolerance), "its rule failed the self-check")
 
@@ -180,6 +183,8 @@ def _check_layers(
 
 
 def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tensor) -> None:
+    from cockpit.engines.backpack import batch_grad
+
     advice = "use engine='auto'"
     expected = weighted_passes(again, plan.row_layouts, plan.norms)(weights)
     sums: dict[int, Tensor] = {}
@@ -188,6 +193,7 @@ def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tens
             if block is not None:
                 sums[position] = block.weighted_sum(weights[rows]) + sums.get(position, 0)
     except Exception as error:
+        raise_if_exhausted(error)
         cause = reason_of(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise Skip(f"BackPACK cannot handle this model ({cause}); {advice}") from error
     gaps = {position: _gap(sums.get(position), expected.get(position)) for position in again.active}
@@ -232,7 +238,7 @@ class Planner:
             batch.observed = None
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.pop(next(iter(self._plans)))
-            with self._meter(SAMPLES if self._plans else FIXED):
+            with self._meter(SAMPLES):
                 plan = self._plans[key] = check(step, batch, self._engine, self._loss_couples)
         return plan
 

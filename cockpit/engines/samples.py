@@ -15,7 +15,6 @@ from cockpit.capture.reader import LossParts
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
-from cockpit.engines.backpack import batch_grad
 from cockpit.engines.blocks import Block, Shifted, zero_block
 from cockpit.engines.layers.sites import Tap
 from cockpit.engines.layout import possible_layouts
@@ -115,6 +114,8 @@ class Samples:
             if position not in plan.services:
                 yield position, everyone, None
         if plan.served_by("backpack"):
+            from cockpit.engines.backpack import batch_grad
+
             yield from batch_grad.sample_shares(self._step, batch, size)
             return
         tap, again = batch.observed, None

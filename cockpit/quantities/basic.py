@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from cockpit.engines.activations import LayerOutputs
-from cockpit.engines.needs import InitialWeights
+from cockpit.engines.needs import Distances
 from cockpit.quantities.base import Quantity, Step, UpdateQuantity
 from cockpit.vectors import Vector
 
@@ -54,12 +54,10 @@ class Distance(Quantity):
 
     key = "d2init"
     works_on_shards = True
-    needs = (InitialWeights,)
+    needs = (Distances,)
 
     def compute(self, step: Step) -> list[float]:
-        # Tensor by tensor, so that no second copy of the model is made.
-        pairs = zip(step.weights, step[InitialWeights], strict=True)
-        return step.whole_norms([Vector([now]).plus([start], -1).norm for now, start in pairs])
+        return step.whole_norms(step[Distances])
 
 
 class UpdateSize(UpdateQuantity):

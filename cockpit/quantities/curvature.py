@@ -12,12 +12,9 @@ from cockpit.engines.curvature import (
     HessianDiagonal,
     HessianProducts,
     HessianTrace,
-    Operator,
-    basis_limit,
-    lanczos,
     random_signs,
-    top_eigenpair,
 )
+from cockpit.engines.lanczos import Lanczos, Operator
 from cockpit.engines.needs import SecondMoment
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, Step
@@ -41,7 +38,8 @@ class HessTrace(_FromTrace):
     """tr H per tensor.
 
     Args:
-        probes: How many Hutchinson probes to use where there is no diagonal.
+        probes: How many Hutchinson probes to use where there is no diagonal. By default, as many
+            as bring the standard error to 5% of the trace, up to 64.
     """
 
     key = "trace"
@@ -106,7 +104,7 @@ class _TopEigenvalue(Quantity):
             earlier = (old.to(new) for old, new in zip(self._eigenvector, start, strict=True))
             start = start.plus(earlier, start.norm)
         self._eigenvector = ()  # after a failure, all ranks start afresh from one vector
-        found = top_eigenpair(operator, start, self.tolerance)
+        found = Lanczos(operator, step.weights, step.ranks).top(start, self.tolerance)
         self._eigenvector = found.vector
         step.note("estimate", stderr=found.residual)
         return found.value
@@ -203,10 +201,10 @@ class HessSpectrum(Quantity):
     def compute(self, step: Step) -> dict[str, list[float]]:
         hessian, generator = step[HessianProducts], step.generator(self.key)
         pairs: list[tuple[float, float]] = []
+        lanczos = Lanczos(hessian, step.weights, step.ranks)
         for _ in range(self.probes):
-            basis = [random_signs(step.weights, generator).scaled(step.weights.size**-0.5)]
-            *_, ritz = islice(lanczos(hessian, basis, basis_limit(step.weights)), self.nodes)
-            pairs += zip(ritz.values, ritz.vectors[0] ** 2 / self.probes, strict=True)
+            *_, ritz = islice(lanczos.rounds(random_signs(step.weights, generator)), self.nodes)
+            pairs += zip(ritz.values, (ritz.vectors[0] ** 2 / self.probes).tolist(), strict=True)
         step.note("estimate")
         nodes, weights = zip(*sorted(pairs), strict=True)
         return {"nodes": list(nodes), "weights": list(weights)}

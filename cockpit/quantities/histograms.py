@@ -12,7 +12,7 @@ from torch import Tensor
 from cockpit.arguments import whole_number
 from cockpit.engines.answers import Need
 from cockpit.engines.blocks import chunks, peak_of
-from cockpit.engines.needs import EXACT_VALUES, Counts, Draw, Elements, Peaks, merged
+from cockpit.engines.needs import EXACT_VALUES, Counts, Draw, Elements, Peaks, exact_values, merged
 from cockpit.quantities.base import Entries, Quantity, Step
 from cockpit.schedules import Schedule
 from cockpit.vectors import floats
@@ -170,7 +170,7 @@ class _Histogram(Quantity):
             edges = self._edges(peak, step.weights)
             total = self._count(draws, edges)
             step.ranks.total("counts", [total])
-            if (size := step.weights.size * step.batch_size) <= EXACT_VALUES:
+            if (size := step.weights.size * step.batch_size) <= exact_values():
                 self._draws = EXACT_VALUES
                 return self._listed(total), edges
             # Most gradients crowd into a few bins, so far fewer draws do than the worst case needs.
@@ -275,6 +275,6 @@ class GradHist2d(_Histogram):
         for prefix, (listed, (x_edges, y_edges)) in found.items():
             entries[f"{prefix}hist_2d"] = listed
             entries[f"{prefix}x_edges"], entries[f"{prefix}y_edges"] = x_edges, y_edges
-        small = (w.numel() * step.batch_size <= EXACT_VALUES for w in step.weights)
+        small = (w.numel() * step.batch_size <= exact_values() for w in step.weights)
         entries.exact = frozenset(f"param_{i}_hist_2d" for i, fits in enumerate(small) if fits)
         return entries

@@ -21,8 +21,8 @@ from cockpit.quantities.base import (
     UpdateQuantity,
     as_need,
 )
+from cockpit.tracking.budget import account_of
 from cockpit.tracking.log_sink import Results
-from cockpit.tracking.scheduler import account_of
 
 Optimizer = torch.optim.Optimizer | None
 # These are the same whichever samples a step has seen.
@@ -51,7 +51,7 @@ class PendingUpdate(NamedTuple):
 
 @contextmanager
 def _view(answers: Answers, quantity: Quantity, optimizer: Optimizer) -> Iterator[Step]:
-    with answers.engines.meter(account_of(quantity)):
+    with answers.engines.meter(account_of(quantity.key)):
         view, ranks = Step(answers, optimizer, quantity.wants.sample_gradients), answers.ranks
         if quantity.key not in WHOLE_WITHOUT_SAMPLES:
             view.accumulated_note = Note.of(partial=ranks.partial, estimate=ranks.drifted)
@@ -67,6 +67,7 @@ def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -
         results.skip(key, error)
         return False
     results.values |= entries
+    results.measured.add(key)
     # Bin edges are exact whatever their counts are.
     for name in (name for name in entries if not name.endswith("edges")):
         note = view.accumulated_note
@@ -77,18 +78,23 @@ def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -
     return True
 
 
-def evaluate_step(
-    answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer, also: Iterable[Need]
-) -> Results:
-    """`also` are further needs, which share the sweep."""
-    results = Results(answers.step.number)
+def sweep(answers: Answers, quantities: Sequence[Quantity], also: Iterable[Need] = ()) -> None:
+    """Take the statistics that these quantities need, and some further ones, together."""
     with answers.engines.meter(SAMPLES):
         answers.prepare([*(as_need(need) for q in quantities for need in q.needs), *also])
+
+
+def evaluate_step(
+    answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer
+) -> Results:
+    results = Results(answers.step.number)
+    sweep(answers, quantities)
     for quantity in quantities:
         for choice in filter(None, (quantity, quantity.fallback)):
             with _view(answers, choice, optimizer) as view:
                 if _enter(results, choice.key, view, partial(choice.compute, view)):
-                    results.failures.pop(quantity.key, None)
+                    results.errors.pop(quantity.key, None)
+                    results.measured.add(quantity.key)
                     break
     return results
 

@@ -1,13 +1,18 @@
-"""Say which engine serves what, and why."""
+"""Say which engine serves what and why, and where the time and the memory went."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable
 
 from cockpit.engines.answers import Engines
 from cockpit.engines.curvature import HessianDiagonal, HessianTrace
 from cockpit.engines.planner import EngineChoice
 from cockpit.log import Log
+from cockpit.meter import FIXED, SAMPLES, STEP
 from cockpit.quantities.base import Quantity, as_need
-from cockpit.text import table
+from cockpit.text import counted, duration, listed, size, table
+from cockpit.tracking.budget import account_of
+from cockpit.tracking.footprint import Footprint
+from cockpit.tracking.scheduler import Scheduler
 
 
 class Explanation(str):
@@ -42,7 +47,53 @@ def _table(title: str, rows: dict[str, EngineChoice]) -> str:
     return table([titles, *((name, *service) for name, service in rows.items())])
 
 
-def explain(quantities: Sequence[Quantity], engines: Engines, log: Log) -> Explanation:
+_SHARED: dict[Hashable, str] = {
+    FIXED: "every step: recording, the vitals and diagnosis",
+    STEP: "tracked steps: copies of the weights, the gradient and the update",
+    SAMPLES: "tracked steps: the graph, its self-check and the per-sample gradients",
+}
+
+
+def _time(scheduler: Scheduler, engines: Engines, log: Log) -> list[str]:
+    users: dict[Hashable, list[str]] = {}
+    for quantity in scheduler.quantities:
+        for choice in filter(None, (quantity, quantity.fallback)):
+            for account in (
+                account_of(choice.key),
+                *(as_need(need).account for need in choice.needs),
+            ):
+                users.setdefault(account, []).append(choice.key)
+    counts = Counter(key for values in log.steps.values() for key in values)
+    total, spent = sum(engines.meter.total.values()), Counter[str]()
+    for account, seconds in engines.meter.total.items():
+        keys = [key for key in dict.fromkeys(users.get(account, ())) if counts[key]]
+        named = listed(f"{key} ({counted(counts[key], 'value')})" for key in keys)
+        is_minor = seconds < total / 100 or not keys
+        spent[_SHARED.get(account, "all else" if is_minor else named)] += seconds  # type: ignore[assignment]
+    allowed = "a tenth and 10 s" if scheduler.share is None else f"{100 * scheduler.share:g}%"
+    budget = f" The budget is {allowed}." if any(map(scheduler.is_budgeted, counts)) else ""
+    rows = [(duration(seconds), what) for what, seconds in spent.most_common()]
+    head = f"Cockpit took {duration(total)} beside {duration(scheduler.training)} of training."
+    return [head + budget, *([table(rows, right={0})] if rows else [])]
+
+
+def _memory(footprint: Footprint) -> list[str]:
+    headroom, by_need = footprint.headroom, dict[float, list[str]]()
+    for key, need in footprint.needs.items():
+        by_need.setdefault(need, []).append(key)
+    if not by_need:
+        return []
+    rise = max(headroom.own_peak - headroom.job_peak, 0)
+    head = (
+        f"The job's peak on {headroom.device} is {size(headroom.job_peak)}"
+        f"{'' if headroom.is_known else ' at most'}, and Cockpit's was {size(rise)} above that. "
+        f"It may take {size(footprint.share)}, and forecasts:"
+    )
+    return ["", head, table([(size(n), listed(by_need[n])) for n in sorted(by_need)], right={0})]
+
+
+def explain(scheduler: Scheduler, engines: Engines, footprint: Footprint, log: Log) -> Explanation:
+    quantities = scheduler.quantities
     if engines.parameter_services:
         lines = [_table("parameter", engines.parameter_services)]
     else:
@@ -57,4 +108,5 @@ def explain(quantities: Sequence[Quantity], engines: Engines, log: Log) -> Expla
     }
     if curvature:
         lines += ["", _table("quantity", curvature)]
+    lines += ["", *_time(scheduler, engines, log), *_memory(footprint)]
     return Explanation("\n".join(lines))

@@ -6,7 +6,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from cockpit.errors import CockpitWarning, Skip, reason_of, without_frames
+from cockpit.errors import (
+    CockpitWarning,
+    OutOfMemory,
+    OutOfTime,
+    Skip,
+    exhaustion,
+    reason_of,
+    without_frames,
+)
 from cockpit.log import Log, LogWriter, header, log_path
 from cockpit.sinks import Sinks
 
@@ -18,13 +26,20 @@ class Results:
     step: int
     values: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # Skips that the user should hear of.
-    failures: dict[str, Exception] = field(default_factory=dict)
+    # By the quantity's key, which its values need not have.
+    measured: set[str] = field(default_factory=set)
+    errors: dict[str, Exception] = field(default_factory=dict)
 
     def skip(self, key: str, error: Exception) -> None:
-        self.notes[key] = {"skipped": reason_of(error)}
-        if not (isinstance(error, Skip) and error.expected):
-            self.failures[key] = error
+        self.errors[key] = error = exhaustion(error) or error
+        postponed = {"postponed": True} if isinstance(error, OutOfTime) else {}
+        self.notes[key] = {"skipped": reason_of(error), **postponed}
+
+    @property
+    def failures(self) -> dict[str, Exception]:
+        """The skips that the user should hear of."""
+        errors = self.errors.items()
+        return {key: e for key, e in errors if not (isinstance(e, Skip) and e.expected)}
 
 
 class LogSink:
@@ -88,9 +103,17 @@ class LogSink:
             failures |= results.failures
         if failures and self._strict:
             raise next(iter(failures.values()))
+        if lacking := {k: e for k, e in failures.items() if isinstance(e, OutOfMemory)}:
+            last, error = list(lacking.items())[-1]
+            self.warn(
+                "memory",
+                f"Cockpit leaves out {', '.join(lacking)}, so that the job keeps its memory. "
+                f"As for {last}: {error}",
+            )
         keys_by_reason = defaultdict(list)
         for key, error in failures.items():
-            keys_by_reason[reason_of(without_frames(error))].append(key)
+            if key not in lacking:
+                keys_by_reason[reason_of(without_frames(error))].append(key)
         for reason, keys in keys_by_reason.items():
             # The digits in a reason, such as shapes, may differ at every step.
             topic = "".join(character for character in reason if not character.isdigit())

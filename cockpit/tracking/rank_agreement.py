@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import fingerprint
 from cockpit.errors import Skip
-from cockpit.quantities.base import Quantity
 from cockpit.ranks import Ranks, connect
 from cockpit.tracking.log_sink import LogSink
-from cockpit.tracking.scheduler import Scheduler
+from cockpit.tracking.scheduler import Due, Scheduler
 from cockpit.vectors import real, wide
 
 T = TypeVar("T")
@@ -40,14 +39,13 @@ class RankAgreement:
         self._model, self._parameters, self._sink = model, parameters, sink
         self._steps = 0
 
-    def due(self, scheduler: Scheduler, step: int) -> list[Quantity]:
+    def due(self, scheduler: Scheduler, step: int) -> Due:
         due = scheduler.due(step)
         if self.ranks.link is None:
             return due
         if obstacle := connect(self.ranks, self._model):
             self._warn_of_going_alone(obstacle)
-        keys = self.decide("due", [quantity.key for quantity in due])
-        return [quantity for quantity in scheduler.quantities if quantity.key in keys]
+        return self.decide("due", due)
 
     def closing(self, needs_ranks: bool, reason: str) -> AbstractContextManager[None]:
         """A program may close on one rank only, so nothing is sent unless all are seen to."""
@@ -75,7 +73,6 @@ class RankAgreement:
         with suppress(Skip):
             if len(set(self.ranks.gather("origin", lambda: own))) > 1:
                 parameters.load_state_dict({})
-                parameters.refresh()
                 parameters.from_the_start = False
 
     def compare_replicas(self, step: int, tracked: bool) -> None:

@@ -1,116 +1,180 @@
-"""Which quantities are due: by their own schedule, the interval, or the budget.
+"""Which quantities are due: by their own schedule, the interval, or the budget."""
 
-Under the budget, each kind of work runs up a debt of the seconds that it took. Training pays off
-the budget's share of its own seconds, equally to all who are in debt, and work is due again once
-its debt is paid. So cheap work comes often and costly work rarely, and the total is right without
-any forecast. The first step is also owed as a fixed cost, so each later measurement is in effect
-paid for in advance.
-"""
-
-from collections.abc import Hashable, Sequence
-from numbers import Real
+import logging
+import math
+import statistics
+from collections import deque
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 from cockpit import meter
 from cockpit.arguments import whole_number
-from cockpit.quantities.base import Quantity, as_need
+from cockpit.errors import OutOfTime, Skip, exhaustion
+from cockpit.limits import Limits
+from cockpit.quantities.base import Quantity
 from cockpit.schedules import linear
+from cockpit.text import duration, listed
+from cockpit.tracking.budget import Budget, checked_share, stall_limit
+from cockpit.tracking.log_sink import Results
 
-DEFAULT_SHARE = 0.1
-# Not all, or a short run, or one with very short steps, would measure nothing after its first step.
-_MOST_FOR_FIXED_COSTS = 0.75
-
-
-def checked_share(budget: object) -> float:
-    if isinstance(budget, bool) or not isinstance(budget, Real):
-        raise TypeError(f"budget must be a number such as 0.05, got {budget!r}")
-    if not 0 < float(budget) <= 1:
-        raise ValueError(
-            f"budget is a share of the training time, above 0 and up to 1; got {budget}"
-        )
-    return float(budget)
+logger = logging.getLogger("cockpit")
+# After this long, Lanczos and the probes settle for a rough result.
+_AMPLE_STEPS, _AMPLE_SECONDS = 6, 0.1
+_LARGEST_COPY, _LARGEST_COPY_IF_STRICT = 2**29, 2**24
 
 
-def account_of(quantity: Quantity) -> Hashable:
-    return "quantity", quantity.key
+class Due(NamedTuple):
+    """The keys for one step: those that the user asked for, and those that the budget chose, with
+    the seconds that the latter may take."""
+
+    asked: tuple[str, ...] = ()
+    chosen: tuple[str, ...] = ()
+    seconds: float = 0.0
 
 
-class Budget:
-    def __init__(self, share: float, quantities: Sequence[Quantity]) -> None:
-        self._share = share
-        self._accounts: dict[str, tuple[list[Hashable], list[Hashable]]] = {}
-        for q in quantities:
-            # Waiting for the gates puts quantities on the same steps, where they share that work.
-            gates: list[Hashable] = [meter.STEP, meter.SAMPLES] if q.wants.replay else [meter.STEP]
-            self._accounts[q.key] = gates, [account_of(q), *(as_need(n).account for n in q.needs)]
-        self._debts = {a: 0.0 for lists in self._accounts.values() for some in lists for a in some}
-        self._last_costs = dict(self._debts)
-        self._fixed_debt = 0.0
-        # Income is put aside until it would clear a debt, so that most steps need no sums.
-        self._savings = self._next_payoff = 0.0
-        self._settled_at: float | None = None
-        self.due = set(self._accounts)
+class _Retry(NamedTuple):
+    """After a skip. The delay doubles, so what always fails soon costs nothing."""
 
-    def settle(self, spent: dict[Hashable, float]) -> None:
-        """Book a step's costs and the training time since the last one, and decide on the next."""
-        if not self._accounts:
-            return
-        started, self._settled_at = self._settled_at, meter.now()
-        training = 0.0 if started is None else self._settled_at - started - sum(spent.values())
-        for account, seconds in spent.items():
-            if account in self._debts:
-                self._debts[account] += seconds
-                self._last_costs[account], self._next_payoff = seconds, 0.0
-        self._fixed_debt += sum(spent.values()) if started is None else spent.get(meter.FIXED, 0.0)
-        income = self._share * max(training, 0.0)
-        repaid = min(self._fixed_debt, _MOST_FOR_FIXED_COSTS * income)
-        self._fixed_debt -= repaid
-        self._savings += income - repaid
-        if self._savings < self._next_payoff:
-            return
-        self._pay(self._savings)
-        open_debts = [debt for debt in self._debts.values() if debt]
-        self._savings, self._next_payoff = 0.0, len(open_debts) * min(open_debts, default=0.0)
-        self.due = {key for key, accounts in self._accounts.items() if self._is_paid(*accounts)}
-
-    def _pay(self, income: float) -> None:
-        debtors = sorted(filter(self._debts.get, self._debts), key=self._debts.__getitem__)
-        for rank, account in enumerate(debtors):
-            payment = min(self._debts[account], income / (len(debtors) - rank))
-            self._debts[account] -= payment
-            income -= payment
-        self._fixed_debt = max(self._fixed_debt - income, 0.0)
-
-    def _is_paid(self, gates: list[Hashable], own: list[Hashable]) -> bool:
-        # Only the dearest counts, or two quantities that share it could lock each other out.
-        dearest = max(own, key=self._last_costs.__getitem__)
-        return not any(self._debts[account] for account in (*gates, dearest))
+    at: int
+    delay: int
+    is_owed: bool  # nothing was wrong but the step, so it is made up for
 
 
 class Scheduler:
-    def __init__(self, quantities: list[Quantity], interval: int | None, budget: float) -> None:
-        self.quantities, self.is_due_next = quantities, True
+    """Attributes:
+    plain: The seconds of a step without Cockpit, or 0 while that is unknown.
+    training: Those of all steps so far.
+    """
+
+    def __init__(
+        self,
+        quantities: list[Quantity],
+        interval: int | None,
+        budget: float | None,
+        clock: meter.Meter,
+        weights: int,
+    ) -> None:
+        self.quantities, self.share = quantities, checked_share(budget)
+        self.plain = self.training = 0.0
         default = None if interval is None else linear(whole_number(interval, "track_interval", 1))
-        self._schedules = [quantity.schedule or default for quantity in quantities]
-        unscheduled = [q for q, s in zip(quantities, self._schedules, strict=True) if s is None]
-        self._budget = Budget(checked_share(budget), unscheduled)
-        self._distinct = {id(s): s for s in self._schedules if s is not None}
+        self._schedules = {q.key: s for q in quantities if (s := q.schedule or default)}
+        self._distinct = {id(schedule): schedule for schedule in self._schedules.values()}
+        self._budgeted = {q.key: q for q in quantities if q.key not in self._schedules}
+        self._may_retry = {quantity.key for quantity in quantities if quantity.schedule is None}
+        self._budget = Budget(self.share, list(self._budgeted.values()), weights)
+        self._meter, self._steps, self._has_warned = clock, 0, False
+        self._times: deque[float] = deque(maxlen=9)
+        self._ended_at: float | None = None
+        self._retries: dict[str, _Retry] = {}
+        self._untried, self._unmeasured = set(self._budgeted), set(self._budgeted)
+        # Of the present step.
+        self._worked_on: set[str] = set()
+        self._overrun: OutOfTime | None = None
+        self._choose()
 
-    def due(self, step: int) -> list[Quantity]:
+    def is_budgeted(self, key: str) -> bool:
+        return key in self._budgeted
+
+    @property
+    def may_replay(self) -> bool:
+        """Whether a step of any number may, before the budget has timed one."""
+        return any(q.wants.replay and q.key in self._schedules for q in self.quantities)
+
+    def largest_copy(self, keys: Iterable[str]) -> float:
+        """The bytes that there is time to copy for these quantities, before any is earned."""
+        if not all(map(self.is_budgeted, keys)):
+            return math.inf
+        return _LARGEST_COPY if self.share is None else _LARGEST_COPY_IF_STRICT
+
+    def due(self, step: int) -> Due:
         on_time = [key for key, schedule in self._distinct.items() if schedule(step)]
-        if not on_time and not self._budget.due:
-            return []
-        return [
-            quantity
-            for quantity, schedule in zip(self.quantities, self._schedules, strict=True)
-            if (quantity.key in self._budget.due if schedule is None else id(schedule) in on_time)
-        ]
+        if not (on_time or self._retries or self._budget.due):
+            return Due()
+        owed = self._owed()
+        asked = (key for key, s in self._schedules.items() if id(s) in on_time or key in owed)
+        return Due(tuple(asked), tuple(self._budget.due), self._budget.seconds)
 
-    def look_ahead(self, step: int, spent: dict[Hashable, float]) -> bool:
-        """Close the books on the step before, and say whether this one may need a replay."""
-        self._budget.settle(spent)
+    def limits(self, step: int, keys: Iterable[str], seconds: float) -> Limits:
+        """For work on these quantities. What the user asked for is done, however long it takes."""
+        keys, is_all_chosen = list(keys), self._worked_on <= self._budgeted.keys()
+        started = meter.now() - self._meter.untaken * is_all_chosen
+        self._worked_on.update(keys)
+        if all(map(self.is_budgeted, keys)):
+            ample = max(_AMPLE_STEPS * self.plain, _AMPLE_SECONDS)
+            passes = ample / self.plain if self.plain else math.inf
+            return Limits(started + seconds, ample, passes)
+        return Limits(report=partial(self._report, step, keys, started))
+
+    def _report(self, step: int, keys: list[str], started: float, ahead: float) -> None:
+        seconds = meter.now() - started + ahead
+        if seconds > 1.25 * stall_limit(self.plain) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Cockpit takes %s or more to measure step %d, as `track_interval` or a schedule "
+                "asks for %s. explain() shows what is dear.",
+                *(duration(seconds), step, listed(reversed(keys))),
+            )
+
+    def note(self, results: Results) -> None:
+        """Learn what became of the work."""
+        self._unmeasured -= results.measured
+        for key in results.measured:
+            self._retries.pop(key, None)
+        for key, error in results.errors.items():
+            if isinstance(cause := exhaustion(error), OutOfTime):
+                self._overrun = self._overrun or cause
+            elif key in self._may_retry:
+                is_owed = isinstance(error, Skip) and error.expected
+                delay = 2 * self._retries[key].delay if key in self._retries else 1
+                self._retries[key] = _Retry(self._steps + delay, delay, is_owed)
+                self._unmeasured.discard(key)
+
+    def look_ahead(self, step: int) -> list[Quantity]:
+        """Close the books on the step before, and say what this one may bring."""
+        spent: dict[Hashable, float] = self._meter.take()
+        before, self._ended_at = self._ended_at, meter.now()
+        training = 0.0 if before is None else max(self._ended_at - before - sum(spent.values()), 0)
+        if before is not None:
+            self._times.append(training)
+            self.plain, self.training = statistics.median_low(self._times), self.training + training
+        self._steps += 1
+        if self._budgeted:
+            self._settle(training, spent)
+        self._worked_on, self._overrun = set(), None
         try:
             due = self.due(step)
         except Exception:
-            due = self.quantities  # a schedule need not know of a step that may never come
-        self.is_due_next = bool(due)
-        return any(quantity.wants.replay for quantity in due)
+            return self.quantities  # a schedule need not know of a step that may never come
+        keys = {*due.asked, *due.chosen}
+        return [quantity for quantity in self.quantities if quantity.key in keys] if keys else []
+
+    def postponed(self) -> dict[str, str]:
+        """By key, why the budget has not let a quantity be measured yet."""
+        reasons = {}
+        for key in (key for key in self._budgeted if key in self._unmeasured):
+            cost = f", at about {duration(self._budget.forecast(key))} a time" if self.plain else ""
+            reasons[key] = (
+                f"the budget has not afforded it yet{cost}; pass `track_interval`, or give it a "
+                f"schedule as in {type(self._budgeted[key]).__name__}(100)"
+            )
+        return reasons
+
+    def _settle(self, training: float, spent: dict[Hashable, float]) -> None:
+        self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain)
+        chosen = self._worked_on & self._budgeted.keys()
+        if chosen != self._worked_on:  # What the user asked for is not the budget's to pay.
+            spent = self._budget.own_part(spent, chosen)
+        if spent:
+            self._budget.charge(spent, chosen, self._overrun)
+        self._untried -= chosen
+        self._choose()
+
+    def _choose(self) -> None:
+        if self._budget.needs_a_review or self._owed():
+            resting = {key for key, retry in self._retries.items() if retry.at > self._steps}
+            allowed = [key for key in self._budgeted if key not in resting]
+            self._budget.choose(allowed, self._untried | self._owed())
+
+    def _owed(self) -> set[str]:
+        return {key for key, r in self._retries.items() if r.is_owed and r.at == self._steps}

@@ -205,6 +205,7 @@ class Tracker:
             return run()  # for the gradient of an input
         with self.meter(FIXED), ExitStack() as stack:
             backward = Backward(roots, seeds, self.scaler)
+            self.recorder.before_backward()
             before = [_mark(parameter) for parameter in parameters]
             step.role = self._role(step, backward, before)
             self._tell("before_backward", step, backward, stack)
@@ -247,7 +248,7 @@ class Tracker:
         return "adds"
 
     def _is_cleared(self, parameters: Iterable[Tensor]) -> bool:
-        return not any(p.grad is not None and p.grad.to_dense().any() for p in parameters)
+        return not any(p.grad is not None and stored_values(p.grad).any() for p in parameters)
 
     def _warn_of_going_back(self, number: int, step: TrainingStep) -> None:
         self.sink.warn(

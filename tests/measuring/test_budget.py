@@ -1,14 +1,20 @@
 """The budget, on a clock that only the test advances."""
 
+import logging
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from cockpit import Cockpit, meter
+from cockpit import Cockpit, limits, meter
 from cockpit import quantities as q
+from cockpit.capture.calls import Call
 from cockpit.diagnosis import Finding
-from tests.measuring.loops import network, observed
+from cockpit.errors import CockpitWarning, Skip
+from cockpit.instruments.instrument import SeriesInstrument
+from cockpit.instruments.readings import Readings
+from tests.measuring.loops import Run, network, observed, plain_step
 
 
 class Clock:
@@ -26,12 +32,15 @@ def clock(monkeypatch):
 
 
 class Costly(q.Quantity):
-    def __init__(self, key, cost, schedule=None):
+    """Its work comes in 20 parts, between which it can be abandoned."""
+
+    def __init__(self, key, cost, schedule=None, needs=()):
         super().__init__(schedule)
-        self.key, self.cost = key, cost
+        self.key, self.cost, self.needs = key, cost, needs
 
     def compute(self, step):
-        meter.now.seconds += self.cost
+        for _ in limits.paced(range(20), 20):
+            meter.now.seconds += self.cost / 20
         return 0
 
 
@@ -41,43 +50,103 @@ class CostlyAlpha(q.Alpha):
         return super().measure(step, update)
 
 
-def run(clock, quantities, steps, seconds_per_step=lambda step: 1, **options):
-    """The Cockpit, and the share of the training time that it took."""
-    model = network()
-    cockpit = Cockpit(model, quantities=quantities, strict=True, **options)
-    optimizer, training = torch.optim.SGD(model.parameters(), 0.01), 0
+def run(clock, quantities, steps, seconds=1.0, rate=lambda step: 0.01, **options):
+    """The Cockpit, and by step the seconds that it took."""
+    model, taken = network(), []
+    options = {"strict": True, "diagnosis": False, **options}
+    cockpit = Cockpit(model, quantities=quantities, **options)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in range(steps):
+        own = seconds(step) if callable(seconds) else seconds
+        before, optimizer.param_groups[0]["lr"] = clock.seconds, rate(step)
         optimizer.zero_grad()
         with cockpit(step):
             F.cross_entropy(model(torch.randn(4, 4)), torch.randint(3, (4,))).backward()
-            clock.seconds += seconds_per_step(step)
+            clock.seconds += own
         optimizer.step()
-        training += seconds_per_step(step)
-    return cockpit, clock.seconds / training - 1
+        taken.append(clock.seconds - before - own)
+    cockpit.close()
+    return cockpit, np.array(taken)
 
 
-@pytest.mark.parametrize(("options", "share"), [({}, 0.1), ({"budget": 0.05}, 0.05)])
-def test_the_share_is_met_and_split_equally(clock, options, share):
-    quantities = [Costly("cheap", 0.2), Costly("middling", 1), Costly("dear", 4)]
-    cockpit, taken = run(clock, quantities, 2000, **options)
-    assert taken == pytest.approx(share, rel=0.06)
+def steps_of(cockpit, key):
+    return cockpit.history.series(key).steps
+
+
+@pytest.mark.parametrize("seconds", [0.01, 1])
+@pytest.mark.parametrize(("budget", "share", "more"), [(None, 0.1, 10), (0.05, 0.05, 0)])
+def test_the_budget_holds_wherever_the_run_ends_and_is_used(clock, seconds, budget, share, more):
+    quantities = [Costly(str(cost), cost * seconds) for cost in (0.2, 1, 4, 15)]
+    _, taken = run(clock, quantities, 1000, seconds, budget=budget)
+    assert np.all(taken.cumsum() <= share * seconds * np.arange(1, 1001) + more)
+    # What is saved for the next round is not spent yet.
+    assert taken.sum() >= 0.9 * share * seconds * 1000 - sum(q.cost for q in quantities)
+
+
+def test_what_training_can_afford_is_shared_among_cheap_and_dear(clock):
+    quantities = [Costly("cheap", 0.2), Costly("middling", 0.5), Costly("dear", 1)]
+    cockpit, _ = run(clock, quantities, 1500)
     for quantity in quantities:
-        steps = cockpit.history.series(quantity.key).steps
-        assert np.diff(steps).mean() == pytest.approx(3 * quantity.cost / share, rel=0.15)
-        after_start_up = [step for step in steps if step > 5.2 / (0.75 * share)]
-        assert np.diff(after_start_up).max() <= 3 * quantity.cost / share + 1
+        late = [step for step in steps_of(cockpit, quantity.key) if step >= 700]
+        assert 1 / 4 < len(late) * quantity.cost / (0.09 * 800) < 1 / 2
 
 
 def test_what_costs_little_comes_every_step_and_leaves_its_part_to_the_rest(clock):
-    cockpit, taken = run(clock, [Costly("cheap", 0.001), Costly("dear", 2)], 1200)
-    assert len(cockpit.history.series("cheap").steps) >= 1199
-    assert taken == pytest.approx(0.1, rel=0.05)
+    cockpit, taken = run(clock, [Costly("cheap", 0.001), Costly("dear", 2)], 400, budget=0.1)
+    assert steps_of(cockpit, "cheap")[-350:] == list(range(50, 400))
+    assert 0.08 < taken.mean() <= 0.1
 
 
-@pytest.mark.parametrize("steps", [150, 200, 250, 300, 350])
-def test_once_the_first_step_is_paid_for_the_share_is_not_exceeded(clock, steps):
-    _, taken = run(clock, [Costly("cheap", 0.05), Costly("dear", 10)], steps)
-    assert 0.06 < taken <= 0.1
+@pytest.mark.parametrize("seconds", [0.002, 0.02])
+def test_a_short_run_is_covered_to_its_end(clock, seconds):
+    quantities = [
+        Costly("per sample", 3 * seconds, needs=[q.SquaredNorms]),
+        Costly("curvature", 25 * seconds, needs=[q.HessianProducts]),
+    ]
+    cockpit, _ = run(clock, quantities, 1000, seconds)
+    often, rarely = (np.array(steps_of(cockpit, quantity.key)) for quantity in quantities)
+    assert len(often) >= 30
+    assert len(rarely) >= 8
+    assert often[0] == rarely[0] == 2
+    assert min(often[-1], rarely[-1]) >= 750
+    assert often[often < 100][-1] >= 75
+
+
+def test_a_long_run_whose_fixed_costs_take_the_share_is_measured_to_its_end(clock):
+    def dear_rule(log):
+        steps = len(log.vitals["loss"].steps)
+        clock.seconds += 0.02 * (steps - paid[0])
+        paid[0] = steps
+
+    paid = [0]
+    cockpit, _ = run(clock, [Costly("dear", 0.5)], 4000, 0.1, rules=[dear_rule], diagnosis=True)
+    assert steps_of(cockpit, "dear")[-1] > 3000
+
+
+@pytest.mark.parametrize("seconds", [0.01, 1])
+def test_no_step_stalls_and_the_instrument_says_what_was_too_dear(clock, seconds, recwarn):
+    cockpit, taken = run(clock, [Costly("cheap", seconds), Costly("huge", 60)], 300, seconds)
+    assert taken.max() <= max(5, 30 * seconds)
+    assert taken.sum() <= 30 * seconds + 10
+    assert steps_of(cockpit, "cheap")[-1] > 225
+    message = SeriesInstrument("huge").panel(Readings(cockpit.history)).message
+    assert "has not afforded" in message
+    assert "track_interval" in message
+    assert not recwarn
+
+
+def test_iterations_stop_in_time_with_a_value(clock, monkeypatch):
+    from cockpit.engines.hessian import Hessian
+
+    def slowly(self, *args, product=Hessian.__call__, **kwargs):
+        clock.seconds += 0.4
+        return product(self, *args, **kwargs)
+
+    monkeypatch.setattr(Hessian, "__call__", slowly)
+    for quantity in (q.HessMaxEV(tolerance=1e-9), q.HessTrace()):
+        cockpit, taken = run(clock, [quantity], 4, 0.01, curvature="hutchinson")
+        assert 1 < taken.max() <= 5
+        assert cockpit.notes[2][quantity.key]["stderr"] > 0
 
 
 def test_the_time_spent_on_a_finding_is_not_cockpits(clock):
@@ -87,34 +156,115 @@ def test_the_time_spent_on_a_finding_is_not_cockpits(clock):
     def wait(finding):
         clock.seconds += 10_000
 
-    cockpit, _ = run(clock, [Costly("dear", 2)], 200, rules=[always], on_finding=wait)
+    options = {"rules": [always], "on_finding": wait, "diagnosis": True}
+    cockpit, _ = run(clock, [Costly("dear", 2)], 200, **options)
     assert clock.seconds > 10_000
-    assert np.diff(cockpit.history.series("dear").steps)[-1] <= 21
+    assert np.diff(steps_of(cockpit, "dear"))[-1] <= 23
 
 
 def test_the_step_after_an_alpha_step_counts(clock):
-    cockpit, taken = run(clock, [CostlyAlpha()], 1000)
-    assert taken == pytest.approx(0.1, rel=0.1)
-    assert len(cockpit.history.series("alpha").steps) == pytest.approx(25, abs=2)
+    cockpit, taken = run(clock, [CostlyAlpha()], 600, budget=0.1)
+    assert np.all(taken.cumsum() <= 0.1 * np.arange(1, 601))
+    assert len(steps_of(cockpit, "alpha")) >= 11
 
 
 def test_a_pause_is_not_saved_up(clock):
-    cockpit, _ = run(clock, [Costly("dear", 2)], 100, lambda step: 10_000 if step == 5 else 1)
-    assert np.diff(cockpit.history.series("dear").steps)[1:].min() >= 20
+    _, taken = run(clock, [Costly("dear", 2)], 100, lambda step: 10_000 if step == 5 else 1)
+    assert taken.sum() <= 0.1 * 100 + 10 + 2 * 2
 
 
-def test_an_interval_and_a_schedule_take_no_notice_of_it(clock):
-    cockpit, _ = run(clock, [Costly("a", 50), Costly("b", 50, 2)], 7, track_interval=3, budget=0.01)
-    assert [cockpit.history.series(key).steps for key in "ab"] == [[0, 3, 6], [0, 2, 4, 6]]
-    cockpit, _ = run(clock, [Costly("a", 50), Costly("b", 50, 2)], 7)
-    assert [cockpit.history.series(key).steps for key in "ab"] == [[0], [0, 2, 4, 6]]
+def test_an_interval_and_a_schedule_take_no_notice_of_it_but_say_so_once(clock, caplog):
+    quantities = [Costly("a", 50), Costly("b", 50, 2)]
+    cockpit, _ = run(clock, quantities, 7, track_interval=3, budget=0.01)
+    assert [steps_of(cockpit, key) for key in "ab"] == [[0, 3, 6], [0, 2, 4, 6]]
+    ((_, level, line),) = caplog.record_tuples
+    assert level == logging.WARNING
+    assert "takes 50.00 s or more to measure step 0" in line
+    cockpit, _ = run(clock, [Costly("a", 50), Costly("b", 50, 2), Costly("c", 0.001)], 7)
+    assert [steps_of(cockpit, key) for key in "ab"] == [[], [0, 2, 4, 6]]
+    assert 6 in steps_of(cockpit, "c")
 
 
-def test_values_and_training_are_what_they_are_without_it():
-    found = observed(steps=range(60), track_interval=None, budget=1)
+@pytest.mark.parametrize("interval", [None, 100])
+def test_a_step_that_is_lost_to_a_warm_up_is_made_up_for(clock, interval):
+    options = {"rate": lambda step: 0.01 * (step > 2), "track_interval": interval}
+    cockpit, _ = run(clock, [CostlyAlpha()], 12, 0.5, **options)
+    assert 3 <= steps_of(cockpit, "alpha")[0] <= 8
+
+
+def test_a_step_that_the_scaler_skips_is_made_up_for():
+    def scaled(model, optimizer, block, x, y):
+        optimizer.zero_grad()
+        with block():
+            scaler.scale(1e12 * F.cross_entropy(model(x.float()), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    scaler = torch.amp.GradScaler("cpu", 2.0**100, backoff_factor=2.0**-90)
+    options = {"quantities": [q.NormTest], "track_interval": 50, "steps": range(6)}
+    cockpit = Run(scaled, build=lambda: network().float(), **options).cockpit
+    assert "overflowed" in cockpit.notes[0]["norm_test"]["skipped"]
+    assert steps_of(cockpit, "norm_test") == [1]
+
+
+def test_what_always_fails_is_tried_ever_more_rarely(clock):
+    class Broken(q.Quantity):
+        key = "broken"
+
+        def compute(self, step):
+            raise Skip("never")
+
+    with pytest.warns(CockpitWarning, match="never"):
+        cockpit, _ = run(clock, [Broken()], 300, strict=False)
+    assert 5 <= len(cockpit.notes) <= 10
+
+
+def test_values_and_training_are_what_they_are_without_it(clock, capfd):
+    def timed_step(*arguments):
+        clock.seconds += 0.01
+        plain_step(*arguments)
+
+    found = observed(timed_step, steps=range(30), track_interval=None)
     for step, logged in found.cockpit.output.items():
         found.check(steps=[step], keys=logged.keys())
-    assert found.cockpit.output[0].keys() >= {"alpha", "max_ev", "tic_diag", "hist_2d"}
+    assert "norm_test" not in found.cockpit.output[0]
+    assert found.cockpit.output[2].keys() >= {"alpha", "max_ev", "tic_diag", "hist_2d"}
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_passes_that_no_backward_follows_take_no_snapshot(mode, monkeypatch):
+    def acting(model, *arguments):
+        with mode():
+            for _ in range(10):
+                model(torch.randn(1, 4)).argmax()
+        plain_step(model, *arguments)
+        counts.append(len(snapshots))
+
+    snapshots, counts, preserve = set(), [], Call.preserve
+    monkeypatch.setattr(Call, "preserve", lambda self: snapshots.add(self) or preserve(self))
+    found = observed(acting, quantities=[q.NormTest], steps=range(4))
+    found.check(keys=["norm_test"])
+    assert list(np.diff(counts[-4:])) == [1, 1, 1]
+
+
+def test_a_kind_of_pass_that_was_idle_is_measured_once_it_is_trained_on():
+    def changing(model, optimizer, block, x, y):
+        model(x).argmax()
+        rows = slice(None if len(steps) % 4 > 1 else 5)
+        steps.append(None)
+        plain_step(model, optimizer, block, x[rows], y[rows])
+
+    steps = []
+    observed(changing, steps=range(4)).check(steps=[2, 3])
+
+
+def test_explain_says_where_the_time_and_the_memory_went(clock):
+    cockpit, _ = run(clock, [Costly("dear", 2), q.NormTest], 5, track_interval=2)
+    text = cockpit.explain()
+    assert "Cockpit took 6.00 s beside 4.00 s of training" in text
+    assert "6.00 s  dear (3 values)" in text
+    assert "The job's peak on cpu is" in text
 
 
 @pytest.mark.parametrize("budget", [0, -0.1, 5, float("nan"), "5%", True])

@@ -166,12 +166,22 @@ def test_diag_h_is_exact_for_a_small_model_that_backpack_does_not_know():
 
 
 def test_hutchinsons_standard_error_is_that_of_the_sum():
+    """In a network of ReLUs, the probes see the GGN alone, which has the Hessian's diagonal."""
+
+    def case():
+        return Case(nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3)), classes(8, 4))
+
     probes, tic = 400, q.TICDiag(fallback=q.TICTrace())
-    values, notes, model, x, y = curvature(
-        CASES["sequential_with_sgd"], "hutchinson", q.HessTrace(probes=probes), tic
+    values, notes, model, x, y = curvature(case, "hutchinson", q.HessTrace(probes=probes), tic)
+    parameters, logits = [*model.parameters()], model(x)
+    hessian = reference.dense_hessian(lambda: F.cross_entropy(model(x), y), parameters)
+    jacobian = reference.sample_gradients(logits.flatten(), parameters)
+    ggn = jacobian.T @ reference.dense_hessian(lambda: F.cross_entropy(logits, y), [logits])
+    stderr, plain = (
+        np.sqrt(2 * ((matrix**2).sum() - (np.diag(matrix) ** 2).sum()) / probes)
+        for matrix in (ggn @ jacobian, hessian)
     )
-    hessian = reference.dense_hessian(lambda: F.cross_entropy(model(x), y), [*model.parameters()])
-    stderr = np.sqrt(2 * ((hessian**2).sum() - (np.diag(hessian) ** 2).sum()) / probes)
+    assert stderr < plain / 1.5
     assert notes["trace"] == {"method": ["estimate"], "stderr": pytest.approx(stderr, rel=0.2)}
     assert sum(values["trace"]) == pytest.approx(np.trace(hessian), abs=3 * stderr)
     assert "Hutchinson" in notes["tic_diag"]["skipped"]
@@ -292,7 +302,7 @@ def test_later_steps_take_their_gradients_from_the_users_own_pass(sandboxes):
 
 def test_explain_before_and_after_a_step(capsys):
     case = CASES["packed_sequences"]()
-    cockpit = Cockpit(case.model)
+    cockpit = Cockpit(case.model, None, 1)
     assert "not been due yet" in cockpit.explain()
     with cockpit(0):
         case.user_loss(case.model, *case.batch()).backward()

@@ -24,7 +24,7 @@ def hessian_at(run, step):
 
 
 def one_step(model, x, y, quantities, info=None):
-    cockpit = Cockpit(model, quantities=quantities)
+    cockpit = Cockpit(model, None, 1, quantities=quantities)
     with cockpit(0, info):
         F.cross_entropy(model(x), y).backward()
     cockpit.close()
@@ -76,7 +76,7 @@ def test_activations_of_modules_and_of_functions():
         model.conv.bias.copy_(torch.tensor([-99, 1, 1, 1]))
         model.hidden.weight.mul_(8)
     x, y = torch.randn(SIZE, 1, 4), torch.randint(3, (SIZE,))
-    cockpit = Cockpit(model, quantities=[q.Activations])
+    cockpit = Cockpit(model, None, 1, quantities=[q.Activations])
     for rows in (slice(0, 5), slice(5, SIZE)):
         with cockpit(0, last=rows.start > 0):
             F.cross_entropy(model(x[rows]), y[rows]).backward()
@@ -102,7 +102,7 @@ def test_the_quantity_and_diagnosis_find_the_same_units_dead(activation, dead):
     model = nn.Sequential(nn.Linear(2, 4), activation, nn.Linear(4, 3))
     with torch.no_grad():
         model[0].bias.copy_(torch.tensor([2, -2, -6, -10]))
-    cockpit = Cockpit(model, quantities=[q.Activations])
+    cockpit = Cockpit(model, None, 1, quantities=[q.Activations])
     loss = F.cross_entropy(model(torch.rand(SIZE, 2)), torch.randint(3, (SIZE,)))
     with cockpit(0):
         loss.backward()
@@ -167,7 +167,7 @@ def test_the_top_eigenvalue_is_the_algebraic_one_and_follows_a_crossing():
 
 
 def test_lanczos_restarts_when_its_basis_is_full(monkeypatch):
-    monkeypatch.setattr("cockpit.engines.curvature._BASIS_VALUES", 1)
+    monkeypatch.setattr("cockpit.engines.lanczos._BASIS_VALUES", 1)
     model, cockpit = toy(torch.diag(torch.linspace(0, 1, 100)), [q.HessMaxEV(tolerance=1e-4)])
     with cockpit(0):
         model().backward()
@@ -188,7 +188,7 @@ def test_alpha_on_a_parabola_without_noise(rate, alpha):
     model = nn.Linear(1, 1, bias=False)
     optimizer, cockpit = (
         torch.optim.SGD(model.parameters(), rate),
-        Cockpit(model, quantities=[q.Alpha]),
+        Cockpit(model, None, 1, quantities=[q.Alpha]),
     )
     for step in range(2):
         optimizer.zero_grad()
@@ -211,7 +211,7 @@ def test_one_sample_has_a_histogram_and_curvature_but_no_variance():
 
 def test_one_sequence_in_a_time_first_model_is_one_sample():
     model = Net(lambda m, x: m.out(m.rnn(x)[0]), rnn=nn.LSTM(4, 3), out=nn.Linear(3, 3))
-    cockpit = Cockpit(model, quantities=[q.NormTest])
+    cockpit = Cockpit(model, None, 1, quantities=[q.NormTest])
     with pytest.warns(CockpitWarning, match="one sample"), cockpit(0):
         model(torch.randn(6, 1, 4)).square().mean().backward()
 

@@ -153,7 +153,7 @@ class Rows:
                 if len(self._first_batches) < 2:
                     self._first_batches.add(hashes.tobytes())
         if rows:
-            self._hashed, self.changed = self._hashed + rows, True
+            self._hashed, self.changed = self._hashed + rows, bool(self._phases)
             self._trained_on += rows * max(batches, len(held)) // len(held)
             self.room = min(_HELD_BATCHES, max(1, _HELD_BYTES // size))
         if self._hashed >= _MOST_TRAINING_ROWS:

@@ -141,6 +141,8 @@ class Monitor(Listener):
             self._rows.hold(self._calls.with_the_batch())
         if not (self.incidents.met_nan or self._is_finite(backward.loss)):
             self._guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
+        if self._is_inspecting:
+            self._recorder.drop_outputs()
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
         if self._trail is not None:

@@ -1,9 +1,6 @@
 """The trainable tensors: who holds them, and whether their gradient is applied, kept or lost."""
 
-import math
 from collections.abc import Iterable
-from functools import lru_cache
-from itertools import count
 from typing import Any
 
 import torch
@@ -12,23 +9,10 @@ from torch import Tensor, nn
 from cockpit.capture.graph import walk
 from cockpit.capture.wrappers import module_names, unregistered
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
-from cockpit.vectors import Vector, floats, norms, real, wide
+from cockpit.vectors import Vector, floats, norms, real, sample, stored_values
 
-_SAMPLED = 2**13
 _COMPARED = 128
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
-
-
-@lru_cache(maxsize=1024)
-def _stride(size: int) -> int:
-    """One without a common factor, which would meet the same few columns in every row."""
-    return next(s for s in count(math.ceil(size / _SAMPLED) or 1) if math.gcd(s, size) == 1)
-
-
-def sample(tensor: Tensor) -> Tensor:
-    """A copy of evenly spaced elements, in at least float32."""
-    flat = real(tensor if tensor.layout == torch.strided else tensor.to_dense()).reshape(-1)
-    return wide(flat[:: _stride(len(flat))]).clone()
 
 
 class Tensors:
@@ -133,7 +117,7 @@ def _witnesses(candidates: Iterable[nn.Parameter]) -> dict[nn.Parameter, Tensor]
 
 
 def _is_cleared(parameter: nn.Parameter) -> bool:
-    return parameter.grad is None or not sample(parameter.grad).any()
+    return parameter.grad is None or not sample(stored_values(parameter.grad)).any()
 
 
 def _cosine(a: Vector, b: Vector) -> float:

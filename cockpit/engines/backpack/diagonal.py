@@ -8,6 +8,7 @@ import torch
 from backpack import backpack, extensions
 from torch import Tensor, nn
 
+from cockpit import limits
 from cockpit.capture.graph import Edge, edge_of
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.operators import own_generators
@@ -27,9 +28,15 @@ from cockpit.engines.backpack.twin import (
     reshaping,
 )
 from cockpit.engines.blocks import chunks
+from cockpit.text import duration
 
 _CHUNK = 2**24
 _LARGEST_SAMPLE = 2**27
+# BackPACK holds several tensors of a chunk's size at once.
+_BYTES_PER_VALUE = 48
+# Beyond this, probes are the cheaper route: in backward passes under a budget, and in seconds.
+_MOST_PASSES, _LONGEST = 16, 30.0
+_SECONDS_PER_VALUE, _SECONDS_PER_ROW = 1e-9, 1e-5
 
 
 class BatchDiagonal(NamedTuple):
@@ -40,9 +47,12 @@ class BatchDiagonal(NamedTuple):
 
 
 def diagonal(
-    step: CapturedStep, batch: MicroBatch, batch_size: int, kind: str, seed: int
+    step: CapturedStep, batch: MicroBatch, batch_size: int, kind: str, seed: int, is_a_choice: bool
 ) -> BatchDiagonal:
     """For one micro-batch. `kind` is "diag_h", "diag_ggn_exact" or "diag_ggn_mc".
+
+    Args:
+        is_a_choice: Probes would do too, so it is refused where it would take long.
 
     Raises:
         Unsupported: Where BackPACK would fail, or be wrong without a warning.
@@ -72,8 +82,13 @@ def diagonal(
     else:
         extension, vectors = extensions.DiagGGNExact, outputs
     per_sample = vectors * _widest(twin)
-    if per_sample > _LARGEST_SAMPLE:
+    room = limits.current().room / _BYTES_PER_VALUE
+    if per_sample > min(_LARGEST_SAMPLE, room):
         raise Unsupported(f"{extension.__name__} would hold {per_sample:.1e} values for one sample")
+
+    slices = list(chunks(batch_size, per_sample, int(min(_CHUNK, room))))
+    if is_a_choice:
+        _require_speed(twin, extension.__name__, vectors, batch_size * per_sample, len(slices))
 
     as_matrix, criterion = extended(reshaping([outputs])), extended(loss.module)
     positions, weights = list(twin.weights), list(twin.weights.values())
@@ -82,7 +97,7 @@ def diagonal(
     twin_value = 0.0
     # DiagGGNMC takes no generator.
     drawing = own_generators(step.devices, seed).active if kind == "diag_ggn_mc" else nullcontext
-    for rows in chunks(batch_size, per_sample, _CHUNK):
+    for rows in limits.paced(slices, len(slices)):
         active = extension()
         with quietly(), drawing(), torch.enable_grad(), backpack(active):
             prediction, target = as_matrix(twin(rows)), loss.target[rows]
@@ -96,6 +111,17 @@ def diagonal(
     if not same_loss or differing_sketches(found, expected, tolerance):
         raise UnsupportedBatch("its twin of the model does not give the step's loss and gradient")
     return BatchDiagonal(values, extension.__name__, kind == "diag_h" or not curved, resampled)
+
+
+def _require_speed(twin: Twin, name: str, vectors: int, values: int, slices: int) -> None:
+    within = limits.current()
+    if vectors > max(_MOST_PASSES, within.passes):
+        raise Unsupported(f"{name} would take {vectors:,} backward passes")
+    # BackPACK loops over the rows of an embedding in Python.
+    rows = sum(getattr(layer.module, "num_embeddings", 0) for layer in twin.layers.values())
+    seconds = _SECONDS_PER_VALUE * values + _SECONDS_PER_ROW * rows * slices
+    if seconds > min(4 * within.ample, _LONGEST):
+        raise Unsupported(f"{name} would take {duration(seconds)} or so")
 
 
 def _widest(twin: Twin) -> int:

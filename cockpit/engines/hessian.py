@@ -1,0 +1,155 @@
+"""Products with the Hessian of the step's loss, for any twice-differentiable model."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from cockpit import limits
+from cockpit.capture.graph import (
+    Edge,
+    Node,
+    edge_of,
+    inputs_of,
+    no_second_derivative,
+    require_second_derivative,
+    walk,
+)
+from cockpit.capture.precision import HALF_PRECISION
+from cockpit.capture.replay import Replay, replay
+from cockpit.capture.step import CapturedStep
+from cockpit.errors import Skip
+from cockpit.ranks import Ranks
+from cockpit.vectors import Vector
+
+# Micro-batches beyond this many activations are replayed for each product, one at a time.
+_KEPT_VALUES = 2**26
+_NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
+_BILINEAR = ("Mm", "Addmm", "Bmm", "Mv", "Addmv", "Convolution", "Mul")
+
+
+class Rounds:
+    """The pace of an iteration over products, which all ranks must end together."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.count, self._ranks, self._pace = 0, ranks, limits.Pace()
+
+    def next(self) -> tuple[bool, bool]:
+        """As `Pace.after_round`."""
+        self.count += 1
+        may_be_rough, is_late = zip(
+            *self._ranks.gather("pace", self._pace.after_round), strict=True
+        )
+        return any(may_be_rough), any(is_late)
+
+
+class CrossTerms:
+    """The parts of the Hessian that come from a product of two factors with no parameter in common,
+    such as a layer's weight and its input.
+
+    They add nothing to the diagonal, and are most of a random probe's noise. In the graph of the
+    gradient they are the edges from such a product's backward formula to its factors.
+    """
+
+    def __init__(self) -> None:
+        self._edges: list[tuple[Node, list[bool]]] = []
+        self._start = 0
+
+    @contextmanager
+    def finding(self, again: Replay) -> Iterator[None]:
+        """Around the backward pass that builds that graph."""
+        self._edges = []
+        leaves: dict[Node, int] = {}  # as bits
+        with ExitStack() as stack:
+            for node in walk([edge_of(again.loss)]) if again.loss.requires_grad else ():
+                below = [leaves[edge.node] for edge in inputs_of(node)]
+                leaves[node] = reduce(or_, below) if below else 1 << len(leaves)
+                are_apart = len(below) > 1 and sum(below) == leaves[node]
+                if are_apart and node.name().partition("Backward")[0] in _BILINEAR:
+                    stack.enter_context(node.register_prehook(self._before))
+                    stack.enter_context(node.register_hook(partial(self._after, inputs_of(node))))
+            yield
+
+    def left_out(self) -> ExitStack:
+        stack = ExitStack()
+        for node, is_cut in self._edges:
+            stack.enter_context(node.register_hook(partial(_without, is_cut)))
+        return stack
+
+    def _before(self, _gradients: Any) -> None:
+        self._start = torch._C._autograd._get_sequence_nr()
+
+    def _after(self, factors: list[Edge], gradients: Any, _seeds: Any) -> None:
+        tops = [edge_of(g) for g in gradients if g is not None and g.requires_grad]
+        for node in walk(tops, lambda edge: edge.node._sequence_nr() < self._start):
+            if any(is_cut := [pair in factors for pair in node.next_functions]):
+                self._edges.append((node, is_cut))
+
+
+def _without(is_cut: list[bool], gradients: Any, _seeds: Any) -> tuple[Any, ...]:
+    return tuple(None if cut else g for g, cut in zip(gradients, is_cut, strict=True))
+
+
+class Hessian:
+    """A function from v to H v."""
+
+    def __init__(self, step: CapturedStep) -> None:
+        self._step = step
+        self._batches = [batch for batch in step.batches if batch.sketches]
+        self._kept: list[tuple[Replay, CrossTerms]] = []
+        self.resampled = False
+        self.rounded = False  # the model computes in half precision
+        # The first micro-batch shows whether products can be had, and how well.
+        next(self._replays(), None)
+
+    def __call__(self, direction: Vector, *, diagonal_only: bool = False) -> Vector:
+        """With `diagonal_only`, it is another matrix that has the same diagonal."""
+        self._require_one_direction(direction)
+        total = direction.zeros()
+        for again, cross_terms in self._replays():
+            curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
+            if not curved:
+                continue
+            outputs = [again.gradient[i] for i in curved]
+            seeds = [direction[i].to(again.gradient[i].dtype) for i in curved]
+            try:
+                with cross_terms.left_out() if diagonal_only else ExitStack():
+                    products, _ = again.differentiate(outputs, seeds, rows=False)
+            except RuntimeError as error:
+                if not any(sign in str(error) for sign in _NO_SECOND_DERIVATIVE):
+                    raise
+                raise no_second_derivative(str(error).partition("\n")[0]) from error
+            while products:
+                position, product = products.popitem()
+                total[position].add_(product)
+            again = cross_terms = outputs = None  # type: ignore[assignment]  # before the next replay
+        self._step.ranks.average("Hessian product", total)
+        return total
+
+    def _require_one_direction(self, direction: Vector) -> None:
+        if (ranks := self._step.ranks).link is not None:
+            marks = ranks.gather("direction", lambda: (direction.total(), direction.norm))
+            if any(math.dist(mark, marks[0]) > 1e-4 * marks[0][1] for mark in marks):
+                raise Skip("the ranks multiply the Hessian with different vectors")
+
+    def _replays(self) -> Iterator[tuple[Replay, CrossTerms]]:
+        yield from self._kept
+        for index in range(len(self._kept), len(self._batches)):
+            yield self._replay(index)
+
+    def _replay(self, index: int) -> tuple[Replay, CrossTerms]:
+        terms, count = CrossTerms(), len(self._batches)
+        options = {"second_order": True, "during_backward": terms.finding}
+        again = replay(self._step, self._batches[index], **options)  # type: ignore[arg-type]
+        require_second_derivative(nodes := walk([edge_of(again.loss)]))
+        self.resampled |= again.resampled
+        self.rounded |= again.tolerance >= HALF_PRECISION
+        size = sum(math.prod(entry.shape) for node in nodes for entry in node._input_metadata)
+        is_small = count * size <= min(_KEPT_VALUES, limits.current().room / 32)
+        if index == len(self._kept) and (is_small or count == 1):
+            self._kept.append((again, terms))
+        return again, terms

@@ -1,0 +1,245 @@
+"""Share out the time that Cockpit may take among the quantities that have no schedule.
+
+Each kind of work has a wallet, and is done once that holds its forecast cost. Training pays into
+the wallets, after Cockpit's fixed costs: first so that each kind keeps up with a *coverage* of the
+run that is dense at the start, and then equally. By default there is also a reserve of some
+seconds. It pays for first measurements, and for the coverage that training cannot afford.
+"""
+
+import math
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from cockpit.errors import OutOfTime
+from cockpit.meter import SAMPLES, STEP
+from cockpit.quantities.base import Quantity, as_need
+
+# What is promised is a tenth and 10 s, and a stall of 5 s or 30 steps. The rest is for what no
+# clock of Cockpit's sees, such as cold caches, and for a pass that cannot be cut short.
+_DEFAULT_SHARE, _PLANNED, _RESERVE = 0.1, 0.9, 9.0
+_STALL_SECONDS, _STALL_STEPS = 4.0, 24
+_KEPT_FROM_ADVANCES, _LEAST = 3.5, 0.01
+# Coverage reaches 1 after so many steps or seconds, and each kind of work so many measurements.
+_STEPS, _SECONDS = 1000, 100.0
+_MEASUREMENTS, _OF_CURVATURE = 38, 10
+_COPYING_PER_BYTE = 5e-9
+_SECONDS_BETWEEN_REVIEWS = 0.025
+
+
+def checked_share(budget: object) -> float | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, Real):
+        raise TypeError(f"budget must be a number such as 0.05, got {budget!r}")
+    if not 0 < float(budget) <= 1:
+        raise ValueError(
+            f"budget is a share of the training time, above 0 and up to 1; got {budget}"
+        )
+    return float(budget)
+
+
+def account_of(key: str) -> Hashable:
+    return "quantity", key
+
+
+def stall_limit(plain: float) -> float:
+    """The longest that Cockpit holds up a step of its own accord."""
+    return max(_STALL_SECONDS, _STALL_STEPS * plain)
+
+
+def _coverage(progress: float) -> float:
+    """The gaps grow as the root of the step, and later in proportion to it."""
+    return math.sqrt(progress) if progress < 1 else 1 + math.log(progress) / 2
+
+
+@dataclass(eq=False)
+class _Wallet:
+    """Before its first run, the work is taken to cost so many plain steps and seconds."""
+
+    measurements: int
+    steps: float = 0.0
+    seconds: float = 0.0
+    cost: float = 0.0
+    balance: float = 0.0
+    runs: int = 0
+
+    @property
+    def space(self) -> float:
+        return max(2 * self.cost - self.balance, 0.0)
+
+    def learn(self, seconds: float) -> None:
+        # The first run also checks the graph and warms the caches, so the second replaces it.
+        self.cost = seconds if self.runs < 2 else (self.cost + seconds) / 2
+        self.runs += 1
+
+
+def _cost(wallets: Iterable[_Wallet]) -> float:
+    return sum(wallet.cost for wallet in wallets)
+
+
+class Budget:
+    """Args:
+    share: None for the default.
+    weights: The bytes of the tracked parameters.
+
+    Attributes:
+        due: The keys for the coming step.
+        seconds: What that step may take.
+    """
+
+    def __init__(self, share: float | None, quantities: Sequence[Quantity], weights: int) -> None:
+        self.due: set[str] = set()
+        self.seconds = 0.0
+        self._share, self._is_strict = _PLANNED * (share or _DEFAULT_SHARE), share is not None
+        self._reserve = 0.0 if self._is_strict else _RESERVE
+        self._wallets: dict[Hashable, _Wallet] = {
+            STEP: _Wallet(_MEASUREMENTS + _OF_CURVATURE, 0.3, 0.005 + weights * _COPYING_PER_BYTE),
+            SAMPLES: _Wallet(_MEASUREMENTS, 8, 0.1 + 2 * weights * _COPYING_PER_BYTE),
+        }
+        self._of: dict[str, set[_Wallet]] = {}
+        for quantity in sorted(quantities, key=lambda quantity: quantity.wants.curvature):
+            self._open_wallets(quantity, weights * _COPYING_PER_BYTE)
+        in_use = self._wallets_of(self._of)
+        self._wallets = {name: w for name, w in self._wallets.items() if w in in_use}
+        self._replays = {quantity.key for quantity in quantities if quantity.wants.replay}
+        # Since the last review; and in all, beyond the least. Fixed costs may make it negative.
+        self._income = self._net = 0.0
+        self._is_broke = False
+        self._progress = self._covered = self._unreviewed = self._plain = 0.0
+
+    def _open_wallets(self, quantity: Quantity, copying: float) -> None:
+        wants = quantity.wants
+        count = _OF_CURVATURE if wants.curvature else _MEASUREMENTS
+        steps = 0.3 * wants.replay if type(quantity).__module__.startswith("cockpit.") else 1
+        guess = (10, 0.1 + 10 * copying) if wants.curvature else (steps, 0.0)
+        self._wallets[account_of(quantity.key)] = _Wallet(count, *guess)
+        needs = (as_need(need).account for need in quantity.needs)
+        accounts = STEP, *[SAMPLES] * wants.sample_gradients, account_of(quantity.key), *needs
+        self._of[quantity.key] = {self._wallets.setdefault(a, _Wallet(count)) for a in accounts}
+
+    def forecast(self, key: str) -> float:
+        """The seconds that a quantity would take by itself."""
+        return _cost(self._of[key])
+
+    def earn(self, training: float, fixed: float, plain: float) -> None:
+        income = self._share * training - fixed
+        self._net += income - _LEAST * training
+        self._progress += max(1 / _STEPS, plain / _SECONDS)
+        self._plain, self._unreviewed = plain, self._unreviewed + training
+        # Where the fixed costs take the whole share, a long run would not be measured to its end.
+        is_in_debt = self._is_broke or self._reserve + income < 0
+        self._is_broke = is_in_debt and self._net < 0 and not self._is_strict
+        if self._is_broke:
+            income, self._income = _LEAST * training, max(self._income, 0.0)
+        self._reserve, self._income = self._reserve + income, self._income + income
+
+    def charge(
+        self, spent: Mapping[Hashable, float], keys: Collection[str], overrun: OutOfTime | None
+    ) -> None:
+        """Book a step on which these quantities were worked on."""
+        # Following an update into this step is a part of what that quantity costs.
+        followers = {self._wallets[account_of(key)] for key in keys if key not in self.due}
+        own = self._wallets_of(self.due.intersection(keys)) | followers
+        bills = {w: spent[name] for name, w in self._wallets.items() if w in own and name in spent}
+        if not bills:
+            self._reserve -= sum(spent.values())
+            return
+        payer = max(followers.intersection(bills) or bills, key=bills.__getitem__)
+        bills[payer] += sum(spent.values()) - sum(bills.values())
+        for wallet, seconds in bills.items():
+            wallet.balance -= seconds
+            if overrun is None:
+                wallet.learn(seconds)
+        if overrun is not None:
+            named = self._wallets.get(overrun.account) if overrun.seconds else None
+            guilty = named if named in bills else max(bills, key=bills.__getitem__)
+            guilty.cost = max(2 * bills[guilty], bills[guilty] + overrun.seconds, 1.5 * guilty.cost)
+            guilty.runs += 1
+        self._unreviewed = math.inf
+
+    def own_part(
+        self, spent: Mapping[Hashable, float], keys: Collection[str]
+    ) -> dict[Hashable, float]:
+        """What of it went on the accounts of these quantities."""
+        own = self._wallets_of(keys)
+        return {name: seconds for name, seconds in spent.items() if self._wallets.get(name) in own}
+
+    def _wallets_of(self, keys: Iterable[str]) -> set[_Wallet]:
+        return set[_Wallet]().union(*(self._of[key] for key in keys))
+
+    @property
+    def needs_a_review(self) -> bool:
+        is_early = self._progress < 0.01
+        return bool(self.due) or is_early or self._unreviewed >= _SECONDS_BETWEEN_REVIEWS
+
+    def choose(self, allowed: Collection[str], wanted_now: Collection[str]) -> None:
+        """Decide on the coming step. Work that is `wanted_now` gets an advance from the reserve."""
+        self._unreviewed = 0.0
+        for wallet in self._wallets.values():
+            if not wallet.runs:
+                wallet.cost = wallet.steps * self._plain + wallet.seconds
+        # Until a plain step has been timed, there is no forecast for a replay.
+        keys = [key for key in allowed if self._plain or key not in self._replays]
+        keys.sort(key=self.forecast)
+        limit = stall_limit(self._plain)
+        for key in keys:
+            if key in wanted_now and self.forecast(key) <= limit:
+                self._advance(self._of[key])
+        self._distribute(self._wallets_of(keys), limit)
+        funds = self._reserve + sum(wallet.balance for wallet in self._wallets.values())
+        self.seconds = min(limit, funds)
+        self.due = self._affordable(keys, limit)
+
+    def _advance(self, wallets: Collection[_Wallet]) -> None:
+        lacking = {wallet: max(wallet.cost - wallet.balance, 0.0) for wallet in wallets}
+        if self._reserve - sum(lacking.values()) >= _KEPT_FROM_ADVANCES:
+            for wallet, seconds in lacking.items():
+                self._pay(wallet, seconds)
+
+    def _pay(self, wallet: _Wallet, seconds: float) -> None:
+        wallet.balance += seconds
+        self._reserve -= seconds
+
+    def _distribute(self, wallets: Collection[_Wallet], limit: float) -> None:
+        for wallet in self._wallets.values():
+            self._pay(wallet, min(2 * wallet.cost * (wallet in wallets) - wallet.balance, 0.0))
+        before, self._covered = self._covered, _coverage(self._progress)
+        gain, income = self._covered - before, max(min(self._income, self._reserve), 0.0)
+        self._income = min(self._income, 0.0)
+        # The run's length is unknown, so the reserve is spread as if some of it were always ahead.
+        subsidy = max(self._reserve - income, 0.0) * min(gain / max(1.08 - before, 0.2), 1.0)
+        supply = income + subsidy
+        wants = {
+            wallet: min(wallet.cost * wallet.measurements * gain, wallet.space, supply / 2)
+            for wallet in wallets
+            if wallet.cost <= limit
+        }
+        total = sum(wants.values())
+        for wallet, seconds in wants.items() if total else ():
+            self._pay(wallet, seconds * min(supply / total, 1.0))
+        surplus = max(income - total, 0.0)
+        for rank, wallet in enumerate(sorted(wallets, key=lambda wallet: wallet.space)):
+            self._pay(wallet, seconds := min(wallet.space, surplus / (len(wallets) - rank)))
+            surplus -= seconds
+        self._reserve = min(self._reserve, _RESERVE)  # A pause is not saved up.
+
+    def _affordable(self, keys: list[str], limit: float) -> set[str]:
+        """Those whose dearest wallet is full lead. Others join, to share the work that is done."""
+        due: set[str] = set()
+        taken: set[_Wallet] = set()
+        for leads in (True, False):
+            for key in keys if leads or due else ():
+                dearest = max(self._of[key], key=lambda wallet: wallet.cost)
+                further = [w for w in self._of[key] - taken if w.cost >= dearest.cost / 10]
+                if leads:
+                    is_full = dearest.balance >= dearest.cost * (1 - 1e-9)
+                    is_ready = is_full and all(w.balance >= -w.cost for w in further)
+                else:
+                    is_ready = all(wallet.balance >= wallet.cost / 2 for wallet in further)
+                if is_ready and _cost(taken | self._of[key]) <= self.seconds:
+                    due.add(key)
+                    taken |= self._of[key]
+                elif is_ready and leads and self.forecast(key) > self.seconds >= limit:
+                    return {key}  # The forecast may be wrong, and it has saved up for a try.
+        return due

@@ -1,0 +1,161 @@
+"""Forecast the memory that a measurement needs, and admit only what fits beside the job."""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from cockpit import meter
+from cockpit.capture.graph import CHECKPOINT, LEAF, Edge, unpack_hooks, walk
+from cockpit.capture.parameters import TrackedParameters, local_part
+from cockpit.capture.step import CaptureNeeds
+from cockpit.engines.lanczos import SHORTEST_BASIS
+from cockpit.errors import OutOfMemory
+from cockpit.limits import Limits
+from cockpit.memory import HOST, Headroom
+from cockpit.quantities.base import Quantity
+from cockpit.text import size
+
+_VIEWS = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", "Expand", "T"}
+    | {"Transpose", "Permute", "Slice", "Select", "Split", "SplitWithSizes", "Unbind"}
+)
+# A replay unfolds a fused recurrent layer into this many tensors of its output's size.
+_UNFOLDED = 16
+# Of the chunks of per-sample gradients and a histogram's draws, and of all small things.
+_SCRATCH, _SMALL_THINGS = 2**27, 2**22
+# With this many times the need to spare, a verdict holds for a second.
+_ROOMY = 16
+
+
+def weight_bytes(parameters: Collection[Tensor]) -> int:
+    """In at least float32, as sums and directions are."""
+    return sum(local_part(p).numel() * max(p.element_size(), 4) for p in parameters)
+
+
+class Graph(NamedTuple):
+    """The bytes of a forward pass's results: all of them, and the largest."""
+
+    total: int = 0
+    largest: int = 0
+    is_checkpointed: bool = False
+
+    @classmethod
+    def below(cls, roots: Sequence[Tensor]) -> "Graph":
+        sizes, is_checkpointed = [0], False
+        for node in walk(Edge(root.grad_fn, 0) for root in roots if root.grad_fn is not None):
+            if (name := node.name()) != LEAF and name.partition("Backward")[0] not in _VIEWS:
+                results = (m for m in node._input_metadata if not m.is_nested_tensor)
+                each = sum(math.prod(m.shape) * m.dtype.itemsize for m in results)
+                sizes.append(each * (_UNFOLDED if "Rnn" in name or name == CHECKPOINT else 1))
+                is_checkpointed = is_checkpointed or name == CHECKPOINT or bool(unpack_hooks(node))
+        return cls(sum(sizes), max(sizes), is_checkpointed)
+
+
+class Footprint:
+    """Attributes:
+    share: The bytes that Cockpit may take, as of the last measurement.
+    needs: By key, the last forecast.
+    """
+
+    def __init__(self, parameters: TrackedParameters) -> None:
+        self._parameters, self._headrooms = parameters, {HOST: Headroom(HOST)}
+        self.headroom = self._find_headroom()
+        self.share, self.needs = math.inf, dict[str, float]()
+        self._graph, self._need, self._holds_until = Graph(), 0.0, -math.inf
+        self._failed: dict[str, float] = {}
+        self._is_at_work = self._waits_for_the_peak = False
+
+    def _find_headroom(self) -> Headroom:
+        weights = self._parameters.trainable
+        device = max(weights, key=Tensor.numel).device if weights else HOST
+        if device not in self._headrooms:
+            self._headrooms[device] = Headroom(device)
+        return self._headrooms[device]
+
+    def before_first_backward(self, roots: Sequence[Tensor]) -> None:
+        """Also once the parameters have changed."""
+        self.headroom, self._graph = self._find_headroom(), Graph.below(roots)
+        # Their gradient, an optimizer's state and its temporaries are yet to come.
+        ahead = 6 * weight_bytes(self._parameters.trainable) + 2 * self._graph.largest
+        for headroom in self._headrooms.values():
+            headroom.forecast_the_job(ahead if headroom is self.headroom else 0)
+
+    def fits_on_the_host(self, need: int) -> bool:
+        host = self._headrooms[HOST]
+        return need <= _SMALL_THINGS or host.grants(need, host.share())
+
+    def spare(self) -> float:
+        """Cockpit's share, or a forecast of it before the first backward pass."""
+        share = self.headroom.share()
+        ahead = 0 if self.headroom.job_peak else 3 * weight_bytes(self._parameters.trainable)
+        return max(share - ahead, 0)
+
+    def refusals(
+        self, quantities: Sequence[Quantity], roots: Sequence[Tensor], accumulates: bool
+    ) -> dict[str, OutOfMemory]:
+        """Those of the quantities that do not fit, asked before the backward pass."""
+        is_fresh = meter.now() < self._holds_until and all(q.key in self.needs for q in quantities)
+        if not is_fresh:
+            if any(quantity.wants.replay for quantity in quantities):
+                self._graph = Graph.below(roots)
+            self.share, tracked = self.headroom.share(), self._parameters.by_name.values()
+            forecast = partial(self._forecast, weight_bytes(tracked), accumulates)
+            self.needs |= {quantity.key: forecast(quantity.wants) for quantity in quantities}
+        needs = {quantity.key: self.needs[quantity.key] for quantity in quantities}
+        failed = [
+            key for key, need in needs.items() if need > 0.75 * self._failed.get(key, math.inf)
+        ]
+        sizes = sorted({need for key, need in needs.items() if key not in failed}, reverse=True)
+        fitting = (n for n in sizes if n <= _SMALL_THINGS or self.headroom.grants(n, self.share))
+        self._need = next(fitting, 0.0)
+        if not is_fresh and _ROOMY * max(needs.values()) < self.share:
+            self._holds_until = meter.now() + 1
+        left_out = [key for key, need in needs.items() if need > self._need and key not in failed]
+        self._waits_for_the_peak |= bool(left_out)
+        if self._waits_for_the_peak and not self.headroom.is_known:
+            reason = "memory may be short, so the job first takes a step by itself"
+            return dict.fromkeys(needs, OutOfMemory(reason, expected=True))
+        self._is_at_work |= bool(self._need)
+        before = OutOfMemory("its allocation has failed, and is not tried again at this size")
+        return dict.fromkeys(failed, before) | {key: self._lack(needs[key]) for key in left_out}
+
+    def _lack(self, need: float) -> OutOfMemory:
+        return OutOfMemory(
+            f"it needs about {size(2 * need)} of memory free at the job's own peak, where there is "
+            f"{size(2 * min(self.share, self.headroom.refused / 2))}; free that, or track a part "
+            "of the model with `parameters=`"
+        )
+
+    def _forecast(self, weights: int, accumulates: bool, wants: CaptureNeeds) -> float:
+        """Beyond the job's peak. The factors were measured with `python -m benchmarks.defaults`."""
+        need: float = 3.5 * weights  # the weights, the gradient and the update
+        if not wants.replay:
+            return need
+        total, largest, is_checkpointed = self._graph
+        # A replay keeps the untracked weights too.
+        need += weight_bytes(self._parameters.trainable) - weights + _SMALL_THINGS
+        need += min(8 * total, 2 * _SCRATCH) if accumulates else 0
+        first_order = 3 * weights + 2 * total + 2 * largest + min(_SCRATCH, 512 * weights)
+        graph = (1 if is_checkpointed else 4) * total + min(_SCRATCH, 16 * total)
+        second_order = (SHORTEST_BASIS + 6) * weights + graph
+        if not wants.curvature:
+            return need + first_order
+        return need + max(second_order, first_order * wants.sample_gradients)
+
+    def restrict(self, limits: Limits) -> Limits:
+        self._is_at_work = True
+        limits.room = max(self.share - self._need, 0) + min(self._need / 2, _SCRATCH)
+        limits.watch = partial(self.headroom.guard, max(self.share, _SMALL_THINGS))
+        return limits
+
+    def note_failure(self, key: str) -> None:
+        self._failed[key] = self.needs.get(key, 1.0)
+
+    def end_step(self, is_whole: bool, will_work: bool) -> None:
+        """`is_whole` says that a whole step of the job's, with its update, has passed since."""
+        if self._is_at_work or will_work or not self.headroom.is_known:
+            self.headroom.note_peak(not self._is_at_work, is_whole)
+        self._is_at_work = False
