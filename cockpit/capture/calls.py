@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.errors import Skip
 from cockpit.limits import Limits
 from cockpit.randomness import RandomState
+from cockpit.threads import other_threads
 
 
 def autocast_dtypes(devices: Sequence[torch.device]) -> dict[str, torch.dtype | None]:
@@ -38,6 +40,32 @@ def autocast(dtypes: dict[str, torch.dtype | None]) -> Iterator[None]:
         yield
 
 
+class Deferral:
+    """Puts snapshots off until a replay asks for one, as long as that makes no difference.
+
+    The search for state can cost as much as a forward pass, and most steps replay nothing.
+
+    Attributes:
+        is_asked: The last step wanted a snapshot, or the next one will.
+    """
+
+    def __init__(self) -> None:
+        self.is_asked = self._is_harmless = False
+        self._calls: WeakSet[Call] = WeakSet()
+
+    def applies_to(self, call: "Call") -> bool:
+        self._calls.add(call)
+        # Beside other threads, only a snapshot from before shows what the call changes.
+        return self._is_harmless and not self.is_asked and not other_threads()
+
+    def end_step(self) -> None:
+        """Before the step's replays: would a snapshot be the same now as it was at each call?"""
+        if calls := list(self._calls):
+            states = (call.state for call in calls if not call.is_deferred)
+            self._is_harmless = not self.is_asked and all(s and s.is_current() for s in states)
+            self.is_asked, self._calls = False, WeakSet()
+
+
 class Call:
     """What it takes to run a forward pass again.
 
@@ -49,6 +77,7 @@ class Call:
         foreseen: Copy inputs and state now. Otherwise only references are kept, which
             costs next to nothing and is enough unless the forward pass changes either.
         room: The bytes that those copies may plan with.
+        deferral: May put off the copy of the state, for a call that is foreseen.
     """
 
     def __init__(
@@ -60,6 +89,7 @@ class Call:
         *,
         foreseen: bool,
         room: float = math.inf,
+        deferral: Deferral | None = None,
     ) -> None:
         self.function, self.module, self._room = function, module, room
         self.order: int = torch._C._autograd._get_sequence_nr()
@@ -74,9 +104,13 @@ class Call:
         self.state: Snapshot | None = None
         # Compiled kernels, cuDNN's RNNs and lazy initialisation draw other numbers than a replay.
         self.draws_differently = False
-        if foreseen:
+        self._deferral = deferral if foreseen else None
+        self.is_deferred = self._deferral is not None and self._deferral.applies_to(self)
+        if self.is_deferred:
+            self.arguments = map_tensors(self.arguments, Tensor.clone)
+        elif foreseen:
             with suppress(Skip):  # It is raised again where it can be reported.
-                self.preserve()
+                self.expect_a_replay()
 
     def _detach(self, tensor: Tensor) -> Tensor:
         self.edges.append(edge_of(tensor) if tensor.requires_grad else None)
@@ -100,8 +134,17 @@ class Call:
         call.autocast = {k: s["dtype"] if s["enabled"] else None for k, s in settings.items() if s}
         return call
 
+    def expect_a_replay(self) -> None:
+        if not self.is_deferred:
+            self._snapshot()
+
     def preserve(self, *others: Any, hooks: bool = False) -> Snapshot:
         """Make the call independent of what the user does next. `others` is more code to run."""
+        if self._deferral is not None:
+            self._deferral.is_asked = True
+        return self._snapshot(*others, hooks=hooks)
+
+    def _snapshot(self, *others: Any, hooks: bool = False) -> Snapshot:
         if self.state is None:
             self.arguments = map_tensors(self.arguments, Tensor.clone)
             roots = [self.function, self.module, self.arguments, *others]

@@ -141,7 +141,7 @@ class ObjectiveBuilder:
         if (output := reader.output_at(edge)) is not None:
             self.output_edges[output] = edge
             if output.call not in self._objective.inputs:
-                output.call.preserve()
+                output.call.expect_a_replay()
                 self._objective.inputs[output.call] = []
                 self._unlinked.append(output.call)
             return output

@@ -53,7 +53,7 @@ MODULE_REGISTRIES = frozenset(
 )
 """The attributes in which a module keeps its children, tensors and hooks."""
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_CONTENTS = ("_modules", "_parameters", "_buffers")
+MODULE_CONTENTS = ("_modules", "_parameters", "_buffers")
 _MOST_OBJECTS, _LONGEST_UNNAMED = 2**18, 4096
 # Their code keeps no state of the program's in globals or classes.
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
@@ -428,7 +428,7 @@ class Reachable:
         registries = state.keys() & MODULE_REGISTRIES
         for name in registries:
             state[name] = state[name].copy() if state[name] else None
-        for name in (*_CONTENTS, *(FORWARD_HOOKS if self._hooks else ())):
+        for name in (*MODULE_CONTENTS, *(FORWARD_HOOKS if self._hooks else ())):
             self._queue += (state[name] or {}).values()
         self._queue += [value for value in state.values() if is_a(value, Tensor)]
         self.namespaces.append((state, None, registries))

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cockpit.capture.calls import Call, Label, LossCall, Output, autocast_dtypes, output_edge
+from cockpit.capture.calls import (
+    Call,
+    Deferral,
+    Label,
+    LossCall,
+    Output,
+    autocast_dtypes,
+    output_edge,
+)
 from cockpit.capture.graph import (
     CHECKPOINT,
     DDP_SINK,
@@ -69,7 +77,7 @@ class Recorder:
         self.armed, self.keeps_outputs, self.evaluating, self.calls = True, False, False, 0
         self.tell: Callable[[str, Call, bool], None] = lambda *_: None
         self.devices, self.room = self.find_devices(), math.inf
-        self._key = object()
+        self._key, self.deferral = object(), Deferral()
         self._labels: set[weakref.ref[Label]] = set()
         self._open: dict[int, tuple[nn.Module, Call | None, Any]] = {}  # by thread
         self._callers = CALLERS.setdefault(id(unwrap(model)), set())
@@ -151,6 +159,7 @@ class Recorder:
 
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""
+        self.deferral.end_step()
         while self._labels:
             if (label := self._labels.pop()()) is not None:
                 label.outputs, label.values, label.loss = {}, {}, None
@@ -232,7 +241,15 @@ class Recorder:
                 self.devices = self.find_devices()
             self._lazy = self._lazy and self._has_lazy_modules()
             eager, foreseen = unwrap(module), foreseen and self._replayable and not self._lazy
-            call = Call(eager, eager, arguments, self.devices, foreseen=foreseen, room=self.room)
+            call = Call(
+                eager,
+                eager,
+                arguments,
+                self.devices,
+                foreseen=foreseen,
+                room=self.room,
+                deferral=self.deferral,
+            )
         except Exception:
             # Say, inputs under vmap. Without a label the call counts as part of the loss code.
             return None

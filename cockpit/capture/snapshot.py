@@ -23,6 +23,7 @@ from cockpit.capture.reachable import (
     GENERATORS,
     LOCK,
     METHODS,
+    MODULE_CONTENTS,
     MODULE_REGISTRIES,
     Place,
     Reachable,
@@ -63,6 +64,23 @@ def _is_unchanged(leaf: Any, saved: Any) -> bool:
     if is_a(leaf, np.ndarray):
         return leaf.tobytes() == saved.tobytes()
     return _copy_of(leaf).random() == _copy_of(saved).random()
+
+
+def _has_the_values(now: Tensor, then: Tensor) -> bool:
+    try:
+        return now.dtype == then.dtype and torch.equal(now, then)
+    except Exception:
+        return False  # Sparse and meta tensors, among others, cannot be compared.
+
+
+def _has_the_members(module: nn.Module, then: dict[str, Any]) -> bool:
+    now = vars(module)
+    return (
+        now.keys() == then.keys()
+        and all(now[name] is then[name] for name in now.keys() - MODULE_REGISTRIES)
+        and not is_a(module, torch.jit.ScriptModule)
+        and all(all_same(now[name], then[name] or {}) for name in MODULE_CONTENTS)
+    )
 
 
 def _smallest(arrays: Iterable[Any], room: float) -> Iterator[Any]:
@@ -128,6 +146,16 @@ class Snapshot:
         if other_threads():
             with EXCLUSIVE:
                 self._changed = self._changes()
+
+    def is_current(self) -> bool:
+        """Whether the program is as it was, but for the weights and hooks."""
+        with EXCLUSIVE:
+            tensors = ((self.leaves[i], s) for i, s in self.saved.items() if is_a(s, Tensor))
+            return (
+                all(_has_the_values(now, then) for now, then in tensors)
+                and all(_has_the_members(*pair) for pair in self.modules.values())
+                and not self._changes()
+            )
 
     def _changes(self) -> set[Any]:
         places = {key for key, (p, then) in self.places.items() if not all_same(p.read(), then)}

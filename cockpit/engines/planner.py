@@ -5,7 +5,7 @@ w. That exposes a wrong batch axis and a missed use of a weight; a plain sum onl
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -272,3 +272,8 @@ def release_large_observations(step: CapturedStep) -> None:
     if sum(batch.observed_size for batch in step.batches if batch.observed) > _KEPT_VALUES:
         for batch in step.batches:
             batch.observed = None
+    # That replay comes after the update, by when the loop may have changed the model's state.
+    for batch in (batch for batch in step.batches if not batch.observed):
+        for call in batch.objective.calls:
+            with suppress(Skip):
+                call.preserve()

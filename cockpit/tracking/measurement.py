@@ -158,10 +158,13 @@ class Measurement(Listener):
         if self.awaited is not None:
             followers = (q for q in self._scheduler.quantities if q.key in self.awaited.keys)
             foreseen |= any(quantity.wants.replay for quantity in followers)
-        self._updates.expects_a_step = bool(foreseen or due or self.awaited)
+        is_expected = bool(foreseen or due or self.awaited)
+        follows = any(map(follows_update, self._scheduler.quantities))
+        self._updates.expects_a_step = is_expected and follows
+        self._recorder.deferral.is_asked |= any(quantity.wants.curvature for quantity in due)
         # A GradScaler may skip the first updates, and the optimizer has no state until then.
         is_whole = self._steps > 0 and (self._has_updated or not self._is_scaled)
-        self.footprint.end_step(is_whole, self._updates.expects_a_step)
+        self.footprint.end_step(is_whole, is_expected)
         self._recorder.armed = foreseen and not self._parameters.sharded
         self._recorder.room = self.footprint.share
         self._steps += 1

@@ -8,6 +8,7 @@ from torch import nn
 
 from cockpit import Cockpit, CockpitWarning
 from cockpit import quantities as q
+from cockpit.capture.reachable import Reachable
 from cockpit.engines.layers import register_rule, rules
 from tests import harness, reference
 from tests.harness import Case, assert_close, check_case, classes, engines_of, train
@@ -343,3 +344,36 @@ def test_a_reshape_of_strided_values_needs_no_replay_once_checked():
 
     _, _, moments, _ = train(make_case, 3, quantities=[q.NormTest], strict=True)
     assert calls[-2:] == [id(moment.batch[0]) for moment in moments[1:]]
+
+
+def test_the_search_for_state_pauses_while_nothing_is_replayed(monkeypatch):
+    searches, search = [], Reachable.__init__
+    monkeypatch.setattr(Reachable, "__init__", lambda *a, **k: searches.append(search(*a, **k)))
+
+    def count(steps):
+        searches.clear()
+        train(CASES["cnn_with_dropout"], steps, quantities=[q.NormTest], diagnosis=False)
+        return len(searches)
+
+    assert count(4) == count(7)
+
+
+@pytest.mark.parametrize("state", [None, "attribute", "buffer", "generator", "list"])
+def test_a_replay_after_steps_without_any_starts_from_the_state_before_the_call(state):
+    def forward(m, x):
+        m.count += state == "attribute"
+        m.seen.add_(state == "buffer")
+        m.past += [None] * (state == "list")
+        noise = torch.rand((), generator=m.generator) if state == "generator" else 0
+        return m.out(m.layer(x * (1 + m.count + m.seen + len(m.past) + noise)).tanh())
+
+    def make_case():
+        model = Net(forward, layer=nn.Linear(3, 4), out=nn.Linear(4, 3))
+        model.count, model.past, model.generator = 0, [], torch.Generator()
+        model.register_buffer("seen", torch.zeros(()))
+        return Case(model, harness.classes(5, 3))
+
+    quantities = [q.NormTest, q.HessMaxEV(5)]
+    _, cockpit, _, after = train(make_case, 6, quantities=quantities, strict=True, diagnosis=False)
+    assert "max_ev" in cockpit.output[5]
+    harness.assert_identical(after, train(make_case, 6)[3])
