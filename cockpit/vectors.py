@@ -44,6 +44,14 @@ def _dot_in(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([x.to(dtype).dot(y.to(dtype)) for x, y in pairs]).sum()
 
 
+def distance(a: Tensor, b: Tensor) -> float:
+    """‖a − b‖ on the device of `a`, with no temporary of their size."""
+    size = _CHUNK // 8 if a.is_cpu else _CHUNK * 8
+    pairs = zip(a.flatten().split(size), b.flatten().split(size), strict=True)
+    gaps = (wide(x) - y.to(x.device) for x, y in pairs)
+    return sum(floats(dot(gap, gap) for gap in gaps)) ** 0.5
+
+
 def squared_norms(tensors: Sequence[Tensor]) -> list[Any]:
     """Numbers for tensors on the CPU. For others they are tensors, so that nothing waits."""
     values = [real(stored_values(tensor)) for tensor in tensors]

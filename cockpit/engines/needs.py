@@ -20,7 +20,7 @@ from cockpit.engines.notes import Answer, Note
 from cockpit.engines.samples import sample_losses
 from cockpit.errors import OutOfMemory, Skip
 from cockpit.meter import SAMPLES
-from cockpit.vectors import Vector, floats, sample, wide
+from cockpit.vectors import Vector, distance, floats, sample, wide
 
 
 class InitialWeights(Need):
@@ -44,11 +44,10 @@ class Distances(InitialWeights):
     def answer(self, answers: Answers) -> Answer:
         starts, from_the_start = answers.step.initial()
         found, is_estimate = [], False
-        # Tensor by tensor, so that no second copy of the model is made.
         for start, now in zip(starts, answers.step.weights, strict=True):
             part = now if start.shape == now.shape else sample(now)
             factor = (now.numel() / part.numel()) ** 0.5 if part is not now else 1.0
-            found.append(factor * Vector([part]).plus([start.to(now.device)], -1).norm)
+            found.append(factor * distance(part, start))
             is_estimate |= factor > 1
         return Answer(found, Note.of(partial=not from_the_start, estimate=is_estimate))
 
