@@ -146,12 +146,12 @@ def _attention(
         mask = query.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout_p)
     factor = query.shape[-1] ** -0.5 if scale is None else scale
     parts = []
-    for *outer, rows in product(*map(range, heads[:-1]), _runs(*shape[-2:])):
+    for outer, rows in product(product(*map(range, heads[:-1])), _runs(*shape[-2:])):
         for some in _runs(heads[-1], shape[-2] * shape[-1]) if heads else [...]:
             # No query sees a later key, so those are left out.
             seen = slice(rows.stop if is_causal else None)
             queries, keys = ((*outer, some, at, slice(None)) for at in (rows, seen))
-            scores = (*outer, some, rows, seen)
+            scores: Any = (*outer, some, rows, seen)
             kept = None if mask is None else (mask[scores], 1 - dropout_p)
             function = partial(_attend, rows.start if is_causal else None, factor, kept)
             parts.append(Part(function, [queries, keys, keys, scores][: len(tensors)], [queries]))

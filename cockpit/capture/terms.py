@@ -132,7 +132,7 @@ def builtin_term(edge: Edge) -> tuple[Term, Tensor] | None:
     if node._saved_reduction == MEAN:
         count = node._saved_total_weight if function is F.nll_loss else options["target"].numel()
         weights = weights / float(count) if count else math.nan
-    on_logits = partial(F.cross_entropy, reduction="none", **options)
+    on_logits: Any = partial(F.cross_entropy, reduction="none", **options)
     term = Term(
         lambda x: _total(wide(elementwise(x)), weights),
         lambda x: wide(elementwise(x)) * weights,

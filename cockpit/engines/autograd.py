@@ -120,5 +120,5 @@ def sample_shares(
         with replaced(replay, "active", sorted(wanted)):
             found = [passes(torch.arange(size) == n) for n in islice(samples, run.stop - run.start)]
         for parameter in wanted:
-            rows = [gradients.pop(parameter) for gradients in found if parameter in gradients]
-            yield parameter, run, Dense(torch.stack(rows)) if rows else None
+            some = [gradients.pop(parameter) for gradients in found if parameter in gradients]
+            yield parameter, run, Dense(torch.stack(some)) if some else None

@@ -103,12 +103,11 @@ class LogSink:
             failures |= results.failures
         if failures and self._strict:
             raise next(iter(failures.values()))
-        if lacking := {k: e for k, e in failures.items() if isinstance(e, OutOfMemory)}:
-            last, error = list(lacking.items())[-1]
+        if lacking := [key for key, error in failures.items() if isinstance(error, OutOfMemory)]:
             self.warn(
                 "memory",
                 f"Cockpit leaves out {', '.join(lacking)}, so that the job keeps its memory. "
-                f"As for {last}: {error}",
+                f"As for {lacking[-1]}: {failures[lacking[-1]]}",
             )
         keys_by_reason = defaultdict(list)
         for key, error in failures.items():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from cockpit import Cockpit, limits, meter
 from cockpit import quantities as q
-from cockpit.capture.calls import Call
+from cockpit.capture import calls
 from cockpit.diagnosis import Finding
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.instruments.instrument import SeriesInstrument
@@ -241,10 +241,10 @@ def test_passes_that_no_backward_follows_take_no_snapshot(mode, monkeypatch):
         plain_step(model, *arguments)
         counts.append(len(snapshots))
 
-    snapshots, counts, preserve = set(), [], Call.preserve
-    monkeypatch.setattr(Call, "preserve", lambda self: snapshots.add(self) or preserve(self))
-    found = observed(acting, quantities=[q.NormTest], steps=range(4))
-    found.check(keys=["norm_test"])
+    snapshots, counts, take = [], [], calls.Snapshot
+    monkeypatch.setattr(calls, "Snapshot", lambda *a, **k: snapshots.append(0) or take(*a, **k))
+    found = observed(acting, quantities=[q.NormTest, q.BatchSharpness], steps=range(4))
+    found.check(keys=["norm_test", "batch_sharpness"])
     assert list(np.diff(counts[-4:])) == [1, 1, 1]
 
 
