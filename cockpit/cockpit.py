@@ -264,7 +264,7 @@ class Cockpit:
 
     def explain(self) -> str:
         """Print, and return, which engines serve the quantities, and where time and memory went."""
-        text = explain(self._scheduler, self._engines, self._measurement.footprint, self._sink.log)
+        text = explain(self._scheduler, self._engines, self._tracker.footprint, self._sink.log)
         print(text)
         return text
 

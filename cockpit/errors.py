@@ -35,6 +35,10 @@ class OutOfTime(Skip):
 class OutOfMemory(Skip):
     """Work was left out or abandoned, so that the job keeps the memory that it needs."""
 
+    def __init__(self, reason: str, need: float = 0.0, *, expected: bool = False) -> None:
+        super().__init__(reason, expected=expected)
+        self.need = need
+
 
 _ALLOCATION_FAILED = re.compile(
     "can't allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED"

@@ -14,7 +14,8 @@ import torch
 from cockpit.errors import OutOfMemory, is_failed_allocation
 
 HOST = torch.device("cpu")
-# By the controller that /proc/self/cgroup names: folder, limits, usage, and the cache within it.
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# By the controller that it names: folder, limits, usage, and the cache within it.
 _CGROUPS = {
     "": ("/sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", "inactive_file"),
     "memory": (
@@ -36,7 +37,7 @@ def _cgroup_limits() -> list[tuple[Path, str, str, str]]:
     """Those that are set, on this process's groups or on any above them."""
     found = []
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_CGROUPS.read_text().splitlines():
             _, controller, group = line.split(":", 2)
             root, limits, *others = _CGROUPS.get(controller, ("", (), "", ""))
             for path in (Path(group), *Path(group).parents):

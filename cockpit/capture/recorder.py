@@ -152,10 +152,10 @@ class Recorder:
         for kind, is_followed in followed.items():
             self._is_followed[kind] = is_followed or self._is_followed.get(kind, False)
 
-    def drop_outputs(self) -> None:
+    def drop_outputs(self, of_losses_too: bool = False) -> None:
         """Before the backward pass, in which the job has its peak."""
         for label in filter(None, [reference() for reference in self._labels]):
-            label.values = {}
+            label.values, label.loss = {}, None if of_losses_too else label.loss
 
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""

@@ -38,7 +38,7 @@ from cockpit.randomness import GLOBAL_GENERATORS
 from cockpit.threads import EXCLUSIVE, other_threads
 
 # Values that are copied: of the modules' own tensors, and of all other tensors and arrays.
-_OF_MODULES, _OF_OTHERS, _ALWAYS = 2**26, 2**22, 2**18
+OF_MODULES, _OF_OTHERS, _ALWAYS = 2**26, 2**22, 2**18
 _LONGEST_OF_A_THREAD = 256
 
 CALLERS: WeakValueDictionary[int, set[int]] = WeakValueDictionary()
@@ -121,7 +121,7 @@ class Snapshot:
         # Each micro-batch has a snapshot, and each sandbox copies it again.
         spare = max(limits.current().room / 64, _ALWAYS)
         kept = [
-            *_smallest((a for a in arrays if id(a) in own), min(_OF_MODULES, spare)),
+            *_smallest((a for a in arrays if id(a) in own), min(OF_MODULES, spare)),
             *_smallest((a for a in arrays if id(a) not in own), min(room, spare)),
             *(g for g in self.leaves.values() if is_a(g, GENERATORS) and _has_a_state(g)),
         ]

@@ -1,5 +1,6 @@
 """Say which engine serves what and why, and where the time and the memory went."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 
@@ -87,7 +88,8 @@ def _memory(footprint: Footprint) -> list[str]:
     head = (
         f"The job's peak on {headroom.device} is {size(headroom.job_peak)}"
         f"{'' if headroom.is_known else ' at most'}, and Cockpit's was {size(rise)} above that. "
-        f"It may take {size(footprint.share)}, and forecasts:"
+        + (f"It may take {size(footprint.share)}. " if footprint.share < math.inf else "")
+        + "Its forecasts:"
     )
     return ["", head, table([(size(n), listed(by_need[n])) for n in sorted(by_need)], right={0})]
 

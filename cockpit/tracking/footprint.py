@@ -5,11 +5,13 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from cockpit import meter
 from cockpit.capture.graph import CHECKPOINT, LEAF, Edge, unpack_hooks, walk
 from cockpit.capture.parameters import TrackedParameters, local_part
+from cockpit.capture.snapshot import OF_MODULES
 from cockpit.capture.step import CaptureNeeds
 from cockpit.engines.lanczos import SHORTEST_BASIS
 from cockpit.errors import OutOfMemory
@@ -25,7 +27,7 @@ _VIEWS = frozenset(
 # A replay unfolds a fused recurrent layer into this many tensors of its output's size.
 _UNFOLDED = 16
 # Of the chunks of per-sample gradients and a histogram's draws, and of all small things.
-_SCRATCH, _SMALL_THINGS = 2**27, 2**22
+_SCRATCH, _SMALL_THINGS = 2**26, 2**22
 # With this many times the need to spare, a verdict holds for a second.
 _ROOMY = 16
 
@@ -33,6 +35,12 @@ _ROOMY = 16
 def weight_bytes(parameters: Collection[Tensor]) -> int:
     """In at least float32, as sums and directions are."""
     return sum(local_part(p).numel() * max(p.element_size(), 4) for p in parameters)
+
+
+def _frozen_bytes(model: nn.Module) -> int:
+    """As far as a snapshot copies them."""
+    tensors = (t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t))
+    return min(weight_bytes([t for t in tensors if not t.requires_grad]), 4 * OF_MODULES)
 
 
 class Graph(NamedTuple):
@@ -60,13 +68,14 @@ class Footprint:
     needs: By key, the last forecast.
     """
 
-    def __init__(self, parameters: TrackedParameters) -> None:
+    def __init__(self, model: nn.Module, parameters: TrackedParameters) -> None:
+        self._model, self._frozen = model, 0
         self._parameters, self._headrooms = parameters, {HOST: Headroom(HOST)}
         self.headroom = self._find_headroom()
         self.share, self.needs = math.inf, dict[str, float]()
         self._graph, self._need, self._holds_until = Graph(), 0.0, -math.inf
         self._failed: dict[str, float] = {}
-        self._is_at_work = self._waits_for_the_peak = False
+        self._is_at_work = self._waits_for_the_peak = self.has_changed = False
 
     def _find_headroom(self) -> Headroom:
         weights = self._parameters.trainable
@@ -75,8 +84,11 @@ class Footprint:
             self._headrooms[device] = Headroom(device)
         return self._headrooms[device]
 
-    def before_first_backward(self, roots: Sequence[Tensor]) -> None:
-        """Also once the parameters have changed."""
+    def before_backward(self, roots: Sequence[Tensor]) -> None:
+        """The first shows how large the job is, as does the first after the parameters change."""
+        if not self.has_changed:
+            return
+        self.has_changed = False
         self.headroom, self._graph = self._find_headroom(), Graph.below(roots)
         # Their gradient, an optimizer's state and its temporaries are yet to come.
         ahead = 6 * weight_bytes(self._parameters.trainable) + 2 * self._graph.largest
@@ -87,11 +99,24 @@ class Footprint:
         host = self._headrooms[HOST]
         return need <= _SMALL_THINGS or host.grants(need, host.share())
 
-    def spare(self) -> float:
-        """Cockpit's share, or a forecast of it before the first backward pass."""
-        share = self.headroom.share()
-        ahead = 0 if self.headroom.job_peak else 3 * weight_bytes(self._parameters.trainable)
-        return max(share - ahead, 0)
+    def require_room_for_a_rerun(self) -> None:
+        """With a backward pass, and copies of the weights on the host."""
+        weights = weight_bytes(self._parameters.trainable) + _frozen_bytes(self._model)
+        need = 2 * weights + 2 * self._graph.total
+        fits = need <= _SMALL_THINGS or self.headroom.grants(need, self.headroom.share())
+        if not (fits and self.fits_on_the_host(2 * weights)):
+            raise OutOfMemory(f"running it again needs about {size(2 * need)} of memory to spare")
+
+    def room_for_a_call(self) -> float:
+        """For its snapshot, which is taken before the step's graph is known."""
+        if meter.now() >= self._holds_until:
+            self.share, self._frozen = self.headroom.share(), _frozen_bytes(self._model)
+            ahead = 0 if self.headroom.job_peak else 3 * weight_bytes(self._parameters.trainable)
+            is_large = self._frozen > _SMALL_THINGS
+            if is_large and not self.headroom.grants(4 * self._frozen + ahead, self.share):
+                self._frozen = 0
+                return min(self.share, 16 * _SMALL_THINGS)
+        return self.share
 
     def refusals(
         self, quantities: Sequence[Quantity], roots: Sequence[Tensor], accumulates: bool
@@ -126,7 +151,8 @@ class Footprint:
         return OutOfMemory(
             f"it needs about {size(2 * need)} of memory free at the job's own peak, where there is "
             f"{size(2 * min(self.share, self.headroom.refused / 2))}; free that, or track a part "
-            "of the model with `parameters=`"
+            "of the model with `parameters=`",
+            need,
         )
 
     def _forecast(self, weights: int, accumulates: bool, wants: CaptureNeeds) -> float:
@@ -135,8 +161,10 @@ class Footprint:
         if not wants.replay:
             return need
         total, largest, is_checkpointed = self._graph
-        # A replay keeps the untracked weights too.
-        need += weight_bytes(self._parameters.trainable) - weights + _SMALL_THINGS
+        # A replay keeps the other weights too.
+        need += (
+            weight_bytes(self._parameters.trainable) - weights + 3 * self._frozen + _SMALL_THINGS
+        )
         need += min(8 * total, 2 * _SCRATCH) if accumulates else 0
         first_order = 3 * weights + 2 * total + 2 * largest + min(_SCRATCH, 512 * weights)
         graph = (1 if is_checkpointed else 4) * total + min(_SCRATCH, 16 * total)

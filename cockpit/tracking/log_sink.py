@@ -31,7 +31,9 @@ class Results:
     errors: dict[str, Exception] = field(default_factory=dict)
 
     def skip(self, key: str, error: Exception) -> None:
-        self.errors[key] = error = exhaustion(error) or error
+        if (lack := exhaustion(error)) is not None:
+            without_frames(error)  # They hold what has to be freed.
+        self.errors[key] = error = lack or error
         postponed = {"postponed": True} if isinstance(error, OutOfTime) else {}
         self.notes[key] = {"skipped": reason_of(error), **postponed}
 
@@ -103,11 +105,12 @@ class LogSink:
             failures |= results.failures
         if failures and self._strict:
             raise next(iter(failures.values()))
-        if lacking := [key for key, error in failures.items() if isinstance(error, OutOfMemory)]:
+        if lacking := {key: e for key, e in failures.items() if isinstance(e, OutOfMemory)}:
+            largest = max(lacking, key=lambda key: lacking[key].need)
             self.warn(
                 "memory",
                 f"Cockpit leaves out {', '.join(lacking)}, so that the job keeps its memory. "
-                f"As for {lacking[-1]}: {failures[lacking[-1]]}",
+                f"As for {largest}, {lacking[largest]}",
             )
         keys_by_reason = defaultdict(list)
         for key, error in failures.items():

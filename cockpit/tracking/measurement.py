@@ -26,7 +26,6 @@ from cockpit.tracking.evaluation import (
     follows_update,
     sweep,
 )
-from cockpit.tracking.footprint import Footprint
 from cockpit.tracking.log_sink import Results
 from cockpit.tracking.rank_agreement import RankAgreement
 from cockpit.tracking.scheduler import Scheduler
@@ -68,7 +67,7 @@ class Measurement(Listener):
         self, tracker: Tracker, scheduler: Scheduler, engines: Engines, agreement: RankAgreement
     ) -> None:
         self.awaited: AwaitedUpdate | SavedUpdate | None = None
-        self.footprint = Footprint(tracker.parameters)
+        self._footprint = tracker.footprint
         self._tracker, self._scheduler, self._engines = tracker, scheduler, engines
         self._parameters, self._recorder = tracker.parameters, tracker.recorder
         self._sink, self._agreement, self._ranks = tracker.sink, agreement, agreement.ranks
@@ -119,6 +118,8 @@ class Measurement(Listener):
         self._is_scaled = backward.scale is not None
         self._admit(self._open, backward.roots, not step.last)
         captured = self._open and self._open.admitted
+        if self._recorder.armed and not (captured and captured.wanted.replay):
+            self._recorder.drop_outputs(of_losses_too=True)
         if step.has_ended and self._measured is not None and step.role != "repeats":
             self._entered_again(step, self._measured)
         elif captured and step.role != "repeats":
@@ -164,9 +165,10 @@ class Measurement(Listener):
         self._recorder.deferral.is_asked |= any(quantity.wants.curvature for quantity in due)
         # A GradScaler may skip the first updates, and the optimizer has no state until then.
         is_whole = self._steps > 0 and (self._has_updated or not self._is_scaled)
-        self.footprint.end_step(is_whole, is_expected)
+        self._footprint.end_step(is_whole, is_expected)
         self._recorder.armed = foreseen and not self._parameters.sharded
-        self._recorder.room = self.footprint.share
+        if foreseen:
+            self._recorder.room = self._footprint.room_for_a_call()
         self._steps += 1
         if self._steps == _FIRST_ACCOUNT:
             self.note_postponed()
@@ -209,7 +211,7 @@ class Measurement(Listener):
     def _arm_for_any_step(self) -> None:
         """Its number is not known yet."""
         self._recorder.armed = self._scheduler.may_replay and not self._parameters.sharded
-        self._recorder.room = self.footprint.spare()
+        self._recorder.room = self._footprint.room_for_a_call()
 
     def _report(self, *all_results: Results) -> None:
         for results in all_results:
@@ -224,23 +226,22 @@ class Measurement(Listener):
     def _admit(self, step: _OpenStep | None, roots: Sequence[Tensor], accumulates: bool) -> None:
         """Nothing is copied before the graph has shown how much memory the step takes."""
         if self._parameters.has_changed:
-            self.footprint.before_first_backward(roots)
             self._parameters.remember_initial(self._has_room_for_the_start)
         if step is not None and step.captured is not None and step.refusals is None:
             quantities = [*step.due, *self._pending_quantities(step)]
-            step.refusals = self.footprint.refusals(quantities, roots, accumulates)
+            step.refusals = self._footprint.refusals(quantities, roots, accumulates)
             step.captured.wanted = self._wanted(step)
             if any(quantity.key not in step.refusals for quantity in quantities):
                 step.admitted = step.captured
 
     def _has_room_for_the_start(self, size: int) -> bool:
         keys = (q.key for q in self._scheduler.quantities if q.wants.initial_weights)
-        return size <= self._scheduler.largest_copy(keys) and self.footprint.fits_on_the_host(size)
+        return size <= self._scheduler.largest_copy(keys) and self._footprint.fits_on_the_host(size)
 
     @contextmanager
     def _limited(self, step: _OpenStep, keys: Iterable[str]) -> Iterator[None]:
         limits = self._scheduler.limits(step.number, keys, step.seconds)
-        with self.footprint.restrict(limits).applied():
+        with self._footprint.restrict(limits).applied():
             yield
 
     def _settle_update(self, step: _OpenStep, replaced: bool) -> list[Results]:
@@ -307,9 +308,12 @@ class Measurement(Listener):
 
     def _leave_out(self, step: _OpenStep, captured: CapturedStep) -> Iterator[Results]:
         """What any rank has no memory for."""
-        own = {key: (str(lack), lack.expected) for key, lack in (step.refusals or {}).items()}
+        own = {
+            key: (str(lack), lack.need, lack.expected)
+            for key, lack in (step.refusals or {}).items()
+        }
         merged = self._ranks.merge("refusals", own, or_)
-        step.refusals = {key: OutOfMemory(why, expected=e) for key, (why, e) in merged.items()}
+        step.refusals = {k: OutOfMemory(why, n, expected=e) for k, (why, n, e) in merged.items()}
         captured.wanted = self._wanted(step)
         if step.refusals:
             yield (now := Results(step.number))
@@ -343,7 +347,7 @@ class Measurement(Listener):
         errors = (item for results in all_results for item in results.errors.items())
         failed = [key for key, error in errors if isinstance(error, OutOfMemory)]
         for key in failed:
-            self.footprint.note_failure(key)
+            self._footprint.note_failure(key)
         return bool(failed)
 
     def _log_learning_rates(self, number: int) -> None:

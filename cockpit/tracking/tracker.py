@@ -16,6 +16,7 @@ from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.wrappers import unwrap_optimizer
 from cockpit.meter import FIXED, USER
+from cockpit.tracking.footprint import Footprint
 from cockpit.tracking.log_sink import LogSink
 from cockpit.vectors import stored_values
 
@@ -97,7 +98,7 @@ class Tracker:
 
     def __init__(self, recorder: Recorder, parameters: TrackedParameters, sink: LogSink) -> None:
         self.recorder, self.parameters, self.sink = recorder, parameters, sink
-        self.meter = recorder.meter
+        self.meter, self.footprint = recorder.meter, Footprint(recorder.model, parameters)
         self.optimizer: Any = None
         self.scaler: Any = None
         self.step: TrainingStep | None = None
@@ -192,6 +193,7 @@ class Tracker:
         self.step = step = TrainingStep(number)
         self.sink.begin(number)
         if self.parameters.refresh():
+            self.footprint.has_changed = True
             self.sink.set_parameters(number, self.parameters.describe())
         for listener in self._listeners:
             listener.begin_step(step)
@@ -206,6 +208,7 @@ class Tracker:
         with self.meter(FIXED), ExitStack() as stack:
             backward = Backward(roots, seeds, self.scaler)
             self.recorder.before_backward()
+            self.footprint.before_backward(backward.roots)
             before = [_mark(parameter) for parameter in parameters]
             step.role = self._role(step, backward, before)
             self._tell("before_backward", step, backward, stack)

@@ -16,6 +16,7 @@ from cockpit.checks.monitor.nan_case import NanCase, nan_origin, place
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.errors import reason_of
+from cockpit.tracking.footprint import Footprint
 
 _RISKY = ("Log", "Sqrt", "Rsqrt", "Div", "Pow", "Exp", "Reciprocal", "Acos", "Asin", "Std", "Norm")
 _SAFE = ("LogSoftmax", "LogSigmoid", "Expand")
@@ -37,10 +38,13 @@ class Incidents:
         first_nan: The batch and weights that made it, if they could be kept.
     """
 
-    def __init__(self, model: nn.Module, may_rerun: bool, log_path: Path | None) -> None:
+    def __init__(
+        self, model: nn.Module, may_rerun: bool, log_path: Path | None, footprint: Footprint
+    ) -> None:
         self.first_nan: NanCase | None = None
         self.met_nan = False
         self._model, self._may_rerun, self._log_path = model, may_rerun, log_path
+        self._footprint = footprint
         self._risky: list[str] = []
         self._errors: set[str] = set()
 
@@ -59,7 +63,7 @@ class Incidents:
         """`what` is "loss", with the intact graph, or "gradient"."""
         self.met_nan = True
         record = {"what": what, **place("unknown"), "file": None, "problem": None}
-        if not self._may_rerun or not calls:
+        if not (calls and self._can_rerun(record)):
             return record
         terms = [] if graph is None else _tried(lambda: terms_of(graph), record) or []
         target = terms[0].target if len(terms) == 1 else None
@@ -67,6 +71,10 @@ class Incidents:
         record |= found
         _tried(lambda: self._keep(step, guilty, target, record), record)
         return record
+
+    def _can_rerun(self, record: dict[str, Any]) -> bool:
+        _tried(self._footprint.require_room_for_a_rerun, record)
+        return self._may_rerun and record["problem"] is None
 
     def _origin(
         self, what: str, calls: Sequence[Call], target: Tensor | None
@@ -95,7 +103,7 @@ class Incidents:
             shape = sizes and [int(size) for size in re.findall(r"\d+", sizes[1])]
             record: dict[str, Any] = dict.fromkeys(("module", "saved_by", "problem"))
             record |= {"shape": shape, "operation": operation and operation[1]}
-            for call in calls if self._may_rerun else ():
+            for call in calls if self._can_rerun(record) else ():
                 record |= _tried(partial(self._overwriter, call, shape), record) or {}
                 if record["module"] is not None:
                     break

@@ -83,7 +83,7 @@ class Monitor(Listener):
         # From an inspection to the update that ends it, and the last one with a whole gradient.
         self._trail: GradientTrail | None = None
         self._last_trail: GradientTrail | None = None
-        self.incidents = Incidents(self._model, not sharded, self.log.path)
+        self.incidents = Incidents(self._model, not sharded, self.log.path, tracker.footprint)
         self._has_own_rules, self._reviews = bool(rules), announce or self.log.path is not None
         # With `on_finding`, every step waits for an accelerator, to catch the first NaN.
         self._waits = on_finding is not None
