@@ -15,7 +15,6 @@ from cockpit.plotter import CockpitPlotter
 
 _BATCH_SIZE = 64
 _PEAK_LEARNING_RATE = 0.3
-_TRACK_INTERVAL = 3
 _EVALUATION_BATCH_SIZE = 500
 
 
@@ -76,7 +75,7 @@ def _train(log: Path, epochs: int) -> None:
         final_div_factor=5,
         cycle_momentum=False,
     )
-    cockpit = Cockpit([model, lossfunc], log, _TRACK_INTERVAL, optimizer=optimizer)
+    cockpit = Cockpit([model, lossfunc], log, optimizer=optimizer)
 
     step = 0
     with closing(cockpit), tqdm(total=steps, desc="Training", unit="step") as progress:

@@ -1,7 +1,7 @@
 """Forecast the memory that a measurement needs, and admit only what fits beside the job."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -179,8 +179,11 @@ class Footprint:
         limits.watch = partial(self.headroom.guard, max(self.share, _SMALL_THINGS))
         return limits
 
-    def note_failure(self, key: str) -> None:
-        self._failed[key] = self.needs.get(key, 1.0)
+    def note_failures(self, *errors: Mapping[str, Exception]) -> bool:
+        """Returns whether memory ran out for any of these keys."""
+        failed = [key for some in errors for key, e in some.items() if isinstance(e, OutOfMemory)]
+        self._failed |= {key: self.needs.get(key, 1.0) for key in failed}
+        return bool(failed)
 
     def end_step(self, is_whole: bool, will_work: bool) -> None:
         """`is_whole` says that a whole step of the job's, with its update, has passed since."""

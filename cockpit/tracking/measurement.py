@@ -1,36 +1,27 @@
 """Measure the quantities that are due at a step, and those that follow its update."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial, reduce
-from operator import or_
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
-from cockpit.capture.step import CapturedStep, CaptureNeeds, ShardedStep
+from cockpit.capture.step import CapturedStep, ShardedStep
 from cockpit.capture.wrappers import learning_rates
-from cockpit.engines.answers import Answers, Engines
-from cockpit.errors import OutOfMemory, Skip, exhaustion
+from cockpit.engines.answers import Engines
+from cockpit.errors import Skip
 from cockpit.log.vitals import rate_key
-from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.quantities.basic import Distance
 from cockpit.tracking.evaluation import (
     WHOLE_WITHOUT_SAMPLES,
-    PendingUpdate,
-    evaluate_pending,
-    evaluate_step,
     follows_update,
-    sweep,
 )
 from cockpit.tracking.log_sink import Results
 from cockpit.tracking.rank_agreement import RankAgreement
 from cockpit.tracking.scheduler import Scheduler
+from cockpit.tracking.tracked_step import TrackedStep
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
-from cockpit.tracking.updates import DISPLACED, AwaitedUpdate, SavedUpdate, UpdateWatch, skipped
+from cockpit.tracking.updates import AwaitedUpdate, SavedUpdate, UpdateWatch, skipped
 
 TRAINING_ENDED = "training ended before the next step"
 _GAP = (
@@ -41,25 +32,8 @@ _NEEDS_WHOLE_MODEL = (
     "the parameters are sharded, so only the loss, gradient norms, distances and update sizes "
     "can be had"
 )
-
-
 # After so many steps, the log says what the budget has not afforded.
 _FIRST_ACCOUNT = 8
-
-
-@dataclass
-class _OpenStep:
-    number: int
-    due: list[Quantity]
-    # What the quantities of the budget's choosing may take.
-    seconds: float
-    # Only a step that something is measured on is captured.
-    captured: CapturedStep | None = None
-    # It is the same, once there is known to be memory for some of it.
-    admitted: CapturedStep | None = None
-    pending: PendingUpdate | None = None
-    # What there is no memory for. It is None until the first backward pass.
-    refusals: dict[str, OutOfMemory] | None = None
 
 
 class Measurement(Listener):
@@ -72,7 +46,7 @@ class Measurement(Listener):
         self._parameters, self._recorder = tracker.parameters, tracker.recorder
         self._sink, self._agreement, self._ranks = tracker.sink, agreement, agreement.ranks
         self._updates = UpdateWatch(tracker.parameters)
-        self._open: _OpenStep | None = None
+        self._open: TrackedStep | None = None
         # What was logged of the last step, by step and key.
         self._measured: list[tuple[int, str]] | None = None
         self._last_number: int | None = None
@@ -92,7 +66,8 @@ class Measurement(Listener):
         quantities = [q for q in self._scheduler.quantities if q.key in keys] if keys else []
         # An update is followed on the allowance of the step at which it began.
         seconds = max(due.seconds, self._seconds if self.awaited else 0.0)
-        self._open, self._seconds = (step := _OpenStep(number, quantities, seconds)), due.seconds
+        step = TrackedStep(number, quantities, seconds, self._scheduler, self._footprint)
+        self._open, self._seconds = step, due.seconds
         self._agreement.share_origin()
         before, now = self._by_name, self._parameters.by_name
         replaced = now is not before and any(before.get(n, p) is not p for n, p in now.items())
@@ -105,7 +80,7 @@ class Measurement(Listener):
             step.due = [quantity for quantity in step.due if quantity.works_on_shards]
         self._recorder.armed = False
         if step.due or step.pending:
-            wanted = self._wanted(step)
+            wanted = step.wanted
             self._recorder.armed = wanted.replay
             step.captured = (ShardedStep if self._parameters.sharded else CapturedStep)(
                 number, self._parameters, self._recorder, wanted, self._engines.planner, self._ranks
@@ -116,8 +91,8 @@ class Measurement(Listener):
 
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
         self._is_scaled = backward.scale is not None
-        self._admit(self._open, backward.roots, not step.last)
-        captured = self._open and self._open.admitted
+        self._remember_the_start()
+        captured = self._open and self._open.admit(backward.roots, not step.last)
         if self._recorder.armed and not (captured and captured.wanted.replay):
             self._recorder.drop_outputs(of_losses_too=True)
         if step.has_ended and self._measured is not None and step.role != "repeats":
@@ -138,14 +113,14 @@ class Measurement(Listener):
         stride = 1 if self._last_number is None else training.number - self._last_number
         self._last_number = training.number
         try:
-            self._admit(step, (), False)
+            self._remember_the_start()
             if step is not None and (captured := step.captured) is not None:
                 if training.interrupted:
                     captured.problem = Skip(
                         "an exception interrupted one of the step's micro-batches"
                     )
                 with captured.working():
-                    results = self._measure_together(step, captured)
+                    results = self._measure_together(step)
                     keys = [(r.step, key) for r in results for key in r.values]
                     keys += [(step.number, q.key) for q in step.due if follows_update(q)]
                     self._measured = keys
@@ -218,41 +193,23 @@ class Measurement(Listener):
             self._scheduler.note(results)
         self._sink.report(*all_results)
 
-    def _wanted(self, step: _OpenStep) -> CaptureNeeds:
-        quantities = *step.due, *self._pending_quantities(step)
-        admitted = (q.wants for q in quantities if q.key not in (step.refusals or ()))
-        return reduce(or_, admitted, CaptureNeeds())
-
-    def _admit(self, step: _OpenStep | None, roots: Sequence[Tensor], accumulates: bool) -> None:
-        """Nothing is copied before the graph has shown how much memory the step takes."""
+    def _remember_the_start(self) -> None:
         if self._parameters.has_changed:
             self._parameters.remember_initial(self._has_room_for_the_start)
-        if step is not None and step.captured is not None and step.refusals is None:
-            quantities = [*step.due, *self._pending_quantities(step)]
-            step.refusals = self._footprint.refusals(quantities, roots, accumulates)
-            step.captured.wanted = self._wanted(step)
-            if any(quantity.key not in step.refusals for quantity in quantities):
-                step.admitted = step.captured
 
     def _has_room_for_the_start(self, size: int) -> bool:
         keys = (q.key for q in self._scheduler.quantities if q.wants.initial_weights)
         return size <= self._scheduler.largest_copy(keys) and self._footprint.fits_on_the_host(size)
 
-    @contextmanager
-    def _limited(self, step: _OpenStep, keys: Iterable[str]) -> Iterator[None]:
-        limits = self._scheduler.limits(step.number, keys, step.seconds)
-        with self._footprint.restrict(limits).applied():
-            yield
-
-    def _settle_update(self, step: _OpenStep, replaced: bool) -> list[Results]:
+    def _settle_update(self, step: TrackedStep, replaced: bool) -> list[Results]:
         awaited, self.awaited = self.awaited, None
         if awaited is None or awaited.step >= step.number:
             return []
         if step.number != awaited.step + 1:
             return [skipped(awaited.step, awaited.keys, Skip(_GAP))]
-        with self._limited(step, awaited.keys):
+        with step.limited(awaited.keys):
             results, pending = awaited.settle()
-        self._note_failed_allocations(results)
+        self._footprint.note_failures(results.errors)
         if pending is not None and (replaced or pending.names != list(self._parameters.by_name)):
             for key in pending.starts:
                 results.skip(key, Skip("the tracked parameters changed", expected=True))
@@ -260,95 +217,18 @@ class Measurement(Listener):
             step.pending = pending
         return [results]
 
-    def _pending_quantities(self, step: _OpenStep) -> list[TwoStepQuantity]:
-        keys = step.pending.starts if step.pending else ()
-        return [
-            q
-            for q in self._scheduler.quantities
-            if isinstance(q, TwoStepQuantity) and q.key in keys
-        ]
-
-    def _measure_together(self, step: _OpenStep, captured: CapturedStep) -> list[Results]:
-        results: list[Results] = []
+    def _measure_together(self, step: TrackedStep) -> list[Results]:
+        work = partial(step.measure, self._engines, self._tracker.optimizer, self._updates)
         try:
-            self._ranks.section("step", partial(self._measure, step, captured, results))
+            results = self._ranks.section("step", work)
         except Exception as error:
-            self.awaited = None
-            results = [skipped(step.number, [quantity.key for quantity in step.due], error)]
-            self._note_failed_allocations(*results)
-        return results
-
-    def _measure(self, step: _OpenStep, captured: CapturedStep, results: list[Results]) -> None:
-        results += self._leave_out(step, captured)
-        if not (step.due or step.pending):
-            return
-        if lack := exhaustion(captured.problem):
-            raise lack
-        captured.keep_weights()
-        if any(weight.is_complex() for weight in captured.weights):
-            captured.problem = Skip(
-                "complex parameters are not supported; leave them out with `parameters=`"
-            )
-        if not captured.parameters:
-            captured.problem = Skip("none of the tracked parameters is trainable")
-        answers = Answers(captured, self._engines)
-        # What the user asked for comes first, since the rest has a deadline.
-        measured = [r for chosen in (False, True) for r in self._evaluate(step, answers, chosen)]
-        results += sorted(measured, key=lambda found: found.step)
+            failed = skipped(step.number, [quantity.key for quantity in step.due], error)
+            self._footprint.note_failures(failed.errors)
+            return [failed]
+        self.awaited = step.awaited
         if step.due:
             self._log_learning_rates(step.number)
-        later = [quantity for quantity in step.due if follows_update(quantity)]
-        if self._note_failed_allocations(*measured):
-            reason = OutOfMemory("memory ran out at this step, so nothing is kept for its update")
-            results.append(skipped(step.number, [quantity.key for quantity in later], reason))
-            self._updates.follow(None)
-        elif later:
-            self.awaited = AwaitedUpdate(answers, later, self._tracker.optimizer, self._updates)
-        answers.rest()
-
-    def _leave_out(self, step: _OpenStep, captured: CapturedStep) -> Iterator[Results]:
-        """What any rank has no memory for."""
-        own = {
-            key: (str(lack), lack.need, lack.expected)
-            for key, lack in (step.refusals or {}).items()
-        }
-        merged = self._ranks.merge("refusals", own, or_)
-        step.refusals = {k: OutOfMemory(why, n, expected=e) for k, (why, n, e) in merged.items()}
-        captured.wanted = self._wanted(step)
-        if step.refusals:
-            yield (now := Results(step.number))
-            for quantity in (quantity for quantity in step.due if quantity.key in merged):
-                now.skip(quantity.key, step.refusals[quantity.key])
-            step.due = [quantity for quantity in step.due if quantity.key not in merged]
-        if step.pending is not None:
-            for key in step.pending.starts.keys() & merged:
-                del step.pending.starts[key]
-                yield skipped(step.pending.step, [key], step.refusals[key])
-            step.pending = step.pending if step.pending.starts else None
-
-    def _evaluate(self, step: _OpenStep, answers: Answers, chosen: bool) -> Iterator[Results]:
-        is_budgeted, optimizer = self._scheduler.is_budgeted, self._tracker.optimizer
-        due = [quantity for quantity in step.due if is_budgeted(quantity.key) == chosen]
-        ends = [q for q in self._pending_quantities(step) if is_budgeted(q.key) == chosen]
-        if not (due or ends):
-            return
-        now = [quantity for quantity in due if not follows_update(quantity)]
-        with self._limited(step, (quantity.key for quantity in (*ends, *due))):
-            if step.pending is not None and ends:
-                if self._updates.ended_at(answers.step.weights):
-                    along = [need for q in ends for need in q.needs_along(step.pending.update)]
-                    sweep(answers, now, along)
-                    yield evaluate_pending(answers, ends, optimizer, step.pending)
-                else:
-                    yield skipped(step.pending.step, [q.key for q in ends], Skip(DISPLACED))
-            yield evaluate_step(answers, now, optimizer)
-
-    def _note_failed_allocations(self, *all_results: Results) -> bool:
-        errors = (item for results in all_results for item in results.errors.items())
-        failed = [key for key, error in errors if isinstance(error, OutOfMemory)]
-        for key in failed:
-            self._footprint.note_failure(key)
-        return bool(failed)
+        return results
 
     def _log_learning_rates(self, number: int) -> None:
         logged = self._sink.log.metrics.get(number, {})
