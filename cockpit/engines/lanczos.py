@@ -86,7 +86,8 @@ class Lanczos:
                 may_be_rough, is_late = rounds.next()
                 allowed = max(tolerance, _ROUGH_RESIDUAL * may_be_rough) * abs(value)
                 # A few products first: the start may be close to another eigenvector.
-                is_done = rounds.count >= _FEWEST_PRODUCTS and (residual <= allowed or is_late)
+                is_done = rounds.count >= _FEWEST_PRODUCTS and residual <= allowed
+                is_done |= is_late and rounds.count >= 3 and residual <= abs(value) / 2
                 if is_done or len(self._basis) == self._longest:
                     break
             else:

@@ -15,7 +15,17 @@ from torch import Tensor
 
 from cockpit import limits
 from cockpit.capture.calls import Output
-from cockpit.capture.graph import Edge, Leaves, Node, unpack_hooks
+from cockpit.capture.graph import (
+    RESHAPES,
+    Edge,
+    Leaves,
+    Node,
+    edge_of,
+    inputs_of,
+    signed,
+    unpack_hooks,
+    walk,
+)
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
 from cockpit.capture.replay import Replay, replay
@@ -90,6 +100,7 @@ def plan_key(batch: MicroBatch) -> tuple[object, ...]:
     return batch.signature, coincidences, fits
 
 
+_LINEAR = ("NllLoss", "NllLoss2D", "Slice", "Transpose", "Permute", "Sum", "Mul", "Add")
 # Without a second derivative the test for coupling cannot run. These losses couple nothing.
 _SEPARATE_LOSSES = ("CtcLoss", "MultiMarginLoss", "MultilabelMarginLoss")
 
@@ -140,11 +151,29 @@ def check(
     return plan
 
 
+def _is_a_plain_cross_entropy(again: Replay, guess: Guess) -> bool:
+    """Whether the loss is one, over a last axis of the output that is like no other."""
+    (row, *others), layout = again.rows, guess.layouts[0]
+    *leading, classes = row.shape
+    if others or layout.axis == len(leading) or classes in (*leading, math.prod(leading)):
+        return False
+    for node in walk([edge_of(again.loss)], row.edge.__eq__):
+        kind = node.name().partition("Backward")[0]
+        if kind == "LogSoftmax":
+            if Edge(node, 0).shape[signed(node._saved_dim)] != classes:
+                return False
+        elif len(inputs_of(node)) != 1 or not (node.name() in RESHAPES or kind in _LINEAR):
+            return False
+    return True
+
+
 def _loss_couples(again: Replay, guess: Guess, weights: Tensor) -> bool:
     # A table of pairs gives a hinge away, whose Hessian is zero.
     in_rows = max(row.shape.count(guess.size) for row in again.rows)
     if any(shape[:2] == (guess.size,) * 2 for shape in again.batch.loss_shapes) and in_rows < 2:
         return True
+    if _is_a_plain_cross_entropy(again, guess):
+        return False  # The test would take several times the memory of the logits.
     try:
         return loss_couples_samples(again, guess.layouts, weights)
     except RuntimeError as error:
