@@ -31,7 +31,7 @@ def dot(a: Tensor, b: Tensor) -> Any:
     if a.is_cpu and a.dtype == b.dtype == torch.float32:
         # Converting would cost more than the product, and is needed only at the extremes.
         found = (a.dot(b) if a.shape[0] <= _CHUNK else _dot_in(torch.float32, a, b)).item()
-        if 1e-25 < abs(found) < math.inf:
+        if 1e-25 < abs(found) < math.inf or (a is b and math.isnan(found)):
             return found
     product = _dot_in(torch.float32 if a.is_mps else torch.float64, a, b)
     return product.item() if a.is_cpu else product

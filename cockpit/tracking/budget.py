@@ -68,10 +68,16 @@ class _Wallet:
     def space(self) -> float:
         return max(2 * self.cost - self.balance, 0.0)
 
-    def learn(self, seconds: float) -> None:
+    def settle(self, seconds: float) -> float:
+        """Book a run, and return what the reserve has to make good.
+
+        A wrong forecast does not change how many runs are saved up, so they stay evenly spaced.
+        """
+        before, saved = self.balance, self.balance / self.cost - 1 if self.cost else 0.0
         # The first run also checks the graph and warms the caches, so the second replaces it.
         self.cost = seconds if self.runs < 2 else (self.cost + seconds) / 2
-        self.runs += 1
+        self.balance, self.runs = self.cost * max(min(saved, 1.0), -1.0), self.runs + 1
+        return seconds + self.balance - before
 
 
 def _cost(wallets: Iterable[_Wallet]) -> float:
@@ -148,9 +154,10 @@ class Budget:
         payer = max(followers.intersection(bills) or bills, key=bills.__getitem__)
         bills[payer] += sum(spent.values()) - sum(bills.values())
         for wallet, seconds in bills.items():
-            wallet.balance -= seconds
             if overrun is None:
-                wallet.learn(seconds)
+                self._reserve -= wallet.settle(seconds)
+            else:
+                wallet.balance -= seconds
         if overrun is not None:
             named = self._wallets.get(overrun.account) if overrun.seconds else None
             guilty = named if named in bills else max(bills, key=bills.__getitem__)
