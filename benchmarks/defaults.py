@@ -132,8 +132,7 @@ def capped(name: str, folder: Path, steps: int) -> str:
         else:
             verdict = "" if peak <= 1.05 * resident + 50e6 else " MISSES"
             line += f"; {label} {(peak - resident) / 1e6:+4.0f} MB, {len(keys):2} keys{verdict}"
-    _, peak, keys = alone(peaks, name, 3, folder, None, track_interval=2)
-    return f"{line}; without a limit {(peak - resident) / 1e6:+5.0f} MB, {len(keys)} keys"
+    return line
 
 
 def main() -> None:
@@ -151,7 +150,7 @@ def main() -> None:
             if options.what == "time":
                 line = alone(timed, name, folder, options.steps, options.budget, options.explain)
             else:
-                line = capped(name, folder, options.steps or 8)
+                line = capped(name, folder, options.steps or 6)
             print(f"{name:17}{line}", flush=True)
 
 

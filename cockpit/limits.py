@@ -24,6 +24,7 @@ class Limits:
     ample: The seconds after which an iteration should settle for a rough result.
     passes: How many backward passes would take about that long.
     room: The bytes that the work may plan with.
+    lasting: The bytes that a quantity may keep for later steps.
     watch: Is called every few milliseconds, and may raise.
     report: Is told now and then how many seconds the work will take yet, at the least.
     """
@@ -32,9 +33,12 @@ class Limits:
     ample: float = math.inf
     passes: float = math.inf
     room: float = math.inf
+    lasting: float = math.inf
     watch: Callable[[], None] | None = None
     report: Callable[[float], None] = lambda _: None
     _next_watch: float = 0.0
+    _checked_at: float = math.inf
+    _longest_gap: float = 0.0
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,7 +47,7 @@ class Limits:
             yield
         finally:
             _CURRENT.reset(token)
-        self.report(0.0)
+            self.report(0.0)
 
 
 _CURRENT = ContextVar("limits", default=Limits())  # noqa: B039  (it is never changed)
@@ -56,8 +60,12 @@ def current() -> Limits:
 def check(seconds: float = 0.0) -> None:
     """Raise unless there is time for work of so many seconds."""
     limits, now = _CURRENT.get(), meter.now()
-    if now + seconds > limits.deadline:
-        raise OutOfTime(seconds)
+    if limits.deadline < math.inf:
+        # What cannot be cut short, such as a backward pass, may come again.
+        limits._longest_gap = max(limits._longest_gap, now - limits._checked_at)
+        limits._checked_at = now
+        if now + max(seconds, limits._longest_gap / 2) > limits.deadline:
+            raise OutOfTime(seconds)
     if limits.watch is not None and now >= limits._next_watch:
         limits._next_watch = now + _SECONDS_BETWEEN_WATCHES
         limits.watch()

@@ -1,9 +1,10 @@
 """How much memory the job needs for itself, and how much that leaves."""
 
+import ctypes
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from cockpit.errors import OutOfMemory, is_failed_allocation
 
 HOST = torch.device("cpu")
+_LARGE_MODEL = 2**25
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # By the controller that it names: folder, limits, usage, and the cache within it.
 _CGROUPS = {
@@ -96,6 +98,26 @@ def peak(device: torch.device) -> int:
     )
 
 
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    try:
+        return ctypes.CDLL(None).malloc_trim
+    except (OSError, AttributeError, TypeError):
+        return None  # not glibc
+
+
+def trim() -> None:
+    """glibc keeps the holes that small tensors leave, and large tensors cannot use them."""
+    if (malloc_trim := _malloc_trim()) is not None:
+        malloc_trim(0)
+
+
+def release_free_memory(weights: Iterable[torch.Tensor]) -> None:
+    """For a smaller model, touching the pages again would cost more than the memory is worth."""
+    if sum(weight.numel() for weight in weights if weight.is_cpu) >= _LARGE_MODEL:
+        trim()
+
+
 class Headroom:
     """What the job's own peak leaves free on one device. Cockpit takes half of that at most.
 
@@ -132,6 +154,11 @@ class Headroom:
         # The allocator keeps what Cockpit has freed, and gives it out again.
         spare = free(self.device) + min(used(self.device) - self.job_peak, self._granted)
         return max(min(spare / 2, self.refused / 2), 0)
+
+    def lasting(self, share: float) -> float:
+        """What one thing may take that stays between steps. The job's peak may be yet to come, as
+        in an evaluation on larger batches, so unless memory abounds that is next to nothing."""
+        return share if share >= 2 * self.job_peak else self.job_peak / 100 + 2**22
 
     def grants(self, need: float, share: float) -> bool:
         """Not every limit can be asked for, so twice the need is reserved once, untouched."""

@@ -27,11 +27,11 @@ def dot(a: Tensor, b: Tensor) -> Any:
 
     A number on the CPU, and elsewhere a tensor, so that nothing waits.
     """
-    a, b = a.flatten(), b.flatten()
+    is_a_square, a, b = a is b, a.flatten(), b.flatten()
     if a.is_cpu and a.dtype == b.dtype == torch.float32:
         # Converting would cost more than the product, and is needed only at the extremes.
         found = (a.dot(b) if a.shape[0] <= _CHUNK else _dot_in(torch.float32, a, b)).item()
-        if 1e-25 < abs(found) < math.inf or (a is b and math.isnan(found)):
+        if 1e-25 < abs(found) < math.inf or (is_a_square and math.isnan(found)):
             return found
     product = _dot_in(torch.float32 if a.is_mps else torch.float64, a, b)
     return product.item() if a.is_cpu else product
@@ -82,8 +82,10 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 def _square(flat: Tensor) -> float:
     """It runs for each tensor at every step. Short rows keep a sum in float32 accurate."""
-    parts = [flat]
-    if (size := flat.shape[0]) > _ROW * 64:
+    parts, size = [flat], flat.shape[0]
+    if flat.dtype not in _WIDE and size > _CHUNK // 4:  # Converting makes a copy.
+        return sum(map(_square, flat.split(_CHUNK // 4)))
+    if size > _ROW * 64:
         whole = size - size % _ROW
         rows = torch.linalg.vector_norm(
             flat[:whole].view(-1, _ROW), dim=1, dtype=wide(flat[:0]).dtype

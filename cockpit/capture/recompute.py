@@ -86,14 +86,15 @@ def _pull_back(function: Any, wanted: Sequence[bool], given: list[int], *tensors
     with torch.enable_grad():
         results = function(*inputs)
     pairs = zip((results[i] for i in given), tensors[len(wanted) :], strict=True)
-    seeds = {y: seed for y, seed in pairs if y is not None and y.requires_grad}
-    if not seeds:
+    used = [(y, seed) for y, seed in pairs if y is not None and y.requires_grad]
+    if not used:
         return [None] * len(wanted)
+    tops, seeds = zip(*used, strict=True)
     ends = [x for x, needed in zip(inputs, wanted, strict=True) if needed]
     options = {"create_graph": is_differentiated, "allow_unused": True}
-    found = iter(torch.autograd.grad(list(seeds), ends, list(seeds.values()), **options))
+    found = iter(torch.autograd.grad(tops, ends, seeds, **options))
     if is_differentiated:
-        require_second_derivative(walk(map(edge_of, seeds)))
+        require_second_derivative(walk(map(edge_of, tops)))
     return [next(found) if needed else None for needed in wanted]
 
 

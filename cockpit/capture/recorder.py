@@ -47,7 +47,8 @@ def _remove(handles: list[Handle]) -> None:
 
 def _kind(module: nn.Module, args: Any, kwargs: Any) -> Any:
     first = args[0] if args else next(iter(kwargs.values()), None)
-    return module, first.shape if type(first) is Tensor and not first.is_nested else None
+    shape = first.shape if type(first) is Tensor and not first.is_nested else None
+    return module, module.training, shape
 
 
 def _is_alive(label: weakref.ref[Label]) -> bool:
@@ -227,7 +228,7 @@ class Recorder:
         elif has_graph or self.evaluating:
             is_wanted = True
         else:  # One speaks for all that are like it, until the next step.
-            before, self._last_without_graph = self._last_without_graph, (module, module.training)
+            before, self._last_without_graph = self._last_without_graph, _kind(module, args, kwargs)
             is_wanted = before != self._last_without_graph
         if is_wanted and not in_backward_pass():
             with self.meter(SAMPLES if foreseen else FIXED):

@@ -1,9 +1,8 @@
 """Run a micro-batch again, and trust the result only if it is what the user computed."""
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,32 +20,14 @@ from cockpit.capture.precision import differing_sketches, sketch, tolerance
 from cockpit.capture.reader import find_rows
 from cockpit.capture.recompute import in_slices
 from cockpit.capture.sandbox import Sandbox, around_modules
-from cockpit.capture.segments import Segment
+from cockpit.capture.segments import Segment, is_worth_it
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, raise_if_exhausted, reason_of, without_frames
+from cockpit.memory import release_free_memory
 from cockpit.threads import patched, replaced
-from cockpit.vectors import Vector
-
-# For a smaller model, touching the pages again would cost more time than the memory is worth.
-_LARGE_MODEL = 2**25
-
-
-@cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    try:
-        return ctypes.CDLL(None).malloc_trim
-    except (OSError, AttributeError, TypeError):
-        return None  # not glibc
-
-
-def release_free_memory(weights: Vector) -> None:
-    """glibc keeps the holes that small tensors leave, and large tensors cannot use them."""
-    large = sum(weight.numel() for weight in weights if weight.is_cpu) >= _LARGE_MODEL
-    if large and (trim := _malloc_trim()) is not None:
-        trim(0)
 
 
 @contextmanager
@@ -146,8 +127,7 @@ class Replay(Leaves):
     def _call_module(
         self, sandbox: Sandbox, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        # A single layer saves its input anyway.
-        if self.second_order and sandbox.in_a_checkpoint and module._modules:
+        if self.second_order and sandbox.in_a_checkpoint and is_worth_it(module, (args, kwargs)):
             segment = Segment(module, (args, kwargs), sandbox, partial(_running, True))
             self._segments.append(segment)
             with replaced(sandbox, "in_a_checkpoint", False):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cockpit.capture import recompute
 from cockpit.capture.calls import autocast, autocast_dtypes
 from cockpit.capture.graph import Edge, edge_of, inputs_of, leaf_of, walk
 from cockpit.capture.reachable import is_a
@@ -18,6 +19,12 @@ from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 
 Running = Callable[[Sandbox], AbstractContextManager[Any]]
+
+
+def is_worth_it(module: nn.Module, arguments: Any) -> bool:
+    """A single layer saves its input anyway, and a small call saves less than it would cost."""
+    size = sum(tensor.numel() for tensor in tensors_in(arguments))
+    return bool(module._modules) and size > recompute.LARGE // 128
 
 
 class Segment:

@@ -13,13 +13,13 @@ import torch
 
 from cockpit import limits
 from cockpit.arguments import one_of
-from cockpit.capture.replay import release_free_memory
 from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.engines.blocks import Piece
 from cockpit.engines.notes import Answer
 from cockpit.engines.planner import EngineChoice, Planner, release_large_observations
 from cockpit.engines.samples import Samples
 from cockpit.errors import Skip, exhaustion, without_frames
+from cockpit.memory import release_free_memory
 from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import Vector
 
@@ -178,7 +178,8 @@ class Answers:
         return without_frames(error) if exhaustion(error) else error
 
     def _answer(self, need: Need) -> Answer:
-        limits.check()
+        if need.wants.replay:
+            limits.check()
         value, note = need.answer(self)
         return Answer(value, self.ranks.merge("note", note, or_))
 

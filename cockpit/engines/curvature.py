@@ -143,7 +143,8 @@ def _hutchinson(answers: Answers, probes: int | None) -> tuple[Answer, int]:
         if n >= (probes or _FEWEST_PROBES):
             means = [total / n for total in floats(part.sum() for part in sums)]
             stderr = math.sqrt(2 * max(squares - Vector(sums).squared_norm / n, 0) / (n * (n - 1)))
-            will_do = stderr <= (_ROUGH if may_be_rough else _FINE) * abs(sum(means))
+            share = _ROUGH * (1 if n < 12 else 2) if may_be_rough else _FINE
+            will_do = stderr <= share * abs(sum(means))
             if probes or will_do or is_late or n == _MOST_PROBES:
                 return Answer(means, note | Note.of(stderr, estimate=True)), n
 

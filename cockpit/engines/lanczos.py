@@ -19,7 +19,7 @@ _BASIS_VALUES = 2**27
 SHORTEST_BASIS, _LONGEST_BASIS = 6, 60
 _FEWEST_PRODUCTS, _MOST_PRODUCTS = 6, 300
 # The value's own error is about the square of this relative residual.
-_ROUGH_RESIDUAL = 0.1
+_ROUGH_RESIDUAL = 0.2
 
 
 class Ritz(NamedTuple):

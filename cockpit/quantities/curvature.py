@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cockpit import limits
 from cockpit.arguments import whole_number
 from cockpit.engines.curvature import (
     HessianDiagonal,
@@ -105,7 +106,8 @@ class _TopEigenvalue(Quantity):
             start = start.plus(earlier, start.norm)
         self._eigenvector = ()  # after a failure, all ranks start afresh from one vector
         found = Lanczos(operator, step.weights, step.ranks).top(start, self.tolerance)
-        self._eigenvector = found.vector
+        fits = sum(part.nbytes for part in found.vector) <= limits.current().lasting
+        self._eigenvector = found.vector if step.ranks.merge("fits", fits, min) else ()
         step.note("estimate", stderr=found.residual)
         return found.value
 

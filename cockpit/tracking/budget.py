@@ -14,6 +14,7 @@ from numbers import Real
 from cockpit.errors import OutOfTime
 from cockpit.meter import SAMPLES, STEP
 from cockpit.quantities.base import Quantity, as_need
+from cockpit.text import duration
 
 # What is promised is a tenth and 10 s, and a stall of 5 s or 30 steps. The rest is for what no
 # clock of Cockpit's sees, such as cold caches, and for a pass that cannot be cut short.
@@ -23,7 +24,9 @@ _KEPT_FROM_ADVANCES, _LEAST = 3.5, 0.01
 # Coverage reaches 1 after so many steps or seconds, and each kind of work so many measurements.
 _STEPS, _SECONDS = 1000, 100.0
 _MEASUREMENTS, _OF_CURVATURE = 38, 10
-_COPYING_PER_BYTE = 5e-9
+_COPYING_PER_BYTE, _PER_OPERATION = 5e-9, 2e-5
+# Of each step, in hooks and context managers that lie outside the meter.
+_UNSEEN = 1e-4
 _SECONDS_BETWEEN_REVIEWS = 0.025
 
 
@@ -55,7 +58,8 @@ def _coverage(progress: float) -> float:
 
 @dataclass(eq=False)
 class _Wallet:
-    """Before its first run, the work is taken to cost so many plain steps and seconds."""
+    """Before its first run, the work is taken to cost so many plain steps and seconds.
+    Each of those steps costs Python's time for a replay's operations too."""
 
     measurements: int
     steps: float = 0.0
@@ -63,6 +67,7 @@ class _Wallet:
     cost: float = 0.0
     balance: float = 0.0
     runs: int = 0
+    was_cut_short: bool = False
 
     @property
     def space(self) -> float:
@@ -91,6 +96,7 @@ class Budget:
 
     Attributes:
         due: The keys for the coming step.
+        operations: Those of a replay.
         seconds: What that step may take.
     """
 
@@ -111,7 +117,7 @@ class Budget:
         self._replays = {quantity.key for quantity in quantities if quantity.wants.replay}
         # Since the last review; and in all, beyond the least. Fixed costs may make it negative.
         self._income = self._net = 0.0
-        self._is_broke = False
+        self._is_broke, self._saved, self.operations = False, 0.0, 0
         self._progress = self._covered = self._unreviewed = self._plain = 0.0
 
     def _open_wallets(self, quantity: Quantity, copying: float) -> None:
@@ -128,8 +134,20 @@ class Budget:
         """The seconds that a quantity would take by itself."""
         return _cost(self._of[key])
 
+    @property
+    def funds(self) -> float:
+        return self._reserve + self._saved
+
+    def obstacle(self, key: str) -> str:
+        """Why a quantity has not been measured."""
+        if self._is_strict and self._net < 0 and self._progress > 0.1:
+            return "the vitals and diagnosis take all of the budget, so it has not afforded this"
+        cost = sum(wallet.cost for wallet in self._of[key] if wallet.was_cut_short)
+        known = f", as it takes more than {duration(cost / 2)} a time" if cost else ""
+        return f"the budget has not afforded it yet{known}"
+
     def earn(self, training: float, fixed: float, plain: float) -> None:
-        income = self._share * training - fixed
+        income = self._share * training - fixed - _UNSEEN
         self._net += income - _LEAST * training
         self._progress += max(1 / _STEPS, plain / _SECONDS)
         self._plain, self._unreviewed = plain, self._unreviewed + training
@@ -162,7 +180,7 @@ class Budget:
             named = self._wallets.get(overrun.account) if overrun.seconds else None
             guilty = named if named in bills else max(bills, key=bills.__getitem__)
             guilty.cost = max(2 * bills[guilty], bills[guilty] + overrun.seconds, 1.5 * guilty.cost)
-            guilty.runs += 1
+            guilty.runs, guilty.was_cut_short = guilty.runs + 1, True
         self._unreviewed = math.inf
 
     def own_part(
@@ -182,10 +200,10 @@ class Budget:
 
     def choose(self, allowed: Collection[str], wanted_now: Collection[str]) -> None:
         """Decide on the coming step. Work that is `wanted_now` gets an advance from the reserve."""
-        self._unreviewed = 0.0
+        self._unreviewed, a_pass = 0.0, self._plain + self.operations * _PER_OPERATION
         for wallet in self._wallets.values():
             if not wallet.runs:
-                wallet.cost = wallet.steps * self._plain + wallet.seconds
+                wallet.cost = wallet.steps * a_pass + wallet.seconds
         # Until a plain step has been timed, there is no forecast for a replay.
         keys = [key for key in allowed if self._plain or key not in self._replays]
         keys.sort(key=self.forecast)
@@ -193,9 +211,11 @@ class Budget:
         for key in keys:
             if key in wanted_now and self.forecast(key) <= limit:
                 self._advance(self._of[key])
-        self._distribute(self._wallets_of(keys), limit)
-        funds = self._reserve + sum(wallet.balance for wallet in self._wallets.values())
-        self.seconds = min(limit, funds)
+        feasible = self._wallets_of(key for key in keys if self.forecast(key) <= limit)
+        self._distribute(self._wallets_of(keys), feasible)
+        self._saved = sum(wallet.balance for wallet in self._wallets.values())
+        # Work that overruns must leave something for the rest.
+        self.seconds = min(limit, self.funds - max(self._reserve, 0.0) / 3)
         self.due = self._affordable(keys, limit)
 
     def _advance(self, wallets: Collection[_Wallet]) -> None:
@@ -208,7 +228,7 @@ class Budget:
         wallet.balance += seconds
         self._reserve -= seconds
 
-    def _distribute(self, wallets: Collection[_Wallet], limit: float) -> None:
+    def _distribute(self, wallets: Collection[_Wallet], feasible: Collection[_Wallet]) -> None:
         for wallet in self._wallets.values():
             self._pay(wallet, min(2 * wallet.cost * (wallet in wallets) - wallet.balance, 0.0))
         before, self._covered = self._covered, _coverage(self._progress)
@@ -219,12 +239,14 @@ class Budget:
         supply = income + subsidy
         wants = {
             wallet: min(wallet.cost * wallet.measurements * gain, wallet.space, supply / 2)
-            for wallet in wallets
-            if wallet.cost <= limit
+            for wallet in feasible
         }
         total = sum(wants.values())
-        for wallet, seconds in wants.items() if total else ():
-            self._pay(wallet, seconds * min(supply / total, 1.0))
+        # Where that does not suffice, nothing is gained by saving on what costs next to nothing.
+        small = {w: seconds for w, seconds in wants.items() if seconds <= supply / 2 / len(wants)}
+        scale = min((supply - sum(small.values())) / (total - sum(small.values()) or math.inf), 1.0)
+        for wallet, seconds in wants.items():
+            self._pay(wallet, seconds if wallet in small else seconds * max(scale, 0.0))
         surplus = max(income - total, 0.0)
         for rank, wallet in enumerate(sorted(wallets, key=lambda wallet: wallet.space)):
             self._pay(wallet, seconds := min(wallet.space, surplus / (len(wallets) - rank)))
@@ -239,11 +261,11 @@ class Budget:
             for key in keys if leads or due else ():
                 dearest = max(self._of[key], key=lambda wallet: wallet.cost)
                 further = [w for w in self._of[key] - taken if w.cost >= dearest.cost / 10]
-                if leads:
-                    is_full = dearest.balance >= dearest.cost * (1 - 1e-9)
-                    is_ready = is_full and all(w.balance >= -w.cost for w in further)
+                is_full = dearest in taken or dearest.balance >= dearest.cost * (1 - 1e-9)
+                if is_full:
+                    is_ready = all(wallet.balance >= -wallet.cost for wallet in further)
                 else:
-                    is_ready = all(wallet.balance >= wallet.cost / 2 for wallet in further)
+                    is_ready = not leads and all(w.balance >= w.cost / 2 for w in further)
                 if is_ready and _cost(taken | self._of[key]) <= self.seconds:
                     due.add(key)
                     taken |= self._of[key]

@@ -72,7 +72,11 @@ def _time(scheduler: Scheduler, engines: Engines, log: Log) -> list[str]:
         is_minor = seconds < total / 100 or not keys
         spent[_SHARED.get(account, "all else" if is_minor else named)] += seconds  # type: ignore[assignment]
     allowed = "a tenth and 10 s" if scheduler.share is None else f"{100 * scheduler.share:g}%"
-    budget = f" The budget is {allowed}." if any(map(scheduler.is_budgeted, counts)) else ""
+    budget = (
+        f" The budget is {allowed}."
+        if any(scheduler.is_budgeted(q.key) for q in scheduler.quantities)
+        else ""
+    )
     rows = [(duration(seconds), what) for what, seconds in spent.most_common()]
     head = f"Cockpit took {duration(total)} beside {duration(scheduler.training)} of training."
     return [head + budget, *([table(rows, right={0})] if rows else [])]
@@ -88,7 +92,11 @@ def _memory(footprint: Footprint) -> list[str]:
     head = (
         f"The job's peak on {headroom.device} is {size(headroom.job_peak)}"
         f"{'' if headroom.is_known else ' at most'}, and Cockpit's was {size(rise)} above that. "
-        + (f"It may take {size(footprint.share)}. " if footprint.share < math.inf else "")
+        + (
+            f"It may take {size(footprint.share)}, half of what is free. "
+            if footprint.share < math.inf
+            else ""
+        )
         + "Its forecasts:"
     )
     return ["", head, table([(size(n), listed(by_need[n])) for n in sorted(by_need)], right={0})]

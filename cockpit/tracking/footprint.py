@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from cockpit import meter
+from cockpit.capture.calls import Call
 from cockpit.capture.graph import CHECKPOINT, LEAF, Edge, unpack_hooks, walk
 from cockpit.capture.parameters import TrackedParameters, local_part
 from cockpit.capture.snapshot import OF_MODULES
@@ -16,7 +17,7 @@ from cockpit.capture.step import CaptureNeeds
 from cockpit.engines.lanczos import SHORTEST_BASIS
 from cockpit.errors import OutOfMemory
 from cockpit.limits import Limits
-from cockpit.memory import HOST, Headroom
+from cockpit.memory import HOST, Headroom, trim
 from cockpit.quantities.base import Quantity
 from cockpit.text import size
 
@@ -24,7 +25,7 @@ _VIEWS = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", "Expand", "T"}
     | {"Transpose", "Permute", "Slice", "Select", "Split", "SplitWithSizes", "Unbind"}
 )
-# A replay unfolds a fused recurrent layer into this many tensors of its output's size.
+# A replay unfolds a fused recurrent layer into this many operations for each time step.
 _UNFOLDED = 16
 # Of the chunks of per-sample gradients and a histogram's draws, and of all small things.
 _SCRATCH, _SMALL_THINGS = 2**26, 2**22
@@ -44,22 +45,25 @@ def _frozen_bytes(model: nn.Module) -> int:
 
 
 class Graph(NamedTuple):
-    """The bytes of a forward pass's results: all of them, and the largest."""
+    """The bytes of a forward pass's results, all and the largest, and a replay's operations."""
 
     total: int = 0
     largest: int = 0
     is_checkpointed: bool = False
+    operations: int = 0
 
     @classmethod
     def below(cls, roots: Sequence[Tensor]) -> "Graph":
-        sizes, is_checkpointed = [0], False
+        sizes, is_checkpointed, operations = [0], False, 0
         for node in walk(Edge(root.grad_fn, 0) for root in roots if root.grad_fn is not None):
-            if (name := node.name()) != LEAF and name.partition("Backward")[0] not in _VIEWS:
+            name = node.name()
+            operations += _UNFOLDED * Edge(node, 0).shape[0] if "Rnn" in name else 1
+            if name != LEAF and name.partition("Backward")[0] not in _VIEWS:
                 results = (m for m in node._input_metadata if not m.is_nested_tensor)
                 each = sum(math.prod(m.shape) * m.dtype.itemsize for m in results)
                 sizes.append(each * (_UNFOLDED if "Rnn" in name or name == CHECKPOINT else 1))
                 is_checkpointed = is_checkpointed or name == CHECKPOINT or bool(unpack_hooks(node))
-        return cls(sum(sizes), max(sizes), is_checkpointed)
+        return cls(sum(sizes), max(sizes), is_checkpointed, operations)
 
 
 class Footprint:
@@ -69,11 +73,11 @@ class Footprint:
     """
 
     def __init__(self, model: nn.Module, parameters: TrackedParameters) -> None:
-        self._model, self._frozen = model, 0
+        self._model, self._frozen, self._largest_input = model, 0, 0
         self._parameters, self._headrooms = parameters, {HOST: Headroom(HOST)}
         self.headroom = self._find_headroom()
         self.share, self.needs = math.inf, dict[str, float]()
-        self._graph, self._need, self._holds_until = Graph(), 0.0, -math.inf
+        self.graph, self._need, self._holds_until = Graph(), 0.0, -math.inf
         self._failed: dict[str, float] = {}
         self._is_at_work = self._waits_for_the_peak = self.has_changed = False
 
@@ -84,27 +88,48 @@ class Footprint:
             self._headrooms[device] = Headroom(device)
         return self._headrooms[device]
 
+    def outgrows(self, call: Call) -> bool:
+        """Whether this call may take the job to a new peak, with no memory to spare for that.
+
+        Cockpit then does no work until the job has taken a step by itself.
+        """
+        size, before = sum(map(math.prod, call.input_shapes)), self._largest_input
+        if size <= 1.2 * before:
+            return False
+        self._largest_input, headroom = size, self.headroom
+        if (
+            not (before and self.needs)
+            or headroom.share() >= (size / before + 1) * headroom.job_peak
+        ):
+            return False
+        self._waits_for_the_peak, headroom.is_known, self._holds_until = True, False, -math.inf
+        return True
+
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         """The first shows how large the job is, as does the first after the parameters change."""
         if not self.has_changed:
             return
         self.has_changed = False
-        self.headroom, self._graph = self._find_headroom(), Graph.below(roots)
+        self.headroom, self.graph = self._find_headroom(), Graph.below(roots)
         # Their gradient, an optimizer's state and its temporaries are yet to come.
-        ahead = 6 * weight_bytes(self._parameters.trainable) + 2 * self._graph.largest
+        ahead = 6 * weight_bytes(self._parameters.trainable) + 2 * self.graph.largest
         for headroom in self._headrooms.values():
             headroom.forecast_the_job(ahead if headroom is self.headroom else 0)
 
-    def fits_on_the_host(self, need: int) -> bool:
+    def _fits_on_the_host(self, need: int) -> bool:
         host = self._headrooms[HOST]
         return need <= _SMALL_THINGS or host.grants(need, host.share())
+
+    def may_stay_on_the_host(self, need: int) -> bool:
+        host = self._headrooms[HOST]
+        return need <= host.lasting(host.share()) and self._fits_on_the_host(need)
 
     def require_room_for_a_rerun(self) -> None:
         """With a backward pass, and copies of the weights on the host."""
         weights = weight_bytes(self._parameters.trainable) + _frozen_bytes(self._model)
-        need = 2 * weights + 2 * self._graph.total
+        need = 2 * weights + 2 * self.graph.total
         fits = need <= _SMALL_THINGS or self.headroom.grants(need, self.headroom.share())
-        if not (fits and self.fits_on_the_host(2 * weights)):
+        if not (fits and self._fits_on_the_host(2 * weights)):
             raise OutOfMemory(f"running it again needs about {size(2 * need)} of memory to spare")
 
     def room_for_a_call(self) -> float:
@@ -125,7 +150,7 @@ class Footprint:
         is_fresh = meter.now() < self._holds_until and all(q.key in self.needs for q in quantities)
         if not is_fresh:
             if any(quantity.wants.replay for quantity in quantities):
-                self._graph = Graph.below(roots)
+                self.graph = Graph.below(roots)
             self.share, tracked = self.headroom.share(), self._parameters.by_name.values()
             forecast = partial(self._forecast, weight_bytes(tracked), accumulates)
             self.needs |= {quantity.key: forecast(quantity.wants) for quantity in quantities}
@@ -156,11 +181,11 @@ class Footprint:
         )
 
     def _forecast(self, weights: int, accumulates: bool, wants: CaptureNeeds) -> float:
-        """Beyond the job's peak. The factors were measured with `python -m benchmarks.defaults`."""
+        """Beyond the job's peak. The factors lie above what the jobs of `benchmarks.unlike` take."""
         need: float = 3.5 * weights  # the weights, the gradient and the update
         if not wants.replay:
             return need
-        total, largest, is_checkpointed = self._graph
+        total, largest, is_checkpointed, _ = self.graph
         # A replay keeps the other weights too.
         need += (
             weight_bytes(self._parameters.trainable) - weights + 3 * self._frozen + _SMALL_THINGS
@@ -176,6 +201,7 @@ class Footprint:
     def restrict(self, limits: Limits) -> Limits:
         self._is_at_work = True
         limits.room = max(self.share - self._need, 0) + min(self._need / 2, _SCRATCH)
+        limits.lasting = self.headroom.lasting(self.share)
         limits.watch = partial(self.headroom.guard, max(self.share, _SMALL_THINGS))
         return limits
 
@@ -189,4 +215,6 @@ class Footprint:
         """`is_whole` says that a whole step of the job's, with its update, has passed since."""
         if self._is_at_work or will_work or not self.headroom.is_known:
             self.headroom.note_peak(not self._is_at_work, is_whole)
+        if self._is_at_work and self._need > self.headroom.lasting(self.share):
+            trim()
         self._is_at_work = False

@@ -106,7 +106,7 @@ class LogSink:
         if failures and self._strict:
             raise next(iter(failures.values()))
         if lacking := {key: e for key, e in failures.items() if isinstance(e, OutOfMemory)}:
-            largest = max(lacking, key=lambda key: lacking[key].need)
+            largest = max(reversed(lacking), key=lambda key: lacking[key].need)
             self.warn(
                 "memory",
                 f"Cockpit leaves out {', '.join(lacking)}, so that the job keeps its memory. "

@@ -9,8 +9,9 @@ from cockpit.capture.calls import Call
 from cockpit.capture.step import CapturedStep, ShardedStep
 from cockpit.capture.wrappers import learning_rates
 from cockpit.engines.answers import Engines
-from cockpit.errors import Skip
+from cockpit.errors import OutOfMemory, Skip
 from cockpit.log.vitals import rate_key
+from cockpit.memory import trim
 from cockpit.quantities.basic import Distance
 from cockpit.tracking.evaluation import (
     WHOLE_WITHOUT_SAMPLES,
@@ -54,6 +55,19 @@ class Measurement(Listener):
         self._steps, self._seconds, self._has_updated, self._is_scaled = 0, 0.0, False, False
         self._accounted_for: set[str] = set()
         self._arm_for_any_step()
+
+    def before_call(self, call: Call, trains: bool) -> None:
+        # One rank alone cannot let go of an update that all measure.
+        if self._footprint.outgrows(call) and self._ranks.link is None:
+            awaited, self.awaited = self.awaited, None
+            if awaited is not None:
+                reason = "a larger batch came next, which may need the memory that it took"
+                self._updates.follow(None)
+                self._report(
+                    skipped(awaited.step, awaited.keys, OutOfMemory(reason, expected=True))
+                )
+            del awaited
+            trim()
 
     def after_call(self, call: Call, trains: bool) -> None:
         if trains:
@@ -129,7 +143,8 @@ class Measurement(Listener):
             self._look_ahead(training.number + stride)
 
     def _look_ahead(self, number: int) -> None:
-        due = self._scheduler.look_ahead(number)
+        due = self._scheduler.look_ahead(number, self._footprint.graph.operations)
+        self._tracker.is_overdrawn = self._scheduler.is_overdrawn
         foreseen = self._agreement.decide("foreseen", any(q.wants.replay for q in due))
         if self.awaited is not None:
             followers = (q for q in self._scheduler.quantities if q.key in self.awaited.keys)
@@ -199,7 +214,9 @@ class Measurement(Listener):
 
     def _has_room_for_the_start(self, size: int) -> bool:
         keys = (q.key for q in self._scheduler.quantities if q.wants.initial_weights)
-        return size <= self._scheduler.largest_copy(keys) and self._footprint.fits_on_the_host(size)
+        return size <= self._scheduler.largest_copy(keys) and self._footprint.may_stay_on_the_host(
+            size
+        )
 
     def _settle_update(self, step: TrackedStep, replaced: bool) -> list[Results]:
         awaited, self.awaited = self.awaited, None

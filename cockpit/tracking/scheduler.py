@@ -77,6 +77,10 @@ class Scheduler:
         return key in self._budgeted
 
     @property
+    def is_overdrawn(self) -> bool:
+        return self.share is not None and bool(self._budgeted) and self._budget.funds < 0
+
+    @property
     def may_replay(self) -> bool:
         """Whether a step of any number may, before the budget has timed one."""
         return any(q.wants.replay and q.key in self._schedules for q in self.quantities)
@@ -130,8 +134,13 @@ class Scheduler:
                 self._retries[key] = _Retry(self._steps + delay, delay, is_owed)
                 self._unmeasured.discard(key)
 
-    def look_ahead(self, step: int) -> list[Quantity]:
-        """Close the books on the step before, and say what this one may bring."""
+    def look_ahead(self, step: int, operations: int) -> list[Quantity]:
+        """Close the books on the step before, and say what this one may bring.
+
+        Args:
+            operations: Those of a replay, for the forecast of work that has not run yet.
+        """
+        self._budget.operations = operations
         spent: dict[Hashable, float] = self._meter.take()
         before, self._ended_at = self._ended_at, meter.now()
         training = 0.0 if before is None else max(self._ended_at - before - sum(spent.values()), 0)
@@ -153,9 +162,8 @@ class Scheduler:
         """By key, why the budget has not let a quantity be measured yet."""
         reasons = {}
         for key in (key for key in self._budgeted if key in self._unmeasured):
-            cost = f", at about {duration(self._budget.forecast(key))} a time" if self.plain else ""
             reasons[key] = (
-                f"the budget has not afforded it yet{cost}; pass `track_interval`, or give it a "
+                f"{self._budget.obstacle(key)}; pass `track_interval`, or give it a "
                 f"schedule as in {type(self._budgeted[key]).__name__}(100)"
             )
         return reasons

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cockpit.capture.step import CapturedStep, CaptureNeeds
 from cockpit.engines.answers import Answers, Engines
-from cockpit.errors import OutOfMemory, Skip, exhaustion
+from cockpit.errors import OutOfMemory, OutOfTime, Skip, exhaustion
 from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.tracking.evaluation import (
     Optimizer,
@@ -102,10 +102,21 @@ class TrackedStep:
             reason = OutOfMemory("memory ran out at this step, so nothing is kept for its update")
             measured.append(skipped(self.number, [quantity.key for quantity in later], reason))
             watch.follow(None)
-        elif later:
+        elif later := self._in_time(later, measured):
             self.awaited = AwaitedUpdate(answers, later, optimizer, watch)
         answers.rest()
         return sorted([*results, *measured], key=lambda found: found.step)
+
+    def _in_time(self, later: list[Quantity], measured: list[Results]) -> list[Quantity]:
+        """Where the samples took too long at the step, they would again at its update."""
+        errors = (error for results in measured for error in results.errors.values())
+        late = next((error for error in errors if isinstance(error, OutOfTime)), None)
+        assert self.captured is not None
+        if not self.captured.ranks.merge("late", late is not None, or_):
+            return later
+        lost = [q.key for q in later if q.wants.replay and self._scheduler.is_budgeted(q.key)]
+        measured.append(skipped(self.number, lost, late or OutOfTime(0.0)))
+        return [quantity for quantity in later if quantity.key not in lost]
 
     def _leave_out(self, captured: CapturedStep) -> Iterator[Results]:
         """What any rank has no memory for."""

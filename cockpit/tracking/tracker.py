@@ -94,6 +94,7 @@ class Tracker:
     Attributes:
         optimizer: The user's, if they named it. `scaler` likewise.
         step: The present or the last one.
+        is_overdrawn: Cockpit has taken more time than the user's `budget=` allows.
     """
 
     def __init__(self, recorder: Recorder, parameters: TrackedParameters, sink: LogSink) -> None:
@@ -102,7 +103,7 @@ class Tracker:
         self.optimizer: Any = None
         self.scaler: Any = None
         self.step: TrainingStep | None = None
-        self.in_block = False
+        self.in_block = self.is_overdrawn = False
         self._listeners: list[Listener] = []
         # A parameter that the step's first pass reached, and some of its values then.
         self._witness: tuple[Tensor, Tensor] | None = None

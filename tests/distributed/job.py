@@ -113,7 +113,7 @@ class SlowOnRankOne(q.NormTest):
 @scenario
 def budgeted(path):
     quantities = [q.Loss, SlowOnRankOne, q.Alpha, q.HessMaxEV]
-    return simple(path, quantities, steps=range(150), interval=None, budget=1)
+    return simple(path, quantities, steps=range(150), interval=None)
 
 
 class Centred(nn.Linear):

@@ -135,6 +135,19 @@ def test_no_step_stalls_and_the_instrument_says_what_was_too_dear(clock, seconds
     assert not recwarn
 
 
+def test_a_long_fused_recurrence_is_forecast_as_unfolded_and_not_begun(clock, sandboxes, float32):
+    model = torch.nn.LSTM(2, 2)
+    cockpit = Cockpit(model, diagnosis=False)
+    for step in range(6):
+        with cockpit(step):
+            model(torch.randn(8000, 2, 2))[0].square().mean().backward()
+            clock.seconds += 0.03
+    cockpit.close()
+    assert not sandboxes
+    assert steps_of(cockpit, "d2init")[-1] >= 4
+    assert cockpit.notes[5]["max_ev"]["skipped"].startswith("the budget has not afforded it yet;")
+
+
 def test_iterations_stop_in_time_with_a_value(clock, monkeypatch):
     from cockpit.engines.hessian import Hessian
 

@@ -176,7 +176,39 @@ def test_checkpoints_are_kept_with_their_dropout(parts, call):
     assert 1 in parts
 
 
-def test_a_checkpoint_hides_no_missing_second_derivative():
+class Residual(nn.Module):
+    def __init__(self, results):
+        super().__init__()
+        self.layer, self.results = nn.Linear(3, 3), results
+
+    def forward(self, x, residual):
+        residual = x + residual
+        return self.results(self.layer(residual.sin()), residual)
+
+
+@pytest.mark.parametrize("results", [lambda y, r: (y, r), lambda y, r: (y, y), lambda y, r: (r, y)])
+def test_a_checkpoint_whose_inputs_or_outputs_share_a_gradient(parts, results):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            pair = self[0](x), x
+            for block in list(self)[1:]:
+                pair = self.call(block, *pair)
+            return pair[0] * pair[1]
+
+    def case():
+        def plain(model):
+            model.call = nn.Module.__call__
+            return model
+
+        model = Model(nn.Linear(3, 3), Residual(results), Residual(results))
+        model.call = partial(checkpoint, use_reentrant=False)
+        return Case(model, lambda: (torch.randn(4, 3), torch.randint(3, (4,))), plain=plain)
+
+    np.testing.assert_allclose(*matrices(case), atol=1e-10)
+    assert 1 in parts
+
+
+def test_a_checkpoint_hides_no_missing_second_derivative(parts):
     class Cut(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

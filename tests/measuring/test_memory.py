@@ -17,6 +17,7 @@ from cockpit import Cockpit, CockpitWarning, limits, memory
 from cockpit import quantities as q
 from cockpit.capture.trees import tensors_in
 from cockpit.errors import OutOfMemory, is_failed_allocation
+from cockpit.vectors import squared_norms
 from tests.harness import assert_identical, training_state
 from tests.measuring.loops import Run
 
@@ -64,7 +65,7 @@ def mostly_frozen():
     return model, *rest
 
 
-def train(build, steps=5, **options):
+def train(build, steps=5, after=lambda model, step: None, **options):
     """Without options, no Cockpit is made."""
     torch.manual_seed(0)
     model, shape, classes = build()
@@ -78,6 +79,7 @@ def train(build, steps=5, **options):
         with cockpit(step) if cockpit else nullcontext():
             loss.backward()
         optimizer.step()
+        after(model, step)
     if cockpit:
         cockpit.close()
     return cockpit, training_state(model)
@@ -207,6 +209,31 @@ def test_a_large_start_is_sampled_and_its_distance_noted(monkeypatch):
         model(torch.ones(2, 1024, dtype=torch.float32)).sum().backward()
     assert resumed.notes[3]["d2init"] == {"method": ["estimate"]}
     assert resumed.output[3]["d2init"][0] > 10
+
+
+@pytest.mark.parametrize("interval", [None, 1])
+def test_the_jobs_peak_may_come_late_in_an_evaluation(device, interval):
+    def evaluate(model, step):
+        with torch.no_grad():
+            model(torch.zeros(20_000 * (step == 4), 1024))
+
+    def train_and_evaluate(**options):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CockpitWarning)
+            return train(heavy_weights, 6, evaluate, **options)[0]
+
+    with device() as plain:
+        train_and_evaluate()
+    with device(1.02 * plain.highest):
+        cockpit = train_and_evaluate(track_interval=interval)
+    assert cockpit.history.series("update_size").steps[0] < 4
+    assert len(cockpit.history.vitals["loss"].steps) == 6
+
+
+def test_the_vitals_make_no_copy_of_a_gradient_in_half_precision(device):
+    gradient = torch.ones(2**23, dtype=torch.bfloat16)
+    with device(gradient.nbytes + 2 * MB):
+        assert squared_norms([gradient]) == [2**23]
 
 
 def test_a_nan_is_reported_without_the_copies_that_do_not_fit(device):

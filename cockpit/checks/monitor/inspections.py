@@ -25,11 +25,14 @@ Observations = dict[str, Any]
 _LARGE = 500_000
 
 
-def steps_to_next_inspection(steps: int, parameter_count: int) -> int:
+def steps_to_next_inspection(steps: int, parameter_count: int, is_overdrawn: bool) -> int:
     """Every step at first, then a quarter further each time, up to 200 steps or 2% of the run.
 
     A large model goes twice as far each time, since its runs are long enough to wait for.
+    Over a given budget, any goes four times as far.
     """
+    if is_overdrawn:
+        return max(1, min(3 * steps, 1000))
     gap = steps if parameter_count >= _LARGE and steps >= 8 else steps // 4
     return max(1, min(gap, max(200, steps // 50), 1000))
 

@@ -169,9 +169,8 @@ class Monitor(Listener):
         self._steps += 1
         if self._is_inspecting and step.passes:
             size = sum(p.numel() for p in self._model.parameters() if not is_lazy(p))
-            self._next_inspection = (
-                self._steps - 1 + steps_to_next_inspection(self._steps - 1, size)
-            )
+            gap = steps_to_next_inspection(self._steps - 1, size, self.tracker.is_overdrawn)
+            self._next_inspection = self._steps - 1 + gap
             if (trail := self._trail) is not None:
                 earlier, self._last_trail = self._last_trail, trail
                 self._found |= self._guard("gradients", trail.complete_gradient, earlier) or {}
