@@ -8,6 +8,8 @@ from cockpit.errors import OutOfTime
 
 # What any tracked step costs, and what any step with samples costs on top.
 STEP, SAMPLES = "step", "samples"
+# The first self-check, which later steps need not pay again.
+CHECK = "check"
 # What tracking less often would not save: recording, the vitals and diagnosis.
 FIXED = "fixed"
 # The user's own code, where Cockpit's work surrounds it. It is not booked.

@@ -36,7 +36,7 @@ from cockpit.engines.layers.sites import SitePlan, Tap
 from cockpit.engines.layout import Layout, sample_weights
 from cockpit.engines.sample_axes import loss_couples_samples
 from cockpit.errors import Skip, raise_if_exhausted, reason_of
-from cockpit.meter import SAMPLES, Meter
+from cockpit.meter import CHECK, SAMPLES, Meter
 from cockpit.vectors import wide
 
 
@@ -267,7 +267,7 @@ class Planner:
             batch.observed = None
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.pop(next(iter(self._plans)))
-            with self._meter(SAMPLES):
+            with self._meter(SAMPLES if self._plans else CHECK):
                 plan = self._plans[key] = check(step, batch, self._engine, self._loss_couples)
         return plan
 

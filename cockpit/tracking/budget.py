@@ -1,9 +1,9 @@
 """Share out the time that Cockpit may take among the quantities that have no schedule.
 
-Each kind of work has a wallet, and is done once that holds its forecast cost. Training pays into
-the wallets, after Cockpit's fixed costs: first so that each kind keeps up with a *coverage* of the
-run that is dense at the start, and then equally. By default there is also a reserve of some
-seconds. It pays for first measurements, and for the coverage that training cannot afford.
+Each kind of work has a wallet, in which it saves up for its forecast cost. Training pays into the
+wallets, after Cockpit's fixed costs: first so that each kind keeps up with a *coverage* of the run
+that is dense at the start, and then equally. By default there is also a reserve of some seconds.
+It pays for first measurements, and for the coverage that training cannot afford.
 """
 
 import math
@@ -11,16 +11,17 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
+from cockpit.engines.curvature import HessianDiagonal, HessianTrace
 from cockpit.errors import OutOfTime
 from cockpit.meter import SAMPLES, STEP
-from cockpit.quantities.base import Quantity, as_need
+from cockpit.quantities.base import Quantity, TwoStepQuantity, as_need
 from cockpit.text import duration
 
 # What is promised is a tenth and 10 s, and a stall of 5 s or 30 steps. The rest is for what no
 # clock of Cockpit's sees, such as cold caches, and for a pass that cannot be cut short.
 _DEFAULT_SHARE, _PLANNED, _RESERVE = 0.1, 0.9, 9.0
 _STALL_SECONDS, _STALL_STEPS = 4.0, 24
-_KEPT_FROM_ADVANCES, _LEAST = 3.5, 0.01
+_KEPT_FROM_ADVANCES, _LEAST = 2.5, 0.01
 # Coverage reaches 1 after so many steps or seconds, and each kind of work so many measurements.
 _STEPS, _SECONDS = 1000, 100.0
 _MEASUREMENTS, _OF_CURVATURE = 38, 10
@@ -66,6 +67,8 @@ class _Wallet:
     seconds: float = 0.0
     cost: float = 0.0
     balance: float = 0.0
+    # Taken out already, for an update that is being followed.
+    pledged: float = 0.0
     runs: int = 0
     was_cut_short: bool = False
 
@@ -79,7 +82,7 @@ class _Wallet:
         A wrong forecast does not change how many runs are saved up, so they stay evenly spaced.
         """
         before, saved = self.balance, self.balance / self.cost - 1 if self.cost else 0.0
-        # The first run also checks the graph and warms the caches, so the second replaces it.
+        # The first run also warms the caches, so the second replaces it.
         self.cost = seconds if self.runs < 2 else (self.cost + seconds) / 2
         self.balance, self.runs = self.cost * max(min(saved, 1.0), -1.0), self.runs + 1
         return seconds + self.balance - before
@@ -114,6 +117,7 @@ class Budget:
             self._open_wallets(quantity, weights * _COPYING_PER_BYTE)
         in_use = self._wallets_of(self._of)
         self._wallets = {name: w for name, w in self._wallets.items() if w in in_use}
+        self._two_steps = {q.key for q in quantities if isinstance(q, TwoStepQuantity)}
         self._replays = {quantity.key for quantity in quantities if quantity.wants.replay}
         # Since the last review; and in all, beyond the least. Fixed costs may make it negative.
         self._income = self._net = 0.0
@@ -124,10 +128,14 @@ class Budget:
         wants = quantity.wants
         count = _OF_CURVATURE if wants.curvature else _MEASUREMENTS
         steps = 0.3 * wants.replay if type(quantity).__module__.startswith("cockpit.") else 1
-        guess = (10, 0.1 + 10 * copying) if wants.curvature else (steps, 0.0)
-        self._wallets[account_of(quantity.key)] = _Wallet(count, *guess)
-        needs = (as_need(need).account for need in quantity.needs)
-        accounts = STEP, *[SAMPLES] * wants.sample_gradients, account_of(quantity.key), *needs
+        guess = (10, 0.1 + 4 * copying) if wants.curvature else (steps, 0.0)
+        needs = list(map(as_need, quantity.needs))
+        # The work lies in a diagonal or a trace, or else in the quantity's own formula.
+        shared = (n.account for n in needs if isinstance(n, (HessianDiagonal, HessianTrace)))
+        self._wallets.setdefault(
+            next(shared, own := account_of(quantity.key)), _Wallet(count, *guess)
+        )
+        accounts = STEP, *[SAMPLES] * wants.sample_gradients, own, *(need.account for need in needs)
         self._of[quantity.key] = {self._wallets.setdefault(a, _Wallet(count)) for a in accounts}
 
     def forecast(self, key: str) -> float:
@@ -158,6 +166,10 @@ class Budget:
             income, self._income = _LEAST * training, max(self._income, 0.0)
         self._reserve, self._income = self._reserve + income, self._income + income
 
+    def draw(self, seconds: float) -> None:
+        """For work that will not come again."""
+        self._reserve -= seconds
+
     def charge(
         self, spent: Mapping[Hashable, float], keys: Collection[str], overrun: OutOfTime | None
     ) -> None:
@@ -172,6 +184,7 @@ class Budget:
         payer = max(followers.intersection(bills) or bills, key=bills.__getitem__)
         bills[payer] += sum(spent.values()) - sum(bills.values())
         for wallet, seconds in bills.items():
+            wallet.balance, wallet.pledged = wallet.balance + wallet.pledged, 0.0
             if overrun is None:
                 self._reserve -= wallet.settle(seconds)
             else:
@@ -181,6 +194,9 @@ class Budget:
             guilty = named if named in bills else max(bills, key=bills.__getitem__)
             guilty.cost = max(2 * bills[guilty], bills[guilty] + overrun.seconds, 1.5 * guilty.cost)
             guilty.runs, guilty.was_cut_short = guilty.runs + 1, True
+        for key in self.due & self._two_steps & set(keys):
+            wallet = self._wallets[account_of(key)]
+            wallet.balance, wallet.pledged = wallet.balance - wallet.cost, wallet.cost
         self._unreviewed = math.inf
 
     def own_part(
@@ -208,21 +224,24 @@ class Budget:
         keys = [key for key in allowed if self._plain or key not in self._replays]
         keys.sort(key=self.forecast)
         limit = stall_limit(self._plain)
-        for key in keys:
-            if key in wanted_now and self.forecast(key) <= limit:
-                self._advance(self._of[key])
         feasible = self._wallets_of(key for key in keys if self.forecast(key) <= limit)
         self._distribute(self._wallets_of(keys), feasible)
         self._saved = sum(wallet.balance for wallet in self._wallets.values())
         # Work that overruns must leave something for the rest.
         self.seconds = min(limit, self.funds - max(self._reserve, 0.0) / 3)
-        self.due = self._affordable(keys, limit)
+        # What a first update costs is known only at its end.
+        begun = {
+            key for key in self.due & self._two_steps if not self._wallets[account_of(key)].runs
+        }
+        self.due = self._affordable([key for key in keys if key not in begun], wanted_now, limit)
 
-    def _advance(self, wallets: Collection[_Wallet]) -> None:
+    def _advance(self, wallets: Collection[_Wallet]) -> bool:
         lacking = {wallet: max(wallet.cost - wallet.balance, 0.0) for wallet in wallets}
-        if self._reserve - sum(lacking.values()) >= _KEPT_FROM_ADVANCES:
-            for wallet, seconds in lacking.items():
-                self._pay(wallet, seconds)
+        if self._reserve - sum(lacking.values()) < _KEPT_FROM_ADVANCES:
+            return False
+        for wallet, seconds in lacking.items():
+            self._pay(wallet, seconds)
+        return True
 
     def _pay(self, wallet: _Wallet, seconds: float) -> None:
         wallet.balance += seconds
@@ -232,7 +251,8 @@ class Budget:
         for wallet in self._wallets.values():
             self._pay(wallet, min(2 * wallet.cost * (wallet in wallets) - wallet.balance, 0.0))
         before, self._covered = self._covered, _coverage(self._progress)
-        gain, income = self._covered - before, max(min(self._income, self._reserve), 0.0)
+        gain, earned = self._covered - before, math.inf if self._is_strict else self._income
+        income = max(min(earned, self._reserve), 0.0)
         self._income = min(self._income, 0.0)
         # The run's length is unknown, so the reserve is spread as if some of it were always ahead.
         subsidy = max(self._reserve - income, 0.0) * min(gain / max(1.08 - before, 0.2), 1.0)
@@ -253,22 +273,28 @@ class Budget:
             surplus -= seconds
         self._reserve = min(self._reserve, _RESERVE)  # A pause is not saved up.
 
-    def _affordable(self, keys: list[str], limit: float) -> set[str]:
-        """Those whose dearest wallet is full lead. Others join, to share the work that is done."""
+    def _affordable(self, keys: list[str], wanted_now: Collection[str], limit: float) -> set[str]:
+        """Those whose dearest wallet is half full lead, so that on average nothing lies idle.
+        Others join, to share the work that is done."""
         due: set[str] = set()
         taken: set[_Wallet] = set()
         for leads in (True, False):
             for key in keys if leads or due else ():
                 dearest = max(self._of[key], key=lambda wallet: wallet.cost)
                 further = [w for w in self._of[key] - taken if w.cost >= dearest.cost / 10]
-                is_full = dearest in taken or dearest.balance >= dearest.cost * (1 - 1e-9)
-                if is_full:
+                is_due = dearest in taken or dearest.balance >= dearest.cost / 2
+                if is_due:
                     is_ready = all(wallet.balance >= -wallet.cost for wallet in further)
                 else:
-                    is_ready = not leads and all(w.balance >= w.cost / 2 for w in further)
-                if is_ready and _cost(taken | self._of[key]) <= self.seconds:
+                    is_ready = not leads and all(w.balance >= w.cost / 4 for w in further)
+                # Work that is cut short is wasted. A first guess has a margin of its own.
+                margin = (
+                    _cost(w for w in taken | self._of[key] if w.runs) * (self.seconds < limit) / 3
+                )
+                fits = _cost(taken | self._of[key]) + margin <= self.seconds
+                if fits and (is_ready or (key in wanted_now and self._advance(self._of[key]))):
                     due.add(key)
                     taken |= self._of[key]
-                elif is_ready and leads and self.forecast(key) > self.seconds >= limit:
+                elif is_ready and dearest.balance >= dearest.cost > self.seconds >= limit:
                     return {key}  # The forecast may be wrong, and it has saved up for a try.
         return due

@@ -181,7 +181,7 @@ class Footprint:
         )
 
     def _forecast(self, weights: int, accumulates: bool, wants: CaptureNeeds) -> float:
-        """Beyond the job's peak. The factors lie above what the jobs of `benchmarks.unlike` take."""
+        """Beyond the job's peak. The factors cover the jobs of `benchmarks.unlike`."""
         need: float = 3.5 * weights  # the weights, the gradient and the update
         if not wants.replay:
             return need

@@ -147,6 +147,8 @@ class Scheduler:
         if before is not None:
             self._times.append(training)
             self.plain, self.training = statistics.median_low(self._times), self.training + training
+        for key in self._worked_on & self._owed():
+            self._retries[key] = self._retries[key]._replace(is_owed=False)
         self._steps += 1
         if self._budgeted:
             self._settle(training, spent)
@@ -169,8 +171,12 @@ class Scheduler:
         return reasons
 
     def _settle(self, training: float, spent: dict[Hashable, float]) -> None:
+        chosen, once = self._worked_on & self._budgeted.keys(), spent.pop(meter.CHECK, 0.0)
         self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain)
-        chosen = self._worked_on & self._budgeted.keys()
+        if chosen and self._overrun is None:
+            self._budget.draw(once)
+        elif chosen:  # It is still to be done.
+            spent[meter.SAMPLES] = spent.get(meter.SAMPLES, 0.0) + once
         if chosen != self._worked_on:  # What the user asked for is not the budget's to pay.
             spent = self._budget.own_part(spent, chosen)
         if spent:
@@ -185,4 +191,4 @@ class Scheduler:
             self._budget.choose(allowed, self._untried | self._owed())
 
     def _owed(self) -> set[str]:
-        return {key for key, r in self._retries.items() if r.is_owed and r.at == self._steps}
+        return {key for key, r in self._retries.items() if r.is_owed and r.at <= self._steps}

@@ -93,7 +93,7 @@ class TrackedStep:
             )
         if not captured.parameters:
             captured.problem = Skip("none of the tracked parameters is trainable")
-        answers, measured = Answers(captured, engines), []
+        answers, measured = Answers(captured, engines), list[Results]()
         # What the user asked for comes first, since the rest has a deadline.
         for is_chosen in (False, True):
             measured += self._evaluate(answers, is_chosen, optimizer, watch)

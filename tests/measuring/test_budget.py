@@ -201,7 +201,7 @@ def test_an_interval_and_a_schedule_take_no_notice_of_it_but_say_so_once(clock, 
 @pytest.mark.parametrize("interval", [None, 100])
 def test_a_step_that_is_lost_to_a_warm_up_is_made_up_for(clock, interval):
     options = {"rate": lambda step: 0.01 * (step > 2), "track_interval": interval}
-    cockpit, _ = run(clock, [CostlyAlpha()], 12, 0.5, **options)
+    cockpit, _ = run(clock, [q.Alpha], 12, 0.5, **options)
     assert 3 <= steps_of(cockpit, "alpha")[0] <= 8
 
 
