@@ -19,7 +19,7 @@ parser.add_argument("--idx", type=Path, metavar="DIR", help="a folder of IDX fil
 parser.add_argument("--cache", type=Path, default="data", help="where torchvision keeps MNIST")
 parser.add_argument("--steps", type=int, help="by default one epoch, and at least 300")
 parser.add_argument("--batch-size", type=int, default=128)
-parser.add_argument("--track-interval", type=int, help="by default the budget decides")
+parser.add_argument("--track-interval", type=int, default=5)
 parser.add_argument("--show", action="store_true", help="follow the run in a window")
 parser.add_argument("--out", type=Path, default="runs/mnist")
 args = parser.parse_args()

@@ -88,19 +88,17 @@ class Footprint:
             self._headrooms[device] = Headroom(device)
         return self._headrooms[device]
 
-    def outgrows(self, call: Call) -> bool:
+    def outgrows(self, call: Call, trains: bool) -> bool:
         """Whether this call may take the job to a new peak, with no memory to spare for that.
 
         Cockpit then does no work until the job has taken a step by itself.
         """
-        size, before = sum(map(math.prod, call.input_shapes)), self._largest_input
+        size, before = max(map(math.prod, call.input_shapes[:1]), default=0), self._largest_input
         if size <= 1.2 * before:
             return False
         self._largest_input, headroom = size, self.headroom
-        if (
-            not (before and self.needs)
-            or headroom.share() >= (size / before + 1) * headroom.job_peak
-        ):
+        need = self.graph.total if trains else min(self.graph.total, 4 * self.graph.largest)
+        if not (before and self.needs) or headroom.share() >= need * size / before:
             return False
         self._waits_for_the_peak, headroom.is_known, self._holds_until = True, False, -math.inf
         return True

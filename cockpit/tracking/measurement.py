@@ -58,7 +58,7 @@ class Measurement(Listener):
 
     def before_call(self, call: Call, trains: bool) -> None:
         # One rank alone cannot let go of an update that all measure.
-        if self._footprint.outgrows(call) and self._ranks.link is None:
+        if self._footprint.outgrows(call, trains) and self._ranks.link is None:
             awaited, self.awaited = self.awaited, None
             if awaited is not None:
                 reason = "a larger batch came next, which may need the memory that it took"
