@@ -107,12 +107,14 @@ def test_takes_tracked_steps(name, data_dir):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::cockpit.CockpitWarning")
-@pytest.mark.parametrize("name", [p.name for p in BUILT_IN if "vgg" in p.name])
-def test_a_vgg_takes_a_tracked_step(name, data_dir):
-    # All of "economy" takes over a minute on 134 million parameters.
-    quantities = [Loss, GradNorm, NormTest]
-    values, tensors = take_tracked_step(get_problem(name), data_dir, quantities, steps=1)
-    assert len(values["grad_norm"]) == len(tensors) == 2 * int(name[-2:])
+def test_each_vgg_takes_a_tracked_step(data_dir):
+    # All of "economy" takes over a minute on 134 million parameters. And two of them at once would
+    # leave too little memory for a measurement.
+    for name in (problem.name for problem in BUILT_IN if "vgg" in problem.name):
+        quantities = [Loss, GradNorm, NormTest]
+        values, tensors = take_tracked_step(get_problem(name), data_dir, quantities, steps=1)
+        assert len(values["grad_norm"]) == len(tensors) == 2 * int(name[-2:])
+        assert math.isfinite(values["norm_test"])
 
 
 def test_the_quadratics_matrix():
