@@ -19,14 +19,16 @@ _SECONDS_BETWEEN_WATCHES = 0.002
 
 @dataclass
 class Limits:
-    """Args:
-    deadline: On the meter's clock.
-    ample: The seconds after which an iteration should settle for a rough result.
-    passes: How many backward passes would take about that long.
-    room: The bytes that the work may plan with.
-    lasting: The bytes that a quantity may keep for later steps.
-    watch: Is called every few milliseconds, and may raise.
-    report: Is told now and then how many seconds the work will take yet, at the least.
+    """Those of one piece of work.
+
+    Args:
+        deadline: On the meter's clock.
+        ample: The seconds after which an iteration should settle for a rough result.
+        passes: How many backward passes would take about that long.
+        room: The bytes that the work may plan with.
+        lasting: The bytes that a quantity may keep for later steps.
+        watch: Is called every few milliseconds, and may raise.
+        report: Is told now and then how many seconds the work will take yet, at the least.
     """
 
     deadline: float = math.inf

@@ -59,8 +59,7 @@ def _coverage(progress: float) -> float:
 
 @dataclass(eq=False)
 class _Wallet:
-    """Before its first run, the work is taken to cost so many plain steps and seconds.
-    Each of those steps costs Python's time for a replay's operations too."""
+    """Before its first run, the work is taken to cost so many replayed `steps` and `seconds`."""
 
     measurements: int
     steps: float = 0.0
@@ -93,14 +92,16 @@ def _cost(wallets: Iterable[_Wallet]) -> float:
 
 
 class Budget:
-    """Args:
-    share: None for the default.
-    weights: The bytes of the tracked parameters.
+    """Decides step by step what can be afforded.
+
+    Args:
+        share: None for the default.
+        weights: The bytes of the tracked parameters.
 
     Attributes:
         due: The keys for the coming step.
-        operations: Those of a replay.
         seconds: What that step may take.
+        operations: How many a replay has.
     """
 
     def __init__(self, share: float | None, quantities: Sequence[Quantity], weights: int) -> None:

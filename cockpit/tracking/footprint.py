@@ -26,7 +26,7 @@ _VIEWS = frozenset(
     | {"Transpose", "Permute", "Slice", "Select", "Split", "SplitWithSizes", "Unbind"}
 )
 # A replay unfolds a fused recurrent layer into this many operations for each time step.
-_UNFOLDED = 16
+_UNFOLDED, _RECURRENT = 16, ("MkldnnRnn", "CudnnRnn", "MiopenRnn")
 # Of the chunks of per-sample gradients and a histogram's draws, and of all small things.
 _SCRATCH, _SMALL_THINGS = 2**26, 2**22
 # With this many times the need to spare, a verdict holds for a second.
@@ -57,19 +57,23 @@ class Graph(NamedTuple):
         sizes, is_checkpointed, operations = [0], False, 0
         for node in walk(Edge(root.grad_fn, 0) for root in roots if root.grad_fn is not None):
             name = node.name()
-            operations += _UNFOLDED * Edge(node, 0).shape[0] if "Rnn" in name else 1
+            operations += _UNFOLDED * Edge(node, 0).shape[0] if name.startswith(_RECURRENT) else 1
             if name != LEAF and name.partition("Backward")[0] not in _VIEWS:
                 results = (m for m in node._input_metadata if not m.is_nested_tensor)
                 each = sum(math.prod(m.shape) * m.dtype.itemsize for m in results)
-                sizes.append(each * (_UNFOLDED if "Rnn" in name or name == CHECKPOINT else 1))
+                sizes.append(
+                    each * (_UNFOLDED if name.startswith((*_RECURRENT, CHECKPOINT)) else 1)
+                )
                 is_checkpointed = is_checkpointed or name == CHECKPOINT or bool(unpack_hooks(node))
         return cls(sum(sizes), max(sizes), is_checkpointed, operations)
 
 
 class Footprint:
-    """Attributes:
-    share: The bytes that Cockpit may take, as of the last measurement.
-    needs: By key, the last forecast.
+    """Cockpit's memory beside one job.
+
+    Attributes:
+        share: The bytes that Cockpit may take, as of the last measurement.
+        needs: By key, the last forecast.
     """
 
     def __init__(self, model: nn.Module, parameters: TrackedParameters) -> None:

@@ -42,9 +42,11 @@ class _Retry(NamedTuple):
 
 
 class Scheduler:
-    """Attributes:
-    plain: The seconds of a step without Cockpit, or 0 while that is unknown.
-    training: Those of all steps so far.
+    """Keeps the books from step to step.
+
+    Attributes:
+        plain: The seconds of a step without Cockpit, or 0 while that is unknown.
+        training: Those of all steps so far.
     """
 
     def __init__(

@@ -26,8 +26,10 @@ from cockpit.tracking.updates import DISPLACED, AwaitedUpdate, UpdateWatch, skip
 
 
 class TrackedStep:
-    """Args:
-    seconds: What the quantities of the budget's choosing may take.
+    """One step, from its first block to its end.
+
+    Args:
+        seconds: What the quantities of the budget's choosing may take.
 
     Attributes:
         captured: Only a step that something is measured on has it.

@@ -209,7 +209,10 @@ class Tracker:
         with self.meter(FIXED), ExitStack() as stack:
             backward = Backward(roots, seeds, self.scaler)
             self.recorder.before_backward()
-            self.footprint.before_backward(backward.roots)
+            try:
+                self.footprint.before_backward(backward.roots)
+            except Exception as error:
+                self.sink.failed("the size of the graph", error)
             before = [_mark(parameter) for parameter in parameters]
             step.role = self._role(step, backward, before)
             self._tell("before_backward", step, backward, stack)
