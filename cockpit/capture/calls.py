@@ -96,6 +96,7 @@ class Call:
         self.random = RandomState(devices, torch_only=not foreseen)
         self.autocast = autocast_dtypes(devices)
         self.edges: list[Edge | None] = []
+        self.first_size = 0  # the elements of the first tensor
         args, kwargs = arguments
         if kwargs or not all(map(torch.is_tensor, args)):
             self.arguments = map_tensors(arguments, self._detach)
@@ -113,6 +114,7 @@ class Call:
                 self.expect_a_replay()
 
     def _detach(self, tensor: Tensor) -> Tensor:
+        self.first_size = self.first_size if self.edges else tensor.numel()
         self.edges.append(edge_of(tensor) if tensor.requires_grad else None)
         return tensor.detach()
 

@@ -97,7 +97,7 @@ class Footprint:
 
         Cockpit then does no work until the job has taken a step by itself.
         """
-        size, before = max(map(math.prod, call.input_shapes[:1]), default=0), self._largest_input
+        size, before = call.first_size, self._largest_input
         if size <= 1.2 * before:
             return False
         self._largest_input, headroom = size, self.headroom
