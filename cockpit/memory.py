@@ -16,6 +16,8 @@ from cockpit.errors import OutOfMemory, is_failed_allocation
 
 HOST = torch.device("cpu")
 _LARGE_MODEL = 2**25
+# As the heap fragments, a job's peak differs by this much from step to step.
+_FRAGMENTATION = 0.05
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # By the controller that it names: folder, limits, usage, and the cache within it.
 _CGROUPS = {
@@ -153,6 +155,7 @@ class Headroom:
         """Cockpit's, with what it holds already."""
         # The allocator keeps what Cockpit has freed, and gives it out again.
         spare = free(self.device) + min(used(self.device) - self.job_peak, self._granted)
+        spare -= self.job_peak * _FRAGMENTATION
         return max(min(spare / 2, self.refused / 2), 0)
 
     def lasting(self, share: float) -> float:

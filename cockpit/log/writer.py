@@ -1,5 +1,6 @@
 """Write a log, as a JSON array on disk that grows by whole lines and stays valid."""
 
+import _thread
 import atexit
 import contextlib
 import errno
@@ -122,7 +123,7 @@ class ArrayFile:
         self._backlog: list[bytes] = []
         self._tail_is_torn = descriptor is not None
         self._warned = False
-        self._timer: threading.Timer | None = None
+        self._timer: threading.Event | None = None  # set to cancel it
         # A signal handler or a finalizer may call in while its own thread is writing.
         self._mutex = threading.RLock()
         self._writing = False
@@ -164,7 +165,7 @@ class ArrayFile:
             finally:
                 self.closed = True
                 if self._timer is not None:
-                    self._timer.cancel()
+                    self._timer.set()
                 if not self._writing:
                     self._release()
 
@@ -226,16 +227,17 @@ class ArrayFile:
     def _start_timer(self) -> None:
         if self._timer is not None or self.closed:
             return
-        timer = threading.Timer(SYNC_SECONDS, self._on_timer)
-        timer.name, timer.daemon = "cockpit-log-sync", True
-        with contextlib.suppress(RuntimeError):  # No new threads while Python shuts down.
-            timer.start()
-            self._timer = timer
+        # `Thread.start` would wait for ever for a thread that has no memory to begin with. And
+        # there are no new threads while Python shuts down.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(self._on_timer, (cancelled := threading.Event(),))
+            self._timer = cancelled
 
-    def _on_timer(self) -> None:
-        with self._mutex:
-            self._timer = None
-        self.flush()
+    def _on_timer(self, cancelled: threading.Event) -> None:
+        if not cancelled.wait(SYNC_SECONDS):
+            with self._mutex:
+                self._timer = None
+            self.flush()
 
     def _release(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
