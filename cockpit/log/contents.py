@@ -30,6 +30,7 @@ class Log:
         events: Dicts with "step", "event" and "data", in the order of logging.
         observations: `{step: {key: value}}`, the structure of the run that diagnosis reads.
         findings: Those announced during training, as dicts. `diagnose` has the last word.
+        resumed_at: The steps at which the run went on after a pause or from a checkpoint.
         meta: The header. Its "parameters" are the tensors tracked last.
         path: The file, or None for a log in memory.
     """
@@ -41,6 +42,7 @@ class Log:
         self.events: list[dict[str, Any]] = []
         self.observations: Table = {}
         self.findings: list[dict[str, Any]] = []
+        self.resumed_at: list[int] = []
         self.meta: dict[str, Any] = header([])
         self.path = path
         self._vitals: dict[str, Column] = {}
@@ -211,6 +213,7 @@ class Log:
         for table in [*tables, self._parameter_changes, *self._vitals.values()]:
             for step in [step for step in table if step >= first]:
                 del table[step]
+        self.resumed_at[:] = [*(step for step in self.resumed_at if step < first), first]
         self.events[:] = [event for event in self.events if event["step"] < first]
         self._finding_records = [entry for entry in self._finding_records if entry[0] < first]
         self.findings.clear()

@@ -1,10 +1,12 @@
 """A log in a few tables of text."""
 
 import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from cockpit.log.columns import (
     TOTALS,
@@ -22,6 +24,7 @@ _Row = list[str]
 
 _MAX_REASONS = 3
 _MAX_TEXT = 24
+_LONGEST_SECONDS = 1e9
 
 
 def summarize(log: Log) -> str:
@@ -66,12 +69,38 @@ def _overview(log: Log, vitals: dict[str, Series]) -> list[str]:
     return lines
 
 
+class Duration(NamedTuple):
+    """So many seconds went by over so many steps, the last of which is `until`."""
+
+    seconds: float
+    steps: int
+    until: int
+
+
+def duration(log: Log, last_step: float = math.inf) -> Duration | None:
+    """The time between the tracked steps up to `last_step`, without the pause before a resume.
+
+    None if the log has no two readings of the clock without a resume between them.
+    """
+    clock = zip(*log.series("time"), strict=True)
+    readings = [(step, time) for step, time in clock if step <= last_step and _is_number(time)]
+    stretches = [
+        Duration(then - now, end - start, end)
+        for (start, now), (end, then) in pairwise(readings)
+        if bisect_right(log.resumed_at, start) == bisect_right(log.resumed_at, end)
+        and 0 <= then - now < _LONGEST_SECONDS
+    ]
+    if not stretches:
+        return None
+    seconds, steps, ends = zip(*stretches, strict=True)
+    return Duration(sum(seconds), sum(steps), ends[-1])
+
+
 def _duration(log: Log) -> str:
-    times = [time for time in log.series("time").values if _is_number(time)]
-    try:
-        return f", over {timedelta(seconds=round(max(times) - min(times)))}"
-    except (ValueError, OverflowError):  # No times, or none that a clock could give.
+    if (found := duration(log)) is None:
         return ""
+    text = f", over {timedelta(seconds=round(found.seconds))}"
+    return f"{text} without the pauses before resuming" if any(log.resumed_at) else text
 
 
 def key_range(

@@ -22,7 +22,8 @@ from cockpit.schedules import Schedule
 from cockpit.sinks import Report, TensorBoardSink
 
 SPLITS = ("train", "valid", "test")
-_EVALUATED: tuple[Phase, ...] = ("train_eval", "valid", "test")
+# For each split, the task's name of the pass and the history's.
+_EVALUATED: dict[Phase, str] = {"train_eval": "train", "valid": "validation", "test": "test"}
 
 
 class Callback:
@@ -59,6 +60,7 @@ class Training:
             epoch, latest = len(self._evaluations) - 1, self._evaluations[-1].items()
             metrics = {k: v for k, v in latest if k.endswith("_loss") or self._has_accuracy()}
             self._cockpit.log(self.step, epoch_count=epoch, **metrics)
+            self._cockpit.events.metrics(self.step, metrics)
             finished = epoch == self._settings.num_epochs
             if not finished:
                 save()
@@ -106,6 +108,7 @@ class Training:
                 group["lr"] = rate * self._settings.lr_factors[epoch]
         for index, forward in enumerate(self._task.batches("train")):
             loss = self._train_step(forward)
+            self._cockpit.events.training_loss(self.step, loss)
             if not math.isfinite(loss):
                 self.diverged = True
                 return
@@ -140,8 +143,13 @@ class Training:
     @torch.no_grad()
     def _evaluate(self) -> None:
         metrics = {}
-        for split, phase in zip(SPLITS, _EVALUATED, strict=True):
-            outcomes = [forward() for forward in self._task.batches(phase)]
+        self._cockpit.events.epoch = len(self._evaluations)
+        for split, (phase, name) in zip(SPLITS, _EVALUATED.items(), strict=True):
+            outcomes = []
+            with self._cockpit.evaluating(self.step, name):
+                for index, forward in enumerate(self._task.batches(phase)):
+                    outcomes.append(outcome := forward())
+                    self._cockpit.events.evaluation_batch(self.step, name, index, loss=outcome.loss)
             total = sum(outcome.weight for outcome in outcomes)
             metrics[f"{split}_loss"] = sum(o.weight * float(o.loss) for o in outcomes) / total
             correct = sum(o.weight * float(o.accuracy) for o in outcomes)

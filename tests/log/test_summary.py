@@ -1,6 +1,6 @@
 from cockpit.log import Log, read_log
-from cockpit.log.summary import summarize
-from tests.log.samples import VERSION_1, log_of
+from cockpit.log.summary import duration, summarize
+from tests.log.samples import VERSION_1, log_of, vitals
 from tests.plotting.runs import TOO_DEAR, budgeted_run
 
 
@@ -10,7 +10,7 @@ def lines_of(log):
 
 def test_tells_ranges_estimates_and_skips():
     assert set(lines_of(read_log(VERSION_1))) >= {
-        "3 tracked steps, from step 0 to 20, over 0:02:05",
+        "3 tracked steps, from step 0 to 20, over 0:01:05 without the pauses before resuming",
         "mini_batch_loss 3 2.25 1.25 1.25 2.25 1 not finite; last as of step 20",
         "grad_norm 3 5 0.25 0.25 5 norm over all tensors; 1 not finite; last as of step 20",
         "trace 1 82 82 82 82 sum over all tensors; last as of step 0",
@@ -47,3 +47,20 @@ def test_a_budgeted_run():
     assert "as of" not in lines["loss 1,000"]
     skips = [line.split()[:3] for line in lines_of(budgeted_run()) if TOO_DEAR in line]
     assert skips == [["max_ev", "2", "32"], ["tic_diag", "1", "999"]]
+
+
+def clock(step, time):
+    return {"step": step, "values": {"time": time}}
+
+
+def test_the_duration_leaves_out_pauses_and_voided_steps():
+    before = [clock(0, 100.0), clock(10, 130.0), clock(20, 160.0)]
+    after = [{"step": 15, "resume": True}, clock(15, 9000.0), clock(25, 9040.0)]
+    log = log_of(*before, *after, vitals(0, loss=[1.0] * 30))
+    assert (log.resumed_at, duration(log), duration(log, 24)) == ([15], (70, 20, 25), (30, 10, 10))
+    assert lines_of(log)[:2] == [
+        "Steps 0 to 29",
+        "4 tracked steps, from step 0 to 25, over 0:01:10 without the pauses before resuming",
+    ]
+    log.add({"step": 5, "resume": True})
+    assert (log.resumed_at, duration(log)) == ([5], None)

@@ -218,3 +218,24 @@ def test_bad_constructor_arguments():
         ScheduleCockpitRunner(torch.optim.SGD(nn.Linear(1, 1).parameters()), LR)
     with pytest.raises(TypeError, match="'lr' needs a type"):
         ScheduleCockpitRunner(torch.optim.SGD, {"lr": 0.1})
+
+
+def test_evaluations_and_training_losses_are_events():
+    runner = sgd_runner()
+    result = run(runner, tiny_problem(), train_log_interval=1)
+    log = runner.cockpit.history
+    assert log.batches_seen() == {"train": 9, "validation": 6, "test": 6, "training": 6}
+
+    def column(kind, key):
+        return [
+            (e["step"], e["data"]["epoch"], e["data"][key])
+            for e in log.events
+            if e["event"] == kind
+        ]
+
+    phases = ("train", "validation", "test")
+    assert column("evaluation", "phase") == [(3 * e, e, p) for e in range(3) for p in phases]
+    assert [m["valid_loss"] for *_, m in column("metrics", "metrics")] == result["valid_losses"]
+    losses = result["minibatch_train_losses"]
+    means = [(3 * e + 2, e, pytest.approx(sum(losses[3 * e :][:3]) / 3)) for e in range(2)]
+    assert column("training_loss", "loss") == means
