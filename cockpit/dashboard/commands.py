@@ -20,8 +20,14 @@ _PORT = 8765
 _REST = 2
 
 
-def add_address_arguments(parser: argparse.ArgumentParser, port: int) -> None:
-    """--host, --port, --token and --allow-host, which `run_server` reads."""
+def add_address_arguments(
+    parser: argparse.ArgumentParser, port: int, is_private: bool = False
+) -> None:
+    """--host, --port, --token and --allow-host, which `run_server` reads.
+
+    Args:
+        is_private: Whether it shows the user's data, and so needs a token on loopback too.
+    """
     parser.add_argument(
         "--host",
         default="127.0.0.1",
@@ -34,11 +40,21 @@ def add_address_arguments(parser: argparse.ArgumentParser, port: int) -> None:
         metavar="N",
         help="0 takes a free one (default: %(default)s)",
     )
-    parser.add_argument(
+    tokens = parser.add_mutually_exclusive_group()
+    tokens.add_argument(
         "--token",
-        help=f"what every request must carry (default: ${TOKEN_VARIABLE}, else a random one "
-        "where one is needed)",
+        help=f"what every request must carry (default: ${TOKEN_VARIABLE}, else a random one"
+        + (")" if is_private else " where one is needed)"),
     )
+    parser.set_defaults(default_token=is_private or None)
+    if is_private:
+        tokens.add_argument(
+            "--no-token",
+            dest="token",
+            action="store_const",
+            const=False,
+            help="ask for no token, so that every user of this machine can read the runs",
+        )
     parser.add_argument(
         "--allow-host",
         action="append",
@@ -54,7 +70,7 @@ def run_server(app: "ASGIApp", arguments: argparse.Namespace, title: str) -> Non
 
     token = arguments.token
     if token is None:
-        token = os.environ.get(TOKEN_VARIABLE) or None
+        token = os.environ.get(TOKEN_VARIABLE) or arguments.default_token
     with Server(app, arguments.host, arguments.port, token, arguments.allow_host) as server:
         print(f"{printable(title)} at {server.url} (Ctrl-C stops it)", flush=True)
         server.wait()
@@ -64,7 +80,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path", type=expand_home, metavar="PATH", help="a log, or a folder that holds some"
     )
-    add_address_arguments(parser, _PORT)
+    add_address_arguments(parser, _PORT, is_private=True)
 
 
 def serve_command(arguments: argparse.Namespace) -> None:

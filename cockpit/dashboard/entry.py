@@ -21,7 +21,7 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 0,
-    token: str | None = None,
+    token: str | bool | None = None,
     allow_hosts: Iterable[str] = (),
 ) -> "Server":
     """Show a log, or a folder of them, in the background. Neither need exist yet.
@@ -30,7 +30,8 @@ def serve(
 
     Args:
         port: By default, a free one.
-        token: What every request must carry. Beyond loopback one is made up if none is given.
+        token: What every request must carry. By default a random one, which is part of `url`.
+            False does without, so that every user of this machine can read the runs.
         allow_hosts: Further names under which the server is reached, such as a proxy's.
     """
     require_web()
@@ -40,6 +41,7 @@ def serve(
     from cockpit.display.notebook import running_kernel
 
     app = dashboard_app(RunRegistry(path, _REST))
+    token = True if token is None else token
     return Server(app, host, port, token, allow_hosts, embeddable=running_kernel() is not None)
 
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
-from starlette.responses import PlainTextResponse
+from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
 _HOST_NAME = re.compile(r"[A-Za-z0-9._-]+")
 # What passes unchanged through a URL, a cookie and a header.
 _TOKEN = re.compile(r"[A-Za-z0-9._~-]+")
+_TOKEN_IN_PATH = re.compile(r"/token=([^/]+)(/.*)")
 
 MESSAGE_LIMIT = 64 * 1024
 """Bytes. A longer message or request body gets an error, and never reaches the app."""
@@ -49,12 +50,18 @@ class Access:
         self,
         address: str,
         host: str,
-        token: str | None = None,
+        token: str | bool | None = None,
         allow_hosts: Iterable[str] = (),
         embeddable: bool = False,
     ) -> None:
-        """The rules for a socket at the IP `address`, which the user called `host`."""
-        if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
+        """The rules for a socket at the IP `address`, which the user called `host`.
+
+        Args:
+            token: True makes one up, and False does without. None makes one up only if other
+                machines can reach the server.
+        """
+        is_given = not (token is None or isinstance(token, bool))
+        if is_given and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
             raise ValueError("a token is made of letters, digits and the signs . _ ~ -")
         proxies = [allow_hosts] if isinstance(allow_hosts, str) else list(allow_hosts)
         for name in proxies:
@@ -62,8 +69,11 @@ class Access:
                 raise ValueError(f"{name!r} is no host name; leave out the scheme and the port")
         is_public = not ipaddress.ip_address(address).is_loopback
         # Behind a proxy, a loopback address is as reachable as any other.
-        if token is None and (is_public or proxies):
-            token = secrets.token_urlsafe(24)
+        is_exposed = is_public or bool(proxies)
+        if token is False and is_exposed:
+            raise ValueError("a server that other machines can reach cannot go without a token")
+        if not isinstance(token, str):
+            token = secrets.token_urlsafe(24) if token or is_exposed else None
         own_names = [host, socket.gethostname()] if is_public else [host]
         self.token, self.is_public, self.embeddable = token, is_public, embeddable
         self.own_names = {name.lower() for name in own_names}
@@ -110,6 +120,8 @@ class Guard:
     """Checks Host, Origin, token and size, and adds the security headers.
 
     The token may come as `?token=`, which also sets a cookie, or as `Authorization: Bearer`.
+    Browsers deny cookies to a frame in another site's page, such as a notebook's. So a frame is
+    sent on to `/token=…/`, where the relative address of each file and of the socket carries it.
     """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
@@ -120,16 +132,30 @@ class Guard:
             await self.app(scope, receive, send)
             return
         request = HTTPConnection(scope)
-        refusal = self._refusal(request)
+        in_path = ""
+        if match := _TOKEN_IN_PATH.fullmatch(scope["path"]):
+            in_path, scope = match[1], {**scope, "path": match[2]}
+        refusal = self._refusal(request, in_path)
         if scope["type"] == "http":
-            app = PlainTextResponse(refusal[1] + "\n", refusal[0]) if refusal else self.app
+            app = self.app
+            if refusal:
+                app = PlainTextResponse(refusal[1] + "\n", refusal[0])
+            elif scope["path"] == "/" and (address := self._detour(request, in_path)):
+                app = RedirectResponse(address)
             await app(scope, receive, self._with_headers(send, request))
         elif refusal:
             await send({"type": "websocket.close", "code": 1008})
         else:
             await self.app(scope, _size_checked(receive, send), send)
 
-    def _refusal(self, request: HTTPConnection) -> tuple[int, str] | None:
+    def _detour(self, request: HTTPConnection, in_path: str) -> str | None:
+        """Into the path with a frame's token, and out of it where an address bar would show it."""
+        token, target = self.access.token, request.headers.get("sec-fetch-dest")
+        if token and self.access.embeddable and target == "iframe" and not in_path:
+            return f"token={token}/"
+        return f"../?token={token}" if token and in_path and target == "document" else None
+
+    def _refusal(self, request: HTTPConnection, in_path: str) -> tuple[int, str] | None:
         headers = request.headers
         host = headers.get("host", "")
         if not self.access.knows_host(host):
@@ -137,6 +163,7 @@ class Guard:
         if not self.access.trusts_origin(headers.get("origin"), host):
             return 403, "This server does not answer the pages of other sites."
         offered = [
+            in_path,
             request.query_params.get("token", ""),
             request.cookies.get(_cookie_name(request), ""),
             headers.get("authorization", "").removeprefix("Bearer "),

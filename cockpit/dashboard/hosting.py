@@ -65,11 +65,11 @@ class Server:
         app: ASGIApp,
         host: str = "127.0.0.1",
         port: int = 0,
-        token: str | None = None,
+        token: str | bool | None = None,
         allow_hosts: Iterable[str] = (),
         embeddable: bool = False,
     ) -> None:
-        """Return once it answers. Port 0 takes a free one. Beyond loopback, a token is made up.
+        """Return once it answers. Port 0 takes a free one. `Access` explains the token.
 
         Raises:
             OSError: The address is unknown or in use.
@@ -93,7 +93,7 @@ class Server:
         self._thread.join()
 
     def wait(self) -> None:
-        """Stretch until the server stops, or until Ctrl-C, which stops it and is raised again."""
+        """Block until the server stops, or until Ctrl-C, which stops it and is raised again."""
         try:
             while self._thread.is_alive():
                 self._thread.join(0.5)  # Windows cannot interrupt a join without a timeout.

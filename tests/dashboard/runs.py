@@ -106,7 +106,10 @@ class Client:
 
 
 @contextmanager
-def client_of(server, query="", **options):
+def client_of(server, query=None, **options):
+    """With the server's token, unless `query` is given."""
+    if query is None:
+        query = f"?token={server.token}" if server.token else ""
     address = f"ws://127.0.0.1:{server.port}/ws{query}"
     with connect(address, proxy=None, max_size=None, close_timeout=1, **options) as socket:
         yield Client(socket)

@@ -19,14 +19,31 @@ def test_serve_prints_its_address_and_ends_on_ctrl_c(training):
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as run:
         try:
-            port = re.search(r"http://127\.0\.0\.1:(\d+)/ ", run.stdout.readline())[1]
-            with client_of(SimpleNamespace(port=port)) as client:
+            address = re.search(r"http://127\.0\.0\.1:(\d+)/\?token=(\S+) ", run.stdout.readline())
+            with client_of(SimpleNamespace(port=address[1], token=address[2])) as client:
                 client.watch().until_step(39)
                 run.send_signal(signal.SIGINT)
                 assert run.communicate(timeout=PATIENCE) == ("", "")
         finally:
             run.kill()
     assert run.returncode == 130
+
+
+@pytest.mark.parametrize(
+    ("command", "variable", "query"),
+    [
+        ("serve runs", "", r"\?token=[\w-]{32}"),
+        ("serve runs", "sesame", r"\?token=sesame"),
+        ("serve runs --token mine", "sesame", r"\?token=mine"),
+        ("serve runs --no-token", "sesame", ""),
+    ],
+)
+def test_the_printed_address_has_the_token(tmp_path, monkeypatch, capsys, command, variable, query):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COCKPIT_TOKEN", variable)
+    monkeypatch.setattr("cockpit.dashboard.hosting.Server.wait", lambda server: None)
+    assert main([*command.split(), "--port", "0"]) == 0
+    assert re.search(rf"http://127\.0\.0\.1:\d+/{query} ", capsys.readouterr().out)
 
 
 def test_a_script_ends_while_it_serves_and_loads_no_torch(training):

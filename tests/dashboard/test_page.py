@@ -6,6 +6,7 @@ import pytest
 
 from cockpit.dashboard import prepared_run, write_report
 from cockpit.diagnosis import Finding
+from tests.dashboard.network import site_with
 from tests.dashboard.runs import Training, loss_at
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -56,7 +57,7 @@ def test_a_live_run_grows_and_a_server_restart_is_survived(page, training, serve
     server.stop()
     expect(page.locator("#connection")).to_have_text("Reconnecting…")
     training.train(30)
-    served(training.path, port=server.port)
+    served(training.path, port=server.port, token=server.token)
     expect_steps(page, 0, 89)
     expect(page.locator("#connection")).to_have_text("Live")
     assert drawn_losses(page) == (list(range(90)), pytest.approx([loss_at(s) for s in range(90)]))
@@ -163,6 +164,40 @@ def test_a_new_token_is_asked_for(browser, training, served):
         server.stop()
         served(training.path, port=server.port, token="second")
         expect(page.locator("#connection")).to_have_text("Token needed")
+
+
+def test_two_servers_keep_their_tokens_apart_and_out_of_sight(page, training, served):
+    other = Training(training.path.with_name("b")).train(7)
+    other.close()
+    servers, addresses, requests = {39: served(training.path), 6: served(other.path)}, {}, []
+    page.on("request", lambda request: requests.append(request))
+    for last, server in servers.items():
+        page.goto(server.url)
+        expect_steps(page, 0, last)
+        addresses[last] = page.url
+        assert "token" not in page.url + page.evaluate("document.cookie")
+        assert not [request.url for request in requests if "referer" in request.all_headers()]
+        requests.clear()
+    for last, address in addresses.items():
+        page.goto(address)
+        expect_steps(page, 0, last)
+
+
+def test_a_notebook_of_another_site_shows_the_page(page, training, served, monkeypatch):
+    monkeypatch.setattr("cockpit.display.notebook.running_kernel", object)
+    server = served(training.path)
+    with site_with(server._repr_html_()) as port:
+        page.goto(f"http://localhost:{port}/")
+        frame = page.frames[1]
+        expect_steps(frame, 0, 39)
+        training.train(5)
+        expect_steps(frame, 0, 44)
+        with frame.expect_navigation():
+            frame.evaluate("location.reload()")
+        expect_steps(frame, 0, 44)
+    page.goto(frame.url)  # As "open the frame in a new tab" does.
+    expect_steps(page, 0, 44)
+    assert server.token not in page.url
 
 
 def test_runs_of_a_folder_are_chosen_and_overlaid(page, training, served):

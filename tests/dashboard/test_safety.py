@@ -22,8 +22,29 @@ def get(server, path="/", **headers):
     return httpx.get(f"http://127.0.0.1:{server.port}{path}", headers=headers, trust_env=False)
 
 
-def test_the_default_is_loopback_without_a_token(training, served):
-    server = served(training.path)
+def test_by_default_every_route_needs_a_token_of_that_server(training, served):
+    server, other = served(training.path), served(training.path)
+    assert server.url == f"http://127.0.0.1:{server.port}/?token={server.token}"
+    assert len(server.token) >= 32 and server.token != other.token
+    routes = [route.path for route in dashboard_app(RunRegistry(training.path, 0)).routes]
+    assert {"/", "/ws", "/static/main.js"} < set(routes)
+    with httpx.Client(base_url=f"http://127.0.0.1:{server.port}", trust_env=False) as web:
+        for route in routes:
+            for path in (route, f"{route}?token={other.token}", f"/token={other.token}{route}"):
+                assert web.get(path).status_code == 401, path
+    for query in ("", f"?token={other.token}"):
+        with pytest.raises(InvalidStatus, match="403"), client_of(server, query):
+            pass
+    answer = get(server, f"/?token={server.token}")
+    assert (answer.status_code, answer.headers["referrer-policy"]) == (200, "no-referrer")
+
+
+def test_the_token_can_be_turned_off_on_loopback_alone(training, served):
+    for address, proxies in (("192.0.2.7", []), ("127.0.0.1", ["proxy.example"])):
+        with pytest.raises(ValueError, match="cannot go without a token"):
+            Access(address, address, False, proxies)
+    assert Access("127.0.0.1", "127.0.0.1").token is None, "as the drills have it"
+    server = served(training.path, token=False)
     assert (server.url, server.token) == (f"http://127.0.0.1:{server.port}/", None)
     answer = get(server)
     assert answer.status_code == 200
@@ -56,14 +77,14 @@ def test_a_token_guards_files_and_socket(training, served):
     assert get(server, "/static/main.js").status_code == 401
     assert get(server, "/?token=s%C3%A9same").status_code == 401
     assert get(server, authorization="Bearer sesame").status_code == 200
-    with pytest.raises(InvalidStatus, match="403"), client_of(server):
+    with pytest.raises(InvalidStatus, match="403"), client_of(server, ""):
         pass
     with client_of(server, "?token=sesame") as client:
         assert client.watch().until_step(39)
 
 
 def test_host_and_origin_are_checked(training, served):
-    server = served(training.path)
+    server = served(training.path, token=False)
     for host in (
         "other.example",
         "127.0.0.1.other.example",
@@ -82,7 +103,7 @@ def test_host_and_origin_are_checked(training, served):
 
 
 def test_no_file_is_served_by_its_path(training, served):
-    server = served(training.path.parent)
+    server = served(training.path.parent, token=False)
     for path in ("/a.json", "/static/%2e%2e/app.py", "/static/..%2fapp.py", "/docs", "/static/"):
         assert get(server, path).status_code == 404
 
@@ -176,4 +197,4 @@ def test_a_port_is_named_when_taken_and_free_after_a_stop(tmp_path, served):
     with pytest.raises(OSError, match=f"port {first.port} is in use"):
         serve(tmp_path, port=first.port)
     first.stop()
-    assert get(served(tmp_path, port=first.port)).status_code == 200
+    assert get(served(tmp_path, port=first.port, token=False)).status_code == 200

@@ -1,5 +1,6 @@
 // The page: it sends a request to its source, a server or a report's own data, and shows the state that comes back.
 
+import { dropToken } from "./address.js";
 import { Deck } from "./deck.js";
 import { arrange, byId } from "./dom.js";
 import { liveSource } from "./live.js";
@@ -108,4 +109,5 @@ byId("theme").addEventListener("click", toggleTheme);
 byId("help").addEventListener("click", keys["?"]);
 byId("close-shortcuts").addEventListener("click", () => byId("shortcuts").close());
 onThemeChange(render);
+dropToken();
 change({});

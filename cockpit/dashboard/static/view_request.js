@@ -1,5 +1,6 @@
 // What the reader wants to see. It lives in the address, so a link or a reload shows the same.
 
+import { setAddress } from "./address.js";
 import { MOST_COMPARED } from "./tables.js";
 import { VIEWS } from "./views.js";
 
@@ -31,10 +32,5 @@ export function writeAddress({ run, view, window, step, log_steps, compared }) {
       ([, value]) => value != null,
     ),
   );
-  try {
-    // Without the token, which is in a cookie by now, the address is safe to show.
-    history.replaceState(null, "", `${location.pathname}#${query}`);
-  } catch {
-    // A sandboxed frame may not change its address.
-  }
+  setAddress(new URL(`#${query}`, location.href));
 }
