@@ -46,6 +46,7 @@ class Log:
         self.meta: dict[str, Any] = header([])
         self.path = path
         self._vitals: dict[str, Column] = {}
+        self._ahead: list[Record] = []
         self._postponed: dict[str, frozenset[int]] = {}
         self._finding_records: list[tuple[int, dict[str, Any]]] = []
         self._first_parameters: list[dict[str, Any]] = []
@@ -74,6 +75,8 @@ class Log:
         step = record["step"]
         if record.get("resume"):
             self._void_from(step)
+        if record.get("ahead"):
+            self._ahead.append(record)
         if "parameters" in record:
             self._parameter_changes[step] = record["parameters"]
             self._update_meta()
@@ -118,6 +121,10 @@ class Log:
         """The tensors that a list at `step` describes. Empty where the log does not name them."""
         changes = [start for start in self._parameter_changes if start <= step]
         return self._parameter_changes[max(changes)] if changes else self._first_parameters
+
+    def logged_ahead_of(self, step: int) -> list[Record]:
+        """The records of metrics and events at `step` that were made before its training began."""
+        return [record for record in self._ahead if record["step"] == step]
 
     def series(self, key: str) -> Series:
         """The history of a quantity, or else of a metric. Empty for an unknown key."""
@@ -213,6 +220,7 @@ class Log:
         for table in [*tables, self._parameter_changes, *self._vitals.values()]:
             for step in [step for step in table if step >= first]:
                 del table[step]
+        self._ahead = [record for record in self._ahead if record["step"] < first]
         self.resumed_at[:] = [*(step for step in self.resumed_at if step < first), first]
         self.events[:] = [event for event in self.events if event["step"] < first]
         self._finding_records = [entry for entry in self._finding_records if entry[0] < first]

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from cockpit.log.errors import LogError
@@ -63,10 +64,15 @@ def claim(path: Path) -> int:
         release(descriptor)
 
 
-def claim_empty(path: Path) -> int:
-    """As `claim`, but what is at `path` first moves to a numbered name."""
+def claim_empty(path: Path, is_spare: Callable[[int], bool] | None = None) -> int:
+    """As `claim`, but what is at `path` first moves to a numbered name, unless it `is_spare`."""
     while os.fstat(descriptor := claim(path)).st_size > 0:
-        if sys.platform == "win32":
+        if is_spare is not None and is_spare(descriptor):
+            try:
+                os.ftruncate(descriptor, 0)
+            finally:
+                release(descriptor)
+        elif sys.platform == "win32":
             # Windows renames no open file, and so never one that another writer has just taken.
             release(descriptor)
             path.rename(numbered_path(path))

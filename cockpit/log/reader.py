@@ -52,12 +52,16 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def read_records(logpath: str | os.PathLike[str]) -> Reading:
-    """As `read_log`, but with every record as it stands, those of unknown kinds too."""
+def read_records(logpath: str | os.PathLike[str], is_own: bool = False) -> Reading:
+    """As `read_log`, but with every record as it stands, those of unknown kinds too.
+
+    Args:
+        is_own: The run that wrote it goes on, so it may be of any size.
+    """
     path = Path(logpath)
     try:
         path = find_log(logpath)
-        text = read_text(path)
+        text = read_text(path, is_own)
         scanner = Scanner(text.content)
         records = _records(scanner)
     except LogError:

@@ -111,9 +111,11 @@ def _integer(number: Any, what: str) -> int:
 
 
 def _check_fields(record: Record, raw: Record) -> None:
-    for field in ("values", "notes", "metrics", "observations", "finding", "vitals", "resume"):
+    for field in ("values", "notes", "metrics", "observations", "finding", "vitals"):
         if field in raw:
-            _expect(raw[field], bool if field == "resume" else dict, f'"{field}"')
+            _expect(raw[field], dict, f'"{field}"')
+    for field in ("resume", "ahead"):
+        _expect(raw.get(field, False), bool, f'"{field}"')
     if "finding" in raw:
         record["finding"] = _finding(record["finding"], raw["finding"])
     if "vitals" in raw:

@@ -15,6 +15,7 @@ DEFAULT_LIMIT_MB = 1000
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
+_BEST_PACKING = 100
 # The end of a log, with any of its bytes already overwritten by the start of the next record.
 _ENDING = re.compile(rb"\}[\n,][\]\n][\n{]")
 
@@ -27,11 +28,11 @@ class Text(NamedTuple):
     """Whether the gzip stream ends early."""
 
 
-def read_text(path: Path) -> Text:
-    """Raises ValueError with the cause, or OSError."""
-    limit = size_limit()
+def read_text(path: Path, any_size: bool = False) -> Text:
+    """Raises ValueError with the cause, or OSError. `any_size` still refuses a gzip bomb."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size  # Before `peek` buffers anything: the log may grow.
+        limit = max(size_limit(), any_size * size * _BEST_PACKING)
         _check_size(size, limit)
         packed = file.peek().startswith(_GZIP_MAGIC)
         data, cut_off = _unpack(file, limit) if packed else (_snapshot(file, size), False)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from cockpit.errors import (
     without_frames,
 )
 from cockpit.log import Log, LogWriter, header, log_path
+from cockpit.log.resumption import Resumption
 from cockpit.sinks import Sinks
 
 
@@ -62,38 +64,62 @@ class LogSink:
         if earlier is None:
             self.log.add(first_record)
         self.resumed = earlier is not None
-        # Logged between resuming and the first step, which voids the log from there on.
-        self._before_resume: list[dict[str, Any]] | None = [] if self.resumed else None
+        self._resumption = Resumption(self.log, has_state=False) if self.resumed else None
+        # What the last resume voided and has to come back, unless its step logs that again.
+        self._carried: Resumption | None = None
+        self._step, self._parameters = -1, parameters
         self._strict, self._quiet, self._sinks = strict, quiet, sinks
         self._has_vitals = False
         self._warned: set[str] = set()
         sinks.open(self.log)
 
     def begin(self, step: int) -> None:
-        if self._before_resume is not None:
-            logged, self._before_resume = self._before_resume, None
+        self._restore_carried()
+        self._step = step
+        if self._resumption is not None:
+            resumption, self._resumption = self._resumption, None
+            if self._writer is not None and resumption.abandons(step):
+                self._writer.keep_marked()
+            logged = resumption.begin(step)
             self.add({"step": step, "resume": True})
+            self.set_parameters(step, self._parameters)
             for record in logged:
-                if record["step"] >= step:
-                    self.add(record)
+                self.add(record)
+            self._carried = resumption
+
+    def _restore_carried(self) -> None:
+        carried, self._carried = self._carried, None
+        for record in carried.not_logged_again() if carried else ():
+            self.add(record)
 
     def set_parameters(self, step: int, parameters: list[dict[str, Any]]) -> None:
+        self._parameters = parameters
         if parameters != self.log.meta["parameters"]:
             self.add({"step": step, "parameters": parameters})
 
     def rewind(self) -> None:
         """The next step continues from a checkpoint."""
-        if self._before_resume is None and (self.log.steps or self.log.metrics or self._has_vitals):
-            self._before_resume = []
+        self._restore_carried()
+        self._step = -1
+        if self._resumption is not None:
+            self._resumption.has_state = True
+        elif self.log.steps or self.log.metrics or self._has_vitals:
+            self._resumption = Resumption(self.log, has_state=True)
+            if self._writer is not None:
+                self._writer.mark()
 
     def add(self, record: dict[str, Any]) -> None:
+        if record["step"] > self._step and ("metrics" in record or "event" in record):
+            record = {**record, "ahead": True}
         if self._writer is not None:
             self._writer.append(record)
+            if nan_case := record.get("observations", {}).get("non_finite", {}).get("file"):
+                self._writer.keep_beside(nan_case)
         self.log.add(record)
         self._has_vitals |= "vitals" in record
         self._sinks.write(record)
-        if self._before_resume is not None:
-            self._before_resume.append(record)
+        if self._resumption is not None:
+            self._resumption.logged.append(record)
 
     def report(self, *all_results: Results) -> None:
         """Log everything first, since warning of a failure may raise."""
@@ -138,6 +164,9 @@ class LogSink:
         self._sinks.flush()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-        self._sinks.close()
+        # In reverse order, and each even if a warning has raised.
+        with ExitStack() as closing:
+            closing.callback(self._sinks.close)
+            if self._writer is not None:
+                closing.callback(self._writer.close)
+            self._restore_carried()

@@ -90,6 +90,22 @@ def test_a_backlog_is_written_at_exit(path):
 
 
 @posix_only
+def test_a_backlog_that_never_fits_is_told_of_at_exit(path, capfd):
+    script = """
+    import tempfile
+    from cockpit.log import array_file
+    tempfile.tempdir = os.path.dirname(sys.argv[1])
+    array_file._write_at = lambda *_: open(os.devnull).write("fails")
+    append(0)
+    """
+    with writing_process(path, script) as process:
+        assert process.wait() == 0
+    (saved,) = path.parent.glob("run-*.json")
+    assert list(read_log(saved).steps) == [0]
+    assert f"the whole log is in {saved}" in capfd.readouterr().err
+
+
+@posix_only
 def test_a_forked_worker_neither_writes_nor_unlocks(path):
     script = """
     if os.fork() == 0:

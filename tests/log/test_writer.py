@@ -21,6 +21,18 @@ def path(tmp_path):
     return tmp_path / "run.json"
 
 
+@pytest.fixture
+def spare(tmp_path_factory, monkeypatch):
+    """The folder of temporary files."""
+    folder = tmp_path_factory.mktemp("spare")
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    return folder
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 def write(path, *records, resume=False):
     with contextlib.closing(LogWriter(path, HEADER, resume=resume)) as writer:
         for record in records:
@@ -202,7 +214,7 @@ def test_a_forgotten_writer_does_not_block(path):
 
 def test_syncs_without_a_further_record(path, monkeypatch):
     syncs = queue.Queue()
-    monkeypatch.setattr("cockpit.log.writer.SYNC_SECONDS", 0.01)
+    monkeypatch.setattr("cockpit.log.array_file.SYNC_SECONDS", 0.01)
     monkeypatch.setattr(os, "fsync", lambda _: syncs.put(threading.current_thread()))
     with contextlib.closing(LogWriter(path, HEADER)):
         assert syncs.get(timeout=60) is not threading.current_thread()
@@ -221,16 +233,42 @@ def test_a_full_disk_warns_once_stays_valid_and_catches_up(path):
     assert path.read_text() == log_text(*map(loss, range(200)))
 
 
-def test_closing_on_a_full_disk_frees_the_path(path):
-    with pytest.warns(LogWarning), disk_with_room_for(len(log_text(loss(0)))):
-        write(path, loss(0), loss(1))
+def test_closing_with_no_room_anywhere_says_what_is_lost_and_frees_the_path(path, spare):
+    with pytest.warns(LogWarning) as caught, disk_with_room_for(len(log_text(loss(0)))):
+        write(path, loss(0), loss(1), loss(2))
+    assert "lacks its last 2 records; they are lost" in str(caught[-1].message)
     assert list(write(path, resume=True).earlier.steps) == [0]
+    assert not list(spare.iterdir())
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_closing_on_a_full_disk_saves_the_log_elsewhere(path, spare, monkeypatch, forgotten):
+    writer = LogWriter(path, HEADER)
+    writer.append(loss(0))
+    with monkeypatch.context() as patch, pytest.warns(LogWarning) as caught:
+        patch.setattr("cockpit.log.array_file._write_at", no_space)
+        writer.append(loss(1))
+        if not forgotten:
+            writer.close()
+        del writer
+        gc.collect()
+    (saved,) = spare.iterdir()
+    assert saved.read_text() == log_text(loss(0), loss(1))
+    assert str(caught[-1].message).endswith(f"last 1 record; the whole log is in {saved}")
+
+
+def test_resume_takes_its_log_at_any_size(path, monkeypatch):
+    write(path, *({"step": step, "metrics": {"text": "x" * 10**5}} for step in range(11)))
+    monkeypatch.setenv("COCKPIT_MAX_LOG_MB", "1")
+    with pytest.raises(LogError, match="over the limit"):
+        read_log(path)
+    assert list(write(path, resume=True).earlier.metrics) == list(range(11))
+    path.write_bytes(gzip.compress(b" " * 10**7))
+    with pytest.raises(LogError, match="over the limit"):
+        write(path, resume=True)
 
 
 def test_a_disk_too_full_for_the_file_itself(path, monkeypatch):
-    def no_space(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     with monkeypatch.context() as patch, pytest.warns(LogWarning, match="No space"):
         patch.setattr(os, "open", no_space)
         writer = LogWriter(path, HEADER)
