@@ -2,9 +2,10 @@
 
 import atexit
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,10 +17,11 @@ from cockpit.arguments import whole_number
 from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import Selector, TrackedParameters
 from cockpit.capture.recorder import Recorder
+from cockpit.capture.wrappers import Modules, optimizers_in, unwrap
 from cockpit.checks.monitor import Monitor, check_options
-from cockpit.diagnosis import Finding, diagnose
+from cockpit.diagnosis import Finding, FindingError, diagnose
 from cockpit.engines.answers import Engines
-from cockpit.log import Log, plain
+from cockpit.log import Log, log_path, plain
 from cockpit.quantities.basic import Loss
 from cockpit.quantities.configurations import Choice, resolve
 from cockpit.ranks import join_job, without_ddp
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from cockpit.plotter import CockpitPlotter
 
 _STATE_VERSION = 1
+# By process, thread and file. No thread closes what another may be training with.
+_AT_A_PATH: "weakref.WeakValueDictionary[Any, Cockpit]" = weakref.WeakValueDictionary()
 
 
 class Cockpit:
@@ -60,12 +64,14 @@ class Cockpit:
         cockpit.close()
 
     Args:
-        target: The model, or `[model, lossfunc]`.
+        target: The model, or `[model, lossfunc]`. The list may hold further modules that train
+            on the same loss, such as `[encoder, decoder, lossfunc]`.
         logpath: Where the log goes, with or without `.json`. None keeps it in memory.
         track_interval: Steps between measurements, for quantities without a schedule of their own.
             Without it, the budget spaces them.
         quantities: "economy", "business", "full", or a list of quantity classes and instances.
-        optimizer: Adds the learning rate to the log, and to the quantities that need it.
+        optimizer: One, or a list of those that train the model together. It adds the learning rate
+            to the log, and to the quantities that need it.
         scaler: Only for a loss scaler that is no `GradScaler`, or overrides its `scale`.
         parameters: Track a part of the model: name patterns such as "encoder.*", or submodules.
         engine: The source of per-sample gradients: "auto", "layers", "backpack" or "autograd".
@@ -96,7 +102,7 @@ class Cockpit:
         track_interval: int | None = None,
         *,
         quantities: Choice = "full",
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         scaler: torch.amp.GradScaler | None = None,
         parameters: Selector | Iterable[Selector] | None = None,
         engine: str = "auto",
@@ -115,8 +121,9 @@ class Cockpit:
     ) -> None:
         wrapped, lossfunc = _split_target(target)
         model = without_ddp(wrapped)
-        _check_has(optimizer, "optimizer", "param_groups", "a torch optimizer")
-        _check_has(scaler, "scaler", "get_scale", "a GradScaler")
+        optimizers = optimizers_in(optimizer)
+        if scaler is not None and not hasattr(scaler, "get_scale"):
+            raise TypeError(f"scaler= must be a GradScaler, got {scaler!r}")
         if resume and logpath is None:
             raise ValueError("resume=True needs the logpath of the log to continue")
         self.quantities = resolve(quantities)
@@ -131,17 +138,20 @@ class Cockpit:
             raise ValueError("on_finding= needs diagnosis=True")
         detailed, outlets = detail_wanted(detail), Sinks(sinks)
         self._ranks = ranks = join_job(wrapped, distributed)
-        if ranks.rank:
-            logpath, outlets = None, Sinks()
 
         # Only now, with every argument checked, are the log and the model touched.
+        place = logpath and (os.getpid(), threading.get_ident(), log_path(logpath).resolve())
+        if (earlier := _AT_A_PATH.get(place)) is not None:
+            earlier._give_way()
+        if ranks.rank:
+            logpath, outlets = None, Sinks()
         self._sink = sink = LogSink(
             logpath, self._parameters.describe(), resume, strict, outlets, quiet=ranks.rank > 0
         )
         self._parameters.from_the_start = not sink.log.steps
         recorder = Recorder(model, lossfunc, meter)
         self._tracker = tracker = Tracker(recorder, self._parameters, sink)
-        tracker.optimizer, tracker.scaler = optimizer, scaler
+        tracker.optimizers, tracker.scaler = optimizers, scaler
         self._agreement = RankAgreement(ranks, wrapped, self._parameters, sink)
         self._vitals = Vitals(tracker, ranks)
         self._measurement = Measurement(tracker, self._scheduler, self._engines, self._agreement)
@@ -155,7 +165,9 @@ class Cockpit:
         # A run that is never closed, or ends in an exception, keeps its last steps.
         self._last_flush = weakref.finalize(self, self._vitals.backlog.flush, final=True)
         atexit.register(self._last_flush)  # ahead of the sinks' own handlers
-        self._closed = False
+        self._closed, self._gave_way = False, False
+        if place:
+            _AT_A_PATH[place] = self
 
     @property
     def create_graph(self) -> bool:
@@ -201,8 +213,8 @@ class Cockpit:
         """
         self._require_open()
         number, given = whole_number(step, "step", 0), Info.parse(info)
-        if self._tracker.optimizer is None:
-            self._tracker.optimizer = given.optimizer
+        if not self._tracker.optimizers and given.optimizer is not None:
+            self._tracker.optimizers = optimizers_in(given.optimizer)
         self.events.end_evaluation()
         block = self._tracker.block(number, given, bool(last))
         return block if given.loss is None else self._then_track(block, number, given.loss)
@@ -363,7 +375,17 @@ class Cockpit:
 
         return CockpitPlotter(self._sink.log, **self._screens)  # type: ignore[arg-type]
 
+    def _give_way(self) -> None:
+        """To another on the same path, as when a notebook's cell is run again."""
+        self._gave_way = not self._closed
+        with suppress(FindingError):  # It is in the log, and no fault of the new run.
+            self.close()
+
     def _require_open(self) -> None:
+        if self._gave_way:
+            raise RuntimeError(
+                "this Cockpit was closed when another was made with its logpath; give each its own"
+            )
         if self._closed:
             raise RuntimeError("this Cockpit is closed; make a new one, with resume=True to go on")
 
@@ -371,13 +393,18 @@ class Cockpit:
 def _split_target(target: Any) -> tuple[nn.Module, Any]:
     if isinstance(target, nn.Module):
         return target, None
-    if isinstance(target, (list, tuple)) and 1 <= len(target) <= 2:
-        model, lossfunc = (*target, None)[:2]
-        if isinstance(model, nn.Module) and (lossfunc is None or callable(lossfunc)):
-            return model, lossfunc
+    if isinstance(target, (list, tuple)) and target:
+        has_a_loss = len(target) > 1 and _is_a_loss(target[-1])
+        models, lossfunc = (target[:-1], target[-1]) if has_a_loss else (target, None)
+        if all(isinstance(model, nn.Module) for model in models):
+            named = ((type(unwrap(model)).__name__, model) for model in models)
+            return Modules(named) if len(models) > 1 else models[0], lossfunc
     raise TypeError(f"Cockpit takes a module or [model, lossfunc], got {type(target).__name__}")
 
 
-def _check_has(value: Any, name: str, attribute: str, expected: str) -> None:
-    if value is not None and not hasattr(value, attribute):
-        raise TypeError(f"{name}= must be {expected}, got {value!r}")
+def _is_a_loss(last: Any) -> bool:
+    """A module that learns, such as a discriminator, is a part of the model."""
+    if not isinstance(last, nn.Module):
+        return last is None or callable(last)
+    is_named_so = any(kind.__name__.endswith("Loss") for kind in type(last).__mro__)
+    return is_named_so or not any(weight.requires_grad for weight in last.parameters())

@@ -1,8 +1,10 @@
 """Time Cockpit's own work, by what it was for."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable
+from weakref import WeakKeyDictionary
 
 from cockpit.errors import OutOfTime
 
@@ -20,11 +22,28 @@ def now() -> float:
     return time.perf_counter()
 
 
+class _Ledger:
+    """What the meters of one thread have booked, and how often each was read."""
+
+    def __init__(self) -> None:
+        self.seconds, self.takes = 0.0, WeakKeyDictionary["Meter", int]()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.ledger = _Ledger()
+
+
+_THREAD = _Thread()
+
+
 class Meter:
     """Each second goes to the innermost `with meter(account):` that is open.
 
     Attributes:
         total: The seconds by account, as of the last `take`.
+        by_all: Those between the last two, together with what other Cockpits took in that time.
+        company: How many Cockpits train in turn with this one, as in a GAN, itself included.
     """
 
     def __init__(self) -> None:
@@ -32,7 +51,10 @@ class Meter:
         self.total: dict[Hashable, float] = defaultdict(float)
         self._open: list[Hashable] = [USER]
         self._next: Hashable = FIXED
-        self._since = 0.0
+        self._since, self.by_all, self.company = 0.0, 0.0, 1
+        self._ledger = _THREAD.ledger
+        self._ledger.takes[self], self._mark = 0, self._ledger.seconds
+        self._takes_before = dict[int, int]()
 
     def __call__(self, account: Hashable) -> "Meter":
         self._next = account
@@ -65,9 +87,17 @@ class Meter:
         spent, self._spent = self._spent, defaultdict(float)
         for account, seconds in spent.items():
             self.total[account] += seconds
+        ledger = self._ledger
+        self.by_all, self._mark = ledger.seconds - self._mark, ledger.seconds
+        ledger.takes[self] += 1
+        if len(ledger.takes) > 1:
+            before, takes = self._takes_before, {id(m): n for m, n in ledger.takes.items()}
+            in_turn = sum(before.get(key, count) != count for key, count in takes.items())
+            self.company, self._takes_before = max(self.company, in_turn), takes
         return spent
 
     def _book(self) -> None:
         started, self._since = self._since, now()
         if (account := self._open[-1]) is not USER:
             self._spent[account] += self._since - started
+            self._ledger.seconds += self._since - started

@@ -1,8 +1,9 @@
 """Numbers, names and tables as plain text."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
@@ -118,3 +119,9 @@ def tally(severities: Iterable[str]) -> str:
     counts = Counter(severities)
     nouns = {"error": "error", "warning": "warning", "info": "remark"}
     return ", ".join(counted(counts[key], noun) for key, noun in nouns.items() if counts[key])
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """The name itself, or else the first of `name_2`, `name_3`, ... that is free."""
+    numbered = (f"{name}_{number}" for number in itertools.count(2))
+    return next(free for free in itertools.chain([name], numbered) if free not in taken)

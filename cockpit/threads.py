@@ -59,6 +59,7 @@ class Patch:
         self._owner, self._namespace = owner, owner if isinstance(owner, dict) else vars(owner)
         self._users, self._lock = 0, threading.RLock()
         self._before = self._original = self._installed = None
+        self._for_the_rest: list[Callable[..., Any]] = []
 
     @contextmanager
     def __call__(self, replacement: Callable[..., Any]) -> Iterator[None]:
@@ -70,6 +71,17 @@ class Patch:
             yield
         finally:
             self._own.stack = outer
+            self._release()
+
+    @contextmanager
+    def everywhere(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        """The same for all threads, as long as they have no replacement of their own."""
+        self._acquire()
+        self._for_the_rest.append(replacement)
+        try:
+            yield
+        finally:
+            self._for_the_rest.remove(replacement)
             self._release()
 
     def _acquire(self) -> None:
@@ -106,7 +118,7 @@ class Patch:
 
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             call = original
-            for replacement in own.stack:
+            for replacement in own.stack or self._for_the_rest:
                 call = partial(replacement, call)
             return call(*args, **kwargs)
 

@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
 )
 
 from cockpit.capture.graph import Edge, in_backward_pass, inputs_of
+from cockpit.capture.hooks import hooks_hidden
 from cockpit.capture.parameters import local_part
 from cockpit.threads import Patch, replaced
 from cockpit.vectors import wide
@@ -33,6 +34,7 @@ def _untraced(function: Any) -> Any:
 
 
 _ENGINE = Patch(torch.autograd, "_engine_run_backward", _untraced)
+_SCRIPTING = Patch(torch.jit._recursive, "create_script_module")
 
 
 class Backward:
@@ -99,8 +101,13 @@ def _scale_in(roots: Sequence[Tensor]) -> tuple[Any, Tensor | None]:
     return None, None
 
 
-def watching_backward(around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Each backward pass of this thread becomes `around(run, roots, seeds, inputs)`."""
+def watching_backward(
+    around: Callable[..., Any], everywhere: bool = False
+) -> AbstractContextManager[None]:
+    """Each backward pass of this thread, or of all, becomes `around(run, roots, seeds, inputs)`.
+
+    A thread that watches for itself keeps its passes from those who watch all.
+    """
 
     def watched(run: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
         # Not `autograd.grad`, nor the inner pass of a reentrant checkpoint.
@@ -108,7 +115,7 @@ def watching_backward(around: Callable[..., Any]) -> AbstractContextManager[None
             return run(roots, seeds, *args, **kwargs)
         return around(lambda: run(roots, seeds, *args, **kwargs), roots, seeds, args[2])
 
-    return _ENGINE(watched)
+    return _ENGINE.everywhere(watched) if everywhere else _ENGINE(watched)
 
 
 class OptimizerListener(Protocol):
@@ -159,6 +166,12 @@ def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
     return labelled
 
 
+def _without_hooks(script: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript would try to compile Cockpit's hooks along with the model."""
+    with hooks_hidden(model.modules()):
+        return script(model, *args, **kwargs)
+
+
 def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
     """Tell of each optimizer's step, until the result is called or the listener is collected."""
     reference = weakref.ref(listener)
@@ -168,6 +181,7 @@ def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
             enter(register_optimizer_step_pre_hook(_before_step))
             enter(register_optimizer_step_post_hook(_after_step))
             enter(replaced(scaler, "scale", _labelling(scaler.scale)))
+            enter(_SCRIPTING.everywhere(_without_hooks))
         _Watch.listeners += (reference,)
     return weakref.finalize(listener, _stop_watching, reference)
 

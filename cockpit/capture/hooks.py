@@ -2,14 +2,17 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from cockpit.capture.reachable import FORWARD_HOOKS
 
 
 class Hook:
@@ -49,6 +52,18 @@ class Unseen:
         hooks = self._handle.hooks_dict_ref()
         if hooks is not None and not any(isinstance(hook, Hook) for hook in hooks.values()):
             vars(hooks).pop("__reduce_ex__", None)
+
+
+@contextmanager
+def hooks_hidden(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, the modules have only the user's own forward hooks."""
+    with ExitStack() as stack:
+        for state, name in product(map(vars, modules), FORWARD_HOOKS):
+            own = OrderedDict((k, h) for k, h in state[name].items() if not isinstance(h, Hook))
+            if len(own) < len(state[name]):
+                stack.callback(state.__setitem__, name, state[name])
+                state[name] = own
+        yield
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cockpit.capture.wrappers import unwrap
+from cockpit.capture.wrappers import Modules, unwrap
 from cockpit.errors import Skip
 from cockpit.vectors import Vector, sample, sample_size
 
@@ -167,8 +167,12 @@ class TrackedParameters:
 
     def load_state_dict(self, initial: Mapping[str, Tensor]) -> None:
         known = lasting_parameters(self._model)
-        # Version 1 of the state has the names that DataParallel gives.
-        initial = {n if n in known else n.removeprefix("module."): t for n, t in initial.items()}
+        # Version 1 of the state has the names that DataParallel gives, and of `Modules` the first.
+        first = f"{next(iter(self._model._modules))}." if isinstance(self._model, Modules) else ""
+        initial = {
+            name if name in known else first + name.removeprefix("module."): start
+            for name, start in initial.items()
+        }
         for name, start in initial.items():
             if name not in known or not (
                 nn.parameter.is_lazy(known[name]) or _is_start_of(known[name], start)

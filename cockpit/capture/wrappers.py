@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -10,6 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from cockpit.capture.hooks import Hook
 from cockpit.capture.reachable import MODULE_REGISTRIES
+from cockpit.text import unused_name
 
 _FRAMEWORKS = ("accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.")
 _LONGEST_SEARCHED = 1024
@@ -30,9 +31,33 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer if inner is None else unwrap_optimizer(inner)
 
 
-def learning_rates(optimizer: Any) -> list[Any]:
-    """By group: a number, a tensor, or None."""
-    return [] if optimizer is None else [group.get("lr") for group in optimizer.param_groups]
+def optimizers_in(given: Any) -> list[Any]:
+    """Those of an `optimizer=` argument, which is None, one, or a list."""
+    listed = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
+    for optimizer in listed:
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(
+                f"optimizer= must be a torch optimizer or a list of them, got {optimizer!r}"
+            )
+    return list(dict.fromkeys(map(unwrap_optimizer, listed)))
+
+
+def parameters_of(optimizers: Iterable[Any]) -> Iterator[Any]:
+    return (p for each in optimizers for group in each.param_groups for p in group["params"])
+
+
+def learning_rates(*optimizers: Any) -> list[Any]:
+    """By group, over all the optimizers: a number, a tensor, or None."""
+    return [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
+
+
+class Modules(nn.Module):
+    """Modules that train together, as one model that is called by its parts."""
+
+    def __init__(self, named: Iterable[tuple[str, nn.Module]]) -> None:
+        super().__init__()
+        for name, module in named:
+            self._modules[unused_name(name, self._modules)] = module
 
 
 def unregistered(module: nn.Module, prefix: str) -> Iterator[tuple[Any, str]]:

@@ -1,7 +1,6 @@
 """Cockpit as a callback of Lightning's `Trainer`. See docs/lightning.md."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from importlib import import_module
@@ -10,8 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cockpit.capture.hooks import Hook
-from cockpit.capture.reachable import FORWARD_HOOKS
+from cockpit.capture.hooks import hooks_hidden
 from cockpit.cockpit import Cockpit
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.session import Session, numbers, warn_of_history_only
@@ -120,7 +118,7 @@ class HiddenRedirection:
 
     def __init__(self, wrapper: nn.Module, module: nn.Module, until: ExitStack) -> None:
         self._module = module
-        self._hidden: dict[str, Any] = {}
+        self._hidden = ExitStack()
         until.enter_context(wrapper.register_forward_pre_hook(self._before))
         until.enter_context(wrapper.register_forward_hook(self._show, always_call=True))
 
@@ -140,14 +138,10 @@ class HiddenRedirection:
         self._hide()
 
     def _hide(self) -> None:
-        state = vars(self._module)
-        self._hidden = {name: state[name] for name in FORWARD_HOOKS}
-        for name, hooks in self._hidden.items():
-            state[name] = OrderedDict((k, h) for k, h in hooks.items() if not isinstance(h, Hook))
+        self._hidden.enter_context(hooks_hidden([self._module]))
 
     def _show(self, *_: Any) -> None:
-        vars(self._module).update(self._hidden)
-        self._hidden = {}
+        self._hidden.close()
 
 
 _SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy")

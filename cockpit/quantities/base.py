@@ -1,6 +1,6 @@
 """The three kinds of quantity, by when they can be computed, and what they see of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from cockpit.arguments import one_of
 from cockpit.capture.step import CaptureNeeds
+from cockpit.capture.wrappers import parameters_of
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.needs import BatchSize, Direction, MeanGradient
 from cockpit.engines.notes import Note
@@ -32,14 +33,14 @@ class Step:
 
     Attributes:
         number: The step's number.
-        optimizer: The one that Cockpit was given, or None.
+        optimizer: The one that Cockpit was given, a list if it was given several, or None.
         ranks: The processes that share the batch. Answers are merged over them already.
     """
 
-    def __init__(
-        self, answers: Answers, optimizer: torch.optim.Optimizer | None, per_sample: bool
-    ) -> None:
-        self.number, self.optimizer = answers.step.number, optimizer
+    def __init__(self, answers: Answers, optimizers: Iterable[Any], per_sample: bool) -> None:
+        self.number, self._optimizers = answers.step.number, list(optimizers)
+        several = len(self._optimizers) > 1
+        self.optimizer: Any = self._optimizers if several else next(iter(self._optimizers), None)
         self.ranks, self.accumulated_note = answers.ranks, Note()
         self._answers, self._per_sample = answers, per_sample
 
@@ -80,8 +81,7 @@ class Step:
     @property
     def covers_model(self) -> bool:
         """Whether every trainable parameter, of the model and in the optimizer, is tracked."""
-        groups = self.optimizer.param_groups if self.optimizer else []
-        optimized = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        optimized = {id(p) for p in parameters_of(self._optimizers) if p.requires_grad}
         step = self._answers.step
         return step.covers_model and optimized <= set(map(id, step.parameters))
 
@@ -95,15 +95,21 @@ class Step:
 
     def optimizer_settings(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Per tracked tensor, its parameter group and its state in the optimizer."""
-        if self.optimizer is None:
+        return [(group, owner.state.get(p, {})) for p, owner, group in self._holders()]
+
+    def optimizer_by_tensor(self) -> list[torch.optim.Optimizer]:
+        """Per tracked tensor, the optimizer that moves it."""
+        return [owner for _, owner, _ in self._holders()]
+
+    def _holders(self) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+        if not self._optimizers:
             raise Skip("it needs the learning rate; pass Cockpit(..., optimizer=optimizer)")
-        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
-        settings = []
+        groups = ((owner, group) for owner in self._optimizers for group in owner.param_groups)
+        holders = {id(p): (p, owner, group) for owner, group in groups for p in group["params"]}
         for name, parameter in zip(self.names, self._answers.step.parameters, strict=True):
-            if id(parameter) not in groups:
+            if id(parameter) not in holders:
                 raise Skip(f"{name} is not in the optimizer; leave it out with `parameters=`")
-            settings.append((groups[id(parameter)], self.optimizer.state.get(parameter, {})))
-        return settings
+            yield holders[id(parameter)]
 
     def note(
         self,

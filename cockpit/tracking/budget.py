@@ -122,7 +122,7 @@ class Budget:
         self._replays = {quantity.key for quantity in quantities if quantity.wants.replay}
         # Since the last review; and in all, beyond the least. Fixed costs may make it negative.
         self._income = self._net = 0.0
-        self._is_broke, self._saved, self.operations = False, 0.0, 0
+        self._is_broke, self._saved, self.operations, self._cockpits = False, 0.0, 0, 1
         self._progress = self._covered = self._unreviewed = self._plain = 0.0
 
     def _open_wallets(self, quantity: Quantity, copying: float) -> None:
@@ -154,6 +154,15 @@ class Budget:
         cost = sum(wallet.cost for wallet in self._of[key] if wallet.was_cut_short)
         known = f", as it takes more than {duration(cost / 2)} a time" if cost else ""
         return f"the budget has not afforded it yet{known}"
+
+    def share_among(self, cockpits: int) -> None:
+        """Those that take turns in one loop have one budget between them."""
+        if cockpits > self._cockpits:
+            part, self._cockpits = self._cockpits / cockpits, cockpits
+            self._share, self._reserve = (
+                part * self._share,
+                min(part * self._reserve, self._reserve),
+            )
 
     def earn(self, training: float, fixed: float, plain: float) -> None:
         income = self._share * training - fixed - _UNSEEN
@@ -272,7 +281,7 @@ class Budget:
         for rank, wallet in enumerate(sorted(wallets, key=lambda wallet: wallet.space)):
             self._pay(wallet, seconds := min(wallet.space, surplus / (len(wallets) - rank)))
             surplus -= seconds
-        self._reserve = min(self._reserve, _RESERVE)  # A pause is not saved up.
+        self._reserve = min(self._reserve, _RESERVE / self._cockpits)  # A pause is not saved up.
 
     def _affordable(self, keys: list[str], wanted_now: Collection[str], limit: float) -> set[str]:
         """Those whose dearest wallet is half full lead, so that on average nothing lies idle.

@@ -1,11 +1,9 @@
 """Run quantities so that one's failure costs only its own value."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-
-import torch
 
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.needs import Direction
@@ -24,7 +22,7 @@ from cockpit.quantities.base import (
 from cockpit.tracking.budget import account_of
 from cockpit.tracking.log_sink import Results
 
-Optimizer = torch.optim.Optimizer | None
+Optimizers = Collection[Any]
 # These are the same whichever samples a step has seen.
 WHOLE_WITHOUT_SAMPLES = ("time", "params", "d2init", "update_size", "update_ratio")
 
@@ -50,9 +48,9 @@ class PendingUpdate(NamedTuple):
 
 
 @contextmanager
-def _view(answers: Answers, quantity: Quantity, optimizer: Optimizer) -> Iterator[Step]:
+def _view(answers: Answers, quantity: Quantity, optimizers: Optimizers) -> Iterator[Step]:
     with answers.engines.meter(account_of(quantity.key)):
-        view, ranks = Step(answers, optimizer, quantity.wants.sample_gradients), answers.ranks
+        view, ranks = Step(answers, optimizers, quantity.wants.sample_gradients), answers.ranks
         if quantity.key not in WHOLE_WITHOUT_SAMPLES:
             view.accumulated_note = Note.of(partial=ranks.partial, estimate=ranks.drifted)
         yield view
@@ -85,13 +83,13 @@ def sweep(answers: Answers, quantities: Sequence[Quantity], also: Iterable[Need]
 
 
 def evaluate_step(
-    answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer
+    answers: Answers, quantities: Sequence[Quantity], optimizers: Optimizers
 ) -> Results:
     results = Results(answers.step.number)
     sweep(answers, quantities)
     for quantity in quantities:
         for choice in filter(None, (quantity, quantity.fallback)):
-            with _view(answers, choice, optimizer) as view:
+            with _view(answers, choice, optimizers) as view:
                 if _enter(results, choice.key, view, partial(choice.compute, view)):
                     results.errors.pop(quantity.key, None)
                     results.measured.add(quantity.key)
@@ -100,11 +98,11 @@ def evaluate_step(
 
 
 def evaluate_update(
-    answers: Answers, quantities: Sequence[Quantity], optimizer: Optimizer, update: Direction
+    answers: Answers, quantities: Sequence[Quantity], optimizers: Optimizers, update: Direction
 ) -> tuple[Results, PendingUpdate | None]:
     results, starts = Results(answers.step.number), {}
     for quantity in quantities:
-        with _view(answers, quantity, optimizer) as view:
+        with _view(answers, quantity, optimizers) as view:
             if isinstance(quantity, UpdateQuantity):
                 compute = partial(quantity.compute_update, view, update.vector)
                 _enter(results, quantity.key, view, compute)
@@ -123,13 +121,13 @@ def evaluate_update(
 def evaluate_pending(
     answers: Answers,
     quantities: Sequence[TwoStepQuantity],
-    optimizer: Optimizer,
+    optimizers: Optimizers,
     pending: PendingUpdate,
 ) -> Results:
     results = Results(pending.step)
     for quantity in quantities:
         start = pending.starts[quantity.key]
-        with _view(answers, quantity, optimizer) as view:
+        with _view(answers, quantity, optimizers) as view:
             view.accumulated_note |= start.note
             _enter(results, quantity.key, view, partial(_both_ends, quantity, view, start, pending))
     return results

@@ -235,7 +235,7 @@ class Measurement(Listener):
         return [results]
 
     def _measure_together(self, step: TrackedStep) -> list[Results]:
-        work = partial(step.measure, self._engines, self._tracker.optimizer, self._updates)
+        work = partial(step.measure, self._engines, self._tracker.optimizers, self._updates)
         try:
             results = self._ranks.section("step", work)
         except Exception as error:
@@ -250,7 +250,7 @@ class Measurement(Listener):
     def _log_learning_rates(self, number: int) -> None:
         logged = self._sink.log.metrics.get(number, {})
         rates = {
-            rate_key(i): rate for i, rate in enumerate(learning_rates(self._tracker.optimizer))
+            rate_key(i): rate for i, rate in enumerate(learning_rates(*self._tracker.optimizers))
         }
         if new := {
             k: float(rate) for k, rate in rates.items() if rate is not None and k not in logged

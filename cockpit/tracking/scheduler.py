@@ -145,7 +145,7 @@ class Scheduler:
         self._budget.operations = operations
         spent: dict[Hashable, float] = self._meter.take()
         before, self._ended_at = self._ended_at, meter.now()
-        training = 0.0 if before is None else max(self._ended_at - before - sum(spent.values()), 0)
+        training = 0.0 if before is None else max(self._ended_at - before - self._meter.by_all, 0)
         if before is not None:
             self._times.append(training)
             self.plain, self.training = statistics.median_low(self._times), self.training + training
@@ -174,6 +174,7 @@ class Scheduler:
 
     def _settle(self, training: float, spent: dict[Hashable, float]) -> None:
         chosen, once = self._worked_on & self._budgeted.keys(), spent.pop(meter.CHECK, 0.0)
+        self._budget.share_among(self._meter.company)
         self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain)
         if chosen and self._overrun is None:
             self._budget.draw(once)

@@ -12,7 +12,7 @@ from cockpit.engines.answers import Answers, Engines
 from cockpit.errors import OutOfMemory, OutOfTime, Skip, exhaustion
 from cockpit.quantities.base import Quantity, TwoStepQuantity
 from cockpit.tracking.evaluation import (
-    Optimizer,
+    Optimizers,
     PendingUpdate,
     evaluate_pending,
     evaluate_step,
@@ -80,7 +80,9 @@ class TrackedStep:
         with self._footprint.restrict(limits).applied():
             yield
 
-    def measure(self, engines: Engines, optimizer: Optimizer, watch: UpdateWatch) -> list[Results]:
+    def measure(
+        self, engines: Engines, optimizers: Optimizers, watch: UpdateWatch
+    ) -> list[Results]:
         captured = self.captured
         assert captured is not None
         results = list(self._leave_out(captured))
@@ -98,14 +100,14 @@ class TrackedStep:
         answers, measured = Answers(captured, engines), list[Results]()
         # What the user asked for comes first, since the rest has a deadline.
         for is_chosen in (False, True):
-            measured += self._evaluate(answers, is_chosen, optimizer, watch)
+            measured += self._evaluate(answers, is_chosen, optimizers, watch)
         later = [quantity for quantity in self.due if follows_update(quantity)]
         if self._footprint.note_failures(*(found.errors for found in measured)):
             reason = OutOfMemory("memory ran out at this step, so nothing is kept for its update")
             measured.append(skipped(self.number, [quantity.key for quantity in later], reason))
             watch.follow(None)
         elif later := self._in_time(later, measured):
-            self.awaited = AwaitedUpdate(answers, later, optimizer, watch)
+            self.awaited = AwaitedUpdate(answers, later, optimizers, watch)
         answers.rest()
         return sorted([*results, *measured], key=lambda found: found.step)
 
@@ -138,7 +140,7 @@ class TrackedStep:
             self.pending = self.pending if self.pending.starts else None
 
     def _evaluate(
-        self, answers: Answers, is_chosen: bool, optimizer: Optimizer, watch: UpdateWatch
+        self, answers: Answers, is_chosen: bool, optimizers: Optimizers, watch: UpdateWatch
     ) -> Iterator[Results]:
         due = [q for q in self.due if self._scheduler.is_budgeted(q.key) == is_chosen]
         ends = [q for q in self._ends if self._scheduler.is_budgeted(q.key) == is_chosen]
@@ -150,7 +152,7 @@ class TrackedStep:
                 if watch.ended_at(answers.step.weights):
                     update = self.pending.update
                     sweep(answers, now, [need for q in ends for need in q.needs_along(update)])
-                    yield evaluate_pending(answers, ends, optimizer, self.pending)
+                    yield evaluate_pending(answers, ends, optimizers, self.pending)
                 else:
                     yield skipped(self.pending.step, [q.key for q in ends], Skip(DISPLACED))
-            yield evaluate_step(answers, now, optimizer)
+            yield evaluate_step(answers, now, optimizers)

@@ -1,6 +1,6 @@
 """The life of a step. The vitals, the quantities and diagnosis all listen to it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from cockpit.capture.graph import in_backward_pass, leaves_of
 from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
-from cockpit.capture.wrappers import unwrap_optimizer
+from cockpit.capture.wrappers import parameters_of
 from cockpit.meter import FIXED, USER
 from cockpit.tracking.footprint import Footprint
 from cockpit.tracking.log_sink import LogSink
@@ -92,7 +92,7 @@ class Tracker:
     """Turns the user's blocks, passes and updates into the events of a `Listener`.
 
     Attributes:
-        optimizer: The user's, if they named it. `scaler` likewise.
+        optimizers: The user's, as far as they named them. `scaler` likewise.
         step: The present or the last one.
         is_overdrawn: Cockpit has taken more time than the user's `budget=` allows.
     """
@@ -100,7 +100,7 @@ class Tracker:
     def __init__(self, recorder: Recorder, parameters: TrackedParameters, sink: LogSink) -> None:
         self.recorder, self.parameters, self.sink = recorder, parameters, sink
         self.meter, self.footprint = recorder.meter, Footprint(recorder.model, parameters)
-        self.optimizer: Any = None
+        self.optimizers: Collection[Any] = ()
         self.scaler: Any = None
         self.step: TrainingStep | None = None
         self.in_block = self.is_overdrawn = False
@@ -152,7 +152,7 @@ class Tracker:
             return
         with self.meter(FIXED):
             if is_over:
-                step.applied.update(*(group["params"] for group in optimizer.param_groups))
+                step.applied.update(parameters_of([optimizer]))
                 self._tell("after_update", step, optimizer)
             else:
                 self._tell("before_update", step, optimizer, has_closure)
@@ -160,7 +160,7 @@ class Tracker:
     def close(self) -> None:
         self._stop_watching()
         self.recorder.close()
-        self._listeners = []
+        self._listeners, self.recorder.tell = [], lambda *_: None
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for listener in self._listeners:
@@ -176,10 +176,9 @@ class Tracker:
                 listener.end_step(step)
 
     def _steps_the_model(self, optimizer: Any) -> bool:
-        held = (p for group in optimizer.param_groups for p in group["params"])
         return not in_backward_pass() and (
-            optimizer is unwrap_optimizer(self.optimizer)
-            or any(map(self.parameters.trainable.__contains__, held))
+            optimizer in self.optimizers
+            or any(map(self.parameters.trainable.__contains__, parameters_of([optimizer])))
         )
 
     def _enter(self, number: int) -> TrainingStep:

@@ -14,7 +14,7 @@ from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
 from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, TwoStepQuantity
-from cockpit.tracking.evaluation import Optimizer, PendingUpdate, Start, evaluate_update
+from cockpit.tracking.evaluation import Optimizers, PendingUpdate, Start, evaluate_update
 from cockpit.tracking.log_sink import Results
 from cockpit.vectors import Vector
 
@@ -133,10 +133,14 @@ class AwaitedUpdate:
     """A tracked step whose parameters have yet to move."""
 
     def __init__(
-        self, answers: Answers, quantities: list[Quantity], optimizer: Optimizer, watch: UpdateWatch
+        self,
+        answers: Answers,
+        quantities: list[Quantity],
+        optimizers: Optimizers,
+        watch: UpdateWatch,
     ) -> None:
         self._watch = watch
-        self._answers, self._quantities, self._optimizer = answers, quantities, optimizer
+        self._answers, self._quantities, self._optimizers = answers, quantities, optimizers
         self.step, self.keys = answers.step.number, [quantity.key for quantity in quantities]
         self._rank_count = answers.ranks.size
 
@@ -165,7 +169,7 @@ class AwaitedUpdate:
         refused = [q for q in self._quantities if displaced and isinstance(q, TwoStepQuantity)]
         possible = [quantity for quantity in self._quantities if quantity not in refused]
         results, pending = evaluate_update(
-            self._answers, possible, self._optimizer, Direction(update)
+            self._answers, possible, self._optimizers, Direction(update)
         )
         for quantity in refused:
             results.skip(quantity.key, Skip(DISPLACED))

@@ -12,7 +12,7 @@ from torch import Tensor
 from cockpit.capture.backward import Backward
 from cockpit.capture.hooks import hook_first
 from cockpit.capture.parameters import is_flattened, local_part, part_count
-from cockpit.capture.wrappers import learning_rates, unwrap_optimizer
+from cockpit.capture.wrappers import learning_rates
 from cockpit.errors import Skip
 from cockpit.log.vitals import as_float32, as_records, rate_key
 from cockpit.quantities.basic import Loss
@@ -134,7 +134,7 @@ class Vitals(Listener):
 
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         # A loop may set the rate between the backward pass and the update.
-        is_named = optimizer is unwrap_optimizer(self._tracker.optimizer)
+        is_named = optimizer in self._tracker.optimizers
         if is_named and step.passes and not (step.applied or has_closure):
             self._read_rates(step)
 
@@ -150,7 +150,7 @@ class Vitals(Listener):
             (rate.item() if rate.is_cpu else rate.reshape(()).clone())
             if isinstance(rate, Tensor)
             else rate and float(rate)
-            for rate in learning_rates(self._tracker.optimizer)
+            for rate in learning_rates(*self._tracker.optimizers)
         ]
         if any(map(torch.is_tensor, rates)) or rates != self._rates:
             self._rates = rates

@@ -83,6 +83,25 @@ def test_the_budget_holds_wherever_the_run_ends_and_is_used(clock, seconds, budg
     assert taken.sum() >= 0.9 * share * seconds * 1000 - sum(q.cost for q in quantities)
 
 
+@pytest.mark.parametrize("seconds", [0.01, 1])
+def test_two_cockpits_in_one_loop_have_one_budget_between_them(clock, seconds):
+    models, taken = (network(), network()), []
+    options = {"strict": True, "diagnosis": False}
+    cockpits = [
+        Cockpit(m, quantities=[Costly("dear", min(30 * seconds, 4))], **options) for m in models
+    ]
+    for step in range(1000):
+        before = clock.seconds
+        for model, cockpit in zip(models, cockpits, strict=True):
+            with cockpit(step):
+                model(torch.randn(4, 4)).sum().backward()
+                clock.seconds += seconds / 2
+        taken.append(clock.seconds - before - seconds)
+    assert np.all(np.cumsum(taken) <= 0.1 * seconds * np.arange(1, 1001) + 10)
+    assert sum(taken) >= 0.05 * seconds * 1000
+    assert all(steps_of(cockpit, "dear") for cockpit in cockpits)
+
+
 def test_what_training_can_afford_is_shared_among_cheap_and_dear(clock):
     quantities = [Costly("cheap", 0.2), Costly("middling", 0.5), Costly("dear", 1)]
     cockpit, _ = run(clock, quantities, 1500)

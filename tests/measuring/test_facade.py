@@ -10,6 +10,7 @@ import pickle
 import random
 import weakref
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -150,9 +151,45 @@ def test_the_log_on_disk_is_strict_json_and_equals_the_one_in_memory(tmp_path):
     assert (log.steps, log.notes) == (cockpit.output, cockpit.notes)
     assert log.metrics[0] == {"learning_rate": 0.1, "learning_rate_1": 0.01}
     assert math.isnan(log.metrics[2]["valid_loss"])
-    with pytest.raises(LogError, match="close"):
-        Cockpit(model, path)
     cockpit.close()
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_cell_that_is_run_again_closes_the_cockpit_that_it_made(tmp_path, monkeypatch, resume):
+    monkeypatch.chdir(tmp_path)
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    earlier = Cockpit(model, "run")
+    take_steps(model, optimizer, earlier, range(3))
+    with pytest.raises(ValueError, match="budget"):
+        Cockpit(model, "run", budget=2)
+    take_steps(model, optimizer, earlier, range(3, 4))
+    later = Cockpit(model, tmp_path / "run.json", resume=resume)
+    take_steps(model, optimizer, later, range(4, 6))
+    later.close()
+    assert not hooks_on(model)
+    steps = {path.name: read_log(path).vitals["loss"].steps for path in tmp_path.iterdir()}
+    apart = {"run.old1.json": [0, 1, 2, 3], "run.json": [4, 5]}
+    assert steps == ({"run.json": [*range(6)]} if resume else apart)
+    with pytest.raises(RuntimeError, match="another was made with its logpath"):
+        earlier(4)
+
+
+def test_no_thread_closes_the_cockpit_of_another(tmp_path):
+    cockpit = Cockpit(network(), tmp_path / "run")
+    with ThreadPoolExecutor(1) as pool, pytest.raises(LogError, match="close"):
+        pool.submit(Cockpit, network(), tmp_path / "run").result()
+    cockpit.close()
+
+
+def test_a_closed_cockpit_frees_its_model_without_the_garbage_collector():
+    observed()  # What is imported on first use keeps its importer's frames.
+    gc.disable()
+    try:
+        weight = weakref.ref(observed().model[0].weight)
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_nan_is_logged_and_drawn(tmp_path):
@@ -208,12 +245,13 @@ def test_the_model_copies_and_pickles_mid_step_and_its_copies_are_silent():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_the_model_is_traced_and_its_copy_scripted_while_it_is_watched():
+def test_the_model_is_traced_and_scripted_while_it_is_watched():
     model, x = network(), batch()[0]
     cockpit = Cockpit(model)
     assert not hooks_on(copy.deepcopy(model))
-    for exported in (torch.jit.trace(model, x), torch.jit.script(copy.deepcopy(model))):
+    for exported in (torch.jit.trace(model, x), torch.jit.script(model)):
         assert torch.equal(exported(x), model(x))
+    assert hooks_on(model)
     cockpit.close()
 
 

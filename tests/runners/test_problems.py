@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
+from cockpit import memory
 from cockpit.quantities import GradNorm, Loss, NormTest
 from cockpit.runners.problems import analytic, describe_problems, get_problem, text
 from cockpit.runners.problems.catalogue import BUILT_IN
@@ -107,9 +108,10 @@ def test_takes_tracked_steps(name, data_dir):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::cockpit.CockpitWarning")
-def test_each_vgg_takes_a_tracked_step(data_dir):
-    # All of "economy" takes over a minute on 134 million parameters. And two of them at once would
-    # leave too little memory for a measurement.
+def test_each_vgg_takes_a_tracked_step(data_dir, monkeypatch):
+    # All of "economy" takes over a minute on 134 million parameters. One at a time takes 7 GB, but
+    # Cockpit would want more than twice that to be free, whatever the other tests hold just then.
+    monkeypatch.setattr(memory, "free", lambda _: 2**36)
     for name in (problem.name for problem in BUILT_IN if "vgg" in problem.name):
         quantities = [Loss, GradNorm, NormTest]
         values, tensors = take_tracked_step(get_problem(name), data_dir, quantities, steps=1)

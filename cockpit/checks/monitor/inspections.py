@@ -53,9 +53,9 @@ class Inspections:
         self._symmetric: set[str] | None = None
         self._used: dict[Call, set[int]] = {}
 
-    def before_backward(self, graph: StepGraph, optimizer: Any, scale: Any) -> Observations:
+    def before_backward(self, graph: StepGraph, optimizers: Any, scale: Any) -> Observations:
         if not self._sharded:
-            self.tensors = self._guard("tensors", lambda: Tensors(self._model, graph, optimizer))
+            self.tensors = self._guard("tensors", lambda: Tensors(self._model, graph, optimizers))
         self._used = self._outputs_used(graph)
         found: Observations = self._guard("loss", self._loss, graph, scale) or {}
         found |= self._guard("modes", self._layers_in_eval) or {}

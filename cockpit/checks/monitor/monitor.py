@@ -14,7 +14,7 @@ from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
-from cockpit.capture.wrappers import unwrap, unwrap_optimizer
+from cockpit.capture.wrappers import optimizers_in, unwrap
 from cockpit.checks.monitor.announcer import Announcer, OnFinding
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.incidents import Incidents
@@ -102,7 +102,7 @@ class Monitor(Listener):
         tracker = Tracker(
             Recorder(model, None, Meter()), TrackedParameters(model, None, False), sink
         )
-        tracker.optimizer, tracker.recorder.armed = optimizer, False
+        tracker.optimizers, tracker.recorder.armed = optimizers_in(optimizer), False
         monitor = cls(tracker, vitals := Vitals(tracker, Ranks()), **{"announce": False, **options})
         tracker.listen(vitals)
         tracker.listen(monitor)
@@ -192,11 +192,11 @@ class Monitor(Listener):
 
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         # With a closure, the backward pass is yet to come.
-        if self._trail is not None and self._is_named(optimizer) and not has_closure:
+        if self._trail is not None and optimizer in self.tracker.optimizers and not has_closure:
             self._guard("update", self._trail.before_optimizer_step)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
-        if self._trail is not None and self._is_named(optimizer):
+        if self._trail is not None and optimizer in self.tracker.optimizers:
             self._guard("update", self._trail.after_optimizer_step)
 
     @contextmanager
@@ -268,9 +268,6 @@ class Monitor(Listener):
         self._trail = self._last_trail = None
         self._inspections.start_again()
 
-    def _is_named(self, optimizer: Any) -> bool:
-        return optimizer is unwrap_optimizer(self.tracker.optimizer)
-
     def _is_finite(self, value: Any) -> bool:
         """As far as is known without waiting for an accelerator."""
         may_read = type(value) is float or self._waits or self._is_inspecting
@@ -280,12 +277,12 @@ class Monitor(Listener):
         return StepGraph(backward.roots, self._recorder)
 
     def _inspect(self, step: TrainingStep, backward: Backward) -> StepGraph:
-        graph, optimizer = self._graph(backward), self.tracker.optimizer
+        graph, optimizers = self._graph(backward), self.tracker.optimizers
         self._missed_a_compiled_call = graph.compiled and not self._calls
         self.incidents.note_risks(graph)
-        self._found = self._inspections.before_backward(graph, optimizer, backward.scale)
+        self._found = self._inspections.before_backward(graph, optimizers, backward.scale)
         if (tensors := self._inspections.tensors) is not None:
-            is_seen = hasattr(unwrap_optimizer(optimizer), "_optimizer_step_pre_hooks")
+            is_seen = any(hasattr(each, "_optimizer_step_pre_hooks") for each in optimizers)
             self._trail = GradientTrail(step.number, tensors, is_seen)
         return graph
 

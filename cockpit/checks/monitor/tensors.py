@@ -1,13 +1,13 @@
 """The trainable tensors: who holds them, and whether their gradient is applied, kept or lost."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cockpit.capture.graph import walk
-from cockpit.capture.wrappers import module_names, unregistered
+from cockpit.capture.wrappers import module_names, parameters_of, unregistered
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
 from cockpit.vectors import Vector, floats, norms, real, sample, stored_values
 
@@ -18,7 +18,7 @@ _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 class Tensors:
     """The model's trainable parameters, and those that it uses without having registered them."""
 
-    def __init__(self, model: nn.Module, graph: StepGraph, optimizer: Any) -> None:
+    def __init__(self, model: nn.Module, graph: StepGraph, optimizers: Collection[Any]) -> None:
         registered = {p: name for name, p in model.named_parameters()}
         depths = graph.parameter_depths()
         self.has_frozen = not all(p.requires_grad for p in registered)
@@ -31,9 +31,7 @@ class Tensors:
             self.names |= _names_of_strangers(model, strangers, graph)
         self.parameters = list(self.names)
         self.reached = graph.reached()
-        groups = () if optimizer is None else optimizer.param_groups
-        self.optimized = {p for group in groups for p in group["params"]}
-        self.knows_optimizer = optimizer is not None
+        self.optimized, self.knows_optimizer = set(parameters_of(optimizers)), bool(optimizers)
         self.registered = registered
         self._depths = _depths_by_order(self.parameters) if graph.opaque else depths
         self._in_layers = {w for node, ws in graph.weights.items() if is_product(node) for w in ws}
