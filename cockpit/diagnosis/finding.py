@@ -11,6 +11,8 @@ from cockpit.log.values import spell_non_finite
 from cockpit.text import printable, tally
 
 SEVERITIES = ("error", "warning", "info")
+# In the evidence: for each number that is not from the finding's step, its step or [first, last].
+MEASURED_AT = "measured_at"
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,12 @@ def progress(run: Run) -> Progress:
     )
 
 
+def late_steps(run: Run) -> Floats:
+    """Those of `Progress.late`."""
+    steps = run.losses.steps
+    return steps[steps >= min(steps[0] + progress(run).span * 0.75, steps[-1])]
+
+
 def has_one_target(run: Run) -> bool:
     """As a generator has, whose loss says more of its opponent than of itself."""
     labels = [seen for _, seen in run.seen("labels")[-24:]]

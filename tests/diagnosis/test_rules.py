@@ -47,6 +47,14 @@ def test_the_first_finding_is_the_fault(code, form, where, program, tmp_path):
     assert as_json(map(Finding.from_dict, log.findings)) == before_closing
     seen = [pair for row in log.observations.values() for pair in row.items()]
     assert all(has_form(key, value) for key, value in seen if key in FORMS)
+    evidence, losses = findings[0].evidence, dict(zip(*log.vitals["loss"], strict=True))
+    for name, when in evidence.get("measured_at", {}).items():
+        assert name in evidence and when != findings[0].step
+        if name in ("first_loss", "highest_loss"):
+            assert losses[when] == pytest.approx(evidence[name])
+        elif name in ("dead_share", "saturated_share"):
+            layer = log.observations[when]["units"][findings[0].where]
+            assert layer[name.removesuffix("_share")] == evidence[name]
 
     respelled = tmp_path / "respelled.json"
     respelled.write_text(json.dumps(json.loads(log.path.read_text(), parse_int=float)))

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.rules.wording import finding
+from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run, median
 from cockpit.diagnosis.thresholds import leaked_share, off_scale
 
@@ -13,6 +13,10 @@ from cockpit.diagnosis.thresholds import leaked_share, off_scale
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
     keys = ("mean", "rms", "column_rms", "min", "max")
     return {key: median([batch[key] for batch in batches]) for key in keys}
+
+
+def _dated(numbers: dict[str, float], inspections: list[tuple[int, Any]]) -> dict[str, Dated]:
+    return {name: Dated(value, dict(inspections)) for name, value in numbers.items()}
 
 
 def _scale(batches: list[dict[str, Any]]) -> str | None:
@@ -57,9 +61,8 @@ def input_scale(run: Run) -> Finding | None:
         message += f" Column {batches[0]['column']} has {size['column_rms']:.3g}."
     if scales[name] == "small" and size["min"] >= 0 and 0.5 <= size["max"] * 255 <= 1.01:
         message += " They look like pixels that were divided by 255 twice."
-    return finding(
-        "input_scale", "warning", inspections[0][0], where, message, **size, layer=name or None
-    )
+    evidence = {**_dated(size, inspections), "layer": name or None}
+    return finding("input_scale", "warning", inspections[0][0], where, message, **evidence)
 
 
 def target_scale(run: Run) -> Finding | None:
@@ -73,7 +76,11 @@ def target_scale(run: Run) -> Finding | None:
     if scale is None or matches or (scale == "small" and predicted < size["rms"]):
         return None
     message = f"{_describe('targets', size)} The first predictions have {predicted:.3g}."
-    evidence = {**size, "prediction_rms": predicted, "keys": ["mini_batch_loss"]}
+    evidence = {
+        **_dated(size, inspections),
+        "prediction_rms": predicted,
+        "keys": ["mini_batch_loss"],
+    }
     return finding("target_scale", "warning", inspections[0][0], "target", message, **evidence)
 
 
@@ -106,7 +113,8 @@ def unshuffled_data(run: Run) -> Finding | None:
         return None
     message = f"Each batch holds mostly one class: two of its labels agree {within:.0%} of the time"
     message += f", and two from different batches {across:.0%}." if sorted_by_class else "."
-    evidence = {"agreement_within": within, "agreement_across": across, "keys": ["mini_batch_loss"]}
+    measured = _dated({"agreement_within": within, "agreement_across": across}, inspections)
+    evidence = {**measured, "keys": ["mini_batch_loss"]}
     return finding("unshuffled_data", "warning", step, None, message, **evidence)
 
 
@@ -120,7 +128,8 @@ def data_leakage(run: Run) -> Finding | None:
     for phase in ("validation", "test"):
         seen = run.seen(f"overlap_{phase}")
         # A session that resumed without its state knows fewer training rows.
-        overlap = max((r for _, r in seen), key=lambda r: r["training_rows"], default=None)
+        fullest = sorted(seen, key=lambda pair: -pair[1]["training_rows"])[:1]
+        overlap = fullest[0][1] if fullest else None
         if overlap is None or not (share := leaked_share(overlap)):
             continue
         if overlap["one_batch"] and not _loss_covers_the_batch(run):
@@ -130,6 +139,6 @@ def data_leakage(run: Run) -> Finding | None:
         message = f"{shared} of {distinct} {phase} examples were in training batches too."
         if share > shared / distinct + 0.1:
             message += f" That is in a sample of the training set: about {share:.0%} may be."
-        evidence = {"shared": shared, "examples": distinct, "share": shared / distinct}
-        return finding("data_leakage", "error", step, phase, message, **evidence)
+        counts = {"shared": shared, "examples": distinct, "share": shared / distinct}
+        return finding("data_leakage", "error", step, phase, message, **_dated(counts, fullest))
     return None

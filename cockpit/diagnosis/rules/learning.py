@@ -10,11 +10,12 @@ from cockpit.diagnosis.progress import (
     alignment,
     is_creeping,
     is_warming_up,
+    late_steps,
     mean_fits,
     progress,
     trend,
 )
-from cockpit.diagnosis.rules.wording import finding
+from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import HELD_OUT_METRIC, Run, median
 
 _AT_BASELINE = 0.94
@@ -66,8 +67,8 @@ def overfitting(run: Run) -> Finding | None:
         f"the training loss fell from {then:.3g} to {now:.3g}.",
         best_step=int(steps[best]),
         best_held_out_loss=values[best],
-        held_out_loss=late,
-        training_loss=now,
+        held_out_loss=Dated(late, steps[-max(3, width) :]),
+        training_loss=Dated(now, [at for at in training.steps if 0 <= steps[-1] - at <= 2 * reach]),
         keys=[key, "mini_batch_loss"],
     )
 
@@ -99,7 +100,7 @@ def no_better_than_baseline(run: Run) -> Finding | None:
         None,
         f"After {state.span:.0f} steps the {loss} is {state.to_baseline:.2f} times that of "
         f"guessing {guess}, and {'falls only slowly' if sinks else 'no longer falls'}.",
-        loss_over_baseline=state.to_baseline,
-        loss=state.late,
+        loss_over_baseline=Dated(state.to_baseline, late_steps(run)),
+        loss=Dated(state.late, late_steps(run)),
         keys=["mini_batch_loss"],
     )

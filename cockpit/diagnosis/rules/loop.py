@@ -6,7 +6,7 @@ import numpy as np
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import at_low_rate, is_warming_up, progress, stepped
-from cockpit.diagnosis.rules.wording import finding, layers_of
+from cockpit.diagnosis.rules.wording import Dated, finding, layers_of
 from cockpit.diagnosis.run import Run, median
 from cockpit.text import listed
 
@@ -22,7 +22,8 @@ def zero_grad_missing(run: Run) -> Finding | None:
         "The gradient that the optimizer applied is still there when the next backward pass "
         "begins, so the gradients of all steps add up."
     )
-    evidence = {"seen": len(steps), "looks": len(updates), "keys": ["update_size"]}
+    seen, looks = Dated(len(steps), steps), Dated(len(updates), dict(updates))
+    evidence = {"seen": seen, "looks": looks, "keys": ["update_size"]}
     return finding("zero_grad_missing", "error", steps[0], None, message, **evidence)
 
 
@@ -33,7 +34,7 @@ def gradients_discarded(run: Run) -> Finding | None:
     lost = [(step, update) for step, update in updates if update["discarded"] and step in steps]
     if len(lost) < 3 or len(lost) < 0.1 * len(updates):
         return None
-    update = lost[-1][1]
+    last, update = lost[-1]
     if update["stepped_without_gradient"]:
         message = "The gradient is cleared between the backward pass and the optimizer's step."
     else:
@@ -41,7 +42,8 @@ def gradients_discarded(run: Run) -> Finding | None:
             f"Of {update['passes']} backward passes before an update, the gradient of "
             f"{update['discarded']} is cleared unused."
         )
-    evidence = {key: update[key] for key in ("passes", "discarded")} | {"keys": ["update_size"]}
+    counts = {key: Dated(update[key], [last]) for key in ("passes", "discarded")}
+    evidence = {**counts, "keys": ["update_size"]}
     return finding("gradients_discarded", "error", lost[0][0], None, message, **evidence)
 
 
@@ -127,5 +129,6 @@ def updates_lost(run: Run) -> Finding | None:
         f"{share:.0%} of the weights that have a gradient do not change in a step: the updates are "
         f"smaller than the spacing of {listed(sorted(dtypes))}."
     )
-    evidence = {"unchanged_share": share, "dtype": listed(sorted(dtypes)), "keys": ["update_ratio"]}
+    typical, dtype = Dated(share, shares), listed(sorted(dtypes))
+    evidence = {"unchanged_share": typical, "dtype": dtype, "keys": ["update_ratio"]}
     return finding("updates_lost", "warning", min(shares), None, message, **evidence)

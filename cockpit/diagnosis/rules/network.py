@@ -8,7 +8,7 @@ import numpy as np
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import progress
-from cockpit.diagnosis.rules.wording import finding, layer_of, layers_of
+from cockpit.diagnosis.rules.wording import Dated, finding, layer_of, layers_of
 from cockpit.diagnosis.run import Inspection, Run, median
 from cockpit.diagnosis.thresholds import VANISHING_RATIO, relative_norms
 from cockpit.text import listed
@@ -50,7 +50,8 @@ def _identical_units(run: Run) -> Finding | None:
         names = [name for name, share in found.items() if share >= _IDENTICAL and name in live]
         if names:
             message = f"The units of {listed(layers_of(names))} all have the same weights."
-            evidence: dict[str, Any] = {"tensors": names, "identical_share": found[names[0]]}
+            share = Dated(found[names[0]], [step])
+            evidence: dict[str, Any] = {"tensors": names, "identical_share": share}
             return finding("bad_init", "error", min(shares), names[0], message, **evidence)
     return None
 
@@ -71,11 +72,12 @@ def _about_units(
         return None
     name, history = next(iter(found.items()))
     step = next((step for step, layer in history if layer[key] >= least), history[0][0])
-    layer = history[-1][1]
+    last, layer = history[-1]
     message = f"{layer[key]:.0%} of the {layer['units']} {layer['kind']} units after {name} {verb}."
     if len(found) > 1:
         message += f" So it is after {listed([*found][1:])}."
-    evidence = {f"{key}_share": layer[key], "units": layer["units"], "layers": list(found)}
+    share = Dated(layer[key], [last])
+    evidence = {f"{key}_share": share, "units": layer["units"], "layers": list(found)}
     return finding(code, "warning", step, name, message, **evidence)
 
 
@@ -129,7 +131,7 @@ def vanishing_gradients(run: Run) -> Finding | None:
     ratio = median(ratios)
     if len(profiles) < 3 or not 0 < ratio < VANISHING_RATIO:
         return None
-    profile = profiles[int(np.argsort(ratios)[len(ratios) // 2])][1]
+    typical, profile = profiles[int(np.argsort(ratios)[len(ratios) // 2])]
     # A fall at one layer alone is that layer's fault.
     falls = [math.log(above) - math.log(below) for (_, above), (_, below) in pairwise(profile)]
     if max(falls) > 0.7 * sum(falls):
@@ -142,8 +144,8 @@ def vanishing_gradients(run: Run) -> Finding | None:
         layer_of(first),
         f"The gradient falls from {top:.2g} in {layer_of(last)} to {bottom:.2g} in "
         f"{layer_of(first)}, over {len(profile)} layers, and the loss has stalled.",
-        ratio=ratio,
-        gradient_at_input=bottom,
-        gradient_at_output=top,
+        ratio=Dated(ratio, dict(profiles)),
+        gradient_at_input=Dated(bottom, [typical]),
+        gradient_at_output=Dated(top, [typical]),
         keys=["grad_norm", "mini_batch_loss"],
     )

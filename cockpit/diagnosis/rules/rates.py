@@ -14,13 +14,14 @@ from cockpit.diagnosis.progress import (
     has_one_target,
     is_creeping,
     is_warming_up,
+    late_steps,
     leverage,
     mean_fits,
     progress,
     update_ratios,
 )
-from cockpit.diagnosis.rules.wording import finding
-from cockpit.diagnosis.run import Run, median
+from cockpit.diagnosis.rules.wording import Dated, finding
+from cockpit.diagnosis.run import Curve, Run, curve, median
 
 _HUGE_UPDATE = 0.25
 # After a jump by this factor, the loss must come back below this share of a constant guess's.
@@ -28,10 +29,15 @@ _FORGIVEN = ((1.3, 0.7), (5, 0.5), (50, 0.2))
 _COLLAPSED = 0.02
 
 
-def _tracked(run: Run, last: float) -> dict[str, float]:
-    """What the tracked quantities add as evidence, if there are any."""
-    found = {key: run.series(key).finite().between(-math.inf, last) for key in ("alpha", "max_ev")}
-    return {"alpha": median(found["alpha"]), "sharpness": median(found["max_ev"][-3:])}
+def _until(points: Curve, last: float, most: int = 0) -> Dated:
+    """The median of the finite values up to the step `last`, or of the `most` latest of them."""
+    steps, values = points.where(points.steps <= last).finite()
+    return Dated(median(values[-most:]), steps[-most:])
+
+
+def _highest(points: Curve) -> Dated:
+    steps, values = points
+    return Dated(values.max(), [steps[values.argmax()]]) if len(steps) else Dated(math.nan, ())
 
 
 def _untrained_loss(run: Run, state: Progress) -> float:
@@ -79,8 +85,8 @@ def lr_too_high(run: Run) -> Finding | None:
         level = max(level, min(state.start, 10 * level), 0.01)
     second, growth = np.sort(np.append(losses, 0))[-2:] / level
     lately = median(losses[-3:]) / level
-    ratios = update_ratios(run, slice(None, 60)).values()
-    ratio = max(filter(math.isfinite, ratios), default=math.nan)
+    largest_update = _highest(curve(update_ratios(run, slice(None, 60))).finite())
+    ratio = largest_update.value
     last_ratio = update_ratios(run, slice(-1, None)).get(int(steps[-1]), 0)
     overshot = losses[-2:].max() > 10 * level or last_ratio > 100
     exploded = lately > 100 or (diverged and overshot)
@@ -94,23 +100,32 @@ def lr_too_high(run: Run) -> Finding | None:
     if not (exploded or (ruined and state.span >= 20)):
         return None
     step = steps[np.argmax(losses >= level * min(growth, 3) * 0.999)]
-    outcome = "and then to NaN" if diverged else f"and is about {median(losses[-3:]):.3g} now"
-    message = f"The loss rose from {state.first:.3g} to {growth * level:.3g}, {outcome}."
+    peak = steps[losses.argmax()]
+    outcome = f"is about {median(losses[-3:]):.3g} at step {steps[-1]:.0f}"
+    outcome = f"then to NaN at step {run.first_nan:.0f}" if diverged else outcome
+    message = (
+        f"The loss rose from {state.first:.3g} to {growth * level:.3g} at step {peak:.0f}, "
+        f"and {outcome}."
+    )
     if growth <= 1:
-        message = f"The loss went from {state.first:.3g} straight to NaN."
+        message = (
+            f"The loss went from {state.first:.3g} straight to NaN at step {run.first_nan:.0f}."
+        )
     if ratio >= _HUGE_UPDATE:
-        message += f" A single step changed the weights by {ratio:.2g} times their size."
+        (when,) = largest_update.steps
+        message += f" Step {when:.0f} alone changed the weights by {ratio:.2g} times their size."
     return finding(
         "lr_too_high",
         "error" if exploded else "warning",
         step,
         None,
         message,
-        first_loss=state.first,
-        highest_loss=growth * level,
-        learning_rate=median(run.rates.between(-math.inf, step)[-1:]),
-        update_ratio=ratio,
-        **_tracked(run, step),
+        first_loss=Dated(state.first, steps[:1]),
+        highest_loss=Dated(growth * level, [peak]),
+        learning_rate=_until(run.rates, step, 1),
+        update_ratio=largest_update,
+        alpha=_until(run.series("alpha"), step),
+        sharpness=_until(run.series("max_ev"), step, 3),
         keys=["mini_batch_loss", "alpha", "max_ev", "grad_norm"],
     )
 
@@ -121,8 +136,8 @@ def lr_too_low(run: Run) -> Finding | None:
         return None
     ratios = update_ratios(run, slice(-60, None))
     low = at_low_rate(run)
-    at_peak = [ratio for step, ratio in ratios.items() if step not in low]
-    ratio = median(at_peak or list(ratios.values()))
+    at_peak = {step: ratio for step, ratio in ratios.items() if step not in low} or ratios
+    ratio = median(list(at_peak.values()))
     could_learn = alignment(run) > 0.2 if math.isnan(state.to_baseline) else True
     # The longer nothing has happened, the less tiny the steps need to be.
     tiny = ratio < min(1.5e-6 * state.span, 1.5e-4)
@@ -138,9 +153,9 @@ def lr_too_low(run: Run) -> Finding | None:
         None,
         f"The loss went from {state.start:.3g} to {state.late:.3g} in {state.span:.0f} steps. "
         f"Gradients flow, but a step changes the weights by only {ratio:.1g} of their size.",
-        update_ratio=ratio,
-        learning_rate=max(run.rates.values, default=math.nan),
-        alpha=_tracked(run, math.inf)["alpha"],
+        update_ratio=Dated(ratio, at_peak),
+        learning_rate=_highest(run.rates),
+        alpha=_until(run.series("alpha"), math.inf),
         keys=["mini_batch_loss", "alpha", "update_ratio"],
     )
 
@@ -182,9 +197,9 @@ def scheduler_misconfigured(run: Run) -> Finding | None:
         None,
         f"The learning rate fell from {rates.max():.3g} to {rates[last_alive + 1]:.2g} within "
         f"{alive:.0f} steps and stayed down, while the loss is still {state.late:.3g}.",
-        highest_rate=rates.max(),
-        last_rate=rates[-1],
-        first_loss=state.first,
-        last_loss=state.late,
+        highest_rate=_highest(run.rates),
+        last_rate=Dated(rates[-1], steps[-1:]),
+        first_loss=Dated(state.first, run.losses.steps[:1]),
+        last_loss=Dated(state.late, late_steps(run)),
         keys=["learning_rate", "mini_batch_loss"],
     )

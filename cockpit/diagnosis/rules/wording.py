@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.finding import MEASURED_AT, Finding
 
 _MOST_LISTED = 20
 
@@ -54,16 +54,31 @@ FIXES = {
 }
 
 
+class Dated(NamedTuple):
+    """Evidence, with the steps that it was taken from."""
+
+    value: Any
+    steps: Iterable[float]
+
+
 def finding(
     code: str, severity: str, step: float, where: str | None, message: str, **evidence: Any
 ) -> Finding:
     """Evidence that is not known, as None or NaN, is left out."""
+    dated = {name: item for name, item in evidence.items() if isinstance(item, Dated)}
+    evidence |= {name: item.value for name, item in dated.items()}
     known = {
         name: value[:_MOST_LISTED] if isinstance(value, list) else value
         for name, value in evidence.items()
         if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
     plain = {name: float(v) if isinstance(v, float) else v for name, v in known.items()}
+    dates: dict[str, Any] = {}
+    for name, item in dated.items():
+        steps = sorted(set(map(int, item.steps)))
+        if name in known and steps not in ([], [int(step)]):
+            dates[name] = steps[0] if len(steps) == 1 else [steps[0], steps[-1]]
+    plain |= {MEASURED_AT: dates} if dates else {}
     return Finding(code, severity, int(step), where, message, plain, FIXES[code])
 
 
