@@ -1,14 +1,24 @@
 """The comparison of the runs on one problem, and its final results as text and as CSV."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cockpit.comparison.discovery import find_runs, results_of
+from cockpit.comparison.discovery import find_runs
 from cockpit.comparison.overlays import log_of, styled
+from cockpit.comparison.results_table import (
+    SPREAD,
+    TITLES,
+    ages_text,
+    criterion,
+    has_spread,
+    old_results,
+    result_cells,
+    result_keys,
+    winners,
+)
 from cockpit.comparison.run import ACCURACIES, LOSSES, Run
 from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.settings import (
@@ -18,22 +28,12 @@ from cockpit.comparison.settings import (
     group_into_settings,
     overview,
     select,
-    spelled,
 )
 from cockpit.display.files import save_screen
 from cockpit.instruments import Readings, Screen
 from cockpit.log.export import write_table
 from cockpit.log.paths import StrPath
-from cockpit.text import as_of, printable, table
-
-_TITLES = {
-    "mini_batch_loss": "Last batch loss",
-    "train_loss": "Train loss",
-    "valid_loss": "Valid loss",
-    "test_loss": "Test loss",
-    "valid_accuracy": "Valid acc.",
-    "test_accuracy": "Test acc.",
-}
+from cockpit.text import printable, table
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +82,19 @@ def compare(
         every_setting: Show the settings that lost too. Otherwise they are shown only if their
             own folder or file is named, or if there is no other optimizer to compare with.
     """
+    found = find_runs([paths] if isinstance(paths, str | os.PathLike) else paths)
+    return [_compared(name, runs, by, every_setting) for name, runs in by_problem(found).items()]
+
+
+def by_problem(runs: Iterable[Run]) -> dict[str, list[Run]]:
     problems: dict[str, list[Run]] = defaultdict(list)
-    for run in find_runs([paths] if isinstance(paths, str | os.PathLike) else paths):
+    for run in runs:
         problems[run.problem].append(run)
     if len(problems) == 2 and "" in problems:
         # Logs do not name their problem, but there is only one that they can be meant for.
         logs = problems.pop("")
         next(iter(problems.values())).extend(logs)
-    return [_compared(name, runs, by, every_setting) for name, runs in problems.items()]
+    return dict(problems)
 
 
 def _compared(problem: str, runs: list[Run], by: str | None, every_setting: bool) -> Comparison:
@@ -109,42 +114,24 @@ def _compared(problem: str, runs: list[Run], by: str | None, every_setting: bool
 def _format_table(comparison: Comparison) -> str:
     """A row for each setting on show, between a headline and notes on how they were chosen."""
     shown = comparison.shown
-    keys = [key for key in _TITLES if any(setting.finals(key) for setting in shown)]
-    if "mini_batch_loss" in keys and all(s.finals("train_loss") for s in shown if not s.diverged):
-        keys.remove("mini_batch_loss")
-    tuned = {s.name for s in comparison.settings if s not in comparison.chosen}
-    starred = [setting for setting in comparison.chosen if setting.name in tuned]
-    rows = [
-        [
-            setting.label + (" *" if setting in starred else ""),
-            _seeds(setting),
-            *(_cell(setting, key) for key in keys),
-        ]
-        for setting in shown
-    ]
-    notes = []
-    if any(len(setting.runs) - setting.diverged > 1 for setting in shown):
-        notes.append("Final values: mean ± standard deviation over the seeds that did not diverge.")
+    keys, starred = result_keys(shown), winners(comparison.settings, comparison.selection)
+    rows = [[s.label + (" *" if s in starred else ""), *result_cells(s, keys)] for s in shown]
+    notes = [SPREAD] if has_spread(shown) else []
     if starred:
-        notes.append(f"* Chosen on the final {spelled(comparison.selection.key)}.")
+        notes.append(f"* {criterion(comparison.selection)}")
     notes += comparison.selection.caveats
     notes += [note for setting in shown for note in _old_values(setting, keys)]
     headline = ": ".join(filter(None, [comparison.problem, overview(comparison.settings)]))
-    results = table([["Run", "Seeds", *(_TITLES[key] for key in keys)], *rows], widest=48)
+    results = table([["Run", "Seeds", *(TITLES[key] for key in keys)], *rows], widest=48)
     blocks = [printable(headline), results, "\n".join(map(printable, notes))]
     return "\n\n".join(filter(None, blocks))
 
 
 def _old_values(setting: Setting, keys: list[str]) -> list[str]:
     """A note on the values that a log last had well before its end."""
-    old: dict[str, float] = {}
     logs = [run.log for run in setting.runs if run.log is not None and not run.diverged]
-    for readings in map(Readings, logs):
-        for key, series in results_of(readings).items():
-            if key in keys and not readings.is_recent(series.steps[-1]):
-                old[key] = min(series.steps[-1], old.get(key, math.inf))
-    ages = ", ".join(f"{_TITLES[key].lower()} {as_of(step)}" for key, step in old.items())
-    return [f"{setting.label}: {ages}."] if old else []
+    ages = ages_text([old_results(Readings(log)) for log in logs], keys)
+    return [f"{setting.label}: {ages}."] if ages else []
 
 
 def write_csv(comparisons: Iterable[Comparison], file: str | Path) -> Path:
@@ -165,19 +152,3 @@ def write_csv(comparisons: Iterable[Comparison], file: str | Path) -> Path:
         for c, setting in pairs
     ]
     return write_table(Path(file), titles, rows)
-
-
-def _seeds(setting: Setting) -> str:
-    return f"{len(setting.runs)}" + (f" ({setting.diverged} diverged)" if setting.diverged else "")
-
-
-def _cell(setting: Setting, key: str) -> str:
-    mean, deviation = setting.mean(key), setting.deviation(key)
-    if mean is None:
-        return "-"
-    # A log may hold its accuracy in percent already.
-    is_share = key in ACCURACIES and 0 <= mean <= 1
-    text = f"{mean:.2%}" if is_share else f"{mean:#.4g}".rstrip(".")
-    if deviation is None or not math.isfinite(deviation):
-        return text
-    return f"{text} ± {100 * deviation:.2f}" if is_share else f"{text} ± {deviation:.2g}"

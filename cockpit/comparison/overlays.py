@@ -42,6 +42,7 @@ from cockpit.log import Log, LogError, read_log
 # Dashes repeat the difference between the colours that some readers see as alike.
 _DASHES: tuple[Dash, ...] = ("solid", "solid", "dashed", "dotted", "dashed", "dotted")
 _DASHES += ("dashed", "dotted", "solid", "dashed", "solid", "solid")
+STYLES = tuple(zip(cycle(CYCLE), _DASHES, strict=False))
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,12 @@ class Contender:
     dash: Dash
 
     def line(self, x: Array, y: Array, label: str = "") -> Line:
-        return Line(x, y, color=self.color, dash=self.dash, label=label)
+        return Line(x, y, color=self.color, dash=self.dash, label=label, curve=self.setting.label)
+
+    def curve_of(self, run: Run) -> str:
+        """The name of a run that is drawn apart from the other seeds."""
+        is_alone = len(self.setting.runs) == 1
+        return self.setting.label + ("" if is_alone else f", seed {run.seed}")
 
     @property
     def legend_key(self) -> Line:
@@ -69,8 +75,8 @@ class Contender:
 def styled(settings: Sequence[Setting], read: Callable[[Run], Readings]) -> list[Contender]:
     """Read the runs of the first settings, as many as there are styles to tell them apart."""
     return [
-        Contender(setting, {run: read(run) for run in setting.runs}, color, dash)
-        for setting, color, dash in zip(settings, cycle(CYCLE), _DASHES, strict=False)
+        Contender(setting, {run: read(run) for run in setting.runs}, *style)
+        for setting, style in zip(settings, STYLES, strict=False)
     ]
 
 
@@ -294,9 +300,13 @@ def _against_time(
         for run in filter(curves.__contains__, contender.setting.runs):
             x, y = curves[run]
             if run.diverged:
-                marks[:0] = [_envelope(contender, [raw[run]], log_steps)] if raw else []
+                name = contender.curve_of(run)
+                if raw:
+                    marks.insert(
+                        0, replace(_envelope(contender, [raw[run]], log_steps), curve=name)
+                    )
                 alone = spread_of([(x, y)], log_steps)
-                marks.append(replace(contender.line(alone.x, alone.median), width=0.9))
+                marks.append(replace(contender.line(alone.x, alone.median), width=0.9, curve=name))
                 marks.append(
                     Points(alone.x[-1:], alone.median[-1:], color=contender.color, symbol="cross")
                 )
@@ -304,7 +314,9 @@ def _against_time(
             unplaced = unplaced[thinned(x[unplaced], y[unplaced], log_steps)]
             marks.append(Points(x[unplaced], y[unplaced], color=contender.color))
         for run in _representative(contender, bounds):
-            marks.append(lower_bounds(*bounds[run], contender.color))
+            marks.append(
+                replace(lower_bounds(*bounds[run], contender.color), curve=contender.curve_of(run))
+            )
     # A diverging run leaves the picture, and does not flatten all the others.
     if (values := np.concatenate(healthy)).size and any(run.diverged for run in curves):
         y_axis = y_axis.fitted(values, margin=0.12)
@@ -318,14 +330,17 @@ def _envelope(contender: Contender, curves: Sequence[Curve], log_steps: bool) ->
     order = np.argsort(x, kind="stable")
     order = order[np.abs(y[order]) <= LARGEST]
     extremes = envelope(x[order], y[order], log_steps)
-    return Band(*extremes, color=contender.color, opacity=0.1, outline=0.7)
+    return Band(
+        *extremes, color=contender.color, opacity=0.1, outline=0.7, curve=contender.setting.label
+    )
 
 
 def _banded(contender: Contender, spread: Spread) -> list[Mark]:
     marks: list[Mark] = [contender.line(spread.x, spread.median)]
     if (spread.low != spread.high).any():
         x, low, _, high = spread
-        marks.append(Band(x, low, high, color=contender.color, opacity=_BAND_OPACITY))
+        name = contender.setting.label
+        marks.append(Band(x, low, high, color=contender.color, opacity=_BAND_OPACITY, curve=name))
     if len(spread.x) < FEWEST_TO_AVERAGE:
         marks.append(Points(spread.x, spread.median, color=contender.color, size=3.4))
     return marks

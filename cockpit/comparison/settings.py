@@ -16,7 +16,7 @@ from cockpit.comparison.run import Run
 from cockpit.text import counted
 
 _RATE_NAMES = ("lr", "learning_rate")
-_OF_THE_RUN = ("l2_reg", "batch_size", "num_epochs")
+OF_THE_RUN = ("l2_reg", "batch_size", "num_epochs")
 _LONGEST_LIST = 24
 
 
@@ -68,6 +68,15 @@ class Setting:
 
 def group_into_settings(runs: Sequence[Run]) -> list[Setting]:
     """The settings of one problem, by optimizer and then by their values."""
+    settings, repeats = group_seeds(runs)
+    if repeats:
+        count = counted(len(repeats), "older run")
+        warn(f"left out: {count} of a seed that was run again, such as {repeats[0].source}")
+    return described(settings, settings)
+
+
+def group_seeds(runs: Sequence[Run]) -> tuple[list[Setting], list[Run]]:
+    """The settings, not yet described, and the older runs of seeds that were run again."""
     seeds: dict[tuple[str, str], dict[object, Run]] = defaultdict(dict)
     runs, repeats = _told_apart_by_tree(runs), []
     # The names of result files end in their time, so the newest comes last.
@@ -76,15 +85,16 @@ def group_into_settings(runs: Sequence[Run]) -> list[Setting]:
         if seed in seen:
             repeats.append(seen[seed])
         seen[seed] = run
-    if repeats:
-        count = counted(len(repeats), "older run")
-        warn(f"left out: {count} of a seed that was run again, such as {repeats[0].source}")
     names = list(dict.fromkeys(run.name for run in runs))
     settings = [
         Setting(tuple(sorted(s.values(), key=lambda run: run.seed or 0))) for s in seeds.values()
     ]
     settings.sort(key=lambda setting: (names.index(setting.name), _value_order(setting)))
-    return [replace(setting, description=_describe(setting, settings)) for setting in settings]
+    return settings, repeats
+
+
+def described(settings: Sequence[Setting], everyone: Sequence[Setting]) -> list[Setting]:
+    return [replace(setting, description=_describe(setting, everyone)) for setting in settings]
 
 
 def by_name(settings: Sequence[Setting]) -> dict[str, list[Setting]]:
@@ -134,7 +144,7 @@ def _describe(setting: Setting, everyone: Sequence[Setting]) -> str:
     results = [other for other in everyone if other.hyperparameters]
     parts = []
     for name, value in setting.hyperparameters.items():
-        is_shared = name in _OF_THE_RUN or name.startswith("lr_sched")
+        is_shared = name in OF_THE_RUN or name.startswith("lr_sched")
         values = [s.hyperparameters.get(name) for s in (results if is_shared else siblings)]
         if name in _RATE_NAMES or len(set(map(_canonical, values))) > 1:
             parts.append(f"{name}={_distinct_text(value, values)}")

@@ -12,19 +12,29 @@ import msgspec
 from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from starlette.concurrency import run_in_threadpool
 
+from cockpit.comparison import Setting
 from cockpit.dashboard.extra import STATIC
 from cockpit.dashboard.guard import error_message
 from cockpit.dashboard.hosting import new_app
+from cockpit.dashboard.overlay import Overlaid, overlay_json, zoomed_overlay_json
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.dashboard.run_registry import MOST_RUNS, POLL_SECONDS, FollowedRun, RunRegistry
+from cockpit.dashboard.run_registry import (
+    MOST_RUNS,
+    POLL_SECONDS,
+    FollowedRun,
+    Listing,
+    RunRegistry,
+)
 from cockpit.dashboard.wire import Json, ViewRequest, difference, dumps
 from cockpit.instruments import Readings
+from cockpit.log import Log
 from cockpit.log.reader import collector_paused
 
 _READING = {"tone": "info", "text": "Reading the log…"}
 _UNKNOWN = {"tone": "warning", "text": "There is no such run in this folder."}
 _NO_STEPS = {"tone": "info", "text": "This log holds no steps yet."}
 _NO_RUNS = {"tone": "info", "text": "Waiting for a log. Runs appear here once training starts."}
+_UNREADABLE = Readings(Log())
 _logger = logging.getLogger(__name__)
 
 
@@ -51,11 +61,12 @@ class Watcher:
         return dumps({"type": "patch", "data": patch}) if patch else None
 
     def _state(self, request: ViewRequest) -> Json:
-        times, is_folder = self._registry.times(), self._registry.catalogue.is_folder
+        listing = self._registry.listing()
+        is_folder, times, labels, roster = listing
         name = request.run if is_folder else None
         name = name or max(times, key=times.__getitem__, default=None)
         state: Json = {
-            "runs": list(times),
+            "runs": [list(pair) for pair in labels.items()],
             "is_folder": is_folder,
             "run": name,
             "view": request.view,
@@ -64,13 +75,24 @@ class Watcher:
         if name is None or (run := self._registry.run(name)) is None:
             return state | {"status": _UNKNOWN if times else _NO_RUNS}
         compared = (request.compared or ()) if request.view == "compare" else ()
-        runs = {n: found for n in compared if (found := self._registry.run(n))}
+        places: dict[Setting, int] = {}
+        for place, setting in enumerate(map(roster.setting_of, compared)):
+            if setting is not None:
+                places.setdefault(setting, place)
+        seeds = [roster.names[seed] for setting in places for seed in setting.runs]
+        runs = {n: found for n in seeds if (found := self._registry.run(n))}
         if (
             unread := {n for n, r in {name: run, **runs}.items() if not r.was_read}
             - self._announced
         ):
             self._announced |= unread
-            return state | {"status": _READING}
+            # The table of runs stays under the pointer that has just chosen one.
+            last = self._sent or {}
+            return (
+                (last if last.get("view") == request.view == "compare" else {})
+                | state
+                | {"status": _READING}
+            )
 
         for each in (run, *runs.values()):
             with each.lock:
@@ -84,7 +106,7 @@ class Watcher:
                     state["status"] |= _NO_STEPS
                 state |= {} if request.view == "compare" else self._one_run(run.prepared, request)
         if request.view == "compare":
-            state |= self._several_runs(runs, request)
+            state |= self._several_runs(listing, places, runs, request)
         for each in (run, *runs.values()):
             each.rest_after(time.thread_time() - started)
         return state
@@ -101,30 +123,40 @@ class Watcher:
             parts["moment"] = {"step": request.step, "panels": panels}
         return parts
 
-    def _several_runs(self, runs: dict[str, FollowedRun], request: ViewRequest) -> Json:
-        # Comparisons bring matplotlib along, which the other views can do without.
-        from cockpit.dashboard.prepared_run import overlay_json, zoomed_overlay_json
-
+    def _several_runs(
+        self,
+        listing: Listing,
+        places: dict[Setting, int],
+        runs: dict[str, FollowedRun],
+        request: ViewRequest,
+    ) -> Json:
+        roster = listing.roster
         readings: dict[str, Readings] = {}
-        table: list[Json] = []
+        details: list[Json] = []
         ends: list[int] = []
         for name, run in runs.items():
             with run.lock:
-                row = {"run": name, "status": run.status["text"]}
+                codes = []
                 if run.prepared is not None:
                     head = run.prepared.head
                     codes = [[finding["code"], finding["severity"]] for finding in head["findings"]]
-                    row |= {"facts": head["facts"], "codes": codes, "key": len(readings)}
                     readings[name] = run.prepared.readings()
                     ends += head["span"] or []
-            table.append(row)
+                details.append({"run": name, "status": run.status["text"], "codes": codes})
+        shown = []
+        for setting, place in places.items():
+            found = tuple(readings.get(roster.names[seed], _UNREADABLE) for seed in setting.runs)
+            shown.append(Overlaid(place, setting, found))
+        standings = self._keep("standings", roster.standings, self._registry.outcomes(listing))
+        table = {"standings": standings, "runs": details}
         if not readings:
-            return {"sheet": {"rows": [], "panels": {}, "footnotes": [], "runs": table}}
-        sheet = self._keep("overlay", overlay_json, readings, request.log_steps)
-        parts = {"sheet": sheet | {"runs": table, "span": [min(ends), max(ends)] if ends else None}}
+            return {"sheet": {"rows": [], "panels": {}, "footnotes": [], **table}}
+        rivals = roster.rivals(list(places))
+        sheet = self._keep("overlay", overlay_json, shown, rivals, request.log_steps)
+        parts = {"sheet": sheet | table | {"span": [min(ends), max(ends)] if ends else None}}
         if request.window is not None:
             panels = self._keep(
-                "zoomed", zoomed_overlay_json, readings, request.window, request.log_steps
+                "zoomed", zoomed_overlay_json, shown, request.window, request.log_steps
             )
             parts["zoomed"] = {"window": list(request.window), "panels": panels}
         return parts

@@ -7,6 +7,7 @@ from cockpit.instruments.layers import ActivationGauge
 
 _NOISE = "The gradient's standard error over its length: above 1, noise exceeds the signal."
 _TIC = "Gradient noise against curvature, a proxy for the generalisation gap: follow its trend."
+_TUNING = "A line for each optimizer: if its best rate lies at an end, widen the grid."
 
 _BY_NAME = {
     "alpha": "Where steps land on the local parabola: near −1 they are too short, and beyond 1 "
@@ -85,6 +86,8 @@ _BY_TITLE = {
     "Training accuracy": "Higher and earlier is better; it says nothing on generalisation.",
     "Validation loss": "Choose between runs here: one that turns upwards has begun to overfit.",
     "Validation accuracy": "Choose between runs here, and mind the noise between evaluations.",
+    "Final validation loss": _TUNING,
+    "Final validation accuracy": _TUNING,
     "Test loss": "For reporting only: choosing a run by it spoils it as a test.",
     "Test accuracy": "For reporting only: choosing a run by it spoils it as a test.",
 }

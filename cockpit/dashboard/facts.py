@@ -9,16 +9,24 @@ import numpy as np
 
 from cockpit.dashboard.wire import LONGEST_TEXT, Json, value_text
 from cockpit.instruments import Readings, Series
+from cockpit.log import Log
 from cockpit.log.columns import non_finite_since, parameter_count
-from cockpit.log.summary import key_range
+from cockpit.log.summary import duration, key_range
 from cockpit.text import as_of, counted, one_line, typeset
 
 _MOST_ROWS = 1000
 
 
+def span(run: Readings) -> list[int] | None:
+    """The first and the last step of which the log has any record."""
+    log = run.log
+    steps = [*run.steps, *log.observations, *(event["step"] for event in log.events)]
+    return [min(steps), max(steps)] if steps else None
+
+
 def headline(run: Readings) -> list[list[str]]:
     """Label, value and a remark for each of the figures that the log can give."""
-    if not (steps := run.steps):
+    if not (steps := span(run)):
         return []
     epochs = run.series("epoch_count")
     reached = f"epoch {typeset(epochs.values[-1])}" if epochs else f"from {steps[0]:,}"
@@ -36,12 +44,12 @@ def headline(run: Readings) -> list[list[str]]:
                 run, "Learning rate", rates, rates.readout, f"highest {typeset(rates.values.max())}"
             )
         )
-    times = run.series("time")
-    if times and 0 < (seconds := times.values[-1] - times.values[0]) < 1e9:
-        pace = f"{typeset((times.steps[-1] - times.steps[0]) / seconds)} steps a second"
-        pace += f", to step {times.steps[-1]:,.0f}" if times.steps[-1] < steps[-1] else ""
-        duration = f"{typeset(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
-        facts.append(["Duration", str(duration), pace])
+    if (timed := duration(run.log)) and (seconds := timed.seconds):
+        pace = f"{typeset(timed.steps / seconds)} steps a second"
+        pace += f", to step {timed.until:,}" if timed.until < steps[-1] else ""
+        pace += ", without pauses" if any(run.log.resumed_at) else ""
+        spent = f"{typeset(seconds, 2)} s" if seconds < 60 else timedelta(seconds=round(seconds))
+        facts.append(["Duration", str(spent), pace])
     if tensors := run.log.meta.get("parameters"):
         size = parameter_count(tensors)
         facts.append(["Parameters", value_text(size), f"in {counted(len(tensors), 'tensor')}"])
@@ -49,7 +57,7 @@ def headline(run: Readings) -> list[list[str]]:
 
 
 def tables(run: Readings) -> list[Json]:
-    """Every key with its range, what was skipped and why, and the tracked tensors."""
+    """Every key with its range, the run's history, what was skipped and why, and the tensors."""
     keys = [key for key in run.logged_keys if key != "time"]
     skips = [
         [one_line(key), one_line(run.skip_reason(key), LONGEST_TEXT)] for key in run.skipped_keys
@@ -77,6 +85,7 @@ def tables(run: Readings) -> list[Json]:
     found = [
         ("Vitals", ranges, 5, vitals),
         ("Quantities and metrics", ranges, 5, logged),
+        *_history(run.log),
         ("Never measured", ["Key", "Reason"], 0, skips),
         ("Tensors", ["Name", "Elements", "Shape"], 1, tensors),
         ("Header", ["Field", "Value"], 0, header),
@@ -86,6 +95,31 @@ def tables(run: Readings) -> list[Json]:
         | {"left_out": max(len(rows) - _MOST_ROWS, 0)}
         for title, columns, numeric, rows in found
         if rows
+    ]
+
+
+def _history(log: Log) -> list[tuple[str, list[str], int, list[list[str]]]]:
+    """The batches of each phase, the latest check of each early stopping, and the checkpoints."""
+
+    def latest_first(kind: str, *keys: str) -> list[list[str]]:
+        events = [{**e["data"], "step": e["step"]} for e in log.events if e["event"] == kind]
+        return [
+            ["" if event.get(key) is None else value_text(event[key], 300) for key in keys]
+            for event in reversed(events)
+        ]
+
+    notes = {"training": "trained on", "train": "evaluation on the training data"}
+    batches = [[one_line(p), f"{n:,}", notes.get(p, "")] for p, n in log.batches_seen().items()]
+    checks: dict[str, list[str]] = {}
+    state = ("monitor", "step", "current", "best", "wait", "patience", "stopped")
+    for row in latest_first("early_stopping", *state):
+        checks.setdefault(row[0], row)
+    saved = latest_first("checkpoint", "path", "step", "epoch", "score", "monitor")
+    stopping = ["Monitor", "Last check", "Value", "Best", "Waited", "Patience", "Stopped"]
+    return [
+        ("Batches per phase", ["Phase", "Batches", "Notes"], 1, batches),
+        ("Early stopping", stopping, 5, list(checks.values())),
+        ("Checkpoints", ["Path", "Step", "Epoch", "Score", "Monitor"], 3, saved),
     ]
 
 

@@ -26,7 +26,7 @@ from cockpit.instruments.marks import Array, Mark, Symbol
 from cockpit.instruments.palette import ORANGE, RED
 from cockpit.instruments.series import buckets
 from cockpit.log import Log
-from cockpit.text import one_line, typeset
+from cockpit.text import listed, one_line, typeset
 
 KEYS = ("gradient_norms", "weight_norms", "update_ratios")
 
@@ -47,6 +47,7 @@ def tensor_sizes(log: Log) -> dict[str, dict[str, dict[int, float]]]:
 Curves = Mapping[str, tuple[Array, Array]]
 Mask = NDArray[np.bool_]
 _MARKED_COLUMNS, _MARKED_ROWS = 24, 24
+_ALWAYS_LABELLED, _MOST_NAMED = 8, 5
 
 _Verdict = tuple[str, Mask, str, Symbol]
 
@@ -170,17 +171,22 @@ class LayerMap(Instrument):
         # Where a norm is not finite, its colour says so, and only the start needs a mark.
         stays_broken = np.zeros(norms.shape, dtype=bool)
         stays_broken[1:] = np.isinf(norms[1:]) & np.isinf(norms[:-1])
-        counts = []
+        counts, remarks = [], []
         for name, mask, color, symbol in verdicts:
             if mask[shown].any():
                 x, y = _marked(steps, mask[shown] & ~stays_broken, run.log_steps)
                 marks.append(Points(x, y, color=color, symbol=symbol, size=6, label=name))
-                counts.append(f"{mask[shown].any(axis=0).sum():,} {name}")
+                marked = [table.layers[i] for i in np.flatnonzero(mask[shown].any(axis=0))]
+                counts.append(f"{len(marked):,} {name}")
+                if len(table.layers) > _ALWAYS_LABELLED:
+                    remarks.append(f"{name}: {listed(marked, _MOST_NAMED)}")
         rows = Axis(limits=(len(table.layers) - 0.5, -0.5), names=_short(table.layers))
         unmarked = "none marked" if verdicts else f"until step {steps[-1]:,.0f}"
         readout = ", ".join(counts) or unmarked
         across = step_axis_with(run, steps)
-        return Chart(marks, across, rows, color=colors, readout=readout, step=steps[-1])
+        return Chart(
+            marks, across, rows, color=colors, readout=readout, remarks=remarks, step=steps[-1]
+        )
 
 
 class GradientMap(LayerMap):
@@ -242,10 +248,12 @@ def _short(layers: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _marked(steps: Array, mask: Mask, log_steps: bool) -> tuple[Array, Array]:
-    """The first marked step and layer in each cell of a grid that leaves room for the symbols."""
+    """Each layer's first mark, and the first in each cell of a grid that has room for symbols."""
     positions = np.sign(steps) * np.log1p(np.abs(steps)) if log_steps else steps
     stretches = np.floor((positions - positions[0]) / (np.ptp(positions) or 1) * _MARKED_COLUMNS)
     rows, layers = np.nonzero(mask)
-    bands = layers * _MARKED_ROWS // mask.shape[1]
+    _, starts, places = np.unique(layers, return_index=True, return_inverse=True)
+    bands = places * _MARKED_ROWS // max(len(starts), 1)
     firsts = np.unique(stretches[rows] * _MARKED_ROWS + bands, return_index=True)[1]
+    firsts = np.union1d(firsts, starts)
     return steps[rows[firsts]], layers[firsts].astype(float)

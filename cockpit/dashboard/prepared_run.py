@@ -4,32 +4,28 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cockpit.comparison import Run, Setting
 from cockpit.comparison.discovery import outcome
-from cockpit.comparison.overlays import styled
-from cockpit.comparison.screen import comparison_screen
-from cockpit.comparison.settings import Selection
+from cockpit.comparison.results_table import old_results
 from cockpit.dashboard import facts
-from cockpit.dashboard.captions import caption_of, caption_of_overlay, name_of
+from cockpit.dashboard.captions import caption_of, name_of
 from cockpit.dashboard.health import GradientMap, Health, LayerMap, WeightMap, layer_table
+from cockpit.dashboard.roster import Outcome
 from cockpit.dashboard.timeline import Timeline, events_json
 from cockpit.dashboard.wire import (
     LONGEST_TEXT,
     Json,
     Window,
-    panel_json,
     row_json,
     settled_json,
-    style_json,
     value_text,
 )
 from cockpit.diagnosis import diagnose
-from cockpit.instruments import Instrument, Line, Readings, Screen
+from cockpit.diagnosis.finding import MEASURED_AT
+from cockpit.instruments import Instrument, Readings
 from cockpit.instruments.charts import Heading
 from cockpit.instruments.curvature import SpectrumGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
@@ -87,15 +83,20 @@ def finding_json(finding: Mapping[str, Any], available: Mapping[str, Sequence[st
     keys, symptoms = _take_list(evidence, "keys", str), _take_list(evidence, "symptoms", dict)
     named = [name for key in keys for name, shown in available.items() if key in shown]
     wanted = dict.fromkeys([*_INSTRUMENTS.get(finding["code"], ()), *named, _LOSS])
+    dates = evidence.pop(MEASURED_AT) if isinstance(evidence.get(MEASURED_AT), dict) else {}
     numbers = list(evidence.items())[:_MOST_NUMBERS]
     return {
         **{key: _text(finding, key) for key in ("code", "where", "message", "fix")},
         "severity": finding["severity"] if finding["severity"] in ("error", "warning") else "info",
         "step": finding.get("step"),
         "evidence": [
-            [one_line(key).replace("_", " "), value_text(value)] for key, value in numbers
+            [one_line(key).replace("_", " "), value_text(value), _when(dates.get(key))]
+            for key, value in numbers
         ],
-        "symptoms": [[_text(s, "code"), _text(s, "message")] for s in symptoms[:_MOST_NUMBERS]],
+        "symptoms": [
+            [_text(s, "code"), _text(s, "message"), _when(s.get("step"))]
+            for s in symptoms[:_MOST_NUMBERS]
+        ],
         "instruments": [name for name in wanted if name in available][:_MOST_INSTRUMENTS],
     }
 
@@ -104,6 +105,15 @@ def _take_list(evidence: dict[str, Any], key: str, kind: type) -> list[Any]:
     items = evidence.get(key)
     is_expected = isinstance(items, list) and all(isinstance(item, kind) for item in items)
     return evidence.pop(key) if is_expected else []
+
+
+def _when(steps: Any) -> str:
+    match steps:
+        case int():
+            return f"step {steps:,}"
+        case [int() as first, int() as last]:
+            return f"steps {first:,} to {last:,}"
+    return ""
 
 
 def _text(finding: Mapping[str, Any], key: str) -> str:
@@ -193,7 +203,6 @@ class PreparedRun:
         findings = run.log.findings
         instruments = self._layout.instruments.items()
         available = {name: i.keys for name, i in instruments if i.has_data(run)}
-        steps = [*run.steps, *self._log.observations, *(e["step"] for e in self._log.events)]
         with np.errstate(all="ignore"):
             figures = facts.headline(run)
         return {
@@ -202,8 +211,15 @@ class PreparedRun:
             "is_observed": bool(self._log.observations),
             "remark": self._remark,
             "facts": figures,
-            "span": [min(steps), max(steps)] if steps else None,
+            "span": facts.span(run),
         }
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        """It needs no diagnosis, so that the table of runs is quick to fill."""
+        run = self._run or Readings(self._log)
+        span = facts.span(run)
+        return Outcome(*outcome(run), span[-1] if span else None, old_results(run))
 
     def view(self, view: str, log_steps: bool) -> Json:
         """The instruments of a view over the whole run, and its tables."""
@@ -273,46 +289,3 @@ class PreparedRun:
         if view == "layers":
             return {"layers": layer_table(self._layout.health)}
         return {"tables": facts.tables(self.readings())} if view == "summary" else {}
-
-
-def overlay_json(runs: Mapping[str, Readings], log_steps: bool) -> Json:
-    """The view "compare", with a line for each run."""
-    screen = _screen(runs, None, log_steps)
-    panels = _panels(screen)
-    names = iter(panels)
-    rows = [row_json([next(names) for _ in r.panels], r.widths, r.headings) for r in screen.rows]
-    legend = [style_json(key) for key in screen.legend]
-    footnotes = [note for note in screen.footnotes if "diverged" in note]
-    return {"rows": rows, "panels": panels, "legend": legend, "footnotes": footnotes}
-
-
-def zoomed_overlay_json(runs: Mapping[str, Readings], window: Window, log_steps: bool) -> Json:
-    return _panels(_screen(runs, window, log_steps))
-
-
-def _screen(runs: Mapping[str, Readings], window: Window | None, log_steps: bool) -> Screen:
-    readings = {}
-    for name, run in runs.items():
-        # In a window, a run that diverges only later has not yet.
-        ending = outcome(run.until(int(window[1])) if window else run)
-        shown = (run.between(*window) if window else run).on_log_steps(log_steps)
-        readings[Run(Path(name), name, *ending, log_file=Path(name))] = shown
-    settings = [Setting((run,)) for run in readings]
-    contenders = styled(settings, readings.__getitem__)
-    return comparison_screen("", settings, settings, Selection("valid_loss", (), ()), contenders)
-
-
-def _panels(screen: Screen) -> Json:
-    """By title, which a user's key may share with one of ours. Each line gets its run's name."""
-    runs = {
-        (key.color, key.dash): one_line(key.label) for key in screen.legend if type(key) is Line
-    }
-    panels: Json = {}
-    for panel in screen.panels:
-        name = f"overlay:{panel.title}"
-        sent: Json = panel_json(panel) | {"caption": caption_of_overlay(panel.title)}
-        panels[f"own-{name}" if name in panels else name] = sent
-        for mark in (mark for chart in sent["charts"] for mark in chart["marks"]):
-            if mark["kind"] == "line":
-                mark["name"] = runs.get((mark["color"], mark["dash"]), "")
-    return panels

@@ -14,11 +14,12 @@ import numpy as np
 
 from cockpit.dashboard.extra import STATIC, plotly_script
 from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.roster import title_of
+from cockpit.dashboard.timeline import event_steps
 from cockpit.dashboard.wire import VIEWS, Json, Window, dumps
 from cockpit.log import Log, read_log
-from cockpit.log.paths import cannot_write, expand_home, run_name, write_file
+from cockpit.log.paths import cannot_write, expand_home, write_file
 from cockpit.log.reader import collector_paused
-from cockpit.text import one_line
 
 _IMPORT = re.compile(r'^import \{([^}]*)\} from "\./([\w.-]+)";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?(?:function|class|const) (\w+))", re.MULTILINE)
@@ -40,7 +41,7 @@ def save_report(log: str | os.PathLike[str] | Log, file: str | os.PathLike[str])
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise ValueError(f"{file}: a report is a file whose name ends in .html")
     log = log if isinstance(log, Log) else read_log(log)
-    name = one_line(run_name(log.path))
+    name = title_of(log.path)
     page = _page(name, _data(name, PreparedRun(log, _STOPS, _EVENTS)))
     draft = file.with_name(f".cockpit-report-{os.getpid()}")
     try:
@@ -69,9 +70,11 @@ def _data(name: str, prepared: PreparedRun) -> Json:
         }
     for window in _windows(steps) if is_thinned else ():
         for view, stored in views.items():
-            panels = prepared.zoomed(view, window, False)["panels"]
-            stored["zooms"].append({"window": window, "panels": panels})
-    return {"run": name, "head": prepared.head, "views": views}
+            zoomed = prepared.zoomed(view, window, False)
+            del zoomed["stops"]  # The slider keeps to the moments that are stored.
+            stored["zooms"].append({"window": window, **zoomed})
+    events = event_steps(prepared.readings().log)
+    return {"run": name, "head": prepared.head, "views": views, "event_steps": events}
 
 
 def _windows(steps: list[int]) -> list[Window]:

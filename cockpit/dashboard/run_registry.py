@@ -10,15 +10,17 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from cockpit.dashboard.follower import Follower
 from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.roster import Outcome, Roster, result_beside, title_of
 from cockpit.dashboard.wire import Json
 from cockpit.log import LogNotFoundError, log_stem
-from cockpit.log.paths import expand_home, find_log, json_files, stamp
+from cockpit.log.paths import expand_home, find_log, json_files, log_path, stamp
 from cockpit.log.reader import collector_paused
 
 MOST_RUNS = 2000
@@ -38,6 +40,23 @@ _GROWING_SECONDS = 30.0
 _SETTLED_SECONDS = 2.0
 
 
+_NOBODY = Roster({}, {})
+
+
+class Listing(NamedTuple):
+    """The runs as one scan found them.
+
+    Attributes:
+        times: When each was last written, by its name.
+        labels: What the page calls each.
+    """
+
+    is_folder: bool
+    times: dict[str, float]
+    labels: dict[str, str]
+    roster: Roster
+
+
 class Catalogue:
     """Names for logs. A request can only pick one of them, and so never names a path."""
 
@@ -45,6 +64,8 @@ class Catalogue:
         self.path = expand_home(path).absolute()
         self._is_folder: bool | None = None
         self._files: dict[str, Path] = {}
+        self._roster = _NOBODY
+        self._roster_of: object = None
 
     @property
     def is_folder(self) -> bool:
@@ -55,18 +76,31 @@ class Catalogue:
             self._is_folder = False
         return bool(self._is_folder)
 
-    def scan(self) -> dict[str, float]:
-        """The time of the last change of each log, by its name."""
+    def scan(self) -> Listing:
         if not self.is_folder:
-            self._files = {}
-            return {log_stem(self.path): 0.0}
+            name = log_stem(self.path)
+            return Listing(False, {name: 0.0}, {name: self._title}, _NOBODY)
         files, times = {}, {}
         for file, modified in islice(self._logs(), MOST_RUNS):
             name = file.relative_to(self.path).with_name(log_stem(file) or file.name).as_posix()
             if name not in files:  # `a.json` comes before its twin `a.json.gz`.
                 files[name], times[name] = file, modified
-        self._files = files
-        return dict(sorted(times.items(), key=lambda run: _natural(run[0])))
+        self._files = dict(sorted(files.items(), key=lambda run: _natural(run[0])))
+        roster = self._current_roster()
+        return Listing(True, {name: times[name] for name in self._files}, roster.labels, roster)
+
+    @cached_property
+    def _title(self) -> str:
+        return title_of(log_path(self.path))
+
+    def _current_roster(self) -> Roster:
+        """Made anew only when a log comes or goes, or a result file is written."""
+        beside = {n: result for n, file in self._files.items() if (result := result_beside(file))}
+        stamps = {n: stamp(status) for n, file in beside.items() if (status := self._status(file))}
+        if self._roster_of != (basis := (self._files, list(beside), stamps)):
+            results = {name: file if name in stamps else None for name, file in beside.items()}
+            self._roster, self._roster_of = Roster(self._files, results), basis
+        return self._roster
 
     def locate(self, name: str) -> Path:
         """The file of a run, as it is now.
@@ -152,6 +186,11 @@ class FollowedRun:
         self._due = max(self._due, time.monotonic() + self._rest * work)
 
     @property
+    def modified(self) -> float:
+        """When the file had last been written, as of the latest reading."""
+        return self._follower.modified
+
+    @property
     def status(self) -> Json:
         file, age = self._follower, time.time() - self._follower.modified
         tone, text = "", ""
@@ -180,24 +219,51 @@ class RunRegistry:
         self._rest = rest
         self._lock = threading.Lock()
         self._runs: dict[str, FollowedRun] = {}
-        self._times: dict[str, float] = {}
-        self._scan_due = 0.0
+        self._listing = Listing(False, {}, {}, _NOBODY)
+        self._outcomes: dict[str, tuple[float, Outcome]] = {}
+        self._scan_due = self._outcomes_due = 0.0
 
-    def times(self) -> dict[str, float]:
-        """When each run was last written, by name."""
+    def listing(self) -> Listing:
         with self._lock:
             if (now := time.monotonic()) >= self._scan_due:
-                self._times = self.catalogue.scan()
+                before, self._listing = self._listing, self.catalogue.scan()
+                if self._listing.is_folder != before.is_folder:
+                    self._runs = {}  # The log that was waited for has turned out to be a folder.
+                # The roster is work that is done once, and no reason to look less often.
+                is_usual = self._listing.roster is before.roster
                 spent = time.monotonic() - now
-                self._scan_due = now + max(_SCAN_SECONDS, 10 * self._rest * spent)
-            return self._times
+                pause = (10 if is_usual else 1) * self._rest * spent
+                self._scan_due = now + max(_SCAN_SECONDS, pause)
+            return self._listing
+
+    def outcomes(self, listing: Listing) -> dict[str, Outcome]:
+        """How the logs without a result file end. Each call reads for a while, and no longer."""
+        names, started = listing.roster.without_result, time.thread_time()
+        for name in names if time.monotonic() >= self._outcomes_due else ():
+            if (work := time.thread_time() - started) > _LONG_READING_SECONDS:
+                self._outcomes_due = time.monotonic() + self._rest * work
+                break
+            if name not in self._outcomes or self._outcomes[name][0] != listing.times[name]:
+                self._read_outcome(name)
+        return {name: self._outcomes[name][1] for name in names if name in self._outcomes}
+
+    def _read_outcome(self, name: str) -> None:
+        # A log that has ended is not worth its memory, unless a page shows it.
+        is_kept = name in self._runs or name in self._outcomes
+        run = (self.run(name) if is_kept else None) or self._follow(name)
+        with run.lock:
+            run.refresh()
+            found = run.prepared.outcome if run.prepared else Outcome()
+            self._outcomes[name] = run.modified, found._replace(trouble=run.status["text"])
+
+    def _follow(self, name: str) -> FollowedRun:
+        return FollowedRun(Follower(partial(self.catalogue.locate, name)), self._rest)
 
     def run(self, name: str) -> FollowedRun | None:
         """None unless the catalogue lists `name`, or did so while a page was watching it."""
         with self._lock:
-            if name in self._times and name not in self._runs:
-                follower = Follower(partial(self.catalogue.locate, name))
-                self._runs[name] = FollowedRun(follower, self._rest)
+            if name in self._listing.times and name not in self._runs:
+                self._runs[name] = self._follow(name)
             if name not in self._runs:
                 return None
             now = self._runs[name].last_used = time.monotonic()
@@ -210,8 +276,8 @@ class RunRegistry:
         Raises:
             ValueError: The file is there, and cannot be shown.
         """
-        names = self.times()
-        if self.catalogue.is_folder:
+        is_folder, names, *_ = self.listing()
+        if is_folder:
             path = self.catalogue.path
             hint = "; add .json to see the log of that name" if is_log_there(path) else ""
             return "" if names else f"{path}: holds no log yet{hint}"

@@ -13,7 +13,7 @@ from cockpit.instruments.marks import Array, Symbol
 from cockpit.instruments.palette import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from cockpit.instruments.series import buckets
 from cockpit.log import Log
-from cockpit.text import counted, one_line
+from cockpit.text import one_line
 
 _STYLES: dict[str, tuple[str, Symbol]] = {
     **{f"finding: {severity}": style for severity, style in SEVERITY_STYLES.items()},
@@ -49,7 +49,7 @@ class Timeline(Instrument):
             marks.append(Points(steps, 0 * steps + row, color=color, symbol=symbol, size=size))
         rows = Axis(limits=(len(lanes) - 0.4, -0.6), names=tuple(lanes))
         across = step_axis_with(run, np.concatenate([mark.x for mark in marks]))
-        return Chart(marks, across, rows, readout=counted(len(run.log.events), "event"))
+        return Chart(marks, across, rows)
 
 
 def step_axis_with(run: Readings, steps: Array) -> Axis:
@@ -69,6 +69,11 @@ def events_json(log: Log, most: int) -> Json:
         for position, event in events[-most:]
     }
     return {"counts": [[lane, len(events)] for lane, events in lanes.items()], "rows": rows}
+
+
+def event_steps(log: Log) -> Json:
+    """The step of every event, by lane, from which a report counts those on display."""
+    return {lane: [event["step"] for _, event in events] for lane, events in _lanes(log).items()}
 
 
 def _lanes(log: Log) -> dict[str, list[tuple[int, Event]]]:

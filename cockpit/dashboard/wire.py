@@ -31,7 +31,8 @@ class ViewRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         run: A name from the list of runs, or None for the one written last.
         window: The steps that the page has zoomed in on.
         step: Where the slider stands, or None for the latest.
-        compared: The runs of the view "compare", if any are chosen.
+        compared: A run of each setting that the view "compare" overlays. Its place gives the
+            colour, so "" keeps the place of one that was taken out.
     """
 
     run: str | None = None
@@ -79,7 +80,8 @@ def panel_json(panel: Panel) -> Json:
 def style_json(mark: Any) -> Json:
     """A mark without its data, as a legend needs it."""
     style = {k: v for k, v in vars(mark).items() if not isinstance(v, np.ndarray)}
-    return {"kind": type(mark).__name__.lower(), **style, "label": one_line(style.get("label", ""))}
+    texts = {key: one_line(style.get(key, "")) for key in ("label", "curve")}
+    return {"kind": type(mark).__name__.lower(), **style, **texts}
 
 
 def numbers(array: Any) -> list[Any]:

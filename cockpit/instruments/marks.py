@@ -24,6 +24,8 @@ class _Styled:
     color: str = BLUE
     opacity: float = 1.0
     label: str = ""
+    # Names the marks of one run among several, whose colours may repeat.
+    curve: str = ""
 
     def _accept(self, *vectors: str) -> None:
         """Check the style, and make the named fields float vectors of one length."""

@@ -3,9 +3,12 @@
 import json
 import math
 from contextlib import contextmanager
+from pathlib import Path
 
 from websockets.sync.client import connect
 
+from cockpit.comparison import Run, Setting
+from cockpit.dashboard.overlay import Overlaid
 from cockpit.log import Log, LogWriter, header
 
 LAYERS = ("fc1", "fc2", "fc3", "head")
@@ -67,6 +70,14 @@ class Training:
                 self.append(record)
         self.step += steps
         return self
+
+
+def overlaid(**readings):
+    """Each run as a setting of its own."""
+    return [
+        Overlaid(place, Setting((Run(Path(name), name, {}, log_file=Path(name)),)), (run,))
+        for place, (name, run) in enumerate(readings.items())
+    ]
 
 
 def patched(old, patch):

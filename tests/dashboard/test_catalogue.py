@@ -29,7 +29,14 @@ def test_a_folder_lists_logs_of_every_layout_and_nothing_else(training):
     (folder / "broken.json.gz").write_bytes(b"\x1f\x8b nonsense")
     os.mkfifo(folder / "pipe.json")
     catalogue = Catalogue(folder)
-    assert list(catalogue.scan()) == ["a", "deep/er/run2", "deep/er/run10", "old", "packed", "wide"]
+    assert list(catalogue.scan().times) == [
+        "a",
+        "deep/er/run2",
+        "deep/er/run10",
+        "old",
+        "packed",
+        "wide",
+    ]
     assert catalogue.locate("a") == training.path
 
 
@@ -39,13 +46,13 @@ def test_links_out_of_the_folder_are_not_listed(training, outside):
     (folder / "folder").symlink_to(outside.parent)
     (folder / "loop.json").symlink_to(folder / "loop.json")
     (folder / "latest.json").symlink_to(training.path)
-    assert list(Catalogue(folder).scan()) == ["a", "latest"]
+    assert list(Catalogue(folder).scan().times) == ["a", "latest"]
 
 
 def test_a_folder_that_turns_into_a_link_is_not_followed(tmp_path, outside):
     Training(tmp_path / "runs" / "sub" / "secret").train(1).close()
     catalogue = Catalogue(tmp_path / "runs")
-    assert list(catalogue.scan()) == ["sub/secret"]
+    assert list(catalogue.scan().times) == ["sub/secret"]
     (tmp_path / "runs" / "sub").rename(tmp_path / "moved")
     (tmp_path / "runs" / "sub").symlink_to(outside.parent)
     with pytest.raises(LogError):
@@ -71,14 +78,14 @@ def test_a_name_is_never_a_path(training, outside, served):
 
 def test_a_log_that_shares_the_folders_name_is_outside_it(training, tmp_path):
     Training(tmp_path / "runs.json").train(1).close()
-    assert list(Catalogue(tmp_path / "runs").scan()) == ["a"]
+    assert list(Catalogue(tmp_path / "runs").scan().times) == ["a"]
 
 
 def test_a_named_log_does_not_open_its_neighbours(training, served):
     Training(training.path.with_name("b")).train(5).close()
     with client_of(served(training.path)) as client:
         state = client.watch(run="b", view="compare", compared=["b"]).until_step(39)
-    assert (state["runs"], state["sheet"]["panels"]) == (["a"], {})
+    assert (state["runs"], state["sheet"]["panels"]) == ([["a", "a"]], {})
 
 
 @pytest.mark.parametrize("target", ["later", "later/a"])

@@ -6,42 +6,22 @@ import pytest
 
 from cockpit.dashboard import prepared_run, write_report
 from cockpit.diagnosis import Finding
-from tests.dashboard.network import site_with
+from tests.dashboard.network import Proxy, site_with
+from tests.dashboard.reading import (
+    card,
+    drawn_losses,
+    expect,
+    expect_steps,
+    figure,
+    listing,
+    open_view,
+    rows_of,
+)
 from tests.dashboard.runs import Training, loss_at
 
-expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror=alert(1)><a href="https://example.com">a</a>&amp;%{x}$x$</script><!--'
-
-
-def card(page, name):
-    return page.locator(f'.row [data-name="{name}"]')
-
-
-def figure(page, name):
-    """The traces and the layout that Plotly has drawn in an instrument's last chart."""
-    plot = card(page, name).locator(".plot").last
-    plot.scroll_into_view_if_needed()
-    expect(plot).to_have_attribute("aria-busy", "false")
-    return plot.locator(".figure").evaluate("({data, layout}) => ({data, layout})")
-
-
-def drawn_losses(page):
-    drawn = figure(page, "gauge:mini_batch_loss")
-    dots = next(trace for trace in drawn["data"] if trace["mode"] == "markers")
-    is_log = card(page, "gauge:mini_batch_loss").get_by_text("log", exact=True)
-    power = is_log.get_attribute("aria-pressed") == "true"
-    return dots["x"], [10**y if power else y for y in dots["y"]]
-
-
-def expect_steps(page, first, last):
-    expect(page.locator("#window")).to_contain_text(f"Steps {first:,} to {last:,}")
-
-
-def open_view(page, name):
-    page.get_by_role("tab", name=name).click()
-    expect(page.locator("#view")).to_have_attribute("aria-busy", "false")
 
 
 def test_a_live_run_grows_and_a_server_restart_is_survived(page, training, served):
@@ -207,11 +187,11 @@ def test_runs_of_a_folder_are_chosen_and_overlaid(page, training, served):
     expect(page.locator("#run-choice option")).to_have_text(["a", "b"])
     expect(page.locator("#run-choice")).to_have_value("a")
     open_view(page, "Compare")
-    expect(page.locator(".pinned .key")).to_have_text(["a", "b"])
+    expect(page.locator(".pinned .key")).to_have_text(["b", "a"])
     traces = figure(page, "overlay:Mini-batch loss")["data"]
     assert sorted(trace["x"][-1] for trace in traces if "fill" not in trace) == [39, 69]
     assert sorted(max(trace["x"]) for trace in traces if "fill" in trace) == [39, 69]
-    page.get_by_role("checkbox", name="a").uncheck()
+    page.get_by_role("checkbox", name="a", exact=True).uncheck()
     expect(page.locator(".pinned .key")).to_have_text(["b"])
     page.locator("#run-choice").select_option("b")
     open_view(page, "Overview")
@@ -273,3 +253,123 @@ def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
     surface = card(page, "layers:gradient").locator(".surface")
     surface.hover(position={"x": 50, "y": surface.bounding_box()["height"] - 5})
     expect(page.locator("#tooltip .name")).to_have_text(MARKUP)
+
+
+def test_a_folder_that_comes_later_is_shown(page, tmp_path, served):
+    page.goto(served(tmp_path / "runs").url)
+    expect(page.locator("#notice")).to_contain_text("Waiting for")
+    Training(tmp_path / "runs" / "a").train(12).close()
+    expect_steps(page, 0, 11)
+    page.reload()
+    expect_steps(page, 0, 11)
+    expect(page.locator("#run-choice option")).to_have_text(["a"])
+
+
+def test_a_proxy_that_drops_or_swallows_the_connection_costs_no_step(page, training, served):
+    server = served(training.path)
+    page.clock.install()
+    with Proxy(server.port) as proxy:
+        page.goto(f"http://localhost:{proxy.port}/?token={server.token}#view=primary")
+        expect_steps(page, 0, 39)
+        proxy.drop()
+        expect(page.locator("#connection")).to_have_text("Reconnecting…")
+        training.train(10)
+        expect_steps(page, 0, 39)
+        proxy.is_down = False
+        expect_steps(page, 0, 49)
+
+        proxy.stall()
+        training.train(10)
+        for _ in range(2):  # One ping goes out, and has no answer by the next.
+            page.clock.fast_forward(10_000)
+        expect_steps(page, 0, 59)
+        assert drawn_losses(page) == ([*range(60)], pytest.approx([*map(loss_at, range(60))]))
+
+
+def test_back_returns_and_the_address_holds_the_log_toggles(page, training, served):
+    def toggle():
+        return card(page, "gauge:max_ev").get_by_label("Logarithmic values")
+
+    page.goto(served(training.path.parent).url)
+    expect_steps(page, 0, 39)
+    open_view(page, "Instruments")
+    expect(toggle()).to_have_attribute("aria-pressed", "false")
+    toggle().click()
+    page.keyboard.press("x")
+    page.reload()
+    expect(toggle()).to_have_attribute("aria-pressed", "true")
+    expect(page.locator("#log-steps")).to_have_attribute("aria-pressed", "true")
+    page.keyboard.press("x")
+    page.keyboard.press("+")
+    expect_steps(page, 10, 30)
+    open_view(page, "Layers")
+    for view, steps in (("primary", (10, 30)), ("primary", (0, 39)), ("overview", (0, 39))):
+        page.go_back()
+        expect(page.locator("#view")).to_have_attribute("data-view", view)
+        expect_steps(page, *steps)
+    page.go_forward()
+    expect(toggle()).to_have_attribute("aria-pressed", "true")
+
+
+def test_a_click_picks_a_step_and_a_double_click_only_unzooms(page, training, served):
+    page.goto(served(training.path).url + "#view=primary&from=10&to=30")
+    figure(page, "gauge:max_ev")
+    surface = card(page, "gauge:max_ev").locator(".surface")
+    surface.dblclick()
+    expect_steps(page, 0, 39)
+    assert "step=" not in page.url
+    page.keyboard.press("+")
+    expect_steps(page, 10, 30)
+    figure(page, "gauge:max_ev")
+    surface.click()
+    expect(page.locator("#slider-step")).to_have_text("20")
+    surface.dblclick(position={"x": 5, "y": 20})
+    expect_steps(page, 0, 39)
+    expect(page.locator("#slider-step")).to_have_text("20")
+
+
+def test_zoom_and_slider_leave_steps_that_are_gone(page, training, served):
+    server = served(training.train(60).path)
+    page.goto(server.url + "#view=primary&from=50&to=90&step=80")
+    expect(page.locator("#slider-step")).to_have_text("80")
+    training.append({"step": 70, "resume": True})
+    expect_steps(page, 50, 69)
+    expect(page.locator("#latest")).to_have_attribute("aria-pressed", "true")
+    training.append({"step": 20, "resume": True})
+    expect_steps(page, 0, 19)
+    page.goto("about:blank")
+    page.goto(server.url + "#view=primary&from=50&to=90&step=80")  # As of a run before this one.
+    expect_steps(page, 0, 19)
+    assert page.url.endswith("#view=primary")
+
+
+def test_a_zoomed_report_counts_the_events_on_display(page, training, tmp_path):
+    page.goto(write_report(training.train(360).path, tmp_path / "r.html").as_uri() + "#view=events")
+    expect(page.locator(".chips button")).to_have_text(["checkpoint · 40"])
+    for first, last, count in ((100, 299, 20), (95, 131, 4)):
+        page.evaluate(f"location.hash = 'view=events&from={first}&to={last}'")
+        expect(page.locator(".chips button")).to_have_text([f"checkpoint · {count}"])
+        assert len(rows_of(page, "events")) == count
+        expect(page.locator("#view")).not_to_contain_text(re.compile("not shown|40 events"))
+
+
+def test_marked_ones_of_150_tensors_are_named_sorted_and_filtered(page, tmp_path, served):
+    layers = [f"blocks.{i}" for i in range(75)]
+    sizes = [10 ** -(7 + i / 20) if i in (13, 14, 41, 62) else 1 + i % 7 for i in range(75)]
+    run = Training(tmp_path / "deep", layers)
+    run.train(5, grad_norm=[part * size for size in sizes for part in (0.6, 0.8)])
+    page.goto(served(run.path).url + "#view=layers")
+    ticks = figure(page, "layers:gradient")["layout"]["yaxis"]
+    labels = dict(zip(ticks["tickvals"], ticks["ticktext"], strict=True))
+    assert [labels[row] for row in (13, 41, 62)] == ["blocks.13 +1", "blocks.41", "blocks.62"]
+    expect(card(page, "layers:gradient")).to_contain_text("blocks.13, blocks.14, blocks.41 and")
+
+    listing(page, "layers").get_by_role("button", name="Latest ‖g‖").click()
+    by_size = [layers[i] for i in sorted(range(75), key=sizes.__getitem__)]
+    assert [row[0] for row in rows_of(page, "layers")] == by_size
+    page.get_by_label("Filter layers").press_sequentially("vanishing .1")  # Keys of the page too.
+    assert [row[0] for row in rows_of(page, "layers")] == ["blocks.14", "blocks.13"]
+    run.train(5, grad_norm=[part * size for size in sizes for part in (0.6, 0.8)]).close()
+    expect(listing(page, "layers")).to_contain_text("steps 0 to 9")
+    expect(page.get_by_label("Filter layers")).to_be_focused()
+    assert [row[0] for row in rows_of(page, "layers")] == ["blocks.14", "blocks.13"]

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from cockpit.comparison import compare
 from cockpit.dashboard import prepared_run
 from cockpit.dashboard.captions import OWN
+from cockpit.dashboard.overlay import overlay_json
 from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.dashboard.wire import VIEWS, difference, dumps
 from cockpit.diagnosis import Finding
 from cockpit.instruments import Line, Readings, prepare_screen
 from cockpit.instruments.screens import long_remarks
 from cockpit.log import Log, read_log
-from tests.dashboard.runs import Training, client_of, log_of, loss_at, patched
+from tests.dashboard.runs import Training, client_of, log_of, loss_at, overlaid, patched
 from tests.plotting.runs import TOO_DEAR, budgeted_run
 
 OLDER_LOGS = sorted(Path(__file__).parents[3].glob("shared/logs/*.json.gz"))
@@ -129,8 +130,8 @@ def test_a_finding_leads_to_the_instruments_that_have_data(monkeypatch):
     dead, mine = prepared.head["findings"]
     assert dead["instruments"] == ["layers:gradient", LOSS]
     assert (dead["evidence"], dead["symptoms"]) == (
-        [["dead share", "0.9"]],
-        [["non_finite", "NaN"]],
+        [["dead share", "0.9", ""]],
+        [["non_finite", "NaN", ""]],
     )
     assert mine["instruments"] == ["gauge:max_ev", LOSS]
     panels = prepared.view("overview", False)["panels"]
@@ -154,6 +155,18 @@ def test_the_summary_has_the_figures_of_the_run():
     assert facts["Parameters"] == ["32", "in 8 tensors"]
     rows = {row[0]: row[1:] for row in prepared.view("summary", False)["tables"][1]["rows"]}
     assert rows["d2init"] == ["41", "0", "1.131", "0", "1.131", "norm over all tensors"]
+
+
+def test_the_step_is_the_last_with_any_record_and_a_pause_takes_no_time():
+    log = log_of(range(21))
+    log.add({"step": 21, "resume": True})
+    for step in range(21, 42):
+        log.add({"step": step, "values": {"time": 86_400 + step / 4}})
+    log.add({"step": 42, "vitals": {"loss": [1.0] * 8}})
+    log.add({"step": 55, "event": "training_loss", "data": {"loss": 1.0, "batches": 6}})
+    facts = {label: rest for label, *rest in PreparedRun(log).head["facts"]}
+    assert facts["Step"][0] == "55"
+    assert facts["Duration"] == ["10 s", "4 steps a second, to step 41, without pauses"]
 
 
 def test_a_lone_event_outlives_thinning():
@@ -254,8 +267,8 @@ def test_a_budgeted_run_is_shown_with_its_ages_bounds_and_reasons():
 def test_compared_runs_show_few_values_and_bounds_as_points():
     few = Log()
     few.add({"step": 4, "values": {"alpha": 0.25}})
-    runs = {"few": Readings(few), "many": Readings(budgeted_run())}
-    panels = sent(prepared_run.overlay_json(runs, False))["panels"]
+    runs = overlaid(few=Readings(few), many=Readings(budgeted_run()))
+    panels = sent(overlay_json(runs, (), False))["panels"]
     alpha = panels["overlay:Alpha"]["charts"][0]["marks"]
     assert [mark["kind"] for mark in alpha] == ["points", "points", "line", "points"]
     assert alpha[0]["x"] == [0.25]

@@ -8,9 +8,11 @@ import pytest
 
 from cockpit.comparison import compare
 from cockpit.dashboard.follower import Follower
-from cockpit.dashboard.prepared_run import PreparedRun, overlay_json, zoomed_overlay_json
+from cockpit.dashboard.overlay import overlay_json, zoomed_overlay_json
+from cockpit.dashboard.prepared_run import PreparedRun
 from cockpit.instruments import Band, Line, Readings, prepare_screen
 from cockpit.log import LogWriter, header, read_log
+from tests.dashboard.runs import overlaid
 from tests.log.samples import HEADER, log_of, vitals
 
 TRACKED = {"step": 0, "values": {"mini_batch_loss": 2.0, "grad_norm": [0.6, 0.8]}}
@@ -124,15 +126,16 @@ def test_a_nan_after_the_last_tracked_step_shows_everywhere(tmp_path, nan_from):
     }
     assert comparison.chosen[0].mean("mini_batch_loss") == 1 + 1 / 3000
     assert "NaN" in [m.label for m in panels_of(comparison.screen())["Mini-batch loss"].legend]
-    assert overlay_json({"a": prepared.readings()}, False)["legend"][0]["label"] == "a (diverged)"
+    (key,) = overlay_json(overlaid(a=prepared.readings()), (), False)["legend"]
+    assert key["label"] == "a (diverged)"
 
 
 def test_zooming_brings_back_every_step():
     spiked = record(3000, spiked=True)
     prepared = PreparedRun(log_of(TRACKED, spiked))
     alone = prepared.zoomed("primary", (1498, 1503), False)["panels"]["gauge:mini_batch_loss"]
-    overlaid = zoomed_overlay_json({"a": prepared.readings()}, (1498, 1503), False)
-    for panel in (alone, overlaid["overlay:Mini-batch loss"]):
+    zoomed = zoomed_overlay_json(overlaid(a=prepared.readings()), (1498, 1503), False)
+    for panel in (alone, zoomed["overlay:Mini-batch loss"]):
         (line,) = (mark for mark in panel["charts"][0]["marks"] if mark["kind"] == "line")
         assert line["y"] == spiked["vitals"]["loss"][1497:1505]
 
@@ -163,8 +166,8 @@ def test_the_loss_of_one_rank_says_so_wherever_it_is_shown():
     log = log_of(record(30), {"step": 0, "notes": {"mini_batch_loss": {"method": ["partial"]}}})
     noted = {title for title, panel in primary(log).items() if panel.remarks == ("partial",)}
     assert noted == {"Loss"}
-    overlaid = overlay_json({"a": Readings(log)}, False)["panels"].values()
-    noted = {panel["title"] for panel in overlaid if panel["remarks"] == ["partial"]}
+    panels = overlay_json(overlaid(a=Readings(log)), (), False)["panels"].values()
+    noted = {panel["title"] for panel in panels if panel["remarks"] == ["partial"]}
     assert noted == {"Mini-batch loss"}
     (table, *_) = PreparedRun(log).view("summary", False)["tables"]
     assert [row[-1] for row in table["rows"]] == ["partial", "", ""]

@@ -7,7 +7,6 @@ import { Plot } from "./plot.js";
 import { canPlace, fitted, forward, inverse } from "./scales.js";
 
 const ROW_PIXELS = 19;
-const logChoices = new Map();
 
 function hasValueAxis(chart) {
   return Boolean(chart?.timed) && !chart.y.names.length;
@@ -85,8 +84,7 @@ export class Card {
   }
 
   toggleLog() {
-    logChoices.set(this.name, this.logButton.ariaPressed !== "true");
-    this.actions.render();
+    this.actions.setLog(this.name, this.logButton.ariaPressed !== "true");
   }
 
   toggleSize() {
@@ -95,8 +93,7 @@ export class Card {
   }
 
   /** `panel` covers the whole run. `zoomed` and `moment` are its variants, where there are any. */
-  show({ panel, zoomed, moment, window, logSteps, isFitted, cursor, theme }) {
-    const isLog = logChoices.get(this.name);
+  show({ panel, zoomed, moment, window, logSteps, isLog, isFitted, cursor, theme }) {
     const inputs = [panel, zoomed, moment, String(window), logSteps, isLog, theme];
     if (!this.inputs?.every((input, i) => input === inputs[i])) {
       this.inputs = inputs;

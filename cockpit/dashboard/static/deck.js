@@ -59,6 +59,7 @@ export class Deck {
       isFitted: state.view === "compare",
       window: request.window,
       logSteps: state.log_steps,
+      isLog: request.isLog.get(name),
       theme: document.documentElement.dataset.theme,
       cursor,
     });

@@ -66,11 +66,11 @@ function account(finding, actions) {
       element(
         "dl.evidence",
         {},
-        evidence.map(([name, value]) =>
+        evidence.map(([name, value, when]) =>
           element(
-            name.length + value.length > 28 ? "div.long" : "div",
+            name.length + value.length + when.length > 28 ? "div.long" : "div",
             {},
-            element("dt", {}, name),
+            element("dt", {}, name, when && element("span.when", {}, ` · ${when}`)),
             element("dd", {}, value),
           ),
         ),
@@ -79,7 +79,9 @@ function account(finding, actions) {
       "p.trail",
       {},
       symptoms.length > 0 && element("span.muted", {}, "Explains"),
-      symptoms.map(([code, text]) => element("span.symptom", { title: text }, titleOf(code))),
+      symptoms.map(([code, text, when]) =>
+        element("span.symptom", { title: text }, titleOf(code), when && ` at ${when}`),
+      ),
     ),
     step !== null &&
       element(

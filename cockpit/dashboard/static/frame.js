@@ -5,6 +5,7 @@ import { forward, ticks } from "./scales.js";
 import { themed } from "./theme.js";
 
 const FONT_SIZE = 11;
+const LABEL_HEIGHT = 12;
 const MARGINAL = 0.12;
 const ruler = document.createElement("canvas").getContext("2d");
 
@@ -18,6 +19,26 @@ function shortened(name, room) {
   if (width(name) <= room) return name;
   while (letters.length > 1 && width(`…${letters.join("")}`) > room) letters = letters.slice(1);
   return `…${letters.join("")}`;
+}
+
+/** The names of as many rows as fit. On a map, marked rows come first, and "+2" are the next two. */
+function rowLabels({ y, marks }, height, room) {
+  const isMap = marks.some((mark) => mark.kind === "heatmap");
+  const points = marks.filter((mark) => isMap && mark.kind === "points");
+  const rowsPerLabel = (LABEL_HEIGHT * y.names.length) / height;
+  const marked = new Map();
+  let last = -Infinity;
+  for (const row of [...new Set(points.flatMap((mark) => mark.y))].sort((a, b) => a - b)) {
+    if (row - last >= rowsPerLabel) last = row;
+    marked.set(last, (marked.get(last) ?? -1) + 1);
+  }
+  const isClear = ([row]) => [...marked.keys()].every((at) => Math.abs(at - row) >= rowsPerLabel);
+  return [
+    ...ticks(y, height, () => LABEL_HEIGHT).filter(isClear),
+    ...[...marked].map(([row, more]) => [row, y.names[row] + (more ? ` +${more}` : "")]),
+  ]
+    .sort(([a], [b]) => a - b)
+    .map(([row, text]) => [row, shortened(text, room)]);
 }
 
 function axisLayout(axis, labels, hasGrid) {
@@ -50,9 +71,10 @@ export function frameOf(chart, { clientWidth, clientHeight }) {
   const margin = { t: 8, r: 14, b: chart.timed ? 22 : 37, pad: 0 };
   const shorter = chart.square ? Math.min(clientHeight, clientWidth) : clientHeight;
   const room = Math.min(0.3 * clientWidth, 220);
-  const up = ticks(chart.y, (shorter - margin.t - margin.b) * share, () =>
-    chart.y.names.length ? 12 : 22,
-  ).map(([at, text]) => [at, chart.y.names.length ? shortened(text, room) : text]);
+  const height = (shorter - margin.t - margin.b) * share;
+  const up = chart.y.names.length
+    ? rowLabels(chart, height, room)
+    : ticks(chart.y, height, () => 22);
   margin.l =
     Math.ceil(Math.max(4, ...up.map(([, text]) => width(text)))) + 8 + (chart.y.label ? 17 : 0);
   let [across, high] = [clientWidth - margin.l - margin.r, clientHeight - margin.t - margin.b];

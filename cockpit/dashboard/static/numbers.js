@@ -33,6 +33,21 @@ export function number(value, digits = 4) {
   return sign + (mantissa === 1 ? "" : `${mantissa}×`) + powerOfTen(exponent);
 }
 
+/** The number that a cell begins with, or null. What is not finite counts as the largest. */
+export function parsed(text) {
+  const plain = text
+    .replace(/[−⁻]/g, "-")
+    .replaceAll(",", "")
+    .replace(/(\d?)×?10(-?[⁰¹²³⁴⁵⁶⁷⁸⁹]+)/, (_, digit, power) => {
+      const exponent = power.replace(/[^-]/g, (raised) => SUPERSCRIPTS.indexOf(raised));
+      return `${digit || 1}e${exponent}`;
+    })
+    .replace(/∞|^(NaN|not finite)/, "Infinity")
+    .replace(/^>= /, "");
+  const value = parseFloat(plain);
+  return Number.isNaN(value) ? null : value;
+}
+
 /** A value as it was sent: null is NaN, and the infinities are texts. */
 export function received(value) {
   return value === null ? NaN : Number(value);

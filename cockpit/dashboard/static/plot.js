@@ -45,7 +45,7 @@ async function drawWaiting() {
 addEventListener("beforeprint", () => plots.forEach((plot) => plot.draw()));
 
 export class Plot {
-  /** `actions` has zoom(window or null) and pick(step). */
+  /** `actions` has zoom(window), unzoom() and pick(step). */
   constructor(actions) {
     this.figure = element("div.figure");
     this.labels = [element("span.x-label"), element("span.y-label")];
@@ -143,8 +143,9 @@ export class Plot {
     return { x, y, share: shares[0], pixel: shares[0] * box.width, width: box.width };
   }
 
-  listen({ zoom, pick }) {
+  listen({ zoom, unzoom, pick }) {
     let start = null;
+    let isClick = false;
     const on = (type, handle) =>
       this.surface.addEventListener(
         type,
@@ -168,12 +169,13 @@ export class Plot {
       this.selection.style.width = `${Math.abs(at.pixel - start.pixel)}px`;
     });
     on("pointerup", (_, at) => {
-      if (start && Math.abs(at.pixel - start.pixel) < SHORTEST_DRAG) pick(at.x);
-      else if (start) zoom([Math.min(start.x, at.x), Math.max(start.x, at.x)]);
+      isClick = start !== null && Math.abs(at.pixel - start.pixel) < SHORTEST_DRAG;
+      if (start && !isClick) zoom([Math.min(start.x, at.x), Math.max(start.x, at.x)]);
       endDrag();
     });
+    on("click", (event, at) => isClick && event.detail <= 1 && pick(at.x));
     on("pointercancel", endDrag);
-    on("dblclick", () => this.drawn.timed && zoom(null));
+    on("dblclick", () => isClick && unzoom());
     on("pointerleave", () => {
       hideTooltip();
       plots.forEach((plot) => plot.mark(plot.crosshair, null));

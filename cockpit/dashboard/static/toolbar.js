@@ -66,9 +66,33 @@ export function toolbar(now, change) {
     zoom([step - reach, step + reach]);
   }
 
+  let unpicked = null;
+
   function pick(step) {
+    unpicked = now().request.step;
     if (stops().length)
       change({ step: stops().reduce((a, b) => (Math.abs(b - step) < Math.abs(a - step) ? b : a)) });
+  }
+
+  /** A double click begins as a click, which is taken back. */
+  function unzoom() {
+    change({ step: unpicked });
+    zoom(null);
+  }
+
+  /** The zoom and the slider within the steps that there are, or null if they are so already. */
+  function existing() {
+    const { state, request } = now();
+    // Compared runs have a span of their own, which may be yet to come.
+    if (request.view === "compare" && !state.sheet?.span) return null;
+    const [least, most] = span() ?? [Infinity, -Infinity];
+    let { window, step } = request;
+    if (step !== null && (step < least || step > most)) step = null;
+    if (window && (window[0] < least || window[1] > most)) {
+      const [first, last] = [Math.max(window[0], least), Math.min(window[1], most)];
+      window = last - first >= NARROWEST && last - first < most - least ? [first, last] : null;
+    }
+    return window === request.window && step === request.step ? null : { window, step };
   }
 
   const slide = (by) =>
@@ -126,5 +150,5 @@ export function toolbar(now, change) {
     ",": () => slide(-1),
     ".": () => slide(1),
   };
-  return { render, keys, zoom, zoomAround, pick };
+  return { render, keys, zoom, zoomAround, unzoom, pick, existing };
 }

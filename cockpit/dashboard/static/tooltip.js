@@ -6,7 +6,7 @@ import { number, received, whole } from "./numbers.js";
 import { forward } from "./scales.js";
 
 const REACH = 24;
-const MOST_ROWS = 14;
+const MOST_ROWS = 20;
 const ERRORS = ["standard error", "interval"];
 
 export function hideTooltip() {
@@ -14,10 +14,13 @@ export function hideTooltip() {
 }
 
 export function showValuesAt(chart, at, { clientX, clientY }) {
+  const isOverlay = chart.timed && chart.marks.some((mark) => mark.curve);
   const rows = [
-    ...chart.marks.flatMap((mark) => rowsOf(mark, chart, at)),
+    ...(isOverlay ? curveRows(chart, at) : chart.marks.flatMap((mark) => rowsOf(mark, chart, at))),
     ...frameRows(chart, at),
-  ].slice(0, MOST_ROWS);
+  ];
+  if (rows.length > MOST_ROWS)
+    rows.splice(MOST_ROWS, Infinity, [null, `and ${rows.length - MOST_ROWS} more`, "", ""]);
   const tooltip = fill(
     byId("tooltip"),
     rows.map(([mark, label, value, place]) =>
@@ -111,28 +114,45 @@ function rowsOf(mark, chart, at) {
         `near ${place(chart, mark.x[i])}`,
       ],
     ];
-  const siblings = chart.marks.filter(
-    (other) =>
-      other !== mark &&
-      other.color === mark.color &&
-      (!mark.name || other.x?.length === mark.x.length),
-  );
-  const line = siblings.find((other) => other.kind === "line");
+  // Points belong to the line of their colour, unless several lines have it.
+  const siblings = chart.marks.filter((other) => other !== mark && other.color === mark.color);
+  const lines = chart.marks.filter((other) => other.kind === "line" && other.color === mark.color);
+  const line = lines.length === 1 ? lines[0] : null;
   if (mark.kind === "points")
     return [
       [
         mark,
-        [line?.label || line?.name, mark.label].filter(Boolean).join(", ") || "value",
+        [line?.label, mark.label].filter(Boolean).join(", ") || "value",
         (mark.hollow ? "≈ " : "") + text(chart.y, mark.y[i]),
         place(chart, mark.x[i]),
       ],
     ];
   // A line is its own dots while they are few, and else the average of a pale cloud or band.
-  if (siblings.some((other) => other.kind === "points" && other.opacity === 1 && other.x.length))
-    return [];
-  const isAverage = siblings.some((other) => other.opacity < 1 && !ERRORS.includes(other.label));
-  const label = isAverage ? `${mark.label} average`.trim() : mark.label || mark.name || "value";
+  const isDot = (other) => other.kind === "points" && other.opacity === 1 && other.x.length;
+  if (line && siblings.some(isDot)) return [];
+  const isAverage = line && siblings.some((other) => other.opacity < 1 && !ERRORS.includes(other.label));
+  const label = isAverage ? `${mark.label} average`.trim() : mark.label || "value";
   return [[mark, label, text(chart.y, mark.y[i]), place(chart, mark.x[i])]];
+}
+
+/** A row for each of several runs, the highest first, with the range of its band. */
+function curveRows(chart, at) {
+  const readings = chart.marks.flatMap((mark) => {
+    const isLine = mark.kind === "line";
+    const i = mark.curve && mark.y ? nearest(mark.x, chart, at, isLine ? Infinity : REACH) : -1;
+    if (i < 0) return [];
+    const band =
+      isLine && chart.marks.find((other) => other.kind === "band" && other.curve === mark.curve);
+    const j = band ? nearest(band.x, chart, { ...at, x: mark.x[i] }) : -1;
+    // A band that is cut off by the axis has no ends to tell.
+    const [bottom, top] = chart.y.limits;
+    const hasRange = j >= 0 && bottom < band.low[j] && band.low[j] < band.high[j] && band.high[j] < top;
+    const range = hasRange && `${text(chart.y, band.low[j])} to ${text(chart.y, band.high[j])}`;
+    const label = [mark.curve, mark.label].filter(Boolean).join(", ");
+    const where = [place(chart, mark.x[i]), range].filter(Boolean).join(" · ");
+    return [[received(mark.y[i]), [mark, label, text(chart.y, mark.y[i]), where]]];
+  });
+  return readings.sort(([a], [b]) => b - a).map(([, row]) => row);
 }
 
 function cellRows(mark, chart, at) {

@@ -52,15 +52,19 @@ export function topbar(change) {
   function renderRun(state, run) {
     choice.hidden = !state.is_folder || !state.runs.length;
     byId("run-name").classList.toggle("visually-hidden", !choice.hidden);
-    setText(byId("run-name"), run);
-    document.title = run ? `${run} · Cockpit` : "Cockpit";
-    const names = state.runs.includes(run) ? state.runs : [run, ...state.runs];
-    if (listed !== JSON.stringify(names))
+    const labels = new Map(state.runs);
+    if (!labels.has(run)) labels.set(run, run);
+    const label = labels.get(run);
+    setText(byId("run-name"), label);
+    [byId("run-name").title, choice.title] = [label, run];
+    document.title = label ? `${label} · Cockpit` : "Cockpit";
+    const options = JSON.stringify([...labels]);
+    if (listed !== options)
       fill(
         choice,
-        names.map((name) => element("option", { value: name }, name)),
+        [...labels].map(([value, text]) => element("option", { value }, text)),
       );
-    listed = JSON.stringify(names);
+    listed = options;
     if (choice.value !== run) choice.value = run;
   }
 

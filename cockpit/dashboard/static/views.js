@@ -1,9 +1,10 @@
 // What each view is made of.
 
+import { comparisonNodes } from "./compare.js";
 import { element } from "./dom.js";
 import { findingsNode, openFinding } from "./findings.js";
-import { legendKey } from "./legend.js";
-import { eventsNode, factsNode, layersNode, runsNode, table } from "./tables.js";
+import { listing } from "./listing.js";
+import { eventsNode, factsNode, layersNode } from "./tables.js";
 
 export const VIEWS = {
   overview: "Overview",
@@ -15,7 +16,6 @@ export const VIEWS = {
   compare: "Compare",
 };
 
-const SMOOTHED = "Quantities with many steps are moving averages.";
 let lane = null;
 
 function events(deck, state, request) {
@@ -26,32 +26,7 @@ function events(deck, state, request) {
     lane = name;
     deck.actions.render();
   };
-  return (
-    data.events.counts.length > 0 &&
-    deck.built("events", { ...data, lane }, (shown) => eventsNode(shown, choose))
-  );
-}
-
-function comparison(deck, state, request, theme) {
-  const { runs: details, legend: keys = [] } = state.sheet;
-  const toggle = (name) =>
-    deck.actions.change({
-      compared: request.compared.includes(name)
-        ? request.compared.filter((n) => n !== name)
-        : [...request.compared, name],
-    });
-  const picker = deck.built(
-    "runs",
-    { runs: state.runs, compared: request.compared, details, keys, theme },
-    (data) => runsNode(data, toggle),
-  );
-  return [
-    picker,
-    keys.length > 0 &&
-      deck.built("run keys", [keys, theme], () =>
-        element("div.legend.pinned", {}, keys.map(legendKey), element("span.muted", {}, SMOOTHED)),
-      ),
-  ];
+  return data.events.counts.length > 0 && eventsNode(deck, { ...data, lane }, choose);
 }
 
 function glanceRows({ sheet, head }) {
@@ -75,11 +50,11 @@ export function viewNodes(deck, state, request) {
   return [
     view === "overview" && findingsNode(deck, state, request),
     hasFacts && deck.built("facts", head.facts, factsNode),
-    view === "compare" && comparison(deck, state, request, theme),
+    view === "compare" && comparisonNodes(deck, state, request, theme),
     deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, request),
-    sheet.layers?.rows.length > 0 && deck.built("layers", sheet.layers, layersNode),
+    sheet.layers?.rows.length > 0 && layersNode(deck, sheet.layers),
     sheet.events && events(deck, state, request),
-    (sheet.tables ?? []).map((data) => deck.built(`table ${data.title}`, data, table)),
+    (sheet.tables ?? []).map((data) => listing(deck, data.title, data)),
     sheet.footnotes.length > 0 &&
       deck.built("footnotes", sheet.footnotes, (notes) =>
         element(
