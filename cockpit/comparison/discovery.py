@@ -1,8 +1,10 @@
 """From the paths that a user names to runs: logs, result files, run folders and whole trees."""
 
+import json
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +20,7 @@ from cockpit.log.unpacking import read_text
 from cockpit.text import counted, printable
 
 _RESULT_START, _LOG_END, _LOG_FOLDER = "random_seed__", "__log", "cockpit"
+_IDENTITY_PARTS = {"optimizer": "code", "problem": "problem", "data": "data"}
 _SUPERSEDED = re.compile(r".*\.old\d+")
 _RESULT_MARK = re.compile(r'\s*\{.*"(testproblem|train_losses)"\s*:', re.DOTALL)
 _SEED = re.compile(r"[-_. ]*(?<![a-z])(?:random_)?seed[-_=]*(\d{1,18})", re.IGNORECASE)
@@ -37,7 +40,7 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     if not runs:
         raise ValueError("name at least one log or folder to compare")
     logs = [run for run in runs.values() if not run.by_epoch]
-    return [*(run for run in runs.values() if run.by_epoch), *name_by_path(logs)]
+    return [*name_by_version([run for run in runs.values() if run.by_epoch]), *name_by_path(logs)]
 
 
 def warn(message: str) -> None:
@@ -151,6 +154,49 @@ def name_by_path(runs: Sequence[Run]) -> list[Run]:
         seeds.append(int(last[1]) if last else None)
     named = zip(runs, distinguishing_names(paths), seeds, strict=True)
     return [replace(run, name=name, seed=seed) for run, name, seed in named]
+
+
+def name_by_version(results: Sequence[Run]) -> list[Run]:
+    """Results of other code or data get other names, so that they are not pooled as seeds."""
+    identities = {run: _identity_of(run.source) for run in results}
+    labels: dict[Run, dict[str, None]] = defaultdict(dict)
+    for part, word in _IDENTITY_PARTS.items():
+        groups: dict[tuple[str, str], dict[Run, str]] = defaultdict(dict)
+        for run, identity in identities.items():
+            groups[run.problem, run.name if part == "optimizer" else ""][run] = identity.get(
+                part, ""
+            )
+        for versions in groups.values():
+            for run, label in _version_labels(versions, word).items():
+                labels[run][label] = None
+    named = [
+        replace(r, name=f"{r.name} ({', '.join(labels[r])})") if r in labels else r for r in results
+    ]
+    pairs = list(zip(named, identities.values(), strict=True))
+    known = {(run.problem, run.name) for run, identity in pairs if identity}
+    if unknown := [r for r, identity in pairs if not identity and (r.problem, r.name) in known]:
+        count = counted(len(unknown), "result")
+        warn(f"unknown code and data: {count} such as {unknown[0].source}, taken to be the others'")
+    return named
+
+
+def _identity_of(result: Path) -> dict[str, str]:
+    """Empty for a result of DeepOBS, or of Cockpit 0.1.0."""
+    found = json.loads(read_text(result).content).get("identity")
+    return {part: str(value) for part, value in found.items()} if isinstance(found, dict) else {}
+
+
+def _version_labels(versions: dict[Run, str], word: str) -> dict[Run, str]:
+    """None if there is one version. Else its tree if it has one to itself, or its number by age."""
+    # The names of result files end in their time.
+    oldest_first = sorted(versions, key=lambda run: run.source.name.rpartition("__")[2])
+    known = list(dict.fromkeys(filter(None, map(versions.get, oldest_first))))
+    if len(known) < 2:
+        return {}
+    trees = {run: run.source.resolve().parent.parent.parent for run in versions}
+    if len({(versions[r], trees[r]) for r in versions}) == len(set(trees.values())) == len(known):
+        return dict(zip(trees, distinguishing_names(list(trees.values())), strict=True))
+    return {r: f"{word} {known.index(v) + 1 if v else 'unknown'}" for r, v in versions.items()}
 
 
 def distinguishing_names(paths: Sequence[Path]) -> list[str]:

@@ -16,20 +16,47 @@ from cockpit.errors import CockpitWarning, reason_of
 from cockpit.randomness import RandomState
 from cockpit.runners.results import COCKPIT_FOLDER, replacing
 
+_START_AGAIN = "resume=False (--no-resume)"
+
 
 class Checkpoint:
     """One file for a run, which each epoch replaces.
 
-    Runs that differ in their schedule or quantities share a folder and a seed. `identity` holds
-    such differences, and its hash in the file's name keeps one run from continuing another.
+    Runs that differ in their code, data, schedule or quantities share a folder and a seed. Hashes
+    of those in the file's name keep one run from continuing another.
     """
 
-    def __init__(self, folder: Path, random_seed: int, identity: Mapping[str, Any]) -> None:
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
-        self.path = folder / COCKPIT_FOLDER / f"random_seed__{random_seed}__{digest}.pt"
+    def __init__(
+        self,
+        folder: Path,
+        seed: int,
+        settings: Mapping[str, Any],
+        identity: Mapping[str, str],
+        data_dir: Path,
+    ) -> None:
+        folder, start = folder / COCKPIT_FOLDER, f"random_seed__{seed}__"
+        self.path = folder / f"{start}{_digest(settings)}__{_digest(identity)}.pt"
+        self._siblings = f"{start}{_digest(settings)}__*.pt"
+        # As version 0.1.0 named it, which knew the data by its path and the code not at all.
+        self._unchecked = (
+            folder / f"{start}{_digest({**settings, 'data_dir': str(data_dir.resolve())})}.pt"
+        )
         self._has_warned = False
 
+    def of_other_code(self) -> list[Path]:
+        """Those of interrupted runs that differ from this one only in their code or data."""
+        return sorted(set(self.path.parent.glob(self._siblings)) - {self.path})
+
     def load(self) -> dict[str, Any] | None:
+        if not self.path.exists() and self._unchecked.exists():
+            warnings.warn(
+                f"{self._unchecked}: the run goes on from this checkpoint of an earlier Cockpit, "
+                "which does not say what code and data it had. If those have changed, start "
+                f"again with {_START_AGAIN}.",
+                CockpitWarning,
+                stacklevel=2,
+            )
+            self._unchecked.replace(self.path)
         if not self.path.exists():
             return None
         try:
@@ -52,12 +79,17 @@ class Checkpoint:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
+        self._unchecked.unlink(missing_ok=True)
 
     def unusable(self, cause: str) -> ValueError:
         return ValueError(
             f"{self.path}: the interrupted run cannot go on from this checkpoint: {cause}. "
-            "To start again, delete it or pass resume=False."
+            f"To start again, delete it or pass {_START_AGAIN}."
         )
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 @contextmanager

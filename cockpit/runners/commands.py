@@ -31,6 +31,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     _add_optimizer(parser)
     for name in FLAGS:
         add_flag(parser, name, _L2_ALIASES)
+    parser.add_argument("--wd", nargs=1, help=argparse.SUPPRESS)
 
 
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +44,7 @@ def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
             add_flag(parser, name, _L2_ALIASES, nargs="+")
         elif name not in _NOT_IN_A_SWEEP:
             add_flag(parser, name)
+    parser.add_argument("--wd", nargs="+", help=argparse.SUPPRESS)
     seed = str(DEFAULTS["random_seed"])
     purpose = f"the seeds themselves, as in 1 2 3 or 1..3 (default: {seed})"
     parser.add_argument("--seeds", nargs="+", default=[seed], metavar="SEED", help=purpose)
@@ -98,15 +100,16 @@ def run_command(arguments: argparse.Namespace) -> None:
 
 
 def sweep_command(arguments: argparse.Namespace) -> None:
-    from cockpit.runners.sweep import plan_jobs, sweep
+    from cockpit.runners.sweep import finished_jobs, plan_jobs, sweep
 
     if arguments.jobs is not None and arguments.jobs < 1 and arguments.jobs != -1:
         raise ValueError(f"--jobs must be 1 or more, or -1 for every core, got {arguments.jobs}")
     grids, options = _read(arguments, nargs="+")
     plan = arguments.problems, grids, read_seeds(arguments.seeds)
     if arguments.dry_run:
-        for job in plan_jobs(*plan, options):
-            print(printable(f"{'done' if job.find_result() else 'to do':5}  {job.label}"))
+        done = finished_jobs(jobs := plan_jobs(*plan, options))
+        for job in jobs:
+            print(printable(f"{'done' if job in done else 'to do':5}  {job.label}"))
         return
     with _dask_cluster(arguments.dask) if arguments.dask else nullcontext():
         report = sweep(*plan, n_jobs=arguments.jobs, **options)
@@ -139,10 +142,16 @@ def _read(arguments: argparse.Namespace, **l2_options: Any) -> tuple[list[Any], 
         sys.path.append(here)
     # Only now is it known whether the aliases of --l2-reg are an optimizer's.
     optimizers = [find_optimizer(words[0]) for words in arguments.optimizer]
-    taken = [name for name in _L2_ALIASES if any(takes(kind, name) for kind in optimizers)]
+    # `**kwargs` usually end at one of torch.optim, which has a weight_decay but no wd.
+    taken = [
+        name
+        for name in _L2_ALIASES
+        if any(takes(kind, name, by_kwargs=name != "wd") for kind in optimizers)
+    ]
+    further = [*arguments.optimizer_flags, *(["--wd", *arguments.wd] if arguments.wd else [])]
     parser = RaisingParser(add_help=False, allow_abbrev=False)
     add_flag(parser, "l2_reg", taken, **l2_options)
-    _, flags = parser.parse_known_args(arguments.optimizer_flags, arguments)
+    _, flags = parser.parse_known_args(further, arguments)
     grids = [read_optimizer(words, flags) for words in arguments.optimizer]
     return grids, {name: value for name, value in vars(arguments).items() if name in FLAGS}
 

@@ -43,6 +43,7 @@ FLAGS = {
     "data_dir": Flag("--data-dir", "where the data sets are", _DIR),
     "output_dir": Flag("--output-dir", "where the results go", _DIR),
     "no_logs": Flag("--no-logs", "write no files", _SWITCH),
+    "resume": Flag("--no-resume", "start an interrupted run again", {"action": "store_false"}),
     "train_log_interval": Flag("--train-log-interval", "steps between recorded losses", _INT),
     "print_train_iter": Flag("--print-train-iter", "print each recorded batch loss", _SWITCH),
     "tb_log": Flag("--tb-log", "write losses and accuracies for TensorBoard", _SWITCH),

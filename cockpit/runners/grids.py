@@ -73,9 +73,9 @@ def expand(optimizer: OptimizerClass, grid: Mapping[str, Any]) -> list[dict[str,
     return [dict(zip(grid, row, strict=True)) for row in product(*columns)]
 
 
-def takes(optimizer: OptimizerClass, name: str) -> bool:
+def takes(optimizer: OptimizerClass, name: str, by_kwargs: bool = True) -> bool:
     _, *parameters = inspect.signature(optimizer).parameters.values()
-    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
+    return any(p.name == name or (by_kwargs and p.kind is p.VAR_KEYWORD) for p in parameters)
 
 
 def _tuple_length(optimizer: OptimizerClass, name: str) -> int:

@@ -15,6 +15,7 @@ from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities import Quantity
 from cockpit.runners.checkpoints import Checkpoint, seeded
+from cockpit.runners.identity import Identity, running
 from cockpit.runners.problems.problem import Task
 from cockpit.runners.problems.registry import AnyProblem
 from cockpit.runners.results import claim_result_file, log_of, write_result
@@ -29,6 +30,7 @@ class ProblemRun:
     problem: AnyProblem
     optimizer_class: OptimizerClass
     settings: Settings
+    identity: Identity | None  # None where no files are written.
     device: torch.device
     quantities: list[Quantity]
     cockpit_options: Mapping[str, Any]
@@ -40,7 +42,13 @@ class ProblemRun:
         """The result, its file, and the closed Cockpit."""
         settings, checkpoint = self.settings, self._checkpoint()
         saved = checkpoint.load() if checkpoint and self.resume else None
+        if checkpoint and self.resume and saved is None and (others := checkpoint.of_other_code()):
+            self._say(f"Starting anew: {others[0]} is of other code or data, and is kept.")
         with seeded(settings.random_seed, self.device), ExitStack() as cleanup:
+            if self.identity is not None:
+                cleanup.enter_context(
+                    running(self.identity, self.problem, self.optimizer_class, settings)
+                )
             task = self.problem.build(
                 settings.batch_size, settings.l2_reg, settings.data_dir, self.device
             )
@@ -81,15 +89,17 @@ class ProblemRun:
         return result, file, cockpit
 
     def _checkpoint(self) -> Checkpoint | None:
-        if self.settings.folder is None:
+        settings = self.settings
+        if settings.folder is None or self.identity is None:
             return None
-        identity = {
+        options = {
             **self._training_params(),
-            "train_log_interval": self.settings.train_log_interval,
-            "data_dir": str(self.settings.data_dir.resolve()),
+            "train_log_interval": settings.train_log_interval,
             "methods": [self.cockpit_options.get(name) for name in ("engine", "curvature")],
         }
-        return Checkpoint(self.settings.folder, self.settings.random_seed, identity)
+        return Checkpoint(
+            settings.folder, settings.random_seed, options, self.identity, settings.data_dir
+        )
 
     def _optimizer(self, task: Task) -> torch.optim.Optimizer:
         settings = self.settings
@@ -150,6 +160,8 @@ class ProblemRun:
             **training.curves(),
             "diverged": training.diverged,
         }
+        if self.identity is not None:
+            result["identity"] = self.identity
         if training.diverged:
             result["diverged_at_step"] = training.step
         # Through JSON, so that the caller gets what a reader of the file gets.

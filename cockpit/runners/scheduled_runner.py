@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
 from cockpit.quantities.configurations import Choice, resolve
 from cockpit.runners.flags import FLAGS, Declarations, read_flags
+from cockpit.runners.identity import finished, identify
 from cockpit.runners.problems.registry import find_problem
-from cockpit.runners.results import StrPath, result_files
+from cockpit.runners.results import StrPath
 from cockpit.runners.run import OptimizerClass, ProblemRun
 from cockpit.runners.settings import (
     LrSchedule,
@@ -110,7 +112,7 @@ class ScheduleCockpitRunner:
 
         Args:
             testproblem: A name, a `Problem`, or a DeepOBS-style class or object.
-            skip_if_exists: Return None if the run's folder has a result for this seed.
+            skip_if_exists: Return None if this run, with this code and data, has a result.
             lr_schedule: Takes the number of epochs, and returns a function from the epoch to a
                 factor on the learning rate.
             lr_sched_epochs: Instead, the epochs from which `lr_sched_factors` apply.
@@ -121,7 +123,8 @@ class ScheduleCockpitRunner:
             show_plots: Show the plots live. By default, if there is an interval or a schedule.
             save_plots: Save each plot beside the log.
             device: By default CUDA if there is one, else the CPU.
-            resume: Go on from the checkpoint of an interrupted run with the same settings.
+            resume: Go on from the checkpoint of an interrupted run with the same settings,
+                code and data.
             progress: False prints nothing.
             argv: The flags to read instead of `sys.argv`. With `[]`, no command line is read.
         """
@@ -131,8 +134,9 @@ class ScheduleCockpitRunner:
             for name in ("testproblem", "lr_schedule", *FLAGS)
             if arguments[name] is not None
         }
-        if save_final_plot:  # The default, which leaves the choice to the command line.
-            del given["save_final_plot"]
+        for name in ("save_final_plot", "resume"):
+            if given.get(name):  # The default, which leaves the choice to the command line.
+                del given[name]
         self.result_file = self.cockpit = None
         check_declared(hyperparams := hyperparams or {}, self._declarations)
         flags, tuned = read_flags(
@@ -146,8 +150,9 @@ class ScheduleCockpitRunner:
         hyperparams = complete({**tuned, **hyperparams}, self._declarations)
         problem = find_problem(given["testproblem"])
         settings = resolve_settings(problem, self._optimizer_name, hyperparams, given)
-        if skip_if_exists and settings.folder is not None:
-            self.result_file = next(iter(result_files(settings.folder, settings.random_seed)), None)
+        identity = cache(partial(identify, problem, self._optimizer_class, settings))
+        if skip_if_exists:
+            self.result_file = finished(settings, identity)
             if self.result_file is not None:
                 return None
         if settings.tb_log_dir is not None:
@@ -174,8 +179,10 @@ class ScheduleCockpitRunner:
             ),
             cockpit_options={"secondary_screen": self._secondary_screen, **(cockpit_options or {})},
             plots=plots if self._plot else Plots(),
-            resume=resume,
+            resume=given.get("resume", resume),
             progress=progress,
+            # Last, since it loads the data.
+            identity=None if settings.folder is None else identity(),
         )
         result, self.result_file, self.cockpit = run.execute()
         return result

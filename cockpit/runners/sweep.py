@@ -1,11 +1,11 @@
 """Many runs: all planned and checked first, then spread over cores or a cluster by joblib."""
 
 import inspect
-import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -18,8 +18,16 @@ from cockpit.log.paths import expand_home
 from cockpit.quantities.configurations import resolve
 from cockpit.runners.flags import DEFAULTS, SWEPT
 from cockpit.runners.grids import OptimizerClass, alternatives, expand, find_optimizer
+from cockpit.runners.identity import (
+    Identity,
+    before_running,
+    code_identity,
+    data_identity,
+    finished,
+    results_of,
+)
 from cockpit.runners.problems import find_problem
-from cockpit.runners.results import COCKPIT_FOLDER, result_files
+from cockpit.runners.results import COCKPIT_FOLDER
 from cockpit.runners.scheduled_runner import ScheduleCockpitRunner
 from cockpit.runners.settings import Settings, resolve_settings
 from cockpit.runners.sweep_process import PackedCall, pack
@@ -41,8 +49,10 @@ class Job:
     settings: Settings
     options: Mapping[str, Any]
     label: str
+    before_running: Mapping[str, str] = field(default_factory=lambda: dict(before_running))
 
     def __call__(self, no_logs: bool = False) -> Path | None:
+        before_running.update(self.before_running)  # The code arrives as earlier runs left it.
         hyperparams = self.settings.hyperparams
         declarations = {name: {"type": type(value)} for name, value in hyperparams.items()}
         runner = ScheduleCockpitRunner(self.optimizer, declarations)
@@ -60,17 +70,20 @@ class Job:
         seed = self.settings.random_seed
         return self.folder / COCKPIT_FOLDER / f"random_seed__{seed}__output.txt"
 
-    def find_result(self) -> tuple[Path, dict[str, Any]] | None:
-        """The newest whole result of this very run. Other schedules share its folder."""
-        for file in result_files(self.folder, self.settings.random_seed):
+
+def finished_jobs(jobs: Iterable[Job]) -> dict[Job, Path]:
+    """Those that have a result with this code and data. Only a result makes it load data."""
+    data: dict[tuple[int, int], str] = {}
+
+    def identity(job: Job) -> Identity:
+        if (key := (id(job.problem), job.settings.batch_size)) not in data:
             try:
-                result = json.loads(file.read_bytes())
-                schedule = (result.get("training_params") or {}).get("lr_schedule")
-            except (OSError, ValueError, AttributeError):
-                continue
-            if "testproblem" in result and schedule == self.settings.lr_factors:
-                return file, result
-        return None
+                data[key] = data_identity(job.problem, job.settings)
+            except Exception:  # The run will fail in the same way, and cost no other.
+                data[key] = ""
+        return {**code_identity(job.problem, job.optimizer, job.settings), "data": data[key]}
+
+    return {job: file for job in jobs if (file := finished(job.settings, partial(identity, job)))}
 
 
 def plan_jobs(
@@ -105,6 +118,8 @@ def plan_jobs(
         twin = jobs.setdefault((job.folder, settings.random_seed), job)
         if twin.optimizer is not optimizer or twin.problem != problem:
             raise ValueError(f"two different runs would share {job.folder}; rename one's class")
+        if any(callable(v) and v != twin.settings.hyperparams[n] for n, v in hyperparams.items()):
+            raise ValueError(f"two different runs would share {job.folder}; rename one's function")
     if not jobs:
         raise ValueError("a sweep needs at least one problem, one optimizer and one seed")
     return list(jobs.values())
@@ -181,8 +196,8 @@ def sweep(
 ) -> SweepReport:
     """Train every problem with every setting of every optimizer, on every seed.
 
-    A finished run is skipped and an interrupted one resumed. Each run has a process of its own,
-    so one that fails or crashes is reported and costs no other. Inside
+    A finished run is skipped and an interrupted one resumed, unless its code or data has changed.
+    Each has a process of its own, so one that fails is reported and costs no other. Inside
     `joblib.parallel_config(backend=...)` the runs go to that back end.
 
     Example:
@@ -200,13 +215,19 @@ def sweep(
     options = {"save_final_plot": False, **options, "progress": False}
     jobs = plan_jobs(problems, optimizers, seeds, options)
     outcomes = {
-        job: Outcome(job.label, "skipped", found[0]) for job in jobs if (found := job.find_result())
+        job: Outcome(job.label, "skipped", file) for job, file in finished_jobs(jobs).items()
     }
     due = [job for job in jobs if job not in outcomes]
+    earlier = {file for job in due for file, _ in results_of(job.settings)}
+    if progress and (again := sum(any(results_of(job.settings)) for job in due)):
+        print(
+            f"Other code or data: {counted(again, 'run')} to do again, beside the old results.",
+            file=sys.stderr,
+        )
     hidden = None if progress and due else True  # None hides the bar where there is no terminal.
     with tqdm(total=len(jobs), initial=len(outcomes), unit="run", disable=hidden) as bar:
         for index, failure in _dispatch(due, n_jobs) if due else ():
-            outcomes[due[index]] = outcome = _outcome(due[index], failure)
+            outcomes[due[index]] = outcome = _outcome(due[index], failure, earlier)
             bar.update()
             if progress:
                 bar.write(f"[{len(outcomes)}/{len(jobs)}] {outcome}", file=sys.stderr)
@@ -236,9 +257,10 @@ def _dispatch(jobs: Sequence[Job], n_jobs: int | None) -> Iterable[tuple[int, st
     return parallel(joblib.delayed(PackedCall.run)(task) for task in tasks)
 
 
-def _outcome(job: Job, failure: str | None) -> Outcome:
+def _outcome(job: Job, failure: str | None, earlier: set[Path]) -> Outcome:
     output = job.output_file if job.output_file.exists() else None
-    if failure is None and (found := job.find_result()):
+    new = (found for found in results_of(job.settings) if found[0] not in earlier)
+    if failure is None and (found := next(new, None)):
         status: Status = "diverged" if found[1].get("diverged") else "finished"
         return Outcome(job.label, status, found[0], output_file=output)
     reason = failure or f"it ended, but {job.folder} has no result; do the workers share that disk?"

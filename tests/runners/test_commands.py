@@ -186,3 +186,30 @@ def test_without_dask_the_flag_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert main(["sweep", "digits_mlp", "--optimizer", "SGD", "--dask", "127.0.0.1:8786"]) == 1
     assert "pip install" in capsys.readouterr().err
+
+
+def forwarding(parameters, lr, **options):
+    return torch.optim.SGD(parameters, lr, **options)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--wd 0.5 digits_mlp --optimizer SGD lr=0.1",
+        f"digits_mlp --optimizer {__name__}:forwarding lr=0.1 --wd 0.5",
+    ],
+)
+def test_wd_is_the_l2_penalty_in_any_place_and_beside_kwargs(words):
+    assert main(f"run {words} -N 0 --no-plot".split()) == 0
+    _, result = only_result()
+    assert (result["l2_reg"], result["optimizer_hyperparams"]) == (0.5, {"lr": 0.1})
+
+
+@pytest.mark.parametrize(("flag", "logs"), [("", 1), ("--no-resume", 2), ("--no_resume", 2)])
+def test_no_resume_starts_an_interrupted_run_again(monkeypatch, flag, logs):
+    command = "run digits_mlp --optimizer SGD lr=0.1 -N 1 --bs 600 --quantities economy --no-plot"
+    with monkeypatch.context() as patch:
+        patch.setattr("cockpit.runners.training.Training._train_step", lambda *_: int("broken"))
+        assert main(command.split()) == 1
+    assert main(f"{command} {flag}".split()) == 0
+    assert len(list(Path().rglob("*__log.json"))) == logs

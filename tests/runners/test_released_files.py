@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from cockpit import read_log
+from cockpit import CockpitWarning, read_log
 from cockpit.comparison import compare
 from cockpit.runners.results import find_result, log_of
 from tests.released import FOLDER
@@ -36,14 +36,16 @@ def test_a_result_and_its_log_open_whole(result_file):
 
 
 def test_a_finished_run_is_skipped(tmp_path, result_file):
-    result, runner = train(shutil.copytree(FINISHED, tmp_path / "a"), skip_if_exists=True)
+    with pytest.warns(CockpitWarning, match="do not say what code and data"):
+        result, runner = train(shutil.copytree(FINISHED, tmp_path / "a"), skip_if_exists=True)
     assert (result, runner.result_file.name) == (None, result_file.name)
 
 
 def test_an_interrupted_run_resumes_in_its_log(tmp_path, result_file):
     folder, steps = shutil.copytree(INTERRUPTED, tmp_path / "a"), []
     (log_file,) = folder.rglob("*__log.json")
-    result, runner = train(folder, steps.append, **OPTIONS)
+    with pytest.warns(CockpitWarning, match="does not say what code and data"):
+        result, runner = train(folder, steps.append, **OPTIONS)
     assert steps == [6, 7, 8]
     assert {p for p in folder.rglob("*") if p.is_file()} == {runner.result_file, log_file}
     # Another processor may round float32 differently.
@@ -53,3 +55,10 @@ def test_an_interrupted_run_resumes_in_its_log(tmp_path, result_file):
     for key in ("mini_batch_loss", "d2init", "valid_loss"):
         assert log.series(key).steps == unbroken.series(key).steps
         np.testing.assert_allclose(log.series(key).values, unbroken.series(key).values, rtol=1e-5)
+
+
+def test_a_result_joins_new_seeds_only_with_a_warning(tmp_path):
+    train(folder := shutil.copytree(FINISHED, tmp_path / "a"), random_seed=1, quantities=[])
+    with pytest.warns(CockpitWarning, match="unknown code and data: 1 result"):
+        (comparison,) = compare(folder)
+    assert [len(setting.runs) for setting in comparison.settings] == [2]

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,8 @@ def contents(runner):
     """The log on the disk, without its clock."""
     log = read_log(log_of(runner.result_file))
     values = {s: {k: v for k, v in row.items() if k != "time"} for s, row in log.steps.items()}
-    return {"values": values, "notes": log.notes, "metrics": log.metrics}
+    events = sorted(json.dumps(event, sort_keys=True) for event in log.events)
+    return {"values": values, "notes": log.notes, "metrics": log.metrics, "events": events}
 
 
 def interrupt(folder, at, **options):

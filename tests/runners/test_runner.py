@@ -68,7 +68,7 @@ def test_result_equals_a_plain_loop(tmp_path, capfd):
         *("testproblem", "batch_size", "num_epochs", "random_seed", "l2_reg", "optimizer_name"),
         *("optimizer_hyperparams", "training_params", "train_losses", "valid_losses"),
         *("test_losses", "minibatch_train_losses", "train_accuracies", "valid_accuracies"),
-        *("test_accuracies", "diverged"),
+        *("test_accuracies", "diverged", "identity"),
     ]
     assert result["diverged"] is False
 

@@ -1,7 +1,5 @@
-import io
 import json
 import os
-import pickle
 import signal
 from dataclasses import replace
 
@@ -22,19 +20,6 @@ QUICK = {"num_epochs": 1, "quantities": "economy", "track_interval": 4, "progres
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def without_processes(monkeypatch):
-    """Spare each run the seconds that a new process takes to import torch."""
-
-    def run_here(sent):
-        packed = io.BytesIO(sent.packed)
-        _, call = pickle.load(packed), pickle.load(packed)
-        call()
-        return sent.number, None
-
-    monkeypatch.setattr("cockpit.runners.sweep.PackedCall.run", run_here)
 
 
 def statuses(report):

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 Batch = tuple[Tensor, Tensor]
 
+_PIECE = 16
+
 
 @runtime_checkable
 class Source(Protocol):
@@ -95,6 +97,11 @@ class _Loaded:
         return DataLoader(self.dataset, batch_size, shuffle=self.training, drop_last=self.training)
 
 
+def items_of(dataset: Any) -> Iterator[Any]:
+    """Of a map-style Dataset, some at a time. Its attributes would not tell what its files hold."""
+    yield from DataLoader(dataset, _PIECE, collate_fn=tuple)
+
+
 Split = Source | Dataset[Any] | tuple[Any, Any]
 
 
@@ -115,6 +122,20 @@ class Data:
     test: Split
     train_eval: Split | None = None
     network_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def contents(self) -> Iterator[Any]:
+        """All that makes it this data, in pieces, wherever it was read from."""
+        yield dict(self.network_arguments)
+        for phase in ("train", "valid", "test", "train_eval"):
+            if phase == "train_eval" and self.train_eval is None:
+                continue
+            source = self.source(phase)
+            if isinstance(source, Samples | Windows):
+                yield source
+            elif isinstance(source, _Loaded):
+                yield from items_of(source.dataset)
+            else:
+                yield from source.batches(_PIECE if source.steps(_PIECE) else 1)
 
     def source(self, phase: str) -> Source:
         split, training = getattr(self, phase), phase == "train"

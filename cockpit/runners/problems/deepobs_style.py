@@ -1,21 +1,28 @@
 """Problems that are written against DeepOBS's TestProblem interface."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from cockpit.runners.problems.batches import items_of
 from cockpit.runners.problems.problem import Forward, Outcome, Phase, Task
 
 _METHODS = (
     *("train_init_op", "train_eval_init_op", "valid_init_op", "test_init_op"),
     "get_batch_loss_and_accuracy_func",
 )
+_SETTINGS = ("_batch_size", "_l2_reg", "_weight_decay")
+_DEEPEST = 8
 
 
 @dataclass(frozen=True)
@@ -58,12 +65,52 @@ class DeepOBSProblem:
             raise TypeError(f"{self.name}: after set_up(), its `net` must be a torch module")
         return _DeepOBSTask(problem, self.name)
 
+    def code(self) -> Any:
+        """The class, and of an object its plain attributes and the layout of its network."""
+        if isinstance(self.source, type):
+            return self.source
+        state = vars(self.source)
+        plain = {n: v for n, v in state.items() if type(v) in (bool, int, float, str)}
+        plain = {name: value for name, value in plain.items() if name not in _SETTINGS}
+        net = state.get("net")
+        layers = [(type(m), m.extra_repr()) for m in net.modules()] if net is not None else []
+        return type(self.source), plain, layers
+
+    def contents(self, data_dir: Path, batch_size: int) -> Iterator[Any]:
+        """The tensors, arrays and data sets that it holds once it is set up."""
+        problem = self.source(batch_size) if isinstance(self.source, type) else self.source
+        if getattr(self.source, "net", None) is None and hasattr(problem, "set_up"):
+            problem = copy(problem)
+            problem.set_up()
+        return _data_in(problem, set())
+
     def _check_unchanged(self, setting: str, asked: float | None, own: float | None) -> None:
         if asked is not None and own is not None and asked != own:
             raise ValueError(
                 f"this {self.name} object was built with {setting} {own}, not {asked}; "
                 "pass its class to have the runner build it"
             )
+
+
+def _data_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    if id(value) in seen or isinstance(value, nn.Module | Iterator | ModuleType) or callable(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor | np.ndarray):
+        yield value
+    elif isinstance(value, DataLoader):
+        yield from _data_in(value.dataset, seen)
+    elif (
+        isinstance(value, Dataset)
+        and isinstance(value, Sized)
+        and not isinstance(value, IterableDataset)
+    ):
+        yield from items_of(value)
+    elif depth < _DEEPEST:
+        members = getattr(value, "__dict__", value)
+        items = members.values() if isinstance(members, dict) else members
+        for item in items if isinstance(members, dict | list | tuple) else ():
+            yield from _data_in(item, seen, depth + 1)
 
 
 class _DeepOBSTask:

@@ -113,17 +113,28 @@ class Problem:
         strength = self.l2_reg if self.l2_reg is None or l2_reg is None else l2_reg
         return _ProblemTask(self, batch_size, strength or 0.0, data_dir, device)
 
+    def code(self) -> Any:
+        """What decides a run, apart from its data and its settings."""
+        return self.network, self.loss, self.accuracy, self.l2_reg, self.recurrent
+
+    def contents(self, data_dir: Path, batch_size: int) -> Iterator[Any]:
+        """Its data, in pieces."""
+        return self.load(data_dir).contents()
+
+    def load(self, data_dir: Path) -> Data:
+        if not isinstance(data := self.data(data_dir), Data):
+            raise TypeError(
+                f"{self.name}: data= must return Data(train, valid, test), "
+                f"got {type(data).__name__}"
+            )
+        return data
+
 
 class _ProblemTask:
     def __init__(
         self, problem: Problem, batch_size: int, l2_reg: float, data_dir: Path, device: torch.device
     ) -> None:
-        data = problem.data(data_dir)
-        if not isinstance(data, Data):
-            raise TypeError(
-                f"{problem.name}: data= must return Data(train, valid, test), "
-                f"got {type(data).__name__}"
-            )
+        data = problem.load(data_dir)
         self._sources = {phase: data.source(phase) for phase in get_args(Phase)}
         for phase, source in self._sources.items():
             if not source.steps(batch_size):
