@@ -42,6 +42,7 @@ class TensorBoardSink(Sink):
         self.per_tensor, self.takes_panel = per_tensor, panel
 
     def open(self, logpath: Path | None, resumed: bool) -> None:
+        self._texts: dict[str, tuple[int, str]] = {}  # The latest of each name, with its step.
         if not self._is_ours:
             self._writer = self._target
         elif self._target is not None:
@@ -51,15 +52,18 @@ class TensorBoardSink(Sink):
 
     def write(self, report: Report) -> None:
         writer, step, time = self._writer, report.step, report.time
-        if report.resumed and self._is_ours:
-            self._purge(step)
+        if report.resumed:
+            self._texts = {name: last for name, last in self._texts.items() if last[0] < step}
+            if self._is_ours:
+                self._purge(step)
         for name, value in report.scalars.items():
             writer.add_scalar(name, value, step, walltime=time)
         for name, histogram in report.histograms.items():
             writer.add_histogram_raw(name, **_raw(histogram), global_step=step, walltime=time)
         for name, text in report.texts.items():
+            shown_at, text = self._texts[name] = self._joined(name, step, text)
             # TensorBoard reads Markdown, in which an indented block is shown as it is.
-            writer.add_text(name, textwrap.indent(text, "    "), step, walltime=time)
+            writer.add_text(name, textwrap.indent(text, "    "), shown_at, walltime=time)
         if report.panel is not None:
             writer.add_image("cockpit/panel", _pixels(report.panel), step, time, dataformats="HWC")
 
@@ -70,6 +74,13 @@ class TensorBoardSink(Sink):
         writer, self._writer = self._writer, None
         if self._is_ours:
             writer.close()
+
+    def _joined(self, name: str, step: int, text: str) -> tuple[int, str]:
+        """In TensorBoard, an entry replaces those of its name at that step and all later ones."""
+        last, earlier = self._texts.get(name, (-1, ""))
+        if step > last:
+            return step, text
+        return last, f"{earlier}\n{text}" if step == last else f"{earlier}\nstep {step}: {text}"
 
     def _start(self, folder: str | None) -> None:
         writer_class = import_module("torch.utils.tensorboard").SummaryWriter

@@ -1,7 +1,6 @@
 """Rows of a Weights & Biases run."""
 
 import sys
-from collections import deque
 from html import escape
 from io import BytesIO
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from cockpit.log.paths import run_name
 from cockpit.sinks.sink import VITALS_PREFIX, Report, Sink, require
+from cockpit.sinks.wandb_rows import Rows, rows_of
 
 STEP = "cockpit/step"
 VITALS_STEP = f"{VITALS_PREFIX}step"
@@ -57,16 +57,15 @@ class WandbSink(Sink):
         # A step waits here for its late values, so that it takes a single row.
         self._held: dict[int, dict[str, Any]] = {}
         self._texts: dict[tuple[int, str], str] = {}
-        self._vitals: deque[dict[str, Any]] = deque()
         self._defined: set[str] = set()
         self._newest = 0
-        # W&B's own number of the row that has our last values, and may still be open.
-        self._row: int | None = None
+        self._rows = Rows(self._run) if self._given is None else rows_of(self._run)
 
     def write(self, report: Report) -> None:
         if report.resumed:
             self._held = {step: row for step, row in self._held.items() if step < report.step}
-            self._vitals = deque(row for row in self._vitals if row[VITALS_STEP] < report.step)
+            for axis in (STEP, VITALS_STEP):
+                self._rows.drop(axis, report.step)
             self._texts, self._newest = {}, report.step
         if any(name.startswith(VITALS_PREFIX) for name in report.scalars):
             self._write_vitals(report)
@@ -74,27 +73,22 @@ class WandbSink(Sink):
         if content := self._content(report):
             self._held.setdefault(report.step, {}).update(content)
         self._newest = max(self._newest, report.step)
-        while self._held and min(self._held) < self._newest - 1 and self._may_log():
-            self._log_row(self._oldest_held())
+        while self._held and min(self._held) < self._newest - 1:
+            self._release_oldest()
 
     def close(self) -> None:
         while self._held:
-            self._log_row(self._oldest_held())
-        if self._holds_open_row():
-            self._run.log({}, commit=True)
-        while self._vitals:
-            self._run.log(self._vitals.popleft(), commit=True)
+            self._release_oldest()
+        self._rows.close()
         if self._given is None:
             self._run.finish()
 
     def _write_vitals(self, report: Report) -> None:
-        """They come late, so they have an axis of their own, and take only rows that are spare."""
+        """They come late, so they have an axis of their own."""
         for name in report.scalars.keys() - self._defined:
             self._run.define_metric(name, step_metric=VITALS_STEP)
             self._defined.add(name)
-        self._vitals.append({**report.scalars, VITALS_STEP: report.step})
-        while self._vitals and (self._row is None or self._row < report.step):
-            self._log_row({})
+        self._rows.add(VITALS_STEP, {**report.scalars, VITALS_STEP: report.step})
 
     def _own_run(self, logpath: Path | None, resumed: bool) -> Any:
         """A continued log goes on in the run that it had, whose id is kept beside it."""
@@ -110,31 +104,10 @@ class WandbSink(Sink):
         kept.write_text(run.id, encoding="utf-8")
         return run
 
-    def _holds_open_row(self) -> bool:
-        if self._row is None:
-            return False
-        # On a finished run this raises, whereas asking for its row would wait half a minute.
-        self._run.log({}, commit=False)
-        return self._row == self._run.step
-
-    def _may_log(self) -> bool:
-        """W&B drops what the user logs with a `step=` below its row, so never push it past them."""
-        return self._row is None or abs(self._row - self._newest) > 1 or not self._holds_open_row()
-
-    def _oldest_held(self) -> dict[str, Any]:
+    def _release_oldest(self) -> None:
         step = min(self._held)
         self._texts = {key: text for key, text in self._texts.items() if key[0] > step}
-        return {**self._held.pop(step), STEP: step}
-
-    def _log_row(self, row: dict[str, Any]) -> None:
-        """With the oldest vitals. Join the row that is open, unless it holds another of ours."""
-        row = row | (self._vitals.popleft() if self._vitals else {})
-        if self._holds_open_row():
-            self._run.log({}, commit=True)
-        # A run that several processes share has no numbered rows.
-        alone = self._given is None or self._run.settings.mode == "shared"
-        self._run.log(row, commit=alone)
-        self._row = None if alone else self._run.step
+        self._rows.add(STEP, {**self._held.pop(step), STEP: step})
 
     def _content(self, report: Report) -> dict[str, Any]:
         import wandb

@@ -1,15 +1,15 @@
 import math
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 mlflow = pytest.importorskip("mlflow")
-pytest.importorskip("alembic")
 
 from cockpit.sinks import MlflowSink  # noqa: E402
 from cockpit.sinks.mlflow import metric_name  # noqa: E402
-from tests.sinks.training import curve, train  # noqa: E402
+from tests.sinks.training import curve, send_an_infinite_noise_scale, train  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::cockpit.errors.CockpitWarning")
 
@@ -78,3 +78,13 @@ def test_lightnings_logger(client):
     loggers = pytest.importorskip("lightning.pytorch.loggers")
     log, _ = train(logger := loggers.MLFlowLogger(tracking_uri=client.tracking_uri))
     assert history(client, client.get_run(logger.run_id), "cockpit/alpha") == curve(log, "alpha")
+
+
+@pytest.mark.slow
+def test_an_infinite_noise_scale(client):
+    run = client.create_run("0")
+    send_an_infinite_noise_scale(MlflowSink(run, panel=False))
+    # MLflow's SQL store has no infinity.
+    assert history(client, run, "cockpit/noise_scale") == {0: sys.float_info.max, 1: 30}
+    assert history(client, run, "cockpit/noise_scale_high") == {0: sys.float_info.max, 1: 50}
+    assert history(client, run, "cockpit/noise_scale_low") == {0: 20, 1: 20}

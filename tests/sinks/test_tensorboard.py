@@ -8,7 +8,8 @@ pytest.importorskip("tensorboard")
 
 from torch.utils.tensorboard import SummaryWriter
 
-from cockpit.sinks import TensorBoardSink
+from cockpit.log import Log
+from cockpit.sinks import Sinks, TensorBoardSink
 from tests.sinks.readers import tensorboard, tensorboard_scalars
 from tests.sinks.training import curve, train
 
@@ -77,3 +78,22 @@ def test_lightnings_logger_gets_histograms_too():
     loggers = pytest.importorskip("lightning.pytorch.loggers")
     train(logger := loggers.TensorBoardLogger("lit"))
     assert len(tensorboard(logger.log_dir).Histograms("cockpit/gradient_elements")) == 4
+
+
+def test_every_finding_of_a_step_stays_visible():
+    sinks = Sinks(plain("board"))
+    sinks.open(Log())
+    for step, code in ((3, "first"), (3, "second"), (2, "late"), (4, "next")):
+        sinks.write({"step": step, "finding": {"code": code, "severity": "error", "message": "m"}})
+    sinks.close()
+    shown = {}
+    for entry in tensorboard("board").Tensors("cockpit/findings/text_summary"):
+        # As its server does it: an entry replaces those from its step on.
+        shown = {step: text for step, text in shown.items() if step < entry.step}
+        shown[entry.step] = [
+            line.strip() for line in entry.tensor_proto.string_val[0].decode().splitlines()
+        ]
+    assert shown == {
+        3: ["error: first. m", "error: second. m", "step 2: error: late. m"],
+        4: ["error: next. m"],
+    }

@@ -1,3 +1,6 @@
+import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,7 @@ from cockpit.log import Log  # noqa: E402
 from cockpit.sinks import Sinks, WandbSink  # noqa: E402
 from tests.log.samples import vitals  # noqa: E402
 from tests.sinks.readers import wandb_records, wandb_rows  # noqa: E402
-from tests.sinks.training import curve, train  # noqa: E402
+from tests.sinks.training import curve, send_an_infinite_noise_scale, train  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::cockpit.errors.CockpitWarning")
 
@@ -102,3 +105,71 @@ def test_lightnings_logger():
     rows = wandb_rows(*stored())
     assert column(rows, "cockpit/alpha") == curve(log, "alpha")
     assert [row["own"] for row in rows if "own" in row] == list(range(8))
+
+
+def own_values(rows):
+    return [(row["_step"], row["own"]) for row in rows if "own" in row]
+
+
+@pytest.mark.parametrize("first_epoch", [0, 1])
+def test_a_user_who_counts_epochs_keeps_every_value_at_its_step(first_epoch):
+    def own(step):
+        if step % 10 == 9:
+            wandb.log({"own": step}, step=first_epoch + step // 10)
+
+    with wandb.init():
+        first, _ = train(WandbSink(panel=False), range(20), after_step=own)
+        second, _ = train(WandbSink(panel=False), range(20, 30), after_step=own)
+        own(39)
+    rows = wandb_rows(*stored())
+    assert own_values(rows) == [(first_epoch + e, 10 * e + 9) for e in range(4)]
+    expected = curve(first, "norm_test") | curve(second, "norm_test")
+    assert column(rows, "cockpit/norm_test") == expected
+    assert [row["cockpit/vitals/step"] for row in rows if "cockpit/vitals/loss" in row] == [
+        *range(30)
+    ]
+
+
+@pytest.mark.parametrize("with_step", [True, False])
+def test_rows_go_out_during_training_for_a_user_who_logs_rarely(with_step):
+    def own(step):
+        if step % 10 == 9:
+            run.log({"own": step}, step=step if with_step else None)
+
+    with wandb.init() as run:
+        train(WandbSink(panel=False), range(40), after_step=own)
+    rows = wandb_rows(*stored())
+    before_the_last = rows[: [row.get("own") for row in rows].index(39)]
+    assert set(column(before_the_last, "cockpit/norm_test")) >= set(range(0, 26, 2))
+
+
+def test_a_first_step_after_cockpits_rows_is_not_dropped():
+    with wandb.init() as run:
+        train(WandbSink(panel=False))
+        run.log({"own": 5}, step=1)
+    assert [(row["step"], row["own"]) for row in wandb_rows(*stored()) if "own" in row] == [(1, 5)]
+
+
+def test_an_infinite_noise_scale():
+    with wandb.init():
+        send_an_infinite_noise_scale(WandbSink(panel=False))
+    rows = wandb_rows(*stored())
+    assert column(rows, "cockpit/noise_scale") == {0: math.inf, 1: 30}
+    assert column(rows, "cockpit/noise_scale_high") == {0: math.inf, 1: 50}
+    assert column(rows, "cockpit/noise_scale_low") == {0: 20, 1: 20}
+
+
+@pytest.mark.slow
+def test_rows_that_wait_go_out_if_the_run_is_never_finished(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    code = """
+import wandb
+from cockpit.sinks import WandbSink
+from tests.sinks.training import train
+wandb.init()
+train(WandbSink(panel=False), after_step=lambda step: wandb.log({"own": step}, step=step // 4))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    rows = wandb_rows(*stored())
+    assert own_values(rows) == [(0, 3), (1, 7)]
+    assert list(column(rows, "cockpit/norm_test")) == [0, 2, 4, 6]

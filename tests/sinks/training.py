@@ -1,5 +1,6 @@
 """A short run that draws from every global generator."""
 
+import math
 import random
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import nn
 
 from cockpit import Cockpit, read_log
+from cockpit.log import Log
+from cockpit.sinks import Sinks
 
 
 def train(sinks, steps=range(8), path="run", after_step=lambda step: None, **options):
@@ -33,3 +36,15 @@ def train(sinks, steps=range(8), path="run", after_step=lambda step: None, **opt
 
 def curve(log, key):
     return dict(zip(*log.series(key), strict=True))
+
+
+def send_an_infinite_noise_scale(sink):
+    """As where the gradient cannot be told from zero, and then a finite one."""
+    sinks = Sinks(sink)
+    sinks.open(Log())
+    for step, (value, high) in enumerate([(math.inf, math.inf), (30.0, 50.0)]):
+        note = {"method": ["estimate"], "interval": [20.0, high]}
+        sinks.write(
+            {"step": step, "values": {"noise_scale": value}, "notes": {"noise_scale": note}}
+        )
+    sinks.close()
