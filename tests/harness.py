@@ -18,6 +18,7 @@ from tests import reference
 
 STEPS = 3
 LR = 0.05
+CALL, ROW_OF_A_CALL, PAIR = "a call", "a row of one of several calls", "a pair of rows"
 
 
 def cross_entropies(model, x, y):
@@ -41,6 +42,8 @@ class Case:
     reveals_losses: bool = True
     # The axis that Cockpit must say it guessed, where the model treats all positions alike.
     guessed_axis: int | None = None
+    # What Cockpit must say a sample is, where that is not a row of one batch.
+    sample: str | None = None
     # Whether a parameter may fall to the autograd engine.
     slow: bool = False
     diagonal: bool | None = None  # whether BackPACK must, or must not, give the diagonal
@@ -180,6 +183,8 @@ def check_first_order(case, cockpit, moments):
         if case.guessed_axis is not None:
             axis = {"batch_axis": case.guessed_axis, "batch_size": len(gn)}
             expected_note = {"method": ["guessed"], **axis}
+        if case.sample is not None:
+            expected_note = {**(expected_note or {}), "sample": case.sample, "batch_size": len(gn)}
         assert notes.get("norm_test") == expected_note
         assert "grad_norm" not in notes
         if gn.size <= 2**22 and case.tolerance <= 1e-6:

@@ -169,6 +169,10 @@ class Output(NamedTuple):
     # The loss got a copy of it, made by DistributedDataParallel.
     copied: bool = False
 
+    @property
+    def order(self) -> int:
+        return self.call.order
+
 
 class LossCall(NamedTuple):
     """A call of the user's loss module. Its arguments are still part of their graph."""

@@ -154,7 +154,10 @@ class Leaves:
         self._positions = {id(parameter): i for i, parameter in enumerate(tracked)}
 
     def position(self, edge: Edge) -> int | None:
-        return self._positions.get(id(leaf_of(edge.node)))
+        return self.position_of(leaf_of(edge.node))
+
+    def position_of(self, parameter: Tensor | None) -> int | None:
+        return self._positions.get(id(parameter))
 
     def is_parameter(self, edge: Edge) -> bool:
         return self.position(edge) is not None
@@ -248,7 +251,11 @@ def _fit(gradient: Tensor, edge: Edge) -> Tensor:
     return dense.sum_to_size(edge.shape).to(edge.dtype)
 
 
-def pull(seeds: Iterable[tuple[Edge, Tensor]], ends: Collection[Edge]) -> dict[Edge, Tensor]:
+def pull(
+    seeds: Iterable[tuple[Edge, Tensor]],
+    ends: Collection[Edge],
+    call: Callable[[Node, Sequence[Tensor | None]], Sequence[Tensor | None]] = call_node,
+) -> dict[Edge, Tensor]:
     """Partial derivatives: backpropagate the seeds as far as the ends, and no further."""
     pending: dict[Edge, Tensor] = {}
 
@@ -261,7 +268,7 @@ def pull(seeds: Iterable[tuple[Edge, Tensor]], ends: Collection[Edge]) -> dict[E
         outputs = [Edge(node, slot) for slot in range(len(node._input_metadata))]
         gradients = [None if edge in ends else pending.pop(edge, None) for edge in outputs]
         if any(gradient is not None for gradient in gradients):
-            for position, result in enumerate(call_node(node, gradients)):
+            for position, result in enumerate(call(node, gradients)):
                 if result is not None:
                     send(operand(node, position), result)
     return {edge: pending[edge] for edge in ends if edge in pending}

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from cockpit.arguments import one_of, whole_number
-from cockpit.capture.calls import Call, Output
-from cockpit.capture.objective import Objective, OpaqueCode
-from cockpit.capture.reader import LossParts, have_equal_inputs
+from cockpit.capture.calls import Call
+from cockpit.capture.groups import Group, Grouping, RowSource
+from cockpit.capture.objective import Objective
+from cockpit.capture.reader import LossParts
 from cockpit.capture.snapshot import Snapshot
 
 Closure = Callable[[], Tensor]
@@ -73,11 +74,12 @@ class MicroBatch:
     compiled: bool = False
     # Indices decide where its samples go, so no other batch's check holds for it.
     routed: bool = False
-    # The outputs of its calls are combined row by row.
-    by_row: bool = False
     loss_shapes: set[tuple[int, ...]] = field(default_factory=set)
-    # If it stands for the samples of one call only, that call.
-    focus: Call | None = None
+    grouping: Grouping = field(default_factory=Grouping)
+    # Where its loss sums over groups of calls on different samples, a batch for each group.
+    split: list["MicroBatch"] = field(default_factory=list)
+    # For one of those, its group.
+    focus: Group | None = None
     # What an engine gathered during the user's backward pass.
     observed: Any = None
     observed_size: int = 0
@@ -92,31 +94,34 @@ class MicroBatch:
         return self.info.batch_size or (None if losses is None else len(losses))
 
     @property
+    def calls(self) -> list[Call]:
+        return self.focus.calls if self.focus else self.objective.calls
+
+    @property
     def input_shapes(self) -> list[tuple[int, ...]]:
-        calls = [self.focus] if self.focus else self.objective.calls
+        calls = self.calls
         return calls[0].input_shapes if calls else []
 
     @property
-    def rows(self) -> list[Output | OpaqueCode]:
-        if not self.focus:
-            return self.objective.rows
-        return [r for r in self.objective.rows if isinstance(r, Output) and r.call is self.focus]
+    def rows(self) -> list[RowSource]:
+        return self.focus.rows if self.focus else self.objective.rows
 
+    @property
     def parts(self) -> list["MicroBatch"]:
-        """Itself or, where one loss sums over several calls on different samples, one for each."""
-        calls, objective = self.objective.calls, self.objective
-        if len(calls) < 2 or any(link for links in objective.inputs.values() for link in links):
-            return [self]
-        sizes = [call.input_shapes[0][0] if call.input_shapes else 0 for call in calls]
-        if self.stated_size is not None:
-            apart = self.stated_size == sum(sizes)
-        else:
-            apart = len({call.module for call in calls}) == 1 and not self.by_row
-            apart = apart and not have_equal_inputs(calls)
-        if not apart or objective.has_opaque_below_rows:
-            return [self]
-        alone = {"info": Info(), "loss_parts": None, "observed": None}
-        return [
-            replace(self, focus=call, signature=(*self.signature, i), **alone)  # type: ignore[arg-type]
-            for i, call in enumerate(calls)
-        ]
+        return self.split or [self]
+
+    def has_length(self, length: int) -> bool:
+        """Whether a tensor in the loss code has it on its first axis."""
+        return any(shape[:1] == (length,) for shape in self.loss_shapes)
+
+    def divide(self, groups: list[Group], signature_of: Callable[[Group], tuple[Any, ...]]) -> None:
+        """Into a part for each group, unless the user's batch size says that they are one."""
+        alone: dict[str, Any] = {"info": Info(), "loss_parts": None, "observed": None, "split": []}
+        parts = [replace(self, focus=group, **alone) for group in groups]
+        if (stated := self.stated_size) is not None:
+            shapes = [(part.input_shapes or [part.rows[0].shape or (1,)])[0] for part in parts]
+            fits = all(shape[0] % stated == 0 or stated in shape[:2] for shape in shapes)
+            parts = [] if fits and stated != sum(shape[0] for shape in shapes) else parts
+        self.split = parts if len(parts) > 1 else []
+        for part, group in zip(self.split, groups, strict=False):
+            part.signature = signature_of(group)

@@ -23,6 +23,8 @@ class OpaqueCode:
 
     expansion: Expansion
     sources: list["Source"]
+    shape: tuple[int, ...]
+    order: int  # as a call's
 
 
 Source = Output | Weight | OpaqueCode
@@ -58,11 +60,15 @@ class Objective:
         return any(opaque.expansion.no_curvature for opaque in self.remainders)
 
     @property
-    def has_opaque_below_rows(self) -> bool:
+    def opaque_below_rows(self) -> list[OpaqueCode]:
         links = (link for links in self.inputs.values() for link in links if link is not None)
-        return any(
-            isinstance(source, OpaqueCode) for source in (*self.rows, *(s for _, s in links))
-        )
+        return [s for s in (*self.rows, *(s for _, s in links)) if isinstance(s, OpaqueCode)]
+
+    @property
+    def hides_layers(self) -> bool:
+        """Whether a weight meets the samples in code that a replay cannot run."""
+        sources = (source for opaque in self.opaque_below_rows for source in opaque.sources)
+        return any(isinstance(source, Weight) for source in sources)
 
 
 class ObjectiveBuilder:
@@ -72,7 +78,9 @@ class ObjectiveBuilder:
         self._objective, self._reader, self._second_order = objective, reader, second_order
         self._sources: dict[Edge, Source | None] = {}
         self._unlinked: list[Call] = []
-        self.output_edges: dict[Output, Edge] = {}
+        self._known_rows = set(objective.rows)
+        # Where this pass has its rows.
+        self.edges: dict[Output | OpaqueCode, Edge] = {}
 
     def add(self, root: Edge, weight: float) -> None:
         reader, remainder = self._reader, []
@@ -118,8 +126,9 @@ class ObjectiveBuilder:
 
     def _add_row(self, edge: Edge) -> bool:
         source = self._source(edge)
-        if isinstance(source, (Output, OpaqueCode)) and source not in self._objective.rows:
-            self._objective.rows.append(source)
+        if isinstance(source, (Output, OpaqueCode)) and source not in self.edges:
+            self.edges[source] = edge
+            self._objective.rows += [] if source in self._known_rows else [source]
         return source is not None
 
     def _link(self, edge: Edge | None) -> tuple[Chain, Source] | None:
@@ -139,7 +148,6 @@ class ObjectiveBuilder:
     def _find_source(self, edge: Edge) -> Source | None:
         reader = self._reader
         if (output := reader.output_at(edge)) is not None:
-            self.output_edges[output] = edge
             if output.call not in self._objective.inputs:
                 output.call.expect_a_replay()
                 self._objective.inputs[output.call] = []
@@ -153,4 +161,5 @@ class ObjectiveBuilder:
 
     def _opaque(self, targets: Sequence[tuple[Edge, float]], ends: list[Edge]) -> OpaqueCode:
         expansion = Expansion(targets, dict.fromkeys(ends), self._second_order)
-        return OpaqueCode(expansion, [s for edge in expansion.sources if (s := self._source(edge))])
+        sources, top = [s for edge in expansion.sources if (s := self._source(edge))], targets[0][0]
+        return OpaqueCode(expansion, sources, top.shape, top.node._sequence_nr())

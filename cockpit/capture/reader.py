@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from cockpit.capture.calls import Call, Output
+from cockpit.capture.calls import Output
 from cockpit.capture.graph import (
     Chain,
     Edge,
@@ -27,7 +27,6 @@ from cockpit.capture.graph import (
 )
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term, summands
-from cockpit.capture.trees import tensors_in
 from cockpit.errors import Skip
 
 _LOOKUPS = ("EmbeddingBackward", "EmbeddingBagBackward", "IndexBackward", "IndexSelectBackward")
@@ -125,29 +124,6 @@ def _may_move_samples(node: Node) -> bool:
 def routes_by_data(nodes: Iterable[Node]) -> bool:
     """Whether indices decide where a sample goes, so that the next batch may differ."""
     return any(map(_may_move_samples, nodes))
-
-
-def joins_calls_by_row(root: Edge, output_at: Callable[[Edge], Output | None]) -> bool:
-    """Whether the outputs of two calls meet row by row, as in a Siamese network."""
-    below: dict[Node, frozenset[Call]] = {}
-
-    def calls_of(edge: Edge) -> frozenset[Call]:
-        output = output_at(edge)
-        return below.get(edge.node, frozenset()) if output is None else frozenset({output.call})
-
-    for node in walk([root], lambda edge: output_at(edge) is not None):
-        operands = [edge for edge in inputs_of(node) if calls_of(edge)]
-        groups = set(map(calls_of, operands))
-        below[node] = frozenset().union(*groups)
-        stacked = node.name() in ("CatBackward0", "StackBackward0") and node._saved_dim == 0
-        if len(groups) > 1 and not stacked and not all(edge.is_scalar for edge in operands):
-            return True
-    return False
-
-
-def have_equal_inputs(calls: Sequence[Call]) -> bool:
-    first, *others = (tensors_in(call.arguments) for call in calls)
-    return all(len(first) == len(other) and all(map(torch.equal, first, other)) for other in others)
 
 
 _SHORT = 8

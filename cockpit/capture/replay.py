@@ -1,5 +1,6 @@
 """Run a micro-batch again, and trust the result only if it is what the user computed."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from cockpit import limits
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
 from cockpit.capture.graph import Edge, Leaves, Node, anchor, edge_of, leading_to, walk
+from cockpit.capture.groups import RowSource
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.objective import OpaqueCode, Source, Weight
 from cockpit.capture.precision import differing_sketches, sketch, tolerance
@@ -64,7 +66,6 @@ class Replay(Leaves):
         self.loss = step.weights[0].new_zeros(())
         self.rows: list[Row] = []
         self.tops: list[Edge] = []
-        self.other_rows: list[Row] = []  # of the calls that the batch's focus leaves out
         self.has_penalty = self.entangled = self.resampled = self.drew_randomness = False
         self.gradient: dict[int, Tensor] = {}
         self.row_gradients: list[Tensor] = []
@@ -73,6 +74,9 @@ class Replay(Leaves):
         super().__init__(self.weights)
         self._module_outputs: dict[Edge, tuple[int, ...]] = {}
         self._segments: list[Segment] = []
+        # For each of the objective's rows, its top and where its own rows are among `rows`.
+        self._by_source: dict[RowSource, tuple[Edge, list[int]]] = {}
+        self._places: dict[Edge, int] = {}
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -82,6 +86,39 @@ class Replay(Leaves):
     @cached_property
     def tolerance(self) -> float:
         return tolerance(walk([edge_of(self.loss)]))
+
+    def of(self, part: MicroBatch) -> "Replay":
+        """The same graph, with the rows of one part of the batch only."""
+        if part.focus is None:
+            return self
+        if not self._by_source:
+            raise Skip(
+                "`closure` hides which call each sample belongs to; give each call a loss and a "
+                "`with cockpit(step, info, last=False)` of its own"
+            )
+        view, own = copy.copy(self), [self._by_source[source] for source in part.rows]
+        places = list(dict.fromkeys(place for _, some in own for place in some))
+        view.batch, view.tops, view.tolerance = part, [top for top, _ in own], self.tolerance
+        view.rows = [self.rows[place] for place in places]
+        view.row_gradients = [self.row_gradients[p] for p in places if self.row_gradients]
+        vars(view).pop("nodes", None)
+        return view
+
+    def before(self, node: Node, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
+        return node.register_prehook(hook)
+
+    def after(self, node: Node, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
+        return node.register_hook(hook)
+
+    def grad(
+        self,
+        outputs: Sequence[Any],
+        inputs: Sequence[Any],
+        seeds: Sequence[Tensor],
+        **options: bool,
+    ) -> Sequence[Tensor | None]:
+        options = {"retain_graph": True, "allow_unused": True, **options}
+        return torch.autograd.grad(outputs, inputs, seeds, **options)
 
     def differentiate(
         self,
@@ -97,14 +134,7 @@ class Replay(Leaves):
         wanted = self.rows if rows else []
         inputs: list[Any] = [self.weights[i] for i in self.active]
         inputs += [GradientEdge(*row.edge) for row in wanted]
-        found = torch.autograd.grad(
-            outputs,
-            inputs,
-            seeds,
-            retain_graph=not last,
-            create_graph=create_graph,
-            allow_unused=True,
-        )
+        found = self.grad(outputs, inputs, seeds, retain_graph=not last, create_graph=create_graph)
         by_weight = zip(self.active, found, strict=False)
         by_row = zip(wanted, found[len(self.active) :], strict=True)
         return (
@@ -156,9 +186,16 @@ class Replay(Leaves):
             self.has_penalty |= bool(cut.shared)
             self.entangled |= cut.entangled
 
+    def add_top(self, source: RowSource, edge: Edge) -> None:
+        """The rows that are added next belong to it."""
+        self.tops.append(edge)
+        self._by_source[source] = edge, []
+
     def add_row(self, row: Row) -> None:
-        if all(row.edge != known.edge for known in self.rows):
-            self.rows.append(row)
+        place = self._places.setdefault(row.edge, len(self.rows))
+        self.rows += [row] if place == len(self.rows) else []
+        if self._by_source:
+            next(reversed(self._by_source.values()))[1].append(place)
 
     def forget_modules(self) -> None:
         self._module_outputs.clear()
@@ -215,20 +252,13 @@ def from_objective(replay: Replay) -> bool:
                 value.results[call] = tensors_in(call.function(*args, **kwargs))
 
     replay.has_penalty, replay.entangled = objective.has_penalty, objective.entangled
-    own = replay.batch.rows
-    # Those of other calls come first, and are then set aside.
-    for source in sorted(objective.rows, key=own.__contains__):
-        if own and source is own[0]:
-            replay.other_rows, replay.rows, replay.tops = replay.rows, [], []
-        edge = edge_of(value(source))
-        replay.tops.append(edge)
+    for source in objective.rows:
+        replay.add_top(source, edge := edge_of(value(source)))
         if edge.is_scalar:
             replay.find_rows_below(value(source))
         else:
-            replay.add_row(Row(edge, source.shape if isinstance(source, Output) else edge.shape))
+            replay.add_row(Row(edge, source.shape))
 
-    if replay.batch.focus not in (None, objective.calls[0] if objective.calls else None):
-        replay.has_penalty = False  # it is counted with the first call
     with in_slices() if replay.second_order else nullcontext():
         terms = [(k, k.function(k.chain(value(k.output)))) for k in objective.terms]
     parts = [known.weight * term for known, term in terms]
@@ -349,7 +379,7 @@ def _check(
     on_gpu = any(device.type != "cpu" for device in step.devices)
     other_masks = attempt.drew_randomness and (batch.may_be_resampled or (second_order and on_gpu))
     # An expansion holds at the user's outputs only, and other masks give other outputs.
-    expanded = batch.objective.remainders or batch.objective.has_opaque_below_rows
+    expanded = batch.objective.remainders or batch.objective.opaque_below_rows
     if other_masks and not (recorded and expanded):
         attempt.resampled = True
         return

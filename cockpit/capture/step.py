@@ -18,10 +18,10 @@ from cockpit.capture.graph import (
     edge_of,
     inputs_of,
     is_custom,
-    leading_to,
     unpack_hooks,
     walk,
 )
+from cockpit.capture.groups import Group, RowSource
 from cockpit.capture.hooks import hook_first
 from cockpit.capture.micro_batch import Info, MicroBatch
 from cockpit.capture.objective import ObjectiveBuilder
@@ -35,7 +35,7 @@ from cockpit.capture.parameters import (
 )
 from cockpit.capture.precision import sketch
 from cockpit.capture.reachable import is_trusted
-from cockpit.capture.reader import GraphReader, joins_calls_by_row, read_loss_parts, routes_by_data
+from cockpit.capture.reader import GraphReader, read_loss_parts, routes_by_data
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot
@@ -45,6 +45,8 @@ from cockpit.meter import SAMPLES, STEP
 from cockpit.randomness import randomness_kept
 from cockpit.ranks import Ranks
 from cockpit.vectors import Vector, wide
+
+_MANY_CALLS = 4
 
 
 class CaptureNeeds(NamedTuple):
@@ -67,9 +69,14 @@ class BackwardTap(Protocol):
         """Whether graphs like this one have been through the self-check."""
 
     def observe(
-        self, step: "CapturedStep", batch: MicroBatch, nodes: list[Node], last: bool
+        self,
+        step: "CapturedStep",
+        batch: MicroBatch,
+        loss: Tensor,
+        edges: dict[RowSource, Edge],
+        last: bool,
     ) -> AbstractContextManager[None]:
-        """Entered around the backward pass. `nodes` are the model's part of the graph."""
+        """Entered around the backward pass. `edges` are the rows' places in its graph."""
 
 
 @contextmanager
@@ -83,6 +90,12 @@ def undisturbed(devices: Sequence[torch.device]) -> Iterator[None]:
         functions_sandboxed(),
     ):
         yield
+
+
+def _shape_of(nodes: list[Node], reader: GraphReader) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """A graph's operations, and its leaves."""
+    leaves = (reader.position(Edge(node, 0)) for node in nodes if not node.next_functions)
+    return tuple(node.name() for node in nodes), tuple(leaves)
 
 
 class CapturedStep:
@@ -197,48 +210,45 @@ class CapturedStep:
 
     def _prepare(self, backward: Backward, info: Info, last: bool, stack: ExitStack) -> None:
         loss = self._begin(backward)
-        batch, model_nodes = MicroBatch(info), None
+        batch, edges = MicroBatch(info), None
         if self.wanted.replay:
-            root = edge_of(backward.differentiated())
+            root = edge_of(scalar := backward.differentiated())
             nodes = walk([root])
             # Reading a checkpointed graph runs parts of the model again.
             hooks = [hook for node in nodes for hook in unpack_hooks(node)]
             own = [hook for hook in hooks if not is_trusted(getattr(hook, "__module__", None))]
             with Sandbox(Snapshot([self.model, *own])) if hooks else nullcontext():
-                batch, model_nodes = self._read_graph(root, nodes, info)
+                batch, edges = self._read_graph(root, nodes, info)
             if info.closure is not None:
                 batch.closure = info.closure, Snapshot([info.closure, self.model], hooks=True)
         if batch not in self.batches:
             self.batches.append(batch)
         batch.loss += loss
         batch.observed = None
-        if model_nodes and self.wanted.sample_gradients:
-            stack.enter_context(self._observer.observe(self, batch, model_nodes, last))
+        if edges and self.wanted.sample_gradients:
+            stack.enter_context(self._observer.observe(self, batch, scalar, edges, last))
         for position, parameter in enumerate(self.parameters):
             if parameter.requires_grad and parameter not in self.applied:
                 stack.enter_context(hook_first(parameter, partial(self._add, batch, position)))
 
     def _read_graph(
         self, root: Edge, nodes: list[Node], info: Info
-    ) -> tuple[MicroBatch, list[Node] | None]:
-        """The batch that this loss belongs to and, if engines can watch it, the model's graph."""
+    ) -> tuple[MicroBatch, dict[RowSource, Edge] | None]:
+        """The batch that this loss belongs to and, if engines can watch it, its rows' edges."""
         reader = GraphReader(self._recorder, self.parameters)
-        names = tuple(node.name() for node in nodes)
         head = walk([root], reader.is_output)
         edges = [root, *(edge for node in head for edge in inputs_of(node))]
         calls = {output.call for output in map(reader.output_at, edges) if output is not None}
         batch = self._batch_of(calls) or MicroBatch(info)
         first_pass = not batch.signature
         batch.routed |= routes_by_data(set(nodes).difference(head))
-        batch.by_row |= len(calls) > 1 and joins_calls_by_row(root, reader.output_at)
         batch.loss_shapes |= {edge.shape for edge in edges}
-        batch.signature += (
-            batch.routed,
-            tuple(factor == 0 for _, factor in summands(root, 1.0, reader.is_output)),
-            names,
-            tuple(reader.position(Edge(node, 0)) for node in nodes if not inputs_of(node)),
-            tuple(module.training for module in self.model.modules()),
-        )
+        modes = batch.routed, tuple(module.training for module in self.model.modules())
+        terms = summands(root, 1.0, reader.is_output)
+        names, leaves = _shape_of(nodes, reader)
+        graph: tuple[Any, ...] = tuple(factor == 0 for _, factor in terms), names, leaves
+        # An episode's length changes its graph, but not what the graph is made of.
+        batch.signature += (modes, *(graph if len(calls) <= _MANY_CALLS else map(frozenset, graph)))
         batch.compiled |= COMPILED in names or "CudnnRnnBackward0" in names
 
         second_order = self.wanted.curvature or not self._observer.knows(batch.signature)
@@ -259,12 +269,19 @@ class CapturedStep:
                 parts = None  # they only weight alpha's fit, which then says that it had none
             batch.loss_parts = None if parts is None else batch.loss_parts + parts
 
-        watchable = first_pass and len(batch.parts()) == 1 and not batch.problem
+        def signature_of(group: Group) -> tuple[Any, ...]:
+            if not first_pass:
+                return *batch.signature, groups.index(group)
+            own = walk(builder.edges[row] for row in group.rows)
+            return modes, batch.objective.has_penalty, *_shape_of(own, reader)
+
+        groups = []
+        if not batch.problem:
+            groups = batch.grouping.groups(batch.objective, nodes, builder.edges, reader)
+        batch.divide(groups, signature_of)
         # A fused kernel may overwrite what an engine has kept a reference to.
-        if not watchable or any(map(is_custom, nodes)) or batch.objective.has_opaque_below_rows:
-            return batch, None
-        tops = [builder.output_edges[row] for row in batch.objective.rows]  # type: ignore[index]
-        return batch, leading_to(walk(tops), reader.is_parameter)
+        is_watchable = first_pass and not batch.problem and not any(map(is_custom, nodes))
+        return batch, builder.edges if is_watchable else None
 
     def _batch_of(self, calls: set[Call]) -> MicroBatch | None:
         """A second loss on the same forward pass is about the same samples."""

@@ -25,7 +25,7 @@ def uses_batch_statistics(node: Node) -> bool:
     return node.name() in BATCH_NORMS and node._saved_training
 
 
-def _forced(edges: Iterable[Edge], seeds: Iterable[Tensor]) -> ExitStack:
+def _forced(replay: Replay, edges: Iterable[Edge], seeds: Iterable[Tensor]) -> ExitStack:
     """Inside, the gradient at each edge is its seed, whatever arrives there."""
 
     def force(slot: int, seed: Tensor, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -33,7 +33,7 @@ def _forced(edges: Iterable[Edge], seeds: Iterable[Tensor]) -> ExitStack:
 
     stack = ExitStack()
     for edge, seed in zip(edges, seeds, strict=True):
-        stack.enter_context(edge.node.register_prehook(partial(force, edge.slot, seed)))
+        stack.enter_context(replay.before(edge.node, partial(force, edge.slot, seed)))
     return stack
 
 
@@ -80,9 +80,9 @@ class RowPasses:
     def _run(self, seeds: Sequence[Tensor], norms: Iterable[Node], hook: Any) -> dict[int, Tensor]:
         edges = [row.edge for row in self._replay.rows]
         # One row may lie below another, as a VAE's mean does below its reconstruction.
-        with _forced(edges, seeds) as stack:
+        with _forced(self._replay, edges, seeds) as stack:
             for node in norms:
-                stack.enter_context(node.register_hook(partial(hook, node)))
+                stack.enter_context(self._replay.after(node, partial(hook, node)))
             return self._replay.differentiate([GradientEdge(*edge) for edge in edges], seeds)[0]
 
 
@@ -90,8 +90,8 @@ def penalty_gradient(replay: Replay, scale: float) -> Mapping[int, Tensor]:
     """The part of the gradient that passes through no row."""
     if not replay.has_penalty:
         return {}
-    edges = [row.edge for row in (*replay.rows, *replay.other_rows)]
-    with _forced(edges, (edge.filled(0) for edge in edges)):
+    edges = [row.edge for row in replay.rows]
+    with _forced(replay, edges, (edge.filled(0) for edge in edges)):
         return replay.differentiate([replay.loss], [replay.loss.new_full((), scale)])[0]
 
 
@@ -107,18 +107,28 @@ def weighted_passes(
 
 
 def sample_shares(
-    replay: Replay, rows: Sequence[Layout], norms: dict[int, Layout], size: int, wanted: list[int]
+    replay: Replay,
+    rows: Sequence[Layout],
+    norms: dict[int, Layout],
+    members: Tensor,
+    wanted: list[int],
 ) -> Iterator[tuple[int, slice, Block | None]]:
-    """One backward pass per sample, for the parameters that are wanted."""
-    is_whole = size == 1 and not (replay.has_penalty or replay.other_rows)
+    """One backward pass per sample, for the parameters that are wanted.
+
+    `members` has the rows of each sample, shape (samples, rows of one).
+    """
+    size, everyone = len(members), torch.arange(members.numel())
+    is_whole = size == 1 and not (replay.has_penalty or replay.batch.focus)
     passes: WeightedPass = (
         (lambda _: dict(replay.gradient)) if is_whole else weighted_passes(replay, rows, norms)
     )
     runs = list(chunks(size, sum(replay.weights[parameter].numel() for parameter in wanted)))
-    samples = limits.paced(range(size), size)
+    samples = limits.paced(members, size)
     for run in runs:
         with replaced(replay, "active", sorted(wanted)):
-            found = [passes(torch.arange(size) == n) for n in islice(samples, run.stop - run.start)]
+            found = [
+                passes(torch.isin(everyone, own)) for own in islice(samples, run.stop - run.start)
+            ]
         for parameter in wanted:
             some = [gradients.pop(parameter) for gradients in found if parameter in gradients]
             yield parameter, run, Dense(torch.stack(some)) if some else None

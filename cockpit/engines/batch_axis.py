@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from cockpit.capture.calls import Output
+from cockpit.capture.graph import Edge
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.replay import Replay
 from cockpit.capture.step import CapturedStep
@@ -12,6 +12,7 @@ from cockpit.engines.layers.sites import Survey, survey
 from cockpit.engines.layout import Layout, possible_layouts
 from cockpit.engines.sample_axes import AxisProbe, AxisReport
 from cockpit.errors import Skip
+from cockpit.text import listed
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
 _NO_SOURCE = -1
@@ -35,7 +36,7 @@ class Guess(NamedTuple):
 def size_candidates(batch: MicroBatch) -> list[int]:
     """Lengths that may be the batch size, the most likely first. Zero marks one that is absent."""
     first, *others = batch.input_shapes or [()]
-    outputs = [row.shape for row in batch.rows if isinstance(row, Output)]
+    outputs = [row.shape for row in batch.rows]
     return [
         batch.stated_size or 0,
         *(*first, 0, 0)[:2],
@@ -86,13 +87,28 @@ def _guesses(replay: Replay) -> list[Guess]:
 
 def _require_one_batch(replay: Replay) -> None:
     batch = replay.batch
-    fed_data = [call for call, links in batch.objective.inputs.items() if not any(links)]
+    fed_data = [call for call in batch.calls if not any(batch.objective.inputs[call])]
     sizes = {call.input_shapes[0][0] for call in fed_data if call.input_shapes}
-    if len(sizes) > 1 and batch.focus is None and batch.stated_size is None:
+    if len(sizes) > 1 and batch.stated_size is None:
         raise Skip(
-            "the loss joins forward passes on batches of different sizes; call backward once for "
-            "each, or say how many samples there are with info={'batch_size': ...}"
+            f"calls on inputs of the lengths {listed(map(str, sorted(sizes)))} lead to the same "
+            "outputs, so it is open how many samples there are; put them in one module's `forward`"
         )
+
+
+def _has_no_batch_axis(replay: Replay, guess: Guess | None) -> bool:
+    """Whether the call was on one sample as it is, so that the guess has found its features."""
+    if not replay.batch.input_shapes or any(len(row.shape) > 1 for row in replay.rows):
+        return False
+    takes_vectors = all(len(shape) == 1 for shape in replay.batch.input_shapes)
+    if guess is None or (guess.from_outputs and takes_vectors):
+        return takes_vectors or replay.batch.focus is not None
+    if guess.survey is None or not (takes_vectors or guess.from_outputs):
+        return False
+    places = (
+        (site.layouts.get(0), Edge(replay.nodes[site.node], 0)) for site in guess.survey.sites
+    )
+    return any(at and edge.shape[: at.axis + 1] == (1, guess.size) for at, edge in places)
 
 
 def _is_a_rival(other: Guess, guess: Guess) -> bool:
@@ -108,6 +124,9 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         # A size that fits nothing, as on a short last batch, gives way to that of the input.
         as_stated = [guess for guess in guesses if guess.size == stated]
         guesses = as_stated or [guess for guess in guesses if guess.source == _FIRST_AXIS]
+    single = Guess(_NO_SOURCE, 1, False, [Layout(0)] * len(replay.rows))
+    if stated is None and _has_no_batch_axis(replay, guesses[0] if guesses else None):
+        return single
     if not guesses:
         raise Skip(
             f"no batch axis is common to the model's outputs {[r.shape for r in replay.rows]}; "
@@ -115,9 +134,6 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         )
     if guesses[0].size == 1:
         return guesses[0]
-    shapes = [*replay.batch.input_shapes, *(row.shape for row in replay.rows)]
-    if guesses[0].from_outputs and replay.batch.input_shapes and max(map(len, shapes)) == 1:
-        return Guess(_NO_SOURCE, 1, False, guesses[0].layouts)  # one sample, without a batch axis
 
     probe, mixed_at_first = AxisProbe(replay, generator), 0
     tried: list[Guess] = []
@@ -135,12 +151,14 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
             found.scrambled, guess.size, guess.layouts
         )
         tried.append(guess._replace(axes=axes, survey=found, samples_interact=meet))
+        if stated is None and _has_no_batch_axis(replay, tried[-1]):
+            return single
         if not (found.unserved or found.scrambled):
             rivals = (g for g in guesses if _is_a_rival(g, guess))
             mixed = (probe.run(g.size, g.layouts, g.time_first).mixed for g in rivals)
             return tried[-1]._replace(has_rival=any(len(m) <= len(axes.mixed) for m in mixed))
     best = min(tried, key=lambda guess: guess.samples_interact)
     # One sequence in a time-first model. Elsewhere a second axis of length 1 is a channel.
-    single = [guess for guess in guesses if guess.size == 1 and guess.source == _SECOND_AXIS]
+    sequence = [guess for guess in guesses if guess.size == 1 and guess.source == _SECOND_AXIS]
     time_first = any(getattr(m, "batch_first", True) is False for m in step.model.modules())
-    return single[0] if single and time_first and best.samples_interact else best
+    return sequence[0] if sequence and time_first and best.samples_interact else best

@@ -509,3 +509,22 @@ def _concatenated(terms: list[OuterProduct]) -> OuterProduct:
     if len(terms) == 1:
         return terms[0]
     return OuterProduct(*(torch.cat(factors, 1) for factors in zip(*terms, strict=True)))
+
+
+def pooled(block: Block, members: Tensor) -> Block:
+    """Row n is the sum of the rows `members[n]`, which lie at equal distances."""
+    count, width = members.shape
+    if isinstance(block, Factored):
+        terms = [OuterProduct(*(f[members].flatten(1, 2) for f in term)) for term in block.terms]
+        return Factored(terms, block.shape[0])
+    stride = int(members[1, 0] - members[0, 0]) if count > 1 else 1
+
+    def rows(which: slice) -> Tensor:
+        some = members[which]
+        first, last = int(some[0, 0]), int(some[-1, 0])
+        if stride > 1:
+            return block.rows(slice(first, last + width)).unflatten(0, (-1, width)).sum(1)
+        parts = (block.rows(slice(start, start + len(some))) for start in some[0].tolist())
+        return reduce(torch.add, parts)
+
+    return Computed(count, block.size, rows, lambda v: block.project(v)[members].sum(1))

@@ -10,6 +10,8 @@ class Note(NamedTuple):
     guessed: tuple[int, int] | None = None
     # Where the true value lies. An end that is not known is infinite.
     interval: tuple[float, float] | None = None
+    # What a sample is, where that is not a row of one batch, and how many there are.
+    samples: tuple[str, int] | None = None
 
     @classmethod
     def of(cls, stderr: float | None = None, **methods: bool) -> "Note":
@@ -18,12 +20,16 @@ class Note(NamedTuple):
     def __or__(self, other: "Note") -> "Note":
         stderr = self.stderr if other.stderr is None else other.stderr
         guessed, interval = self.guessed or other.guessed, other.interval or self.interval
-        return Note(self.methods | other.methods, stderr, guessed, interval)
+        return Note(
+            self.methods | other.methods, stderr, guessed, interval, self.samples or other.samples
+        )
 
     def as_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"method": sorted(self.methods)} if self.methods else {}
         if self.guessed is not None:
             record |= dict(zip(("batch_axis", "batch_size"), self.guessed, strict=True))
+        if self.samples is not None:
+            record |= dict(zip(("sample", "batch_size"), self.samples, strict=True))
         if self.interval is not None:
             record["interval"] = list(self.interval)
         return record if self.stderr is None else {**record, "stderr": self.stderr}

@@ -5,36 +5,37 @@ w. That exposes a wrong batch axis and a missed use of a weight; a plain sum onl
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cockpit import limits
-from cockpit.capture.calls import Output
 from cockpit.capture.graph import (
-    RESHAPES,
     Edge,
     Leaves,
     Node,
     edge_of,
-    inputs_of,
-    signed,
+    leading_to,
+    operand,
     unpack_hooks,
     walk,
 )
+from cockpit.capture.groups import RowSource
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
+from cockpit.capture.users_graph import UsersGraph, can_be_called_by_hand
 from cockpit.engines.autograd import uses_batch_statistics, weighted_passes
-from cockpit.engines.batch_axis import Guess, best_guess, size_candidates
-from cockpit.engines.layers.sites import SitePlan, Tap
+from cockpit.engines.batch_axis import best_guess, size_candidates
+from cockpit.engines.coupling import Coupling, Placed, find_coupling
+from cockpit.engines.layers.sites import SingleTap, SitePlan, Tap, uses_of_parameters
 from cockpit.engines.layout import Layout, sample_weights
-from cockpit.engines.sample_axes import loss_couples_samples
 from cockpit.errors import Skip, raise_if_exhausted, reason_of
 from cockpit.meter import CHECK, SAMPLES, Meter
 from cockpit.vectors import wide
@@ -59,7 +60,10 @@ class Plan:
     norms: dict[int, Layout] = field(default_factory=dict)
     sites: list[SitePlan] = field(default_factory=list)
     services: dict[int, EngineChoice] = field(default_factory=dict)
+    # The model mixes the samples.
     coupled: bool = False
+    # It is one of several calls, and on a single sample.
+    is_single: bool = False
     # Nothing in the model tells its samples from its positions.
     guessed: bool = False
     has_penalty: bool = False
@@ -67,7 +71,7 @@ class Plan:
     needs_live_graph: bool = True
     # It holds for the batch that was checked, and the next one needs a check of its own.
     provisional: bool = False
-    # The size of that batch, if only a replay could tell it.
+    # The size of that batch, if no input or output has it.
     replayed_size: int | None = None
     # Why BackPACK cannot give the diagonal for graphs like this.
     no_diagonal: str | None = None
@@ -75,7 +79,7 @@ class Plan:
     @property
     def observable(self) -> bool:
         """Whether the user's own backward pass gives all that is needed."""
-        return not (self.needs_live_graph or self.has_penalty or self.provisional)
+        return not (self.needs_live_graph or self.has_penalty)
 
     def batch_size(self, batch: MicroBatch) -> int:
         if self.replayed_size is not None:
@@ -95,24 +99,16 @@ def plan_key(batch: MicroBatch) -> tuple[object, ...]:
     """Batches share a plan if their graphs are alike, and the same lengths happen to be equal."""
     sizes = size_candidates(batch)
     coincidences = tuple((sizes.index(size), min(size, 2)) for size in sizes)
-    lengths = [n for row in batch.rows if isinstance(row, Output) for n in row.shape[:2]]
+    lengths = [n for row in batch.rows for n in row.shape[:2]]
     fits = tuple(n == size or n == sizes[1] * sizes[2] for n in lengths for size in sizes[:3])
-    return batch.signature, coincidences, fits
+    return batch.signature, coincidences, fits, tuple(map(len, batch.input_shapes))
 
 
-_LINEAR = ("NllLoss", "NllLoss2D", "Slice", "Transpose", "Permute", "Sum", "Mul", "Add")
-# Without a second derivative the test for coupling cannot run. These losses couple nothing.
-_SEPARATE_LOSSES = ("CtcLoss", "MultiMarginLoss", "MultilabelMarginLoss")
-
-
-def check(
-    step: CapturedStep, batch: MicroBatch, engine: str, loss_couples: dict[object, bool]
-) -> Plan:
-    """Make a plan from a replay. `loss_couples` remembers that one answer by signature."""
-    again = replay(step, batch)
+def check(step: CapturedStep, again: Replay, engine: str) -> Plan:
+    """Make a plan from a replay, or from its view of one part."""
+    batch = again.batch
     if not again.rows:
         return Plan(None, has_penalty=True)
-    again.gradient.clear()  # as large as the model, and not needed here
     generator = torch.Generator().manual_seed(0)
     guess = best_guess(step, again, generator)
     plan = Plan(
@@ -124,22 +120,22 @@ def check(
         has_penalty=again.has_penalty,
     )
     if not 0 <= guess.source < len(size_candidates(batch)):
-        plan.replayed_size, plan.provisional = guess.size, True
+        plan.replayed_size, plan.provisional = guess.size, guess.source >= 0
     plan.provisional |= batch.routed
     if guess.axes is None or guess.survey is None:
         alone = EngineChoice("autograd", "the batch has one sample")
+        if batch.focus is not None and engine in ("auto", "layers"):
+            alone = EngineChoice("layers", "each call has one sample")
+            plan.sites = uses_of_parameters(again.nodes, again.position)
+            plan.is_single, plan.needs_live_graph = True, False
         plan.services = dict.fromkeys(again.active, alone)
         return plan
 
     weights = sample_weights(guess.size, generator)
-    if batch.signature not in loss_couples:
-        loss_couples[batch.signature] = _loss_couples(again, guess, weights)
     for place, node in enumerate(again.nodes):
         if (layout := guess.axes.norm_layout(node)) is not None and uses_batch_statistics(node):
             plan.norms[place] = layout
-    plan.coupled = bool(
-        plan.norms or guess.samples_interact or again.entangled or loss_couples[batch.signature]
-    )
+    plan.coupled = bool(plan.norms or guess.samples_interact or again.entangled)
     if engine == "autograd":
         plan.services = dict.fromkeys(again.active, EngineChoice("autograd", "engine='autograd'"))
     elif engine == "backpack":
@@ -151,42 +147,11 @@ def check(
     return plan
 
 
-def _is_a_plain_cross_entropy(again: Replay, guess: Guess) -> bool:
-    """Whether the loss is one, over a last axis of the output that is like no other."""
-    (row, *others), layout = again.rows, guess.layouts[0]
-    *leading, classes = row.shape
-    if others or layout.axis == len(leading) or classes in (*leading, math.prod(leading)):
-        return False
-    for node in walk([edge_of(again.loss)], row.edge.__eq__):
-        kind = node.name().partition("Backward")[0]
-        if kind == "LogSoftmax":
-            if Edge(node, 0).shape[signed(node._saved_dim)] != classes:
-                return False
-        elif len(inputs_of(node)) != 1 or not (node.name() in RESHAPES or kind in _LINEAR):
-            return False
-    return True
-
-
-def _loss_couples(again: Replay, guess: Guess, weights: Tensor) -> bool:
-    # A table of pairs gives a hinge away, whose Hessian is zero.
-    in_rows = max(row.shape.count(guess.size) for row in again.rows)
-    if any(shape[:2] == (guess.size,) * 2 for shape in again.batch.loss_shapes) and in_rows < 2:
-        return True
-    if _is_a_plain_cross_entropy(again, guess):
-        return False  # The test would take several times the memory of the logits.
-    try:
-        return loss_couples_samples(again, guess.layouts, weights)
-    except RuntimeError as error:
-        raise_if_exhausted(error)
-        plain_text = str(error).replace("_", "").lower()
-        return not any(name.lower() in plain_text for name in _SEPARATE_LOSSES)
-
-
 def _check_layers(
     step: CapturedStep, again: Replay, plan: Plan, weights: Tensor, unserved: dict[int, str]
 ) -> None:
     tap = Tap(plan.sites, len(weights))
-    with tap.attached(again.nodes, again.position):
+    with tap.attached(again.nodes, again.position, again):
         again.differentiate([again.loss], [again.loss.new_full((), step.scale)])
     refused = dict(unserved)
     expected = weighted_passes(again, plan.row_layouts, plan.norms)(weights)
@@ -249,42 +214,136 @@ _MOST_PLANS = 64
 _KEPT_VALUES = 2**25
 
 
+class Observed(NamedTuple):
+    """What the user's own backward pass gave for one part of a batch."""
+
+    tap: Tap
+    plan: Plan
+
+
 class Planner:
     def __init__(self, engine: str, meter: Meter) -> None:
         self._engine, self._meter = engine, meter
         self._plans: dict[object, Plan] = {}
-        self._loss_couples: dict[object, bool] = {}
+        self._couplings: dict[object, Coupling] = {}
 
     def knows(self, signature: tuple[Any, ...]) -> bool:
-        return signature in self._loss_couples
+        return signature in self._couplings
 
-    def plan_for(self, step: CapturedStep, batch: MicroBatch) -> Plan:
-        key = plan_key(batch)
-        plan = self._plans.get(key)
-        failed = batch.observed is not None and batch.observed.failures
-        reaches_others = plan is not None and plan.services.keys() != batch.sketches.keys()
-        if plan is None or plan.provisional or failed or reaches_others:
-            batch.observed = None
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.pop(next(iter(self._plans)))
-            with self._meter(SAMPLES if self._plans else CHECK):
-                plan = self._plans[key] = check(step, batch, self._engine, self._loss_couples)
+    def plans_for(
+        self, step: CapturedStep, batch: MicroBatch
+    ) -> tuple[dict[MicroBatch, Plan], Coupling]:
+        """One for each of its parts. They share a replay, if any of them needs one."""
+
+        @cache
+        def whole() -> Replay:
+            again = replay(step, batch)
+            again.gradient.clear()  # as large as the model, and not needed here
+            return again
+
+        account, plans = SAMPLES if self._plans else CHECK, {}
+        for part in batch.parts:
+            seen = part.observed
+            plan = seen.plan if seen else self._plans.get(plan_key(part))
+            is_stale = plan is None or (seen.tap.failures if seen else plan.provisional)
+            if plan is None or is_stale or plan.services.keys() != part.sketches.keys():
+                part.observed = None
+                with self._meter(account):
+                    plan = self._keep(plan_key(part), check(step, whole().of(part), self._engine))
+            plans[part] = plan
+        with self._meter(account):
+            return plans, self._coupling(batch, plans, whole)
+
+    def _keep(self, key: object, plan: Plan) -> Plan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.pop(next(iter(self._plans)))
+        self._plans[key] = plan
         return plan
 
+    def _coupling(
+        self, batch: MicroBatch, plans: dict[MicroBatch, Plan], whole: Callable[[], Replay]
+    ) -> Coupling:
+        sizes = {part: size for part, plan in plans.items() if (size := plan.batch_size(part))}
+        if sum(sizes.values()) < 2:
+            return Coupling()
+        known = self._couplings.get(batch.signature)
+        if known is None or sum(sizes.values()) % known.width:
+            parts = [Placed(whole().of(p), n, plans[p].row_layouts) for p, n in sizes.items()]
+            known = find_coupling(whole(), parts)
+            # A batch that is one pair may be no more than a short batch of a contrastive loss.
+            if known.width < sum(sizes.values()):
+                self._couplings[batch.signature] = known
+        return known
+
+    @contextmanager
     def observe(
-        self, step: CapturedStep, batch: MicroBatch, nodes: list[Node], last: bool
-    ) -> AbstractContextManager[None]:
-        plan = self._plans.get(plan_key(batch))
-        if plan is None or not _fits(plan, nodes):
-            return nullcontext()
-        places = {site.node for site in plan.sites}
-        batch.observed_size = sum(math.prod(Edge(nodes[place], 0).shape) for place in places)
+        self,
+        step: CapturedStep,
+        batch: MicroBatch,
+        loss: Tensor,
+        edges: dict[RowSource, Edge],
+        last: bool,
+    ) -> Iterator[None]:
+        leaves = Leaves(step.parameters)
+        plans = self._plans_ahead(step, batch, loss, edges)
+        graphs = {
+            part: leading_to(walk(edges[row] for row in part.rows), leaves.is_parameter)
+            for part in plans
+        }
+        fits = all(_fits(plans[part], nodes) for part, nodes in graphs.items())
+        singles = any(plan.is_single for plan in plans.values())
+        if fits and singles:  # A weight that is computed once gets the sum over the calls.
+            fits = len(set().union(*graphs.values())) == sum(map(len, graphs.values()))
+        batch.observed_size = sum(_kept_values(plans[p], graphs[p]) for p in plans) if fits else 0
         # Under accumulation they would take memory that the other micro-batches need.
-        alone = last and len(step.batches) == 1
-        if not alone and batch.observed_size * len(step.batches) > _KEPT_VALUES:
-            return nullcontext()
-        batch.observed = Tap(plan.sites, plan.batch_size(batch), partial(self._meter, SAMPLES))
-        return batch.observed.attached(nodes, Leaves(step.parameters).position)
+        alone = last and len(step.batches) == 1 and not singles
+        fits &= alone or batch.observed_size * len(step.batches) <= _KEPT_VALUES
+        with ExitStack() as stack:
+            for part, plan in plans.items() if fits else ():
+                timed = partial(self._meter, SAMPLES)
+                tap = (SingleTap if plan.is_single else Tap)(
+                    plan.sites, plan.batch_size(part), timed
+                )
+                part.observed = Observed(tap, plan)
+                stack.enter_context(tap.attached(graphs[part], leaves.position))
+            del graphs, loss, edges
+            yield
+
+    def _plans_ahead(
+        self, step: CapturedStep, batch: MicroBatch, loss: Tensor, edges: dict[RowSource, Edge]
+    ) -> dict[MicroBatch, Plan]:
+        """Those that hold for the user's graph: for all of the batch's parts, or for none."""
+        if not batch.objective.opaque_below_rows:
+            plans = {part: self._plans.get(plan_key(part)) for part in batch.parts}
+            usable = {part: plan for part, plan in plans.items() if plan and not plan.provisional}
+            return usable if len(usable) == len(plans) else {}
+        is_open = batch.objective.hides_layers and not any(e.is_scalar for e in edges.values())
+        if is_open and self._engine in ("auto", "layers") and can_be_called_by_hand(edge_of(loss)):
+            try:
+                with self._meter(SAMPLES if self._plans else CHECK):
+                    return self._check_in_place(step, batch, loss, edges)
+            except Exception as error:
+                raise_if_exhausted(error)  # Otherwise a replay serves, or says why it cannot.
+        return {}
+
+    def _check_in_place(
+        self, step: CapturedStep, batch: MicroBatch, loss: Tensor, edges: dict[RowSource, Edge]
+    ) -> dict[MicroBatch, Plan]:
+        whole, plans = cache(partial(UsersGraph, step, batch, loss, edges)), {}
+        for part in batch.parts:
+            plan = self._plans.get(key := (UsersGraph, plan_key(part)))
+            if plan is None or (plan.provisional and plan.observable):
+                plan = self._keep(key, check(step, whole().of(part), self._engine))
+            plans[part] = plan
+        if all(plan.observable for plan in plans.values()):
+            self._coupling(batch, plans, whole)
+        return plans
+
+
+def _kept_values(plan: Plan, nodes: list[Node]) -> int:
+    if plan.is_single:
+        return sum(math.prod(operand(nodes[s.node], s.operand).shape) for s in plan.sites)
+    return sum(math.prod(Edge(nodes[place], 0).shape) for place in {s.node for s in plan.sites})
 
 
 def _fits(plan: Plan, nodes: list[Node]) -> bool:
@@ -292,17 +351,20 @@ def _fits(plan: Plan, nodes: list[Node]) -> bool:
         plan.observable
         and operations_of(nodes) == plan.operations
         # Such a tensor is handed out once, and that is for the user's pass.
-        and not any(unpack_hooks(nodes[site.node]) for site in plan.sites)
+        and (plan.is_single or not any(unpack_hooks(nodes[site.node]) for site in plan.sites))
     )
 
 
 def release_large_observations(step: CapturedStep) -> None:
     """Before the next forward pass needs the memory. A replay can stand in for them."""
-    if sum(batch.observed_size for batch in step.batches if batch.observed) > _KEPT_VALUES:
-        for batch in step.batches:
-            batch.observed = None
+    observed = [batch for batch in step.batches if all(part.observed for part in batch.parts)]
+    if sum(batch.observed_size for batch in observed) > _KEPT_VALUES:
+        # A replay of layers that it cannot see would take a pass for each sample.
+        for batch in (batch for batch in observed if not batch.objective.hides_layers):
+            for part in batch.parts:
+                part.observed = None
     # That replay comes after the update, by when the loop may have changed the model's state.
-    for batch in (batch for batch in step.batches if not batch.observed):
-        for call in batch.objective.calls:
+    for batch in step.batches:
+        for call in () if all(part.observed for part in batch.parts) else batch.objective.calls:
             with suppress(Skip):
                 call.preserve()

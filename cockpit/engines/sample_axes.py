@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
-from cockpit.engines.autograd import RowPasses, weigh_rows
+from cockpit.engines.autograd import RowPasses
 from cockpit.engines.blocks import chunks, peak_of
 from cockpit.engines.layout import Layout, possible_layouts, sample_weights
 from cockpit.errors import Skip
@@ -116,9 +116,11 @@ class AxisProbe:
         for node in self._replay.nodes:
             # At a row, the gradient that counts is the one that `RowPasses` puts in its place.
             if node in rows:
-                stack.enter_context(node.register_hook(lambda _, seen, at=node: hook(at, seen)))
+                stack.enter_context(
+                    self._replay.after(node, lambda _, seen, at=node: hook(at, seen))
+                )
             else:
-                stack.enter_context(node.register_prehook(partial(hook, node)))
+                stack.enter_context(self._replay.before(node, partial(hook, node)))
         return stack
 
     def _record(self, node: Node, gradients: tuple[Any, ...]) -> None:
@@ -139,28 +141,3 @@ class AxisProbe:
             if (after - expected).abs().sum() <= self._replay.tolerance / 10 * expected.sum():
                 return layout
         return None
-
-
-def loss_couples_samples(replay: Replay, rows: Sequence[Layout], weights: Tensor) -> bool:
-    """Whether the loss's Hessian by the rows links samples, as a contrastive loss's does."""
-    edges = [torch.autograd.graph.GradientEdge(*row.edge) for row in replay.rows]
-    with torch.enable_grad():
-        slopes = torch.autograd.grad(replay.loss, edges, create_graph=True)
-
-    def product(directions: Sequence[Tensor]) -> list[Tensor]:
-        pairs = [(s, v) for s, v in zip(slopes, directions, strict=True) if s.requires_grad]
-        outputs, seeds = [s for s, _ in pairs], [v for _, v in pairs]
-        found = torch.autograd.grad(outputs, edges, seeds, retain_graph=True, allow_unused=True)
-        return [torch.zeros_like(s) if h is None else h for s, h in zip(slopes, found, strict=True)]
-
-    if not any(slope.requires_grad for slope in slopes):
-        return False
-    generator = torch.Generator().manual_seed(0)
-    directions = [torch.empty(s.shape).uniform_(-1, 1, generator=generator).to(s) for s in slopes]
-    weighted = partial(weigh_rows, replay, rows, weights)
-    expected = weighted(product(directions))
-    found = product(weighted(directions))
-    return any(
-        not (a - b).abs().max() <= replay.tolerance * b.abs().max()
-        for a, b in zip(found, expected, strict=True)
-    )

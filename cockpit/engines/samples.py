@@ -1,9 +1,9 @@
 """One sweep over the samples' gradients, whichever engines serve them, and their losses."""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache, cached_property
 from operator import add, or_
 from typing import Any
 
@@ -15,7 +15,8 @@ from cockpit.capture.reader import LossParts
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.engines import autograd
-from cockpit.engines.blocks import Block, Shifted, zero_block
+from cockpit.engines.blocks import CHUNK, Block, Dense, Shifted, pooled, zero_block
+from cockpit.engines.coupling import Coupling
 from cockpit.engines.layers.sites import Tap
 from cockpit.engines.layout import possible_layouts
 from cockpit.engines.notes import Note
@@ -24,6 +25,7 @@ from cockpit.errors import Skip
 from cockpit.vectors import Vector, wide
 
 Shares = Iterator[tuple[int, slice, Block | None]]
+Replayed = Callable[[], dict[MicroBatch, tuple[Tap, Replay]]]
 
 
 class Samples:
@@ -36,9 +38,14 @@ class Samples:
 
     def __init__(self, step: CapturedStep, planner: Planner) -> None:
         self._step, self.ranks = step, step.ranks
-        batches = [part for batch in step.batches if batch.sketches for part in batch.parts()]
-        self.plans = {batch: planner.plan_for(step, batch) for batch in batches}
-        self.sizes = {batch: plan.batch_size(batch) for batch, plan in self.plans.items()}
+        self.plans: dict[MicroBatch, Plan] = {}
+        self.sizes: dict[MicroBatch, int] = {}
+        self._couplings: dict[MicroBatch, Coupling] = {}
+        for batch in (batch for batch in step.batches if batch.sketches):
+            plans, coupling = planner.plans_for(step, batch)
+            self.plans |= plans
+            self.sizes |= {p: plan.batch_size(p) // coupling.width for p, plan in plans.items()}
+            self._couplings[batch] = coupling
         self.own_count = sum(self.sizes.values())
         if not self.own_count:
             raise Skip("the loss has no samples that reach the tracked parameters")
@@ -50,12 +57,21 @@ class Samples:
     @property
     def note(self) -> Note:
         coupled = any(plan.coupled for plan in self.plans.values())
+        coupled |= any(coupling.links_samples for coupling in self._couplings.values())
         return Note.of(coupled=coupled, resampled=self._resampled) | self.axis_note
 
     @property
     def axis_note(self) -> Note:
         axes = [int(plan.time_first) for plan in self.plans.values() if plan.guessed]
-        return Note(frozenset({"guessed"}), None, (axes[0], self.count)) if axes else Note()
+        note = Note(frozenset({"guessed"}), None, (axes[0], self.count)) if axes else Note()
+        kind = next(filter(None, map(self._kind_of_sample, self._couplings)), None)
+        return note if kind is None else note._replace(samples=(kind, self.count))
+
+    def _kind_of_sample(self, batch: MicroBatch) -> str | None:
+        if batch.split:
+            are_single = all(self.sizes[part] == 1 for part in batch.split)
+            return "a call" if are_single else "a row of one of several calls"
+        return {2: "a pair of rows", 3: "a triple of rows"}.get(self._couplings[batch].width)
 
     def services(self) -> dict[str, EngineChoice]:
         """Per parameter, the slowest engine that any micro-batch needed."""
@@ -68,7 +84,7 @@ class Samples:
 
     def replayed_gradient(self) -> Vector | None:
         """The mean of gₙ, if replays draw other dropout masks and it is thus not the user's."""
-        may_be = any(batch.may_be_resampled for batch in self.plans)
+        may_be = any(batch.may_be_resampled for batch in self._couplings)
         if not self.ranks.merge("may be resampled", may_be, or_):
             return None
         total = self._step.weights.zeros()
@@ -83,21 +99,23 @@ class Samples:
     def blocks(self) -> Iterator[tuple[int, slice, Block]]:
         """Every tracked parameter for every sample, once."""
         start, offsets = 0, self._penalty_shares
-        for batch, size in self.sizes.items():
-            for position, rows, block in self._shares(batch, size) if size else ():
+        for batch in self._couplings:
+            for position, rows, block in self._shares(batch):
                 weight = self._step.weights[position]
                 if not weight.numel():
                     continue
                 block = block or zero_block(rows.stop - rows.start, weight)
                 block = Shifted(block, offsets[position]) if position in offsets else block
                 yield position, slice(start + rows.start, start + rows.stop), block
-            start += size
+            start += sum(self.sizes[part] for part in batch.parts)
 
     @cached_property
     def _penalty_shares(self) -> dict[int, Tensor]:
         """What belongs to no sample is divided among them all."""
         shares: dict[int, Tensor] = {}
-        for batch in (batch for batch, plan in self.plans.items() if plan.has_penalty):
+        for batch in self._couplings:
+            if not any(self.plans[part].has_penalty for part in batch.parts):
+                continue
             penalty = autograd.penalty_gradient(self._replay(batch), self._step.scale)
             for position, part in penalty.items():
                 if part.any():
@@ -108,42 +126,97 @@ class Samples:
         self.ranks.total("penalty", [shares[position] for position in penalised])
         return shares
 
-    def _shares(self, batch: MicroBatch, size: int) -> Shares:
-        plan, everyone = self.plans[batch], slice(0, size)
+    def _shares(self, batch: MicroBatch) -> Shares:
+        shares = self._shares_of_parts(batch)
+        return _stacked(shares) if batch.split else shares
+
+    def _shares_of_parts(self, batch: MicroBatch) -> Shares:
+        start, replayed = 0, cache(lambda: self._tapped_replay(batch))
+        for part in (part for part in batch.parts if self.sizes[part]):
+            for position, rows, block in self._shares_of(part, self._couplings[batch], replayed):
+                yield position, slice(start + rows.start, start + rows.stop), block
+            start += self.sizes[part]
+
+    def _shares_of(self, part: MicroBatch, coupling: Coupling, replayed: Replayed) -> Shares:
+        plan, everyone = self.plans[part], slice(0, self.sizes[part])
+        size = plan.batch_size(part)
+        members = None if coupling.width == 1 else coupling.members(size)
         for position in range(len(self._step.weights)):
             if position not in plan.services:
                 yield position, everyone, None
         if plan.served_by("backpack"):
             from cockpit.engines.backpack import batch_grad
 
-            yield from batch_grad.sample_shares(self._step, batch, size)
+            if members is not None:
+                raise Skip("BackPACK knows no samples of several rows; use engine='auto'")
+            yield from batch_grad.sample_shares(self._step, part, size)
             return
-        tap, again = batch.observed, None
-        if tap is None or tap.failures or not plan.observable:
-            tap, again = self._tapped_replay(batch, plan, size)
-        if slow := plan.served_by("autograd"):
-            assert again is not None
-            yield from autograd.sample_shares(again, plan.row_layouts, plan.norms, size, slow)
-        for position in plan.served_by("layers"):
-            yield position, everyone, tap.block(position)
+        fast = plan.served_by("layers")
+        if part.observed is not None:
+            tap = part.observed.tap
+        else:
+            tap, again = replayed()[part]
+            fast, slow = (
+                ([], list(plan.services)) if plan.is_single else (fast, plan.served_by("autograd"))
+            )
+            if slow:
+                samples = torch.arange(size)[:, None] if members is None else members
+                yield from autograd.sample_shares(
+                    again, plan.row_layouts, plan.norms, samples, slow
+                )
+        for position in fast:
+            block = tap.block(position)
+            yield position, everyone, block if members is None else block and pooled(block, members)
 
-    def _tapped_replay(self, batch: MicroBatch, plan: Plan, size: int) -> tuple[Tap, Replay]:
-        taps = []
+    def _tapped_replay(self, batch: MicroBatch) -> dict[MicroBatch, tuple[Tap, Replay]]:
+        taps: dict[MicroBatch, Tap] = {}
+        plans = {part: self.plans[part] for part in batch.parts if self.sizes[part]}
 
-        def tapping(again: Replay) -> AbstractContextManager[None]:
-            if operations_of(again.nodes) != plan.operations:
-                plan.provisional = True
-                raise Skip("the model's graph changed without notice; the next step checks it anew")
-            taps.append(Tap(plan.sites, size))
-            return taps[-1].attached(again.nodes, again.position)
+        def tapping(again: Replay) -> ExitStack:
+            with ExitStack() as stack:
+                for part, plan in plans.items():
+                    view = again.of(part)
+                    if operations_of(view.nodes) != plan.operations:
+                        plan.provisional = True
+                        raise Skip(
+                            "the model's graph changed without notice; the next step checks it anew"
+                        )
+                    taps[part] = Tap([] if plan.is_single else plan.sites, plan.batch_size(part))
+                    stack.enter_context(taps[part].attached(view.nodes, view.position))
+                return stack.pop_all()
 
-        again = self._replay(batch, during_backward=tapping, one_pass=not plan.needs_live_graph)
-        return taps[-1], again
+        one_pass = not any(plan.needs_live_graph or plan.is_single for plan in plans.values())
+        again = self._replay(batch, during_backward=tapping, one_pass=one_pass)
+        return {part: (tap, again.of(part)) for part, tap in taps.items()}
 
     def _replay(self, batch: MicroBatch, **options: Any) -> Replay:
         again = replay(self._step, batch, **options)
         self._resampled |= again.resampled
         return again
+
+
+def _stacked(shares: Shares) -> Shares:
+    """Hundreds of single rows, one from each call, would take longer than their values do."""
+    runs: dict[int, tuple[int, list[Tensor]]] = {}
+    held = 0
+
+    def flushed(positions: list[int]) -> Shares:
+        for position in positions:
+            start, rows = runs.pop(position)
+            yield position, slice(start, start + len(rows)), Dense(torch.cat(rows))
+
+    for position, rows, block in shares:
+        is_small = block is not None and block.count == 1 and block.size <= CHUNK // 8
+        if position in runs and not is_small:
+            yield from flushed([position])
+        if block is None or not is_small:
+            yield position, rows, block
+            continue
+        runs.setdefault(position, (rows.start, []))[1].append(block.rows(slice(None)))
+        if (held := held + block.size) > CHUNK:
+            yield from flushed(list(runs))
+            held = 0
+    yield from flushed(list(runs))
 
 
 def sample_losses(samples: Samples, loss: float) -> Tensor | None:
@@ -159,6 +232,8 @@ def sample_losses(samples: Samples, loss: float) -> Tensor | None:
 
 def _shares(batch: MicroBatch, plan: Plan, size: int) -> Tensor | None:
     """Each sample's part of the batch's loss."""
+    if size != plan.batch_size(batch):
+        return None  # a sample has several rows
     parts = [_from_graph(part, plan, size) for part in batch.loss_parts or ()]
     known = [part for part in parts if part is not None]
     from_graph = torch.stack(known).sum(0) if known and len(known) == len(parts) else None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, pull, walk
+from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, operands_of, pull, walk
 from cockpit.capture.reader import reads_data
 from cockpit.capture.replay import Replay
 from cockpit.engines.blocks import CHUNK, Block, Computed, Dense, added
@@ -190,12 +190,16 @@ class Tap:
         self.needs_live_graph = False
 
     @contextmanager
-    def attached(self, nodes: Sequence[Node], position: Position) -> Iterator[None]:
+    def attached(
+        self, nodes: Sequence[Node], position: Position, replay: Replay | None = None
+    ) -> Iterator[None]:
         with ExitStack() as stack:
             for site in self._sites:
                 node = nodes[site.node]
                 hook = partial(self._at_site, node, site, position)
-                stack.enter_context(node.register_prehook(hook))
+                stack.enter_context(
+                    replay.before(node, hook) if replay else node.register_prehook(hook)
+                )
             yield
 
     def block(self, parameter: int) -> Block | None:
@@ -235,3 +239,34 @@ class Tap:
         self.needs_live_graph = True
         block = by_masking(node, site.operand, gradients, site.layouts, self._batch_size)
         return block, f"the generic rule on {operation}"
+
+
+class SingleTap(Tap):
+    """For a call on one sample, which needs no rule: all that reaches a parameter is its own."""
+
+    @contextmanager
+    def attached(
+        self, nodes: Sequence[Node], position: Position, replay: Replay | None = None
+    ) -> Iterator[None]:
+        with ExitStack() as stack:
+            for site in self._sites:
+                stack.enter_context(nodes[site.node].register_hook(partial(self._keep, site)))
+            yield
+
+    def _keep(self, site: SitePlan, gradients: Any, _seeds: Any) -> None:
+        (parameter,) = site.parameters
+        try:
+            if (gradient := gradients[site.operand]) is not None:
+                self._uses[parameter].append(Dense(gradient.detach().to_dense().clone()[None]))
+        except Exception as error:
+            self.failures[parameter] = error.with_traceback(None)
+
+
+def uses_of_parameters(nodes: Sequence[Node], position: Position) -> list[SitePlan]:
+    """The sites of a `SingleTap`."""
+    return [
+        SitePlan(place, index, {}, frozenset({parameter}))
+        for place, node in enumerate(nodes)
+        for index, edge in operands_of(node).items()
+        if (parameter := position(edge)) is not None
+    ]

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.harness import Case, classes
+from tests.harness import CALL, ROW_OF_A_CALL, Case, classes
 from tests.measuring.cases.parts import Net, mlp, tokens, weight
 
 
@@ -180,7 +180,7 @@ def one_loss_summed_over_calls():
         pairs = zip(x.split([5, 3]), y.split([5, 3]), strict=True)
         return sum(F.cross_entropy(m(a), b, reduction="sum") for a, b in pairs) / 8
 
-    return Case(mlp(), classes(8, 4), loss=loss, reveals_losses=False)
+    return Case(mlp(), classes(8, 4), loss=loss, reveals_losses=False, sample=ROW_OF_A_CALL)
 
 
 def calls_on_chunks_with_a_penalty():
@@ -191,7 +191,7 @@ def calls_on_chunks_with_a_penalty():
         logits = torch.cat([m(chunk) for chunk in x.split(4)])
         return F.cross_entropy(logits, y) + m[0].weight.square().sum() / 9
 
-    return Case(mlp(), classes(8, 4), losses, loss, reveals_losses=False)
+    return Case(mlp(), classes(8, 4), losses, loss, reveals_losses=False, sample=ROW_OF_A_CALL)
 
 
 def padding_that_first_appears_in_a_later_batch():
@@ -213,14 +213,14 @@ def one_call_for_each_sample():
     def loss(m, x, y):
         return F.cross_entropy(torch.cat([m(row) for row in x.split(1)]), y)
 
-    return Case(mlp(), classes(4, 4), loss=loss, reveals_losses=False, slow=True)
+    return Case(mlp(), classes(4, 4), loss=loss, reveals_losses=False, sample=CALL)
 
 
 def samples_without_a_batch_axis():
     def loss(m, x, y):
         return F.cross_entropy(torch.stack([m(row) for row in x]), y)
 
-    return Case(mlp(), classes(5, 4), loss=loss, reveals_losses=False, slow=True)
+    return Case(mlp(), classes(5, 4), loss=loss, reveals_losses=False, sample=CALL)
 
 
 def one_layer_whose_output_is_shaped_like_its_weight():
