@@ -55,6 +55,8 @@ MODULE_REGISTRIES = frozenset(
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 MODULE_CONTENTS = ("_modules", "_parameters", "_buffers")
 _MOST_OBJECTS, _LONGEST_UNNAMED = 2**18, 4096
+# Calls within installed libraries. Without a bound, names lead through all that is installed.
+_DEEPEST_IN_LIBRARIES = 3
 # Their code keeps no state of the program's in globals or classes.
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
 _OUR_PROGRAMS = ("cockpit.data", "cockpit.demo", "cockpit.drills", "cockpit.runners")
@@ -145,17 +147,25 @@ class _Variable(Place):
 
     def read(self) -> dict[str, Any]:
         with suppress(KeyError, AttributeError, ValueError):
-            get = dict.__getitem__ if type(self.owner) is dict else object.__getattribute__
-            return {self._name: get(self.owner, self._name)}
+            if type(self.owner) is dict:
+                return {self._name: self.owner[self._name]}
+            return {self._name: self._member.__get__(self.owner)}
         return {}
 
     def write(self, contents: dict[str, Any]) -> None:
-        is_global = type(self.owner) is dict
-        if contents:
-            put: Any = dict.__setitem__ if is_global else object.__setattr__
-            put(self.owner, self._name, contents[self._name])
+        if type(self.owner) is not dict:
+            member, owner = self._member, self.owner
+            member.__set__(owner, contents[self._name]) if contents else member.__delete__(owner)
+        elif contents:
+            self.owner[self._name] = contents[self._name]
         else:
-            (dict.__delitem__ if is_global else object.__delattr__)(self.owner, self._name)
+            del self.owner[self._name]
+
+    @property
+    def _member(self) -> Any:
+        """A subclass may hide a slot behind a property."""
+        kind: Any = type(self.owner)
+        return (vars(kind) if kind is CellType else slots_of(kind))[self._name]
 
 
 class _ClassAttributes(Place):
@@ -257,6 +267,11 @@ def _is_in_a_library(file: object) -> bool:
     return "-packages" in str(file)
 
 
+def _cells_of(function: FunctionType) -> list[CellType]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [cell for name, cell in cells if name != "__class__"]
+
+
 class Reachable:
     """What the code and objects among `roots` can get at.
 
@@ -301,11 +316,26 @@ class Reachable:
         self.namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = [
             ({operator._name: operator for operator in OPDEFS.values()}, OPDEFS, set())
         ]
+        self._of_libraries: list[FunctionType] = []
+        self._search()
+        for _ in range(_DEEPEST_IN_LIBRARIES):
+            functions, self._of_libraries = self._of_libraries, []
+            if not functions:
+                break
+            for function in functions:
+                self._visit_function(function)
+            self._search()
+        if self._of_libraries:  # What they name is not known.
+            self._unnamed = True
+            self._search()
+        del self.namespaces
+
+    def _search(self) -> None:
+        self._follow_names()
         while self._queue:
             while self._queue:
                 self._visit(self._queue.pop())
             self._follow_names()
-        del self.namespaces
 
     def _follow_names(self) -> None:
         for namespace, owner, followed in self.namespaces:
@@ -349,6 +379,10 @@ class Reachable:
             self._add(Place(value))
         elif is_a_tracker(value):
             self.leaves[id(value)] = value
+        elif kind is FunctionType and _is_in_a_library(value.__code__.co_filename):
+            self._of_libraries.append(value)
+            # A decorator is no step deeper, and neither is the program's code that it holds.
+            self._queue += _cells_of(value)
         elif kind is FunctionType:
             self._visit_function(value)
         elif issubclass(kind, nn.Module):
@@ -376,8 +410,7 @@ class Reachable:
     def _visit_function(self, function: FunctionType) -> None:
         home = function.__globals__.get("__name__")
         self._visit_code(function.__code__, function.__globals__)
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        self._queue += [cell for name, cell in cells if name != "__class__"]
+        self._queue += _cells_of(function)
         if not (is_trusted(home) or _is_in_a_library(function.__code__.co_filename)):
             self._queue += [vars(function), function.__kwdefaults__]
             self._add(_Variable(function, "__defaults__"))
