@@ -16,12 +16,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
-from cockpit.capture.graph import CUT, Node, is_custom
+from cockpit.capture.graph import CUT, SANDBOXED, Node, NoSecondDerivative, is_custom
 from cockpit.capture.reachable import is_a
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot, memory_of
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.errors import Skip, raise_if_exhausted
+from cockpit.errors import Skip, raise_if_exhausted, reason_of
 from cockpit.threads import patched
 
 _OURS = ("torch.utils.hooks", "backpack", "cockpit.")
@@ -39,7 +39,7 @@ def _sandboxed(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
-    if not is_custom(node):
+    if not is_custom(node) or SANDBOXED in node.metadata:
         return apply(node, *gradients)
     context = SimpleNamespace(
         **vars(node), saved_tensors=node.saved_tensors, needs_input_grad=node.needs_input_grad
@@ -47,7 +47,13 @@ def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
     context.saved_variables, owner = context.saved_tensors, node._forward_cls
     backward = owner.backward if owner.vjp is torch.autograd.Function.vjp else owner.vjp
     # `owner` is among the arguments so that the state of its class is put back.
-    results = _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
+    try:
+        results = _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
+    except RuntimeError as error:
+        raise_if_exhausted(error)
+        if isinstance(error, Skip) or not torch.is_grad_enabled():
+            raise
+        raise NoSecondDerivative(f"{node.name()} raises {reason_of(error)}", [owner]) from error
     depends = torch.is_grad_enabled() and any(g.requires_grad for g in tensors_in(gradients))
     if depends and not all(result.requires_grad for result in tensors_in(results)):
         node.metadata[CUT] = True

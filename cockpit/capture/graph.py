@@ -31,6 +31,8 @@ RECOMPUTED = "RecomputedBackward"
 DDP_SINK = "_DDPSinkBackward"
 # Marks a custom Function whose backward was seen to return a gradient without a graph.
 CUT = "cockpit.cut"
+# Marks one that was made in a sandbox, and has its only backward pass in the same.
+SANDBOXED = "cockpit.sandboxed"
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 
 
@@ -84,17 +86,19 @@ def has_second_derivative(node: Node) -> bool:
     return not is_fused and detached <= sum(source is None for source, _ in node.next_functions)
 
 
-def no_second_derivative(detail: str) -> Skip:
-    return Skip(
-        f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
-        "track quantities='economy', or replace that operation"
-    )
+class NoSecondDerivative(Skip):
+    def __init__(self, detail: str, functions: Iterable[type] = ()) -> None:
+        self.functions = set(functions)  # those that are known to be the cause
+        super().__init__(
+            f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
+            "track quantities='economy', or replace that operation"
+        )
 
 
 def require_second_derivative(nodes: Iterable[Node]) -> None:
-    for node in nodes:
-        if not has_second_derivative(node):
-            raise no_second_derivative(f"{node.name()} cuts the graph of its gradient")
+    if cut := [node for node in nodes if not has_second_derivative(node)]:
+        detail = f"{cut[0].name()} cuts the graph of its gradient"
+        raise NoSecondDerivative(detail, (node._forward_cls for node in cut))
 
 
 def leaves_of(loss: Tensor) -> list[Tensor]:

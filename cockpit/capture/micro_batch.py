@@ -13,6 +13,7 @@ from cockpit.capture.groups import Group, Grouping, RowSource
 from cockpit.capture.objective import Objective
 from cockpit.capture.reader import LossParts
 from cockpit.capture.snapshot import Snapshot
+from cockpit.capture.trees import lengths_in
 
 Closure = Callable[[], Tensor]
 
@@ -72,6 +73,8 @@ class MicroBatch:
     # Equal for batches whose graphs are built alike.
     signature: tuple[Any, ...] = ()
     compiled: bool = False
+    # The custom Functions in its graph.
+    functions: set[type] = field(default_factory=set)
     # Indices decide where its samples go, so no other batch's check holds for it.
     routed: bool = False
     loss_shapes: set[tuple[int, ...]] = field(default_factory=set)
@@ -101,6 +104,12 @@ class MicroBatch:
     def input_shapes(self) -> list[tuple[int, ...]]:
         calls = self.calls
         return calls[0].input_shapes if calls else []
+
+    @property
+    def listed(self) -> int:
+        """The number of tensors in a first argument that is a list of them, as of images."""
+        args, kwargs = self.calls[0].arguments if self.calls else ((), {})
+        return len(lengths_in(next(iter((*args, *kwargs.values())), None)))
 
     @property
     def rows(self) -> list[RowSource]:

@@ -165,7 +165,7 @@ class _Variable(Place):
     def _member(self) -> Any:
         """A subclass may hide a slot behind a property."""
         kind: Any = type(self.owner)
-        return (vars(kind) if kind is CellType else slots_of(kind))[self._name]
+        return slots_of(kind).get(self._name) or vars(kind)[self._name]
 
 
 class _ClassAttributes(Place):
@@ -173,7 +173,10 @@ class _ClassAttributes(Place):
         self.owner, self.key = owner, (id(owner), "")
 
     def read(self) -> dict[str, Any]:
-        return dict(vars(self.owner))
+        setter: Any = type(self.owner).__setattr__
+        # A class from C++ takes no changes of ours, and holds nothing of the program's.
+        is_native = getattr(setter, "__objclass__", type) is not type
+        return {} if is_native else dict(vars(self.owner))
 
     def write(self, contents: dict[str, Any]) -> None:
         for name in vars(self.owner).keys() - contents.keys():

@@ -1,7 +1,7 @@
 """Run a micro-batch again, and trust the result only if it is what the user computed."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cockpit import limits
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
+from cockpit.capture.differences import by_differences
 from cockpit.capture.graph import Edge, Leaves, Node, anchor, edge_of, leading_to, walk
 from cockpit.capture.groups import RowSource
 from cockpit.capture.micro_batch import MicroBatch
@@ -25,7 +26,7 @@ from cockpit.capture.sandbox import Sandbox, around_modules
 from cockpit.capture.segments import Segment, is_worth_it
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
-from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.capture.trees import lengths_in, map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, raise_if_exhausted, reason_of, without_frames
 from cockpit.memory import release_free_memory
@@ -33,10 +34,11 @@ from cockpit.threads import patched, replaced
 
 
 @contextmanager
-def _running(second_order: bool, sandbox: Sandbox) -> Iterator[None]:
+def _running(second_order: bool, differenced: Collection[type], sandbox: Sandbox) -> Iterator[None]:
     with sandbox, hooks_sandboxed(), ExitStack() as stack:
         if second_order:
             stack.enter_context(in_slices())
+            stack.enter_context(by_differences(differenced))
             if sandbox.alone:  # The fused attention kernels have no second derivative.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
@@ -71,6 +73,10 @@ class Replay(Leaves):
         self.row_gradients: list[Tensor] = []
         # Forward hooks for every module, which an engine may add before the pass.
         self.forward_hooks: list[Callable[..., Any]] = []
+        # The custom Functions whose second derivative is to come from differences.
+        self.differenced: Collection[type] = ()
+        # The lengths of the tensors in each list that a module took, such as each image's boxes.
+        self.runs: dict[tuple[int, ...], None] = {}
         super().__init__(self.weights)
         self._module_outputs: dict[Edge, tuple[int, ...]] = {}
         self._segments: list[Segment] = []
@@ -150,15 +156,17 @@ class Replay(Leaves):
         random = None if call is None else call.random
         sandbox = Sandbox(state, self.stand_ins, random, user_hooks=user_hooks)
         listening = around_modules(partial(self._call_module, sandbox))
-        with _running(self.second_order, sandbox), listening:
+        with _running(self.second_order, self.differenced, sandbox), listening:
             yield sandbox
         self.drew_randomness |= sandbox.drew
 
     def _call_module(
         self, sandbox: Sandbox, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
+        self.runs.update(dict.fromkeys(filter(None, map(lengths_in, (*args, *kwargs.values())))))
         if self.second_order and sandbox.in_a_checkpoint and is_worth_it(module, (args, kwargs)):
-            segment = Segment(module, (args, kwargs), sandbox, partial(_running, True))
+            running = partial(_running, True, self.differenced)
+            segment = Segment(module, (args, kwargs), sandbox, running)
             self._segments.append(segment)
             with replaced(sandbox, "in_a_checkpoint", False):
                 result = segment.without_its_graph(call(module, *args, **kwargs))
@@ -302,6 +310,7 @@ def replay(
     batch: MicroBatch,
     *,
     second_order: bool = False,
+    differenced: Collection[type] = (),
     forward_only: bool = False,
     one_pass: bool = False,
     during_backward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
@@ -323,6 +332,7 @@ def replay(
     for route in candidates:
         release_free_memory(step.weights)
         attempt = Replay(step, batch, second_order)
+        attempt.differenced = differenced
         try:
             with torch.enable_grad(), during_forward(attempt):
                 same_loss = route(attempt)

@@ -249,6 +249,7 @@ class CapturedStep:
         graph: tuple[Any, ...] = tuple(factor == 0 for _, factor in terms), names, leaves
         # An episode's length changes its graph, but not what the graph is made of.
         batch.signature += (modes, *(graph if len(calls) <= _MANY_CALLS else map(frozenset, graph)))
+        batch.functions |= {node._forward_cls for node in nodes if is_custom(node)}
         batch.compiled |= COMPILED in names or "CudnnRnnBackward0" in names
 
         second_order = self.wanted.curvature or not self._observer.knows(batch.signature)
@@ -280,7 +281,7 @@ class CapturedStep:
             groups = batch.grouping.groups(batch.objective, nodes, builder.edges, reader)
         batch.divide(groups, signature_of)
         # A fused kernel may overwrite what an engine has kept a reference to.
-        is_watchable = first_pass and not batch.problem and not any(map(is_custom, nodes))
+        is_watchable = first_pass and not batch.problem and not batch.functions
         return batch, builder.edges if is_watchable else None
 
     def _batch_of(self, calls: set[Call]) -> MicroBatch | None:

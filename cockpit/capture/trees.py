@@ -66,6 +66,14 @@ def tensors_in(tree: Any, depth: int = _MAX_DEPTH) -> list[Tensor]:
     return [tensor for part in parts for tensor in tensors_in(part, depth - 1)]
 
 
+def lengths_in(value: Any) -> tuple[int, ...]:
+    """Those of the tensors, if this is a list that has nothing else."""
+    is_a_list = type(value) in (list, tuple) and all(
+        isinstance(t, Tensor) and t.ndim for t in value
+    )
+    return tuple(map(len, value)) if is_a_list else ()
+
+
 def named_tensors(
     tree: Any, path: str = "", depth: int = _MAX_DEPTH
 ) -> Iterator[tuple[str, Tensor]]:

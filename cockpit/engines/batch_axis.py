@@ -30,6 +30,7 @@ class Guess(NamedTuple):
     samples_interact: bool = False
     rank: int = 0
     from_outputs: bool = False  # no input has this size
+    from_a_list: bool = False  # each of its tensors is a sample
     has_rival: bool = False  # the input's other axis keeps its slices apart just as well
 
 
@@ -41,6 +42,7 @@ def size_candidates(batch: MicroBatch) -> list[int]:
         batch.stated_size or 0,
         *(*first, 0, 0)[:2],
         *(shape[0] for shape in (*others, *outputs) if shape),
+        batch.listed,
     ]
 
 
@@ -52,6 +54,9 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
     on_features = any(0 < axis == len(shape) - 1 for shape, axis in placed)
     if guess.source == _STATED:
         return _ON_FEATURES if on_features else 0
+    if guess.from_a_list:  # It may as well hold views or modalities, each of them a batch.
+        is_alone = guess.size == 1 and any(shape[0] == 1 for shape, _ in placed)
+        return _AS_THE_INPUT if is_alone or (guess.size in lengths and not on_features) else None
     if guess.source in (_FIRST_AXIS, _SECOND_AXIS):
         fits = lengths <= {guess.size, sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]}
         # A first input of shape (1, T), such as positions, beside another that has T samples.
@@ -70,12 +75,16 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
 def _guesses(replay: Replay) -> list[Guess]:
     sizes = [*size_candidates(replay.batch), *(row.shape[0] for row in replay.rows[:1])]
     inputs = _SECOND_AXIS + max(len(replay.batch.input_shapes), 1)
+    of_a_list = len(size_candidates(replay.batch)) - 1
     ranked: list[tuple[int, int, Guess]] = []
     for source, size in enumerate(sizes):
         for time_first in (source == _SECOND_AXIS, source != _SECOND_AXIS) if size else ():
-            fits = [possible_layouts(row.shape, size, time_first) for row in replay.rows]
+            runs = replay.runs if source == of_a_list else ()
+            fits = [possible_layouts(row.shape, size, time_first, runs) for row in replay.rows]
             layouts = [layout for fit in fits if (layout := next(fit, None)) is not None]
             guess = Guess(source, size, time_first, layouts, from_outputs=source >= inputs)
+            if source == of_a_list:
+                guess = guess._replace(from_outputs=False, from_a_list=True)
             rank = _rank(guess, replay, sizes, inputs) if len(layouts) == len(fits) else None
             if rank is not None:
                 ranked.append((rank, len(ranked), guess._replace(rank=rank)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
+from itertools import islice
 from operator import or_
 from typing import Any
 
@@ -13,9 +14,9 @@ from cockpit import limits
 from cockpit.capture.graph import (
     Edge,
     Node,
+    NoSecondDerivative,
     edge_of,
     inputs_of,
-    no_second_derivative,
     require_second_derivative,
     walk,
 )
@@ -102,15 +103,31 @@ class Hessian:
         self._batches = [batch for batch in step.batches if batch.sketches]
         self._kept: list[tuple[Replay, CrossTerms]] = []
         self.resampled = False
-        self.rounded = False  # the model computes in half precision
+        self.rounded = False  # the model computes in half precision, or differences stand in
+        self._differenced: set[type] = set()
+        functions = set().union(*(batch.functions for batch in self._batches))
         # The first micro-batch shows whether products can be had, and how well.
-        next(self._replays(), None)
+        try:
+            next(self._replays(), None)
+            if functions:  # An operator may refuse only when it is asked.
+                self._product(Vector(map(torch.ones_like, step.weights.zeros())), False, count=1)
+        except NoSecondDerivative as refusal:
+            if not functions:
+                raise
+            self._differenced, self._kept, self.rounded = refusal.functions or functions, [], True
+        if self._differenced:
+            next(self._replays(), None)
 
     def __call__(self, direction: Vector, *, diagonal_only: bool = False) -> Vector:
         """With `diagonal_only`, it is another matrix that has the same diagonal."""
         self._require_one_direction(direction)
+        total = self._product(direction, diagonal_only)
+        self._step.ranks.average("Hessian product", total)
+        return total
+
+    def _product(self, direction: Vector, diagonal_only: bool, count: int | None = None) -> Vector:
         total = direction.zeros()
-        for again, cross_terms in self._replays():
+        for again, cross_terms in islice(self._replays(), count):
             curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
             if not curved:
                 continue
@@ -120,14 +137,15 @@ class Hessian:
                 with cross_terms.left_out() if diagonal_only else ExitStack():
                     products, _ = again.differentiate(outputs, seeds, rows=False)
             except RuntimeError as error:
-                if not any(sign in str(error) for sign in _NO_SECOND_DERIVATIVE):
+                if isinstance(error, Skip) or not any(
+                    sign in str(error) for sign in _NO_SECOND_DERIVATIVE
+                ):
                     raise
-                raise no_second_derivative(str(error).partition("\n")[0]) from error
+                raise NoSecondDerivative(str(error).partition("\n")[0]) from error
             while products:
                 position, product = products.popitem()
                 total[position].add_(product)
             again = cross_terms = outputs = None  # type: ignore[assignment]  # before the next replay
-        self._step.ranks.average("Hessian product", total)
         return total
 
     def _require_one_direction(self, direction: Vector) -> None:
@@ -143,8 +161,12 @@ class Hessian:
 
     def _replay(self, index: int) -> tuple[Replay, CrossTerms]:
         terms, count = CrossTerms(), len(self._batches)
-        options = {"second_order": True, "during_backward": terms.finding}
-        again = replay(self._step, self._batches[index], **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {
+            "second_order": True,
+            "differenced": self._differenced,
+            "during_backward": terms.finding,
+        }
+        again = replay(self._step, self._batches[index], **options)
         require_second_derivative(nodes := walk([edge_of(again.loss)]))
         self.resampled |= again.resampled
         self.rounded |= again.tolerance >= HALF_PRECISION

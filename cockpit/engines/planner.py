@@ -136,6 +136,9 @@ def check(step: CapturedStep, again: Replay, engine: str) -> Plan:
         if (layout := guess.axes.norm_layout(node)) is not None and uses_batch_statistics(node):
             plan.norms[place] = layout
     plan.coupled = bool(plan.norms or guess.samples_interact or again.entangled)
+    plan.provisional |= any(
+        layout.runs for at in guess.axes.apart.values() for layout in at.values()
+    )
     if engine == "autograd":
         plan.services = dict.fromkeys(again.active, EngineChoice("autograd", "engine='autograd'"))
     elif engine == "backpack":

@@ -6,7 +6,7 @@ gradient is its first times the owner's weight.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -104,6 +104,9 @@ class AxisProbe:
                 self._passes.weighted(weights, rows, lambda _: None)
         return any(len(masks) == 2 and (masks[0] & masks[1]).any() for masks in reached.values())
 
+    def _runs(self, batch_size: int) -> Iterable[tuple[int, ...]]:
+        return self._replay.runs if batch_size == self._replay.batch.listed else ()
+
     def _noise_like(self, gradient: Tensor) -> Tensor:
         """Random, so that no sample and no output is left out."""
         noise = torch.empty(gradient.shape).uniform_(-1, 1, generator=self._generator)
@@ -135,7 +138,9 @@ class AxisProbe:
     ) -> Layout | None:
         unit, first = self._first[edge]
         second = _slice_energies(gradient, unit)
-        for layout in possible_layouts(gradient.shape, len(weights), time_first):
+        for layout in possible_layouts(
+            gradient.shape, len(weights), time_first, self._runs(len(weights))
+        ):
             before, after = first[layout.axis], second[layout.axis]
             expected = before * layout.along_axis(weights.to(before), len(before)).square()
             if (after - expected).abs().sum() <= self._replay.tolerance / 10 * expected.sum():

@@ -201,7 +201,16 @@ def test_a_kernel_that_overwrites_what_it_saved():
             assert_close(fused.output[step][key], expected[key], 1e-6, key)
 
 
-def test_a_kernel_that_cuts_the_graph_of_its_gradient_has_no_curvature():
+def test_a_kernel_that_cuts_the_graph_of_its_gradient_has_its_curvature_from_differences():
+    fused, plain = (
+        observed(build=lambda f=f: gated(f), quantities=[q.BatchSharpness]).cockpit
+        for f in (lambda a, b: FusedGate.apply(a, b), torch.mul)
+    )
+    assert fused.output[0]["batch_sharpness"] == pytest.approx(plain.output[0]["batch_sharpness"])
+    assert fused.notes[0]["batch_sharpness"] == {"method": ["estimate"]}
+
+
+def test_it_has_none_where_the_program_holds_its_apply_under_another_name():
     with pytest.warns(CockpitWarning, match="no second derivative"):
         run = observed(build=lambda: gated(FusedGate.apply), quantities=[q.HessMaxEV], strict=False)
     assert "max_ev" not in run.cockpit.output.get(0, {})

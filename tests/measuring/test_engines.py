@@ -263,9 +263,24 @@ class SavesAnIntermediate(Gain):
 
 
 @pytest.mark.parametrize("function", [Once, SavesAnIntermediate])
-def test_no_second_derivative_is_skipped_and_not_half_computed(function):
-    with pytest.warns(CockpitWarning, match="no second derivative"):
-        cockpit = train(lambda: with_gain(function), quantities="full")[1]
+def test_differences_stand_in_for_a_second_derivative_that_a_function_lacks(function):
+    case, cockpit, moments, _ = train(
+        lambda: with_gain(function), 1, quantities=harness.curvature_quantities(), strict=True
+    )
+    moments[0].model = train(with_gain, 1)[2][0].model
+    harness.check_curvature(case, cockpit, moments[0])
+    assert cockpit.notes[0]["batch_sharpness"]["method"] == ["estimate"]
+
+
+class StraightThrough(Once):
+    @staticmethod
+    def forward(ctx, x, gain):
+        return Gain.forward(ctx, x, gain).round()
+
+
+def test_no_second_derivative_is_skipped_and_not_half_computed():
+    with pytest.warns(CockpitWarning, match="no second derivative.*not smooth"):
+        cockpit = train(lambda: with_gain(StraightThrough), quantities="full")[1]
     assert "norm_test" in cockpit.output[0]
     assert not {"max_ev", "trace", "tic_diag", "tic_trace"} & cockpit.output[0].keys()
 
