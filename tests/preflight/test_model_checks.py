@@ -1,7 +1,6 @@
 import copy
 import math
 from functools import partial
-from operator import length_hint
 
 import numpy as np
 import pytest
@@ -239,16 +238,3 @@ def test_a_tensor_that_did_not_move_with_the_model_is_named():
     assert [finding.where for finding in check_devices(model, F.mse_loss, [table()]).findings] == [
         "shift"
     ]
-
-
-def test_runs_are_shortened_to_fit_the_time(monkeypatch):
-    model, _, data, optimizer = quadratic(0.3)
-    ticks = iter(range(10**6))  # Unlike a counter, an iterator is not put back after each run.
-
-    def slow_loss(output, y):
-        next(ticks)
-        return F.mse_loss(output, y)
-
-    monkeypatch.setattr("time.monotonic", lambda: -length_hint(ticks))
-    test = lr_range_test(model, slow_loss, data, optimizer, max_seconds=180)
-    assert "runs of 20 steps" in test.summary

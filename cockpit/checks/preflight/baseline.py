@@ -179,6 +179,8 @@ def _candidates(layout: BatchLayout, output: Any, prepared: Any) -> Iterator[Ten
 
 
 def _are_labels(target: Tensor, prediction: Tensor) -> bool:
-    if target.dtype != torch.long or not target.ndim or target.shape != prediction.shape[:-1]:
+    rows = prediction.shape[:-1]
+    is_flat = prediction.ndim == 2 and target.numel() == len(prediction)
+    if target.dtype != torch.long or not target.ndim or not (is_flat or target.shape == rows):
         return False
     return bool(0 <= target.min() <= target.max() < prediction.shape[-1])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from cockpit.capture.trees import tensors_in
+from cockpit.capture.trees import named_tensors, tensors_in
 
 Key = int | str
 
@@ -26,15 +26,19 @@ class BatchLayout:
         targets: The parts that it is scored against. None of them: its input is its target.
         passing: Whether the model takes the parts in order, by name, or the batch in one piece.
             "spread" unpacks the only input.
-        scoring: What the loss takes after the output.
+        scoring: What the loss takes after the output. With "own", the model returns the loss.
         unwraps: Whether the loss takes only the main tensor of the output.
+        tells: Whether the model gets the targets too.
+        target_as: The argument in which it gets them, if one has the name of a target.
     """
 
     inputs: tuple[Key, ...]
     targets: tuple[Key, ...] = ()
     passing: Literal["in order", "by name", "whole", "spread"] = "in order"
-    scoring: Literal["targets", "batch", "nothing"] = "targets"
+    scoring: Literal["targets", "batch", "nothing", "own"] = "targets"
     unwraps: bool = False
+    tells: bool = False
+    target_as: str | None = None
 
     def input_tensors(self, batch: Any) -> dict[str, Tensor]:
         parts = _parts(batch)
@@ -43,40 +47,59 @@ class BatchLayout:
     def target_tensors(self, batch: Any) -> dict[str, Tensor]:
         return _named({key: _parts(batch)[key] for key in self.targets[:1]}, "target")
 
-    def predict(self, model: nn.Module, batch: Any, with_targets: bool) -> Any:
+    def predict(self, model: nn.Module, batch: Any) -> Any:
         parts = _parts(batch)
-        keys = [
-            key for key in parts if key in self.inputs or (with_targets and key in self.targets)
-        ]
+        told = self.targets if self.tells and not self.target_as else ()
+        keys = [key for key in parts if key in self.inputs or key in told]
+        named = {self.target_as: parts[self.targets[0]]} if self.tells and self.target_as else {}
         if self.passing == "whole":
             return model(batch)
         if self.passing == "by name":
-            return model(**{str(key): parts[key] for key in keys})
+            return model(**{str(key): parts[key] for key in keys}, **named)
         if self.passing == "spread":
             first, *others = (parts[key] for key in keys)
             return model(*others, **first) if isinstance(first, Mapping) else model(*first, *others)
-        return model(*(parts[key] for key in keys))
+        return model(*(parts[key] for key in keys), **named)
 
-    def score(self, lossfunc: Callable[..., Any] | None, output: Any, batch: Any) -> Tensor:
-        if lossfunc is None:
-            return _loss_in(output, "lossfunc is None, and the model returns no loss")
-        parts = _parts(batch)
-        targets = [parts[key] for key in self.targets or self.inputs[:1]]
-        others = {"targets": targets, "batch": [batch], "nothing": []}[self.scoring]
-        loss = lossfunc(main_tensor(output) if self.unwraps else output, *others)
-        if isinstance(loss, Tensor):
-            return loss.mean() if loss.ndim else loss
-        return _loss_in(loss, f"lossfunc returns {type(loss).__name__}, not a tensor")
+    def score(self, lossfunc: Any, output: Any, batch: Any) -> Tensor:
+        """The loss, which may have a value for each sample."""
+        if self.scoring == "own":
+            loss, complaint = output, "lossfunc is None, and the model returns no loss"
+        else:
+            parts = _parts(batch)
+            targets = [parts[key] for key in self.targets or self.inputs[:1]]
+            others = {"targets": targets, "batch": [batch], "nothing": []}[self.scoring]
+            loss = lossfunc(main_tensor(output) if self.unwraps else output, *others)
+            if isinstance(loss, Tensor):
+                return loss
+            complaint = f"lossfunc returns {type(loss).__name__}, not a tensor"
+        if not (found := losses_in(loss)):
+            raise TypeError(complaint)
+        return found[0]
 
-    def scorings(self, lossfunc: Callable[..., Any] | None) -> Iterator["BatchLayout"]:
+    def scorings(self, lossfunc: Callable[..., Any]) -> Iterator["BatchLayout"]:
         """The ways to call the loss, the likeliest first."""
-        if lossfunc is None:
-            yield self
-            return
         least, most = _arity(lossfunc)
-        first = replace(self, targets=self.targets[: max(least - 1, 1)])
-        first = replace(first, scoring="nothing") if most == 1 else first
+        targets = self.targets if self.tells else self.targets[: max(least - 1, 1)]
+        first = replace(self, targets=targets, scoring="nothing" if most == 1 else "targets")
         yield from (first, replace(first, unwraps=True), replace(first, scoring="batch"))
+
+    def telling(self, model: nn.Module) -> "BatchLayout":
+        """The model returns the loss, and gets as many of the targets as it has room for."""
+        own = replace(self, scoring="own", tells=bool(self.targets))
+        if not self.targets or self.passing in ("whole", "spread"):
+            return own
+        names = list(_signature(model))
+        if self.passing == "by name":
+            free, room = [name for name in names if name not in self.inputs], 1.0
+        else:
+            free, room = names[len(self.inputs) :], _arity(model)[1] - len(self.inputs)
+        name = next((key for key in (*self.targets[:1], *_TARGET_KEYS) if key in free), None)
+        if name is not None and (len(self.targets) == 1 or room < 2):
+            return replace(own, targets=self.targets[:1], target_as=str(name))
+        if room < 1:
+            return replace(own, tells=False)
+        return replace(own, targets=self.targets[: int(min(room, len(self.targets)))])
 
 
 def layouts(batch: Any, model: nn.Module | None = None) -> list[BatchLayout]:
@@ -100,14 +123,30 @@ def layouts(batch: Any, model: nn.Module | None = None) -> list[BatchLayout]:
 
 
 def main_tensor(output: Any) -> Tensor:
-    """The logits, or else the first tensor that is no scalar."""
+    """The logits, or else the first tensor that is more than a number."""
     logits = (
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     )
     tensors = tensors_in(output if logits is None else logits)
     if not tensors:
         raise TypeError(f"the model returns {type(output).__name__}, with no tensor in it")
-    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
+    return max(tensors, key=lambda tensor: (tensor.numel() > 1, tensor.ndim > 0))
+
+
+def losses_in(output: Any) -> list[Tensor]:
+    """What could be the loss among the things that a model returns, the likeliest first."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor):
+        return [loss]
+    numbers = {name: tensor for name, tensor in named_tensors(output) if tensor.numel() == 1}
+    if totals := [tensor for name, tensor in numbers.items() if name == "total_loss"]:
+        return totals
+    # Detection models return a dict of terms to add up.
+    if numbers and isinstance(output, Mapping) and all("loss" in str(key) for key in output):
+        return [torch.stack([tensor.sum() for tensor in numbers.values()]).sum()]
+    # An accuracy has no gradient, and the prediction for a batch of one has axes.
+    ranks = {n: (t.requires_grad, "loss" in n, not t.ndim) for n, t in numbers.items()}
+    return [tensor for name, tensor in numbers.items() if ranks[name] == max(ranks.values())]
 
 
 def _layouts_of_names(parts: dict[Any, Any], model: nn.Module | None) -> list[BatchLayout]:
@@ -146,18 +185,6 @@ def _named(parts: Mapping[Key, Any], role: str) -> dict[str, Tensor]:
         tensors = [t for t in tensors_in(value) if t.layout == torch.strided and not t.is_nested]
         found |= {name if len(tensors) == 1 else f"{name}.{i}": t for i, t in enumerate(tensors)}
     return found
-
-
-def _loss_in(output: Any, complaint: str) -> Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(loss, Tensor):
-        return loss.mean()
-    scalars = [tensor for tensor in tensors_in(output) if tensor.numel() == 1]
-    if not scalars:
-        raise TypeError(complaint)
-    # Detection models return a dict of terms to add up.
-    is_terms = isinstance(output, Mapping) and all("loss" in str(key) for key in output)
-    return torch.stack([s.sum() for s in scalars]).sum() if is_terms else scalars[0].sum()
 
 
 def _signature(function: Any) -> Mapping[str, inspect.Parameter]:

@@ -1,6 +1,8 @@
 """In eval mode, one sample's output must not depend on the others in its batch."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,7 @@ from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.result import Result, add_finding
 from cockpit.checks.preflight.sample import rows_first
-from cockpit.checks.preflight.subject import Subject
+from cockpit.checks.preflight.subject import Subject, Trial
 from cockpit.errors import Skip
 from cockpit.text import counted
 
@@ -161,10 +163,19 @@ def _run(subject: Subject, batch: Any, size: int) -> tuple[Tensor, Trace]:
             is_zero = not (nn.parameter.is_lazy(weight) or weight.any())
             if is_zero and weight.requires_grad:
                 weight.normal_(std=0.02)
-        output = main_tensor(trial.predict(prepared))
-    if not output.is_floating_point() or not output.ndim:
+        output = _prediction(trial, prepared, size)
+    if not output.is_floating_point() or output.numel() < size:
         raise Skip("the model returns no prediction for each sample")
     return output, trace
+
+
+def _prediction(trial: Trial, prepared: Any, size: int) -> Tensor:
+    """Given the targets, a model may return its loss alone, or the positions that it scored."""
+    output = main_tensor(trial.predict(prepared))
+    if trial.layout.tells and size not in output.shape[:2]:
+        with suppress(Exception):
+            return main_tensor(replace(trial.layout, tells=False).predict(trial.model, prepared))
+    return output
 
 
 def _row_prints(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ Marks = tuple[float | None, float | None, float | None]
 
 
 def plot_range_test(
+    title: str,
     rates: list[float],
     losses: list[float],
     untrained: float | None,
@@ -27,7 +28,9 @@ def plot_range_test(
     with panel_style():
         figure = PanelFigure(figsize=(7, 3.8), dpi=100, layout="constrained")
         FigureCanvasAgg(figure)
-        _draw(figure.add_subplot(), dict(zip(rates, losses, strict=True)), untrained, marks)
+        axes = figure.add_subplot()
+        axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", pad=10)
+        _draw(axes, dict(zip(rates, losses, strict=True)), untrained, marks)
         figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8.5)
     if path is not None:
         figure.save(path)
@@ -61,5 +64,4 @@ def _draw(axes: Axes, losses: dict[float, float], untrained: float | None, marks
         axis.set_minor_formatter(lambda value, _: "")
     axes.set_xlabel("learning rate", color=GREY)
     axes.set_ylabel("late loss", color=GREY)
-    axes.set_title("Learning-rate range test", loc="left", fontsize=10.5, fontweight="bold", pad=10)
     axes.grid(True)

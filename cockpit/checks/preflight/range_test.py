@@ -23,13 +23,14 @@ from cockpit.checks.preflight.sample import repeated
 from cockpit.checks.preflight.subject import Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip, reason_of
-from cockpit.text import number
+from cockpit.text import counted, number
 
 if TYPE_CHECKING:
     from cockpit.display.figure import PanelFigure
 
 _STEPS, _FEWEST_STEPS = 40, 12
-_USUAL_RUNS, _FEWEST_RUNS = 9, 3
+# The untrained run, the configured rate, six powers of ten, three next to the best, and one spare.
+_USUAL_RUNS, _FEWEST_RUNS = 12, 3
 # A run has diverged if its late loss is this many times the untrained one, or the baseline.
 _DIVERGED = 4
 _HOPELESS = 1e6
@@ -54,6 +55,7 @@ class RangeTest(Result):
         configured: The optimizer's rate. With several groups, the highest.
         best: The rate with the lowest loss.
         suggested: The rate one below the best.
+        is_cut_short: Whether `max_seconds` ended the search. Then `best` and `suggested` are None.
     """
 
     name: str = "learning_rate"
@@ -63,6 +65,7 @@ class RangeTest(Result):
     configured: float | None = None
     best: float | None = None
     suggested: float | None = None
+    is_cut_short: bool = False
 
     @property
     def lowers_loss(self) -> bool:
@@ -78,7 +81,8 @@ class RangeTest(Result):
         if not self.rates:
             raise ValueError(f"there is no curve, since the range test was skipped: {self.summary}")
         marks = self.configured, self.best, self.suggested
-        return plot_range_test(self.rates, self.losses, self.untrained, marks, file)
+        title = "Learning-rate range test" + ", cut short by max_seconds" * self.is_cut_short
+        return plot_range_test(title, self.rates, self.losses, self.untrained, marks, file)
 
 
 def lr_range_test(
@@ -119,12 +123,12 @@ def range_test(
     """`constant` is the baseline loss, where it is known."""
     result.configured = configured = configured_rate(subject.optimizer)
     is_late = subject.timer(time_share)
-    steps = steps or _affordable_steps(subject, time_share * subject.max_seconds)
+    steps = steps or _affordable_steps(subject, time_share * subject.max_seconds, result)
     late = steps // 4
     batches = repeated(subject.usable_batches, steps)
     untrained = _train(subject, 0.0, batches, math.inf, is_late)
     if untrained is None:
-        raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
+        raise _out_of_time(result, f"no run of {steps} steps came to its end")
     if len(untrained) < steps:
         raise Skip("the loss is not finite, even at a rate of zero")
     result.untrained = start = fmean(untrained[-late:])
@@ -140,9 +144,12 @@ def range_test(
         scores[rate] = score if score <= start + (_DIVERGED - 1) * scale else math.inf
     result.rates = sorted(scores)
     result.losses = [scores[rate] for rate in result.rates]
-    is_cut_short = _next_rate(scores, configured, start, rates) is not None
-    if is_cut_short and len(scores) < _FEWEST_RUNS:
-        raise Skip(f"max_seconds leaves no time for three runs of {steps} steps")
+    if _next_rate(scores, configured, start, rates) is not None:
+        detail = f"it made {counted(len(scores), 'run')} of {steps} steps"
+        # Two finished runs show this, whichever rate is the best.
+        if scores.get(configured) == math.inf and math.isfinite(result.losses[0]):
+            result.findings.append(_rate_finding(result, "lr_too_high", "warning", configured))
+        raise _out_of_time(result, detail)
     if not any(map(math.isfinite, result.losses)):
         if rates is not None and configured in scores:
             result.findings.append(_rate_finding(result, "lr_too_high", "warning", configured))
@@ -153,13 +160,19 @@ def range_test(
     result.summary = (
         f"configured {number(configured)}, best {number(best)}, suggested "
         f"{number(result.suggested)}, from {len(scores)} runs of {steps} steps"
-    ) + "; max_seconds ended the search" * is_cut_short
+    )
     if not result.lowers_loss:
         result.summary += "; no rate lowers the loss much"
     result.findings += _judge_rate(result, runs, constant, subject.optimizer)
 
 
-def _affordable_steps(subject: Subject, seconds: float) -> int:
+def _out_of_time(result: RangeTest, detail: str) -> Skip:
+    """The best of the rates so far is not the best, so nothing is judged against it."""
+    result.is_cut_short = True
+    return Skip(f"time ran out before the best rate was found: {detail}. Raise max_seconds")
+
+
+def _affordable_steps(subject: Subject, seconds: float, result: RangeTest) -> int:
     starts: list[float] = []
 
     def is_timed() -> bool:
@@ -169,7 +182,7 @@ def _affordable_steps(subject: Subject, seconds: float) -> int:
     _train(subject, 0.0, repeated(subject.usable_batches, 4), math.inf, is_timed)
     one_step = min((b - a for a, b in pairwise(starts)), default=0.0)
     if one_step * _FEWEST_STEPS * (1 + _FEWEST_RUNS) > seconds:
-        raise Skip(f"a step takes {number(one_step)} s, too long for max_seconds")
+        raise _out_of_time(result, f"a step takes {number(one_step)} s")
     fitting = seconds / max(one_step * _USUAL_RUNS, 1e-9)
     return int(min(max(fitting, _FEWEST_STEPS), _STEPS))
 

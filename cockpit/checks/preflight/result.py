@@ -20,6 +20,7 @@ class Result:
         values: The numbers behind the summary.
         skipped: Whether the check could not reach a verdict.
         taken: The batches that an iterator will not yield again, by the loader's argument name.
+        notes: What was assumed about the model's loss.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Result:
     values: dict[str, Any] = field(default_factory=dict)
     skipped: bool = False
     taken: dict[str, list[Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list, kw_only=True)
 
     @property
     def status(self) -> str:
@@ -43,7 +45,7 @@ class Result:
 
     def __repr__(self) -> str:
         headline = printable(f"{self.name}: {self.status}. {self.summary}")
-        return "\n".join([headline, *map(str, self.findings)])
+        return "\n".join([headline, *map(str, self.findings), *(f"Note: {n}" for n in self.notes)])
 
 
 Outcome = TypeVar("Outcome", bound=Result)

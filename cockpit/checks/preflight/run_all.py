@@ -47,7 +47,7 @@ class Report:
         findings: Cause first, with symptoms folded into their causes, and information last.
         results: Each check's own result, by name.
         failure: Why the model could not be trained at all. Empty if it could.
-        notes: What to know about the loaders.
+        notes: What to know about the loaders and the loss.
         taken: The batches that an iterator will not yield again, by the loader's argument name.
     """
 
@@ -129,10 +129,13 @@ def _headline(report: Report) -> str:
     verdict = " and ".join(faults) or ("not ready" if report.failure else "no warning")
     passed = sum(result.ok for result in report.results.values())
     skipped = f", {len(report.skipped)} skipped" if report.skipped else ""
-    failure = f" Training cannot run: {report.failure}" if report.failure else ""
-    return (
-        f"Preflight: {verdict}. {passed} of {len(report.results)} checks passed{skipped}.{failure}"
-    )
+    sentences = [
+        f"Preflight: {verdict}.",
+        f"{passed} of {len(report.results)} checks passed{skipped}.",
+        report.range_test.is_cut_short and "Time ran out before the best learning rate was found.",
+        report.failure and f"Training cannot run: {report.failure}",
+    ]
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
 def _entries(report: Report) -> list[tuple[Finding, list[str]]]:
@@ -191,7 +194,8 @@ def preflight(
 
     Args:
         model: The module, in the mode and on the device in which it will train.
-        lossfunc: Called as `lossfunc(output, target)`. None if the model returns its loss.
+        lossfunc: Called as `lossfunc(output, target)`. None if the model takes the targets and
+            returns its loss, alone or beside the logits.
         train_loader: A DataLoader, a list of batches or any other iterable of tuples or dicts.
         optimizer: The one that will train the model.
         valid_loader: Validation or test batches, to look for examples that are in both.
@@ -213,20 +217,23 @@ def preflight(
     constant_loss = results[-1].values.get("baseline_loss")
     rates = subject.run(RangeTest(), range_test, constant_loss, 0.55)
     training = subject.run(Result("training"), rehearsal, _safe_rate(subject, rates), 0.25)
-    learns_nothing = bool(constant_loss and min(rates.losses, default=0) > 0.97 * constant_loss)
+    lowest = 0.0 if rates.is_cut_short else min(rates.losses, default=0.0)
+    learns_nothing = bool(constant_loss and lowest > 0.97 * constant_loss)
     memorised = subject.run(Result("memorising"), memorising, learns_nothing, 0.15)
     results += [training, memorised, rates]
     return Report(
         findings=cause_first(_distinct(results)),
         results={result.name: result for result in results},
         failure=subject.failure or subject.train.failure or training.values.get("failure", ""),
-        notes=[note for sample in subject.samples for note in sample.notes],
+        notes=[*(note for sample in subject.samples for note in sample.notes), *training.notes],
         taken=subject.taken,
     )
 
 
 def _safe_rate(subject: Subject, rates: RangeTest) -> float | None:
     """The symptoms of a wrong rate, or of a warm-up's first step, must not pass for faults."""
+    if rates.is_cut_short and rates.findings:  # The configured rate diverges.
+        return min(zip(rates.losses, rates.rates, strict=True))[1]
     if rates.suggested is None or rates.configured is None:
         return None
     is_warming_up = is_scheduled(subject.optimizer) and rates.configured < rates.suggested

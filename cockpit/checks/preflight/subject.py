@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -20,11 +21,12 @@ from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Copies, Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap, unwrap_optimizer
+from cockpit.checks.preflight.calling import Call, find_call
 from cockpit.checks.preflight.layout import BatchLayout, layouts
 from cockpit.checks.preflight.optimizers import needs_closure
 from cockpit.checks.preflight.result import Outcome, attempt
 from cockpit.checks.preflight.sample import check_loader, checked_names, named_input, read
-from cockpit.errors import Skip, reason_of
+from cockpit.errors import Skip
 from cockpit.randomness import RandomState
 from cockpit.threads import replaced
 
@@ -67,7 +69,10 @@ class Subject:
     def run(self, result: Outcome, check: Callable[..., None], *arguments: Any) -> Outcome:
         """Let `check(self, *arguments, result)` fill in the result."""
         result.taken = self.taken
-        return attempt(result, check, self, *arguments)
+        attempt(result, check, self, *arguments)
+        if "_call" in vars(self):  # A check that needs no model has not run it.
+            result.notes += self._call.notes
+        return result
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -82,12 +87,12 @@ class Subject:
 
     @property
     def layout(self) -> BatchLayout:
-        return self._first_run[0]
+        return self._call.layout
 
     @property
     def failure(self) -> str:
         """Why the first batch gives no loss. Empty if it gives one."""
-        return self._first_run[1] if self.train.batches else self.train.failure
+        return self._call.failure if self.train.batches else self.train.failure
 
     def trial(self) -> AbstractContextManager["Trial"]:
         """A fresh twin. Raises `Skip` if the model cannot run."""
@@ -134,30 +139,15 @@ class Subject:
                 torch.clear_autocast_cache()
 
     @cached_property
-    def _first_run(self) -> tuple[BatchLayout, str]:
-        """The layout with which the model runs; else the one that got furthest, and its error."""
+    def _call(self) -> Call:
         batch = self.train.first
         if self.model is ABSENT:
-            return layouts(batch)[0], "no model was given"
-        failures: list[tuple[bool, BatchLayout, str]] = []
-        for reading in layouts(batch, self.model):
-            for layout in reading.scorings(self.lossfunc):
-                has_output = False
-                try:
-                    with self._trial(layout) as trial:
-                        prepared = trial.prepared(batch)
-                        output, has_output = trial.predict(prepared), True
-                        trial.score(output, prepared)
-                except Skip as skip:
-                    return layout, str(skip)
-                except Exception as error:
-                    stage = "the loss" if has_output else "the model"
-                    failures.append((has_output, layout, f"{stage} raised {reason_of(error)}"))
-                    if not has_output:
-                        break
-                else:
-                    return layout, ""
-        return max(failures, key=lambda failure: failure[0])[1:]
+            return Call(layouts(batch)[0], "no model was given")
+        try:
+            call = find_call(self._trial, self.model, self.lossfunc, batch)
+        except Skip as skip:
+            return Call(layouts(batch, self.model)[0], str(skip))
+        return replace(call, prediction=None)  # It may be large.
 
 
 class Trial:
@@ -173,10 +163,14 @@ class Trial:
         return map_tensors(batch, lambda t: t.to(device if t.is_cpu else None, copy=True))
 
     def predict(self, prepared: Any) -> Any:
-        return self.layout.predict(self.model, prepared, self._lossfunc is None)
+        return self.layout.predict(self.model, prepared)
+
+    def unreduced(self, output: Any, prepared: Any) -> Tensor:
+        return self.layout.score(self._lossfunc, output, prepared)
 
     def score(self, output: Any, prepared: Any) -> Tensor:
-        return self.layout.score(self._lossfunc, output, prepared)
+        loss = self.unreduced(output, prepared)
+        return loss.mean() if loss.ndim else loss
 
     def loss(self, batch: Any) -> Tensor:
         prepared = self.prepared(batch)
