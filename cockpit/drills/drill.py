@@ -22,7 +22,8 @@ class Drill:
     """A broken training run to inspect, repair and diagnose.
 
     `reset` and `step` return `{"observation": ..., "reward": ..., "done": ...}`, as plain data.
-    Either raises `DrillError` for a bad request, and then the episode is as it was.
+    The reward of a reset is None. Either raises `DrillError` for a bad request, and then the
+    episode is as it was.
 
     Example:
         drill = Drill()
@@ -43,7 +44,7 @@ class Drill:
         if task_id == "random":
             task_id = list(TASKS)[hashlib.sha256(b"%d" % seed).digest()[0] % len(TASKS)]
         self._episode = Episode(task_id, seed)
-        return self._result(0.0)
+        return self._result(None)
 
     def step(self, action: Mapping[str, Any] | str = "", /, **fields: Any) -> dict[str, Any]:
         """Take an action, given as the protocol's mapping or as its type and fields."""
@@ -66,7 +67,7 @@ class Drill:
             raise DrillError("there is no episode yet; reset starts one", "out_of_order")
         return self._episode
 
-    def _result(self, reward: float) -> dict[str, Any]:
+    def _result(self, reward: float | None) -> dict[str, Any]:
         episode = self._started()
         return {"observation": _observe(episode), "reward": reward, "done": episode.done}
 
@@ -127,8 +128,9 @@ def _summary(episode: Episode) -> dict[str, Any]:
         "fault": episode.task.diagnosis,
         "explanation": episode.explanation,
         "diagnosis": episode.diagnosis,
-        "diagnosis_correct": episode.diagnosis == episode.task.diagnosis,
+        "diagnosis_correct": episode.task.accepts(episode.diagnosis, episode.broken),
         "fix_helped": episode.repaired,
+        "fix_verdict": episode.verdict,
         "accuracy_before": episode.broken.accuracy,
         "accuracy_after": episode.run.accuracy,
         "findings": [finding.as_dict() for finding in diagnose(episode.broken.log)],

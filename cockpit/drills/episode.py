@@ -48,6 +48,19 @@ class Episode:
     def repaired(self) -> bool:
         return self._credit > 0
 
+    @property
+    def verdict(self) -> str:
+        """Whether the run is repaired, and why not."""
+        if self.repaired:
+            return "The run is repaired."
+        if self.fixed_since_restart:
+            reason = "The last fix was never run: it takes a restart."
+        elif self.run is self.broken:
+            reason = "No fix has changed it."
+        else:
+            reason = str(self.task.objection(self.broken, self.run))
+        return f"The run is not repaired. {reason}"
+
     def take(self, action: Mapping[str, Any]) -> float:
         """A `DrillError` comes before any change of state."""
         kind = action["action_type"]
@@ -59,6 +72,11 @@ class Episode:
             reward, message = self._diagnose(choice(action["diagnosis"], "diagnosis", DIAGNOSES))
         else:
             reward, message = self._fix(action)
+        is_last = self.diagnosis is not None or len(self.timeline) + 1 >= MAX_STEPS
+        if is_last and self.repaired and self.recipe != self.trained:
+            # A repair is judged on the script that the player leaves.
+            reward += self._train_again()
+            message += f" The script changed after its repair, so it was run again. {self.verdict}"
         reward = round(reward, 4)
         self.timeline.append({"action_type": kind, "reward": reward, "message": message})
         return reward
@@ -68,7 +86,7 @@ class Episode:
             return REPEAT, "Inspected already. It is brought up to date after each restart."
         self.inspected.add(kind)
         if kind == "inspect_gradients":
-            self.gradients_were_normal = self.run.gradients_are_normal
+            self.gradients_were_normal = self.run.gradient_fault is None
         if self.fixes:
             return 0.0, f"{_describe(kind, self.run)} An inspection after a fix earns nothing."
         return INSPECTION, _describe(kind, self.run)
@@ -94,39 +112,37 @@ class Episode:
         return sum((cost for cost, _ in due), 0.0), fix.message + "".join(r for _, r in due)
 
     def _restart(self) -> tuple[float, str]:
-        changed = self.recipe != self.trained
-        if changed:
-            self.run, self.trained = train(self.recipe), self.recipe
+        gain = self._train_again() if self.recipe != self.trained else None
         self.restart_after_fix, self.fixed_since_restart = self.fixes > 0, False
-        if not changed:
+        if gain is None:
             return FUTILE_RESTART, "Nothing has changed, so the run is the same."
-        repaired = self.task.is_repaired(self.broken, self.run)
-        # Shared out over everything that was touched, so that trying every fix does not pay.
-        share = REPAIR / max(len(self._subjects), 1)
-        # Only the change in credit is paid, so breaking and repairing again earns nothing.
-        before, self._credit = self._credit, repaired * share
-        reward = self._credit - before + (0 if self._credit > before else FUTILE_RESTART)
-        verdict = "The run is repaired." if repaired else "The run is not repaired."
         accuracies = f"{self.run.accuracy:.0%}, against {self.broken.accuracy:.0%} at first"
-        return reward, f"{verdict} Validation accuracy is {accuracies}."
+        reward = gain + (0 if gain > 0 else FUTILE_RESTART)
+        return reward, f"{self.verdict} Validation accuracy is {accuracies}."
+
+    def _train_again(self) -> float:
+        """Returns the change in credit, so that breaking and repairing again earns nothing."""
+        self.run, self.trained = train(self.recipe), self.recipe
+        self.fixed_since_restart = False
+        repaired = self.task.objection(self.broken, self.run) is None
+        # Shared out over everything that was touched, so that trying every fix does not pay.
+        before, self._credit = self._credit, repaired * REPAIR / len(self._subjects)
+        return self._credit - before
 
     def _diagnose(self, diagnosis: str) -> tuple[float, str]:
-        self.diagnosis = diagnosis
-        if diagnosis == self.task.diagnosis:
-            return RIGHT_DIAGNOSIS, f"Right: it was {diagnosis}."
-        return WRONG_DIAGNOSIS, f"It was {self.task.diagnosis}, not {diagnosis}."
+        self.diagnosis, fault = diagnosis, self.task.diagnosis
+        if not self.task.accepts(diagnosis, self.broken):
+            return WRONG_DIAGNOSIS, f"It was {fault}, not {diagnosis}."
+        cause = "" if diagnosis == fault else f", caused by a {fault}"
+        return RIGHT_DIAGNOSIS, f"Right: it was {diagnosis}{cause}."
 
 
 def _describe(inspection: str, run: TrainingHistory) -> str:
     """What an inspection shows, in a sentence for the timeline."""
     if inspection == "inspect_gradients":
-        for flag, verb in (("is_exploding", "explodes"), ("is_vanishing", "vanishes")):
-            if count := run.count(flag):
-                return f"The gradient {verb} in {count} of {len(run.layer_norms)} layers."
-        return f"The gradient is normal in all {len(run.layer_norms)} layers."
+        return run.gradient_fault or f"The gradient is normal in all {len(run.layer_norms)} layers."
     if inspection == "inspect_data_batch":
         return f"{run.data['class_overlap_score']:.0%} of the validation set is trained on."
     if inspection == "inspect_model_modes":
-        count = list(run.modes.values()).count("eval")
-        return f"{count or 'None'} of {len(run.modes)} modules trained in eval mode."
+        return f"{run.in_eval_mode or 'None'} of {len(run.modes)} modules trained in eval mode."
     return f"The script suppressed {len(run.errors) or 'no'} errors."

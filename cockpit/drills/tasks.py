@@ -1,17 +1,20 @@
 """The seven tasks: how each breaks a run, and how to tell from a new run that it is repaired."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from random import Random
 from typing import Any
 
 from cockpit.drills.recipe import HEALTHY_LOOP, Config, Recipe, Statement
+from cockpit.drills.repair import (
+    generalises_no_better,
+    learns_too_little,
+    signs_of_faults,
+    stopped_learning,
+)
 from cockpit.drills.training import TrainingHistory
-
-
-def _learns_better(broken: TrainingHistory, new: TrainingHistory) -> bool:
-    return new.accuracy >= 0.5 and new.final_loss < 0.7 * broken.final_loss
 
 
 @dataclass(frozen=True)
@@ -20,21 +23,25 @@ class Task:
 
     Attributes:
         draw: From a seed and a generator, the broken recipe and a sentence on what is wrong.
-        shows_in: Whether a run still bears the fault's mark.
-        improved: Whether a new run is better than the broken one.
+        falls_short: From the broken run and a new one, why that is not better enough.
     """
 
     difficulty: str
     diagnosis: str
     draw: Callable[[int, Random], tuple[Recipe, str]]
-    shows_in: Callable[[TrainingHistory], bool | int] = lambda _: False
-    improved: Callable[[TrainingHistory, TrainingHistory], bool] = _learns_better
+    falls_short: Callable[[TrainingHistory, TrainingHistory], Iterator[str]] = learns_too_little
 
     def broken(self, seed: int) -> tuple[Recipe, str]:
         return self.draw(seed, Random(f"{self.diagnosis} {seed}"))
 
-    def is_repaired(self, broken: TrainingHistory, new: TrainingHistory) -> bool:
-        return self.improved(broken, new) and not self.shows_in(new)
+    def objection(self, broken: TrainingHistory, new: TrainingHistory) -> str | None:
+        """The first reason why the new run is not repaired. None if it is."""
+        return next(chain(signs_of_faults(new), self.falls_short(broken, new)), None)
+
+    def accepts(self, diagnosis: str | None, broken: TrainingHistory) -> bool:
+        """A bug in the code that leaves BatchNorm in eval mode has two true names."""
+        is_also_true = diagnosis == "batchnorm_eval_mode" and broken.in_eval_mode > 0
+        return diagnosis == self.diagnosis or is_also_true
 
 
 def _between(random: Random, low: float, high: float) -> float:
@@ -95,8 +102,8 @@ def _from_checkpoint(seed: int, random: Random) -> Recipe:
 
 def _frozen_norm(seed: int, random: Random) -> tuple[Recipe, str]:
     return replace(_from_checkpoint(seed, random), norm_frozen=True), (
-        "The model kept BatchNorm in eval mode, even after model.train(), so it normalised with "
-        "the statistics of other data. fix_model_mode releases it."
+        "The script was sound, but the model kept BatchNorm in eval mode even after model.train(), "
+        "so it normalised with the statistics of other data. fix_model_mode releases it."
     )
 
 
@@ -111,8 +118,8 @@ def _code_bug(seed: int, random: Random) -> tuple[Recipe, str]:
         ),
         (
             replace(plain, loop=swapped(Statement.LOSS, Statement.DETACHED_LOSS)),
-            "The loss was detached from the model, so no weight got a gradient. requires_grad_() "
-            "only hid the error.",
+            "The loss was detached from the model, so no weight got a gradient, not even a small "
+            "one. requires_grad_() only hid the error.",
         ),
         (
             replace(plain, inplace_dropout=True),
@@ -138,45 +145,14 @@ def _collapsing_rate(seed: int, random: Random) -> tuple[Recipe, str]:
     )
 
 
-def _trains_in_eval_mode(run: TrainingHistory) -> bool:
-    return "eval" in run.modes.values()
-
-
-def _loop_misbehaves(run: TrainingHistory) -> bool:
-    return bool(run.errors or run.carried_over or _trains_in_eval_mode(run))
-
-
-def _generalises_better(broken: TrainingHistory, new: TrainingHistory) -> bool:
-    gain = new.accuracy - broken.accuracy
-    return gain >= 0.05 or (gain >= -0.02 and new.final_loss < 0.85 * broken.final_loss)
-
-
-def _still_learns(_: TrainingHistory, new: TrainingHistory) -> bool:
-    return new.accuracy >= 0.8
-
-
-def _rate_collapsed(run: TrainingHistory) -> bool:
-    rates = run.learning_rate
-    return rates[min(3, len(rates) - 1)] < 0.01 * rates[0]
-
-
 TASKS = {
-    "task_001": Task("easy", "lr_too_high", _exploding, lambda run: run.count("is_exploding")),
-    "task_002": Task(
-        "easy", "vanishing_gradients", _vanishing, lambda run: run.count("is_vanishing")
-    ),
-    "task_003": Task(
-        "medium",
-        "data_leakage",
-        _leakage,
-        lambda run: run.data["class_overlap_score"] > 0.01,
-        _still_learns,
-    ),
-    # Overfitting is a matter of degree, so it has no mark that must be gone.
-    "task_004": Task("medium", "overfitting", _overfitting, improved=_generalises_better),
-    "task_005": Task("hard", "batchnorm_eval_mode", _frozen_norm, _trains_in_eval_mode),
-    "task_006": Task("hard", "code_bug", _code_bug, _loop_misbehaves),
-    "task_007": Task("hard", "scheduler_misconfigured", _collapsing_rate, _rate_collapsed),
+    "task_001": Task("easy", "lr_too_high", _exploding),
+    "task_002": Task("easy", "vanishing_gradients", _vanishing),
+    "task_003": Task("medium", "data_leakage", _leakage, stopped_learning),
+    "task_004": Task("medium", "overfitting", _overfitting, generalises_no_better),
+    "task_005": Task("hard", "batchnorm_eval_mode", _frozen_norm),
+    "task_006": Task("hard", "code_bug", _code_bug),
+    "task_007": Task("hard", "scheduler_misconfigured", _collapsing_rate),
 }
 # Sorted, since the order of the tasks would tell which is which.
 DIAGNOSES = sorted(task.diagnosis for task in TASKS.values())

@@ -72,6 +72,11 @@ def _silence() -> Iterator[None]:
 
 
 _TRACK_INTERVAL = 20
+_GRADIENT_FLAGS = {
+    "is_missing": "never arrives",
+    "is_exploding": "explodes",
+    "is_vanishing": "vanishes",
+}
 
 
 @dataclass
@@ -80,6 +85,7 @@ class TrainingHistory:
 
     Attributes:
         layer_norms: By layer, the norm of its weight's gradient after each backward pass.
+        reached: The layers whose weight got a gradient in some backward pass.
         modes: By module, "train" or "eval" in the last training pass.
         carried_over: The backward passes that found gradients of an earlier one in place.
         errors: The message of each error that the script suppressed.
@@ -91,6 +97,7 @@ class TrainingHistory:
     validation_accuracy: list[float] = field(default_factory=list)
     learning_rate: list[float] = field(default_factory=list)
     layer_norms: dict[str, list[float]] = field(default_factory=dict)
+    reached: set[str] = field(default_factory=set)
     modes: dict[str, str] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     carried_over: int = 0
@@ -104,6 +111,11 @@ class TrainingHistory:
     def final_loss(self) -> float:
         """On the validation set. NaN counts as infinite."""
         return self.validation_loss[-1] if math.isfinite(self.validation_loss[-1]) else math.inf
+
+    @property
+    def in_eval_mode(self) -> int:
+        """How many of `modes`."""
+        return list(self.modes.values()).count("eval")
 
     def gradient_stats(self) -> list[dict[str, Any]]:
         """From the input to the head. Mean and maximum are over the steps with a finite norm."""
@@ -121,18 +133,20 @@ class TrainingHistory:
                 "max_norm": max(finite[layer]),
                 "is_exploding": bool(is_exploding(mean, scale))
                 or finite[layer] != self.layer_norms[layer],
-                "is_vanishing": vanishes,
+                "is_vanishing": vanishes and layer in self.reached,
+                "is_missing": layer not in self.reached,
             }
             for (layer, mean), vanishes in zip(means.items(), vanishing, strict=True)
         ]
 
-    def count(self, flag: str) -> int:
-        """The layers that have this flag of `gradient_stats`."""
-        return sum(layer[flag] for layer in self.gradient_stats())
-
     @property
-    def gradients_are_normal(self) -> bool:
-        return not (self.count("is_exploding") or self.count("is_vanishing"))
+    def gradient_fault(self) -> str | None:
+        """A sentence on the first flag of `gradient_stats` that any layer has."""
+        layers = self.gradient_stats()
+        for flag, verb in _GRADIENT_FLAGS.items():
+            if count := sum(layer[flag] for layer in layers):
+                return f"The gradient {verb} in {count} of {len(layers)} layers."
+        return None
 
 
 def train(recipe: Recipe) -> TrainingHistory:
@@ -257,6 +271,7 @@ class _Trainer:
             for name, weight in weights.items():
                 norm = 0.0 if weight.grad is None else weight.grad.double().norm().item()
                 self.run.layer_norms.setdefault(name, []).append(norm)
+            self.run.reached |= {n for n, weight in weights.items() if weight.grad is not None}
 
     def _validate(self) -> None:
         with self.cockpit.evaluating(self.step, "validation"):

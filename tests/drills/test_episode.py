@@ -21,7 +21,7 @@ def rewards(drill, *actions):
 def test_the_first_observation_has_the_curves_and_no_evidence():
     result = Drill().reset("task_003", 0)
     seen = result.pop("observation")
-    assert result == {"reward": 0.0, "done": False}
+    assert result == {"reward": None, "done": False}
     for name in ("training_loss_history", "val_loss_history", "val_accuracy_history"):
         assert len(seen[name]) == 20
     assert set(seen["available_actions"]) == {
@@ -91,7 +91,39 @@ def test_a_fix_does_not_count_before_the_restart():
     seen = drill.step("mark_diagnosed", diagnosis="overfitting")["observation"]
     assert seen["val_loss_history"] == before["val_loss_history"]
     assert (seen["summary"]["fix_helped"], seen["summary"]["diagnosis_correct"]) == (False, False)
+    assert "never run" in seen["summary"]["fix_verdict"]
     assert seen["episode_state"]["total_reward"] == pytest.approx(0.2 - 0.4)
+
+
+def test_a_run_that_was_left_alone_says_so():
+    seen = started("task_001").step("mark_diagnosed", diagnosis="lr_too_high")["observation"]
+    assert seen["summary"]["fix_verdict"] == "The run is not repaired. No fix has changed it."
+
+
+@pytest.mark.parametrize("rate", [1, 0.01])
+def test_a_loss_above_that_of_guessing_is_no_repair_however_far_it_fell(rate):
+    drill, _ = inspected("task_001")
+    drill.step(setting("learning_rate", rate))
+    result = drill.step("restart_run")
+    seen = result["observation"]
+    assert seen["val_accuracy_history"][-1] > 0.8
+    assert (seen["val_loss_history"][-1] < math.log(10)) == (result["reward"] > 0) == (rate < 1)
+    assert ("guessing gives 2.3" in seen["timeline"][-1]["message"]) == (rate == 1)
+
+
+@pytest.mark.parametrize("ending", ["diagnosis", "last action"])
+@pytest.mark.parametrize(("rate", "is_sound"), [(1, False), (0.02, True)])
+def test_a_change_after_the_repair_is_run_before_the_verdict(ending, rate, is_sound):
+    drill, _ = inspected("task_001")
+    paid = sum(rewards(drill, GOOD_RATE, "restart_run", setting("learning_rate", rate)))
+    if ending == "diagnosis":
+        result, usual = drill.step("mark_diagnosed", diagnosis="lr_too_high"), 0.4
+    else:
+        result, usual = [drill.step("inspect_code") for _ in range(23)][-1], -0.02
+    seen = result["observation"]
+    assert paid == pytest.approx(0.35) and seen["summary"]["fix_helped"] == is_sound
+    assert result["reward"] == pytest.approx(usual - 0.4 * (not is_sound))
+    assert seen["learning_rate_history"][0] == rate
 
 
 @pytest.mark.parametrize("action", [*INSPECTIONS, GOOD_RATE, "patch_data_loader", "restart_run"])

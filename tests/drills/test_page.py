@@ -1,13 +1,16 @@
 """The page, in headless Chromium."""
 
+import threading
+
 import pytest
 
 pytest.importorskip("fastapi")
 expect = pytest.importorskip("playwright.sync_api").expect
 
 from cockpit.dashboard.hosting import Server  # noqa: E402
+from cockpit.drills import episode  # noqa: E402
 from cockpit.drills.app import drill_app  # noqa: E402
-from tests.drills.playing import NO_ZERO_GRAD  # noqa: E402
+from tests.drills.playing import DETACHED, NO_ZERO_GRAD  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("remembered_runs")]
 
@@ -100,3 +103,86 @@ def test_an_episode_survives_a_restart_of_the_server(page):
     with Server(drill_app(), port=server.port):
         expect(page.locator("#connection")).to_have_text("Connected")
         expect(page.locator("#timeline .badge")).to_have_text(["+0.05", "0.00", "+0.40"])
+
+
+def rewards(page):
+    return page.locator("#timeline .badge")
+
+
+def test_a_reload_keeps_the_episode(page, server):
+    start(page, server, "task_001", seed=3)
+    press(page, "Inspect gradients")
+    page.get_by_label("Value").fill("0.01")
+    press(page, "Set")
+    press(page, "Restart run")
+    expect(rewards(page)).to_have_count(3)
+    before = page.locator("#episode").inner_text()
+    page.reload()
+    expect(rewards(page)).to_have_text(["+0.05", "0.00", "+0.40"])
+    expect(page.locator("#episode")).to_have_text(before, use_inner_text=True)
+    expect(page.get_by_label("Task")).to_have_value("task_001")
+    expect(page.get_by_label("Seed")).to_have_value("3")
+    diagnose(page, "lr_too_high")
+    expect(page.locator("#summary h2")).to_have_text("Solved · Learning rate too high")
+    page.reload()
+    press(page, "Next drill")
+    expect(page.locator("#figures")).to_contain_text("Task 2")
+    page.reload()
+    expect(page.locator("#figures")).to_contain_text("Task 2")
+    expect(rewards(page)).to_have_count(0)
+
+
+@pytest.mark.parametrize("button", ["Start", "Run baseline"])
+def test_reloads_while_a_run_trains_lose_nothing(page, server, monkeypatch, button):
+    train, go_on = episode.train, threading.Event()
+    monkeypatch.setattr(episode, "train", lambda recipe: go_on.wait(60) and train(recipe))
+    start(page, server, "task_003", button=button)
+    for _ in range(2):
+        expect(page.locator("body")).to_have_class("training")
+        page.reload()
+    go_on.set()
+    expect(page.locator("#figures")).to_contain_text("Task 3")
+    expect(page.locator("#connection")).to_have_text("Connected")
+    expect(rewards(page)).to_have_count(0 if button == "Start" else 7)
+
+
+def test_a_double_click_acts_once_though_the_answer_comes_between(page, server):
+    start(page, server, "task_003")
+    names = ("Inspect code", "Patch data loader", "Add callback", "Restart run", "Submit")
+    page.get_by_label("Diagnosis").select_option("data_leakage")
+    for count, name in enumerate(names, 1):
+        press(page, name)
+        expect(rewards(page)).to_have_count(count)
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+        expect(page.locator("#connection")).to_have_text("Connected")
+        expect(rewards(page)).to_have_count(count)
+        expect(page.locator("#refusal, .editor").locator("visible=true")).to_have_count(0)
+
+
+def test_a_key_pressed_twice_acts_once(page, server):
+    start(page, server, "task_003")
+    press(page, "Inspect code")
+    expect(rewards(page)).to_have_count(1)
+    page.get_by_label("Value").fill("0.01")
+    page.keyboard.press("Enter")
+    expect(rewards(page)).to_have_count(2)
+    page.keyboard.press("Enter")
+    expect(page.locator("#refusal")).to_contain_text("same as your last action")
+    press(page, "optimizer.step()")
+    page.keyboard.type("nonsense")
+    for _ in range(2):
+        page.keyboard.press("Control+Enter")
+        expect(rewards(page)).to_have_count(3)
+    press(page, "Patch data loader")
+    expect(page.locator("#timeline b").last).to_have_text("Patch data loader")
+    expect(rewards(page)).to_have_count(4)
+
+
+def test_the_summary_says_why_a_run_is_not_repaired(page, server):
+    start(page, server, "task_006", DETACHED)
+    press(page, "Inspect gradients")
+    expect(page.locator("#gradients .badge")).to_have_text(["missing"] * 4)
+    press(page, "Fix model mode")
+    diagnose(page, "code_bug")
+    expect(page.locator("#summary")).to_contain_text("never run")

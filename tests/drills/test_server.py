@@ -63,7 +63,7 @@ def test_the_baseline_sends_each_of_its_moves(server):
         results = [ask(socket, "baseline", task_id="task_003", seed=0)["data"]]
         while not results[-1]["done"]:
             results.append(answer(socket)["data"])
-    assert [result["reward"] for result in results] == [0, *[0.05] * 4, 0, 0.4, 0.4]
+    assert [result["reward"] for result in results] == [None, *[0.05] * 4, 0, 0.4, 0.4]
 
 
 BAD_MESSAGES = [

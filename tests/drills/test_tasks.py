@@ -22,6 +22,7 @@ def signs(seen):
     found = {
         "exploding": any(layer["is_exploding"] for layer in layers),
         "vanishing": any(layer["is_vanishing"] for layer in layers),
+        "missing": any(layer["is_missing"] for layer in layers),
         "overlap": seen["data_batch_stats"]["class_overlap_score"] > 0.5,
         "eval": "eval" in seen["model_mode_info"].values(),
         "errors": seen["code_snippet"]["suppressed_errors"] > 0,
@@ -39,8 +40,8 @@ def signs(seen):
         ("task_004", 0, set()),
         ("task_005", 0, {"eval"}),
         ("task_006", EVAL_MODE, {"eval"}),
-        ("task_006", DETACHED, {"vanishing"}),
-        ("task_006", IN_PLACE, {"vanishing", "errors"}),
+        ("task_006", DETACHED, {"missing"}),
+        ("task_006", IN_PLACE, {"missing", "errors"}),
         ("task_006", NO_ZERO_GRAD, {"exploding"}),
         ("task_007", 0, {"collapse"}),
     ],
@@ -61,13 +62,15 @@ def test_another_seed_is_another_run():
     assert one["val_loss_history"] != other["val_loss_history"]
 
 
-def restart_reward(task_id, fix, seed=0):
+def restarted(task_id, seed, *fixes):
+    """The restart's entry in the timeline."""
     drill, seen = inspected(task_id, seed)
-    if isinstance(fix, tuple):
-        line = line_of(seen["code_snippet"]["code"], fix[0])
-        fix = {"action_type": "fix_code", "line": line, "replacement": fix[1]}
-    drill.step(fix)
-    return drill.step("restart_run")["reward"]
+    for fix in fixes:
+        if isinstance(fix, tuple):
+            line = line_of(seen["code_snippet"]["code"], fix[0])
+            fix = {"action_type": "fix_code", "line": line, "replacement": fix[1]}
+        drill.step(fix)
+    return drill.step("restart_run")["observation"]["timeline"][-1]
 
 
 @pytest.mark.slow
@@ -88,24 +91,59 @@ def restart_reward(task_id, fix, seed=0):
     ],
 )
 def test_a_natural_fix_repairs_the_run(task_id, seed, fix):
-    assert restart_reward(task_id, fix, seed) == 0.4
+    assert restarted(task_id, seed, fix)["reward"] == 0.4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task_id", "seed", "fix"),
+    ("task_id", "seed", "fix", "reason"),
     [
-        ("task_002", 0, setting("learning_rate", 0.1)),
-        ("task_003", 0, setting("dropout", 0.2)),
-        ("task_004", 0, setting("weight_decay", 10)),
-        ("task_005", 0, "replace_optimizer"),
-        ("task_006", EVAL_MODE, "fix_model_mode"),
-        ("task_006", NO_ZERO_GRAD, ("model.train()", "model.train()\noptimizer.zero_grad()")),
-        ("task_007", 0, setting("learning_rate", 0.05)),
+        ("task_001", 0, "add_callback", "guessing gives"),
+        ("task_001", 0, setting("learning_rate", 1e-8), "The validation loss is"),
+        ("task_002", 0, setting("learning_rate", 0.1), "vanishes"),
+        ("task_003", 0, setting("dropout", 0.2), "is trained on"),
+        ("task_004", 0, setting("weight_decay", 10), "vanishes"),
+        ("task_004", 0, setting("learning_rate", 0.0049), "must gain 5 points"),
+        ("task_005", 0, "replace_optimizer", "in eval mode"),
+        ("task_006", EVAL_MODE, ("model.eval()", "model.eval()\nmodel.eval()"), "in eval mode"),
+        ("task_006", DETACHED, "replace_optimizer", "never arrives"),
+        ("task_006", IN_PLACE, "replace_optimizer", "suppresses 200 errors"),
+        (
+            "task_006",
+            NO_ZERO_GRAD,
+            ("model.train()", "model.train()\noptimizer.zero_grad()"),
+            "carried over",
+        ),
+        ("task_007", 0, setting("learning_rate", 0.05), "rate falls"),
     ],
 )
-def test_a_fix_that_leaves_the_fault_or_ruins_the_run_earns_nothing(task_id, seed, fix):
-    assert restart_reward(task_id, fix, seed) < 0
+def test_a_fix_that_leaves_the_fault_or_ruins_the_run_is_told_why(task_id, seed, fix, reason):
+    entry = restarted(task_id, seed, fix)
+    assert entry["reward"] < 0 and "not repaired" in entry["message"] and reason in entry["message"]
+
+
+def test_the_models_mode_is_no_cure_for_a_loop_that_sets_it():
+    assert restarted("task_006", EVAL_MODE, "fix_model_mode")["reward"] < 0
+
+
+def test_trading_one_fault_for_another_is_no_repair():
+    fixes = setting("learning_rate", 0.001), ("optimizer.zero_grad", "")
+    entry = restarted("task_001", 0, *fixes)
+    assert entry["reward"] < 0 and "carried over" in entry["message"]
+
+
+@pytest.mark.parametrize("bug", [EVAL_MODE, DETACHED, IN_PLACE, NO_ZERO_GRAD])
+def test_eval_mode_is_a_right_answer_where_the_bug_causes_it(bug):
+    result = inspected("task_006", bug)[0].step("mark_diagnosed", diagnosis="batchnorm_eval_mode")
+    seen = result["observation"]
+    assert seen["summary"]["diagnosis_correct"] == (result["reward"] > 0) == (bug == EVAL_MODE)
+    assert "code_bug" in seen["timeline"][-1]["message"]
+
+
+def test_gradients_that_never_arrive_are_not_called_normal():
+    _, seen = inspected("task_006", DETACHED)
+    assert seen["timeline"][0]["message"] == "The gradient never arrives in 4 of 4 layers."
+    assert not seen["episode_state"]["gradients_were_normal"]
 
 
 @pytest.mark.parametrize(("task_id", "fault"), FAULTS.items())

@@ -71,8 +71,8 @@ function gradientView(layers, rates) {
   const logs = layers.filter((layer) => layer.mean_norm > 0).map((layer) => Math.log10(layer.mean_norm));
   const low = Math.min(-3, ...logs) - 1;
   const high = Math.max(1, ...logs);
-  const rows = layers.map(({ layer_name, mean_norm, is_exploding, is_vanishing }) => {
-    const [tone, state] = is_exploding ? ["error", "exploding"] : is_vanishing ? ["warning", mean_norm === 0 ? "zero" : "vanishing"] : ["info", null];
+  const rows = layers.map(({ layer_name, mean_norm, is_missing, is_exploding, is_vanishing }) => {
+    const [tone, state] = is_missing ? ["error", "missing"] : is_exploding ? ["error", "exploding"] : is_vanishing ? ["warning", "vanishing"] : ["info", null];
     const share = mean_norm === null ? 1 : mean_norm > 0 ? (Math.log10(mean_norm) - low) / (high - low) : 0;
     return element(
       `li.${tone}`,

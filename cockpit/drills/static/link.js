@@ -1,17 +1,21 @@
 // The conversation with the server. An episode ends with its connection, but the same requests
-// give the same episode, so after a break they are sent again.
+// give the same episode, so after a break or a reload they are sent again. They are kept in the
+// tab's history for that.
 
 const RETRY_MS = 1000;
 
 export class Link {
   #socket;
   #listener;
-  #accepted = []; // The requests that made the episode.
+  #accepted = history.state?.requests ?? []; // The requests that made the episode.
+  #latest;
+  #start; // The request that began it, and its first observation.
   #queue = []; // The first is awaiting its answer.
 
-  /** `listener` has onStatus(status), onObservation(observation, request) and onRefusal(message). */
+  /** `listener` has onStatus(status), onRefusal(message) and onObservation({opening, first, latest}). */
   constructor(listener) {
     this.#listener = listener;
+    this.#queue = (history.state?.waiting ?? []).map((request) => ({ request }));
     this.#connect();
   }
 
@@ -22,10 +26,15 @@ export class Link {
 
   /** Requests are answered in order, so none is lost while a run trains. */
   send(request) {
-    const isDoubleClick = JSON.stringify(this.#queue.at(-1)?.request) === JSON.stringify(request);
-    if (isDoubleClick) return;
+    if (JSON.stringify(this.#queue.at(-1)?.request) === JSON.stringify(request)) return;
     this.#queue.push({ request });
+    this.#remember();
     if (this.#queue.length === 1) this.#sendNext();
+  }
+
+  #remember() {
+    const waiting = this.#queue.filter((entry) => !entry.isReplay).map((entry) => entry.request);
+    history.replaceState({ requests: this.#accepted, waiting }, "");
   }
 
   #connect() {
@@ -48,21 +57,26 @@ export class Link {
   #sendNext() {
     if (this.#socket.readyState !== WebSocket.OPEN) return;
     if (this.pending) this.#socket.send(JSON.stringify(this.pending));
-    this.#listener.onStatus(this.pending ? "busy" : "ready");
+    this.#listener.onStatus(this.#queue[0]?.isReplay ? "restoring" : this.pending ? "busy" : "ready");
   }
 
   #receive({ type, data }) {
     const { request, isReplay } = this.#queue[0] ?? {};
     if (data.code === "busy") return this.#listener.onRefusal(data.message);
-    if (type === "error") {
-      if (!isReplay) this.#listener.onRefusal(data.message);
-    } else if (!isReplay) {
-      this.#accepted = request.type === "step" ? [...this.#accepted, request] : [request];
-      this.#listener.onObservation(data.observation, request);
+    const isError = type === "error";
+    const moreFollows = !isError && request.type === "baseline" && !data.done;
+    if (!moreFollows) {
+      this.#queue.shift();
+      // A baseline that is at a loss has begun an episode all the same.
+      const isAccepted = !isReplay && (!isError || data.code === "no_plan");
+      if (isAccepted) this.#accepted = request.type === "step" ? [...this.#accepted, request] : [request];
+      this.#remember();
     }
-    const moreFollows = type !== "error" && request.type === "baseline" && !data.done;
-    if (moreFollows) return;
-    this.#queue.shift();
-    this.#sendNext();
+    if (isError) this.#listener.onRefusal(data.message);
+    else this.#latest = data.observation;
+    if (!isError && this.#latest.episode_state.step_count === 0) this.#start = { opening: request, first: this.#latest };
+    // The earlier states of a replay would offer actions that have been taken.
+    if (this.#latest && !this.#queue[0]?.isReplay) this.#listener.onObservation({ ...this.#start, latest: this.#latest });
+    if (!moreFollows) this.#sendNext();
   }
 }

@@ -10,6 +10,12 @@ import { showFigures, showSummary, showTimeline } from "./progress.js";
 import { named, sentence } from "./words.js";
 
 const DIFFICULTY_TONES = { easy: "good", medium: "warning", hard: "error", any: "info" };
+const STATUSES = {
+  ready: ["good", "Connected"],
+  busy: ["info", "Working"],
+  restoring: ["info", "Restoring the episode"],
+  offline: ["error", "Reconnecting"],
+};
 
 const catalogue = await (await fetch(`catalogue${location.search}`)).json();
 const tasks = [...catalogue.tasks, { task_id: "random", difficulty: "any" }];
@@ -17,18 +23,32 @@ const link = new Link({ onStatus, onObservation, onRefusal });
 let opening; // The request that began the episode.
 let first;
 let latest;
+let lastAction;
 
 function send(type, data) {
   byId("refusal").hidden = true;
   link.send({ type, data });
 }
 
+/** The same action twice in a row can only cost. An edit is another once the script has changed. */
 function act(action) {
+  const key = JSON.stringify([action, action.line && latest.code_snippet.code]);
+  if (key === lastAction) return notify("That is the same as your last action, so it was left out.");
+  lastAction = key;
   send("step", action);
 }
 
 function start(type) {
-  if (byId("start").reportValidity()) send(type, { task_id: byId("task").value, seed: byId("seed").valueAsNumber });
+  if (!byId("start").reportValidity()) return;
+  lastAction = undefined;
+  send(type, { task_id: byId("task").value, seed: byId("seed").valueAsNumber });
+}
+
+/** By its second click, the button may have done its work, or another may have taken its place. */
+function ignoreDoubleClick(event) {
+  if (event.detail < 2 || !event.target.closest("button:not(#theme)")) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
 function startNext() {
@@ -40,30 +60,36 @@ function startNext() {
 }
 
 function onStatus(status) {
-  const [tone, text] = { ready: ["good", "Connected"], busy: ["info", "Working"], offline: ["error", "Reconnecting"] }[status];
+  const [tone, text] = STATUSES[status];
   const { type, data } = link.pending ?? {};
   const trains = status === "busy" && (type !== "step" || data.action_type === "restart_run");
+  byId("welcome").hidden = Boolean(latest) || status === "restoring";
   byId("connection").className = `pill ${tone}`;
   setText(byId("connection"), trains ? (type === "baseline" ? "Baseline playing" : "Training") : text);
-  document.body.classList.toggle("training", trains);
+  document.body.classList.toggle("training", trains || status === "restoring");
 }
 
-function onRefusal(message) {
-  setText(byId("refusal"), `${sentence(message)}.`);
+function notify(text) {
+  setText(byId("refusal"), text);
   byId("refusal").hidden = false;
 }
 
-function onObservation(observation, request) {
-  latest = observation;
-  if (observation.episode_state.step_count === 0) [opening, first] = [request, observation];
+function onRefusal(message) {
+  lastAction = undefined;
+  notify(`${sentence(message)}.`);
+}
+
+function onObservation(episode) {
+  if (!latest) [byId("task").value, byId("seed").value] = [episode.opening.data.task_id, episode.opening.data.seed];
+  ({ opening, first, latest } = episode);
   byId("welcome").hidden = true;
   byId("episode").hidden = false;
-  showControls(observation);
-  showEvidence(observation, act);
-  showSummary(observation, startNext);
-  showTimeline(observation);
-  showFigures(observation, earlierRun(), title());
-  drawCurves(observation, earlierRun());
+  showControls(latest);
+  showEvidence(latest, act);
+  showSummary(latest, startNext);
+  showTimeline(latest);
+  showFigures(latest, earlierRun(), title());
+  drawCurves(latest, earlierRun());
 }
 
 /** The broken run, once another has taken its place. */
@@ -96,5 +122,6 @@ byId("start").addEventListener("submit", (event) => {
   event.preventDefault();
   start(event.submitter.value);
 });
+document.addEventListener("click", ignoreDoubleClick, { capture: true });
 byId("theme").addEventListener("click", toggleTheme);
 onThemeChange(() => latest && drawCurves(latest, earlierRun()));

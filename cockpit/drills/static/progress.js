@@ -20,7 +20,8 @@ export function showFigures(now, first, title) {
 
 export function showTimeline({ timeline, episode_state }) {
   const list = byId("timeline");
-  if (timeline.length <= 1) fill(list, timeline.length === 0 && element("li.muted.empty", {}, "No action yet. Look before you fix."));
+  if (timeline.length === 0) fill(list, element("li.muted.empty", {}, "No action yet. Look before you fix."));
+  else list.querySelector(".empty")?.remove();
   // Only new entries are added, so that a screen reader announces only those.
   for (const { action_type, reward, message } of timeline.slice(list.children.length)) {
     const head = element("div.row", {}, element("b", {}, named(action_type)), element("span.spacer"), element("span.badge", {}, signed(reward)));
@@ -38,6 +39,7 @@ export function showSummary({ summary }, next) {
   const [tone, verdict] = isRight && isRepaired ? ["good", "Solved"] : isRight || isRepaired ? ["warning", "Half solved"] : ["error", "Not solved"];
   const pill = (isGood, text) => element(`span.pill.${isGood ? "good" : "error"}`, {}, text);
   const said = diagnosis === null ? "Out of actions" : isRight ? "Right diagnosis" : `Wrong diagnosis: ${named(diagnosis)}`;
+  const yourFix = [element("h3", {}, "Your fix"), element("p", {}, summary.fix_verdict)];
   node.className = `card wide ${tone}`;
   fill(
     node,
@@ -53,7 +55,7 @@ export function showSummary({ summary }, next) {
     element(
       "div.halves",
       {},
-      element("div", {}, element("h3", {}, "What was wrong"), element("p", {}, summary.explanation)),
+      element("div", {}, element("h3", {}, "What was wrong"), element("p", {}, summary.explanation), !isRepaired && yourFix),
       element("div", {}, element("h3", {}, "What Cockpit finds in the broken run's log"), findings(summary.findings)),
     ),
   );
