@@ -186,3 +186,12 @@ def test_the_summary_says_why_a_run_is_not_repaired(page, server):
     press(page, "Fix model mode")
     diagnose(page, "code_bug")
     expect(page.locator("#summary")).to_contain_text("never run")
+
+
+def test_the_token_leaves_the_address_and_the_page_goes_on_without_it(page, server):
+    start(page, server, "task_003")
+    expect(page.locator("#figures")).to_contain_text("Task 3")
+    assert "sesame" in server.url and "sesame" not in page.url
+    page.reload()
+    press(page, "Inspect code")
+    expect(rewards(page)).to_have_text(["+0.05"])

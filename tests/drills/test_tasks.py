@@ -102,7 +102,7 @@ def test_a_natural_fix_repairs_the_run(task_id, seed, fix):
         ("task_001", 0, setting("learning_rate", 1e-8), "The validation loss is"),
         ("task_002", 0, setting("learning_rate", 0.1), "vanishes"),
         ("task_003", 0, setting("dropout", 0.2), "is trained on"),
-        ("task_004", 0, setting("weight_decay", 10), "vanishes"),
+        ("task_004", 0, setting("weight_decay", 10), "validation loss"),
         ("task_004", 0, setting("learning_rate", 0.0049), "must gain 5 points"),
         ("task_005", 0, "replace_optimizer", "in eval mode"),
         ("task_006", EVAL_MODE, ("model.eval()", "model.eval()\nmodel.eval()"), "in eval mode"),

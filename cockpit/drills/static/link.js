@@ -40,7 +40,6 @@ export class Link {
   #connect() {
     const url = new URL("ws", location.href);
     url.protocol = url.protocol.replace("http", "ws");
-    url.search = location.search;
     this.#socket = new WebSocket(url);
     this.#socket.onopen = () => {
       const replayed = this.#accepted.map((request) => ({ request, isReplay: true }));

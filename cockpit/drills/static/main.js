@@ -1,5 +1,6 @@
 // The page of the drills: it sends what the player does, and shows each observation.
 
+import { dropToken } from "../static/address.js";
 import { byId, element, fill, setText } from "../static/dom.js";
 import { onThemeChange, toggleTheme } from "../static/theme.js";
 import { setUpControls, showControls } from "./controls.js";
@@ -17,7 +18,8 @@ const STATUSES = {
   offline: ["error", "Reconnecting"],
 };
 
-const catalogue = await (await fetch(`catalogue${location.search}`)).json();
+dropToken();
+const catalogue = await (await fetch("catalogue")).json();
 const tasks = [...catalogue.tasks, { task_id: "random", difficulty: "any" }];
 const link = new Link({ onStatus, onObservation, onRefusal });
 let opening; // The request that began the episode.
