@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from cockpit.comparison.run import ACCURACIES, LOSSES, ResultError, Run, read_re
 from cockpit.errors import CockpitWarning
 from cockpit.instruments import Readings, Series
 from cockpit.log import LogError, log_stem, read_log
-from cockpit.log.paths import expand_home, find_log, json_files, packed_path
+from cockpit.log.paths import expand_home, find_log, json_files, packed_path, stamp
 from cockpit.log.unpacking import read_text
 from cockpit.text import counted, printable
 
@@ -182,6 +183,14 @@ def name_by_version(results: Sequence[Run]) -> list[Run]:
 
 def _identity_of(result: Path) -> dict[str, str]:
     """Empty for a result of DeepOBS, or of Cockpit 0.1.0."""
+    try:
+        return _stored_identity(result, stamp(result.stat()))
+    except (OSError, ValueError, AttributeError):  # It has changed since it was read.
+        return {}
+
+
+@lru_cache(maxsize=2**12)
+def _stored_identity(result: Path, _stamp: object) -> dict[str, str]:
     found = json.loads(read_text(result).content).get("identity")
     return {part: str(value) for part, value in found.items()} if isinstance(found, dict) else {}
 
