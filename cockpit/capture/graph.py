@@ -230,6 +230,8 @@ def call_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | N
     edges = [Edge(*pair) for pair in node.next_functions]
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         results = _call_custom(node, gradients, edges)
+    elif (seed := gradients[0]) is not None and seed.requires_grad and _is_a_norm_of_zeros(node):
+        results = _call_norm(node, seed)
     else:
         returned = node(*gradients)
         results = list(returned) if isinstance(returned, tuple) else [returned]
@@ -237,6 +239,28 @@ def call_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | N
         None if result is None or edge.node is None else _fit(result, edge)
         for result, edge in zip(results, edges, strict=True)
     ]
+
+
+def _is_a_norm_of_zeros(node: Node) -> bool:
+    if node.name() not in ("LinalgVectorNormBackward0", "DistBackward0"):
+        return False
+    order = node._saved_p if node.name() == "DistBackward0" else node._saved_ord
+    return order == 2 and not node._saved_self.is_complex() and not node._saved_result.all()
+
+
+def _call_norm(node: Node, seed: Tensor) -> list[Tensor | None]:
+    """x · seed / ‖x‖, with the quotient's limit at 0, where PyTorch loses the curvature of ‖x‖²."""
+    x, norm, top = node._saved_self, node._saved_result, edge_of(seed)
+    # In ‖x‖ · ‖x‖, the seed depends on another node for the same norm.
+    alike = (n for n in walk([top]) if inputs_of(n) == inputs_of(node) and _is_a_norm_of_zeros(n))
+    results = {Edge(n, 0) for n in alike if Edge(n, 0).shape == norm.shape}
+    is_zero = norm == 0
+    limit = sum(pull([(top, is_zero.to(seed))], results).values(), torch.zeros_like(norm))
+    factor = torch.where(is_zero, limit, seed / (norm + is_zero))
+    if node.name() == "DistBackward0":
+        return [gradient := (x - node._saved_other) * factor, -gradient]
+    axes = [signed(axis) % max(x.ndim, 1) for axis in node._saved_dim or range(x.ndim)]
+    return [x * factor.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])]
 
 
 def _call_custom(
