@@ -13,6 +13,7 @@ from cockpit.engines.hessian import Hessian, Rounds
 from cockpit.engines.notes import Answer, Note
 from cockpit.engines.planner import EngineChoice
 from cockpit.errors import Skip, raise_if_exhausted, reason_of
+from cockpit.text import listed
 from cockpit.vectors import Vector, floats, wide
 
 CURVATURE = CaptureNeeds(replay=True, curvature=True)
@@ -63,11 +64,14 @@ def _from_backpack(answers: Answers, kind: str) -> Answer:
     from cockpit.engines.backpack.twin import Unsupported, UnsupportedBatch
 
     step, total, note = answers.step, answers.step.weights.zeros(), Note()
+    extensions, has_penalty = dict[str | None, None](), False
     try:
+        if not answers.samples.own_count:
+            raise Unsupported("it knows no loss without samples")
         for index, (batch, size) in enumerate(answers.samples.sizes.items()):
             plan = answers.samples.plans[batch]
-            if not size or plan.no_diagonal:
-                raise Unsupported(plan.no_diagonal or "it knows no loss without samples")
+            if plan.no_diagonal:
+                raise Unsupported(plan.no_diagonal)
             try:
                 seed = answers.seed(f"ggn {index}") + answers.ranks.rank
                 found = diagonal(step, batch, size, kind, seed, answers.engines.curvature == "auto")
@@ -78,11 +82,14 @@ def _from_backpack(answers: Answers, kind: str) -> Answer:
             for position, part in found.values.items():
                 total[position].add_(part)
             note |= Note.of(ggn=not found.is_hessian, resampled=found.resampled)
+            extensions[found.extension], has_penalty = None, has_penalty or found.has_penalty
     except Exception as error:
         raise_if_exhausted(error)
         why = str(error) if isinstance(error, Unsupported) else reason_of(error)
         raise Skip(f"BackPACK gives no diagonal here: {why}") from error
-    answers.engines.services["diagonal"] = EngineChoice("backpack", found.extension)
+    why = f"BackPACK's {listed(filter(None, extensions))}"
+    why += ", plus the penalty's diagonal" * has_penalty
+    answers.engines.services["diagonal"] = EngineChoice("backpack", why)
     return Answer(total, note | Note.of(estimate=kind == "diag_ggn_mc"))
 
 

@@ -18,9 +18,10 @@ from tests.measuring.cases.parts import Net, mlp, tokens
 BACKPACK_IS_RIGHT = [
     *("sequential_with_sgd", "sequential_with_adam", "cnn_with_dropout", "functional_operations"),
     *("in_place_residual_block", "transposed_convolution", "frozen", "summed", "short_last_batch"),
+    *("gelu", "l2_penalty"),
 ]
 ONLY_TO_FIRST_ORDER = [
-    *("batch_norm_in_training", "lstm", "gelu", "l2_penalty", "ignored_labels", "hand_written"),
+    *("batch_norm_in_training", "lstm", "ignored_labels", "hand_written"),
 ]
 BACKPACK_IS_WRONG = [
     *("tied_weights", "layer_called_twice", "weight_reused_through_functional", "layer_norm"),
@@ -28,7 +29,7 @@ BACKPACK_IS_WRONG = [
     *("transposed_inside_with_as_many_steps_as_samples", "layers_on_flattened_tokens"),
 ]
 ITS_CURVATURE_IS_WRONG = [
-    *("ignored_labels", "probability_targets_that_do_not_sum_to_one", "l2_penalty", "z_loss"),
+    *("ignored_labels", "probability_targets_that_do_not_sum_to_one", "z_loss"),
     *("tied_weights", "reflect_padding", "batch_norm_in_training"),
 ]
 

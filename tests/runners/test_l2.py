@@ -18,6 +18,7 @@ from cockpit.quantities import (
     MeanGSNR,
     NormTest,
     OrthoTest,
+    TICDiag,
 )
 from cockpit.runners.problems import Data, Samples
 from cockpit.runners.problems.problem import cross_entropy
@@ -27,7 +28,7 @@ from tests.runners.running import blobs, run, sgd_runner, tiny_net, tiny_problem
 L2_REG, LR = 0.3, 0.2
 QUANTITIES = (
     *(Loss, GradNorm, NormTest, InnerTest, OrthoTest, MeanGSNR, CABS, GradHist1d),
-    *(HessTrace, HessMaxEV, Alpha),
+    *(HessTrace, TICDiag, HessMaxEV, Alpha),
 )
 
 
@@ -66,13 +67,12 @@ def test_every_sample_carries_the_penalty(loss):
     torch.optim.SGD(parameters, LR).step()
     expected["alpha"] = reference.alpha(-LR * gradients.mean(0), start, measure())
 
-    for key in expected.keys() & {quantity.key for quantity in QUANTITIES} - {"max_ev", "trace"}:
+    for key in expected.keys() & {quantity.key for quantity in QUANTITIES} - {"max_ev"}:
         assert found[key] == pytest.approx(expected[key], rel=1e-6), key
-    # Lanczos stops at one per cent, and an estimated trace states its error.
+    # Lanczos stops at one per cent.
     assert found["max_ev"] == pytest.approx(expected["max_ev"], rel=0.01)
-    margin = 4 * runner.cockpit.notes[0].get("trace", {}).get("stderr", 1e-6)
-    assert sum(found["trace"]) == pytest.approx(sum(expected["trace"]), abs=margin)
-    assert margin < 0.5 * L2_REG * (sizes[0] + sizes[2]), "too coarse to see the penalty"
+    assert "trace" not in runner.cockpit.notes[0]
+    assert ", plus the penalty's diagonal" in runner.cockpit.explain()
     histogram = reference.histogram(gradients, np.array(found["edges"]))
     assert found["hist_1d"] == histogram.tolist()
     for split in "train", "valid", "test":

@@ -1,4 +1,4 @@
-"""Trace a replay, and rebuild its network from the very classes that BackPACK knows.
+"""Rebuild a traced network from the very classes that BackPACK knows, or has been taught.
 
 Only operations for which its second-order formulas are right are accepted. Functional code,
 in-place operations, subclasses and control flow make no difference to the trace.
@@ -15,91 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from backpack.custom_module.branching import SumModule
 from backpack.custom_module.pad import Pad
-from backpack.custom_module.scale_module import ScaleModule
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from cockpit.capture.calls import output_edge
 from cockpit.capture.graph import Edge
-from cockpit.capture.replay import Replay
-from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.engines.backpack.elementwise import Elementwise, Runs
+from cockpit.engines.backpack.norms import Norm
+from cockpit.engines.backpack.trace import Operation, Result, Tracked
 from cockpit.threads import EXCLUSIVE
-
-
-class Tracked(NamedTuple):
-    position: int
-
-
-class Result(NamedTuple):
-    """A tensor that depends on tracked weights."""
-
-    edge: Edge
-    shape: tuple[int, ...]
-
-
-class Operation(NamedTuple):
-    """A call whose tensors are a `Result`, a `Tracked` weight, or constants."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Tensor
-
-
-class Trace(TorchFunctionMode):
-    """Records which functions a replay applies on the way from the tracked weights to the loss."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.operations: dict[Edge, Operation] = {}
-        self._positions: dict[int, int] = {}
-
-    @contextmanager
-    def following(self, replay: Replay) -> Iterator[None]:
-        self.operations = {}
-        self._positions = {id(replay.weights[position]): position for position in replay.active}
-        with self:
-            yield
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", str(func))
-        if name == "__get__" or not any(map(self._is_variable, tensors_in((args, kwargs)))):
-            result = func(*args, **kwargs)
-            if name == "__get__" and isinstance(result, Tensor) and args[0].requires_grad:
-                self._record("an attribute such as .T", (), {}, result)
-            return result
-        described_args, described_kwargs = map_tensors((args, kwargs), self._describe)
-        result = func(*args, **kwargs)
-        self._record(name.strip("_"), described_args, described_kwargs, result)
-        return result
-
-    def _record(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        for tensor in tensors_in(result):
-            if tensor.grad_fn is not None and output_edge(tensor) not in self.operations:
-                # Only dropout's values are read later, and an in-place operation may follow it.
-                output = tensor.detach().clone() if name == "dropout" else tensor.detach()
-                self.operations[output_edge(tensor)] = Operation(name, args, kwargs, output)
-
-    def _is_variable(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._positions or output_edge(tensor) in self.operations
-
-    def _describe(self, tensor: Tensor) -> Any:
-        if id(tensor) in self._positions:
-            return Tracked(self._positions[id(tensor)])
-        if output_edge(tensor) in self.operations:
-            return Result(output_edge(tensor), tuple(tensor.shape))
-        return tensor.detach().clone()
-
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as")
 _COPIES = ("clone", "contiguous", "to", "float", "double")
-_SMOOTH: dict[str, type[nn.Module]] = {
-    "sigmoid": nn.Sigmoid,
-    "tanh": nn.Tanh,
-    "log_sigmoid": nn.LogSigmoid,
-    "selu": nn.SELU,
-    "elu": nn.ELU,
-}
 
 
 class Unsupported(Exception):
@@ -115,6 +40,12 @@ class Layer(NamedTuple):
     inputs: list[Result | Tensor]
     size: int  # output elements per sample
 
+    @property
+    def is_curved(self) -> bool:
+        if isinstance(self.module, Norm):
+            return isinstance(self.inputs[0], Result)  # it is linear in its weight and bias
+        return isinstance(self.module, Elementwise) and self.module.is_curved
+
 
 class Twin:
     """The layers below one traced tensor, extended, and runnable on a slice of the batch."""
@@ -126,23 +57,26 @@ class Twin:
         self._all_weights, self._size, self._top = weights, size, top
         self._dtype = torch.promote_types(weights[0].dtype, torch.float32)
         self._running = SimpleNamespace(rows=slice(None))
-        needed, built = {top.edge}, []
+        needed, built, runs = {top.edge}, [], Runs(operations)
         for edge, operation in reversed(operations.items()):
             if edge in needed:
-                built.append((edge, self._layer(operation)))
-                needed |= {x.edge for x in built[-1][1].inputs if isinstance(x, Result)}
+                layer = self._run(edge, runs) if edge in runs.starts else self._layer(operation)
+                built.append((edge, layer))
+                needed |= {x.edge for x in layer.inputs if isinstance(x, Result)}
         self.layers: dict[Edge, Layer] = dict(reversed(built))
 
     @property
     def smooth_layers(self) -> list[Layer]:
         """Those with a second derivative. Without any, the Hessian's diagonal is the GGN's."""
-        return [layer for layer in self.layers.values() if type(layer.module) in _SMOOTH.values()]
+        return [layer for layer in self.layers.values() if layer.is_curved]
 
     @property
     def knows_hessian(self) -> bool:
         """Whether DiagHessian has a formula for every layer."""
-        lacking = (SumModule, ScaleModule, nn.Embedding, nn.modules.batchnorm._BatchNorm)
-        return not any(isinstance(layer.module, lacking) for layer in self.layers.values())
+        lacking = (SumModule, nn.Embedding, nn.modules.batchnorm._BatchNorm)
+        return not any(isinstance(layer.module, lacking) for layer in self.layers.values()) and all(
+            isinstance(layer.module, Elementwise) for layer in self.smooth_layers
+        )
 
     def __call__(self, rows: slice) -> Tensor:
         self._running.rows = rows
@@ -151,6 +85,16 @@ class Twin:
             inputs = [values[x.edge] if isinstance(x, Result) else x[rows] for x in layer.inputs]
             values[edge] = layer.module(*inputs)
         return values[self._top.edge]
+
+    def _run(self, end: Edge, runs: Runs) -> Layer:
+        running, size, dtype = self._running, self._size, self._dtype
+
+        def constant(tensor: Tensor, rank: int) -> Tensor:
+            has_rows = tensor.ndim == rank and len(tensor) == size
+            return _widened(tensor[running.rows] if has_rows else tensor, dtype)
+
+        start = runs.starts[end]
+        return self._placed(runs.layer(end, constant), [start], start.shape)
 
     def _layer(self, operation: Operation) -> Layer:
         if not operation.args:
@@ -172,6 +116,9 @@ class Twin:
         for x in inputs:
             if not isinstance(x, (Result, Tensor)):
                 raise Unsupported(f"it knows no parameter as the input of {name}")
+        return self._placed(module, inputs, shape)
+
+    def _placed(self, module: nn.Module, inputs: list[Any], shape: tuple[int, ...]) -> Layer:
         if any(tuple(s[:1]) != (self._size,) for s in (shape, *(x.shape for x in inputs))):
             raise Unsupported("it needs the samples on the first axis of every layer")
         inputs = [self._constant(x) if isinstance(x, Tensor) else x for x in inputs]
@@ -182,9 +129,10 @@ class Twin:
     ) -> nn.Module:
         rank = len(shape) - 2
         builders: dict[str, Callable[..., nn.Module]] = {
-            **_SMOOTH,
-            "relu": nn.ReLU,
-            "leaky_relu": nn.LeakyReLU,
+            "prelu": lambda weight: self._with(nn.PReLU(device="meta"), weight=weight),
+            "layer_norm": partial(self._layer_norm, shape),
+            "rms_norm": partial(self._rms_norm, shape),
+            "group_norm": partial(self._group_norm, shape),
             "linear": self._linear,
             "embedding": self._embedding,
             "batch_norm": partial(self._batch_norm, rank),
@@ -194,14 +142,15 @@ class Twin:
             f"avg_pool{rank}d": partial(_average_pool, rank),
             f"adaptive_avg_pool{rank}d": lambda *_, **__: _even_pool(x.shape[2:], shape[2:]),
             "pad": _pad,
-            **dict.fromkeys(("mul", "imul", "rmul"), _scale),
         }
+        if name in ("mul", "imul"):
+            raise Unsupported("it has no second-order formula for a product of two tensors")
         if name not in builders:
             raise Unsupported(f"it has no second-order formula for {name}")
         return builders[name](*args, **options)
 
     def _constant(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+        return _widened(tensor, self._dtype)
 
     def _with(self, module: nn.Module, **weights: Any) -> nn.Module:
         for name, weight in weights.items():
@@ -287,6 +236,42 @@ class Twin:
             bias=torch.zeros_like(mean) if bias is None else bias,
         )
 
+    def _layer_norm(
+        self,
+        shape: tuple[int, ...],
+        normalized_shape: Sequence[int],
+        weight: Any = None,
+        bias: Any = None,
+        eps: float = 1e-5,
+        *,
+        centres: bool = True,
+    ) -> nn.Module:
+        layout = tuple(normalized_shape)
+        if len(layout) == len(shape):
+            raise Unsupported("it knows no normalisation across the samples")
+        return self._with(Norm(math.prod(layout), layout, eps, centres), weight=weight, bias=bias)
+
+    def _rms_norm(
+        self,
+        shape: tuple[int, ...],
+        normalized_shape: Sequence[int],
+        weight: Any = None,
+        eps: float | None = None,
+    ) -> nn.Module:
+        eps = torch.finfo(self._dtype).eps if eps is None else eps
+        return self._layer_norm(shape, normalized_shape, weight, None, eps, centres=False)
+
+    def _group_norm(
+        self,
+        shape: tuple[int, ...],
+        num_groups: int,
+        weight: Any = None,
+        bias: Any = None,
+        eps: float = 1e-5,
+    ) -> nn.Module:
+        size, layout = math.prod(shape[1:]) // num_groups, (shape[1], *(1 for _ in shape[2:]))
+        return self._with(Norm(size, layout, eps, True), weight=weight, bias=bias)
+
     def _dropout(self, output: Tensor, p: float = 0.5, training: bool = True) -> nn.Module:
         if not training or p == 0:
             return reshaping(output.shape[1:])
@@ -323,10 +308,8 @@ def _pad(pad: Sequence[int], mode: str = "constant", value: float | None = None)
     return Pad(pad, mode, value or 0.0)
 
 
-def _scale(factor: Any) -> nn.Module:
-    if not isinstance(factor, (int, float)):
-        raise Unsupported("it has no second-order formula for a product of tensors")
-    return ScaleModule(float(factor))
+def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def extended(twin: nn.Module) -> nn.Module:

@@ -178,7 +178,7 @@ def l2_penalty():
         classes(5, 4),
         lambda m, x, y: cross_entropies(m, x, y) + _penalty(m),
         lambda m, x, y: F.cross_entropy(m(x), y) + _penalty(m),
-        diagonal=False,
+        diagonal=True,
     )
 
 
