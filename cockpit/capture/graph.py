@@ -5,11 +5,12 @@ pass finds the graph as they built it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cockpit.capture.reachable import is_trusted
@@ -330,10 +331,21 @@ def _rearrangement(edge: Edge) -> Operation | None:
     return None
 
 
-_ACTIVATIONS: dict[str, Operation] = {
-    "ReluBackward0": torch.relu,
-    "SigmoidBackward0": torch.sigmoid,
-    "TanhBackward0": torch.tanh,
+# Each with the arguments that its node saves.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "Relu": (torch.relu, ()),
+    "Sigmoid": (torch.sigmoid, ()),
+    "Tanh": (torch.tanh, ()),
+    "Silu": (F.silu, ()),
+    "Mish": (F.mish, ()),
+    "Hardswish": (F.hardswish, ()),
+    "LogSigmoid": (F.logsigmoid, ()),
+    "Gelu": (F.gelu, ("approximate",)),
+    "Softplus": (F.softplus, ("beta", "threshold")),
+    "Hardtanh": (F.hardtanh, ("min_val", "max_val")),
+    "LeakyRelu": (F.leaky_relu, ("negative_slope",)),
+    "Celu": (F.celu, ("alpha",)),
+    "Elu": (torch._C._nn.elu, ("alpha", "scale", "input_scale")),
 }
 
 
@@ -346,7 +358,10 @@ def _conversion(edge: Edge) -> Operation | None:
     if name == "ToCopyBackward0":
         device = edge.node._input_metadata[0].device
         return lambda x: x.to(device, dtype)
-    return _ACTIVATIONS.get(name)
+    if (kind := name[:-1].removesuffix("Backward")) not in _ACTIVATIONS:
+        return None
+    function, options = _ACTIVATIONS[kind]
+    return partial(function, **{key: getattr(edge.node, f"_saved_{key}") for key in options})
 
 
 class Chain(NamedTuple):
