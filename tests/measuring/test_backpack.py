@@ -178,6 +178,17 @@ def test_a_squared_norm_is_curved_at_zero_too(name, inside):
     assert "BackPACK's" in line
 
 
+def test_hessian_products_see_a_squared_norm_at_zero():
+    (model, loss), data = penalised(lambda m: 50 * m[0].bias.norm() ** 2), batch()
+    nn.init.zeros_(model[0].bias)
+    found, _, _ = measure(model, *data, loss, q.HessMaxEV)
+    hessian = reference.dense_hessian(
+        lambda: cross_entropy(model, *data) + 50 * model[0].bias.square().sum(),
+        list(model.parameters()),
+    )
+    assert found == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.01)
+
+
 def test_a_penalty_whose_curvature_is_infinite_costs_that_step_only():
     (model, loss), data = penalised(over(lambda p: (p + 1).pow(1.5).sum())), batch()
     cockpit = Cockpit(model, None, 1, quantities=[Diagonal])
@@ -295,12 +306,49 @@ def test_activations_on_images(layout):
     assert line.endswith("DiagHessian")
 
 
-def test_a_gate_of_two_tensors_is_no_activation():
+@pytest.mark.parametrize(("join", "why"), [(torch.mul, "two tensors"), (torch.add, "branches")])
+def test_a_function_of_two_tensors_is_no_activation(join, why):
     parts = {"a": nn.Linear(4, 3), "b": nn.Linear(4, 3)}
-    model, data = Net(lambda m, x: F.silu(m.a(x)) * m.b(x), **parts), batch()
+    model, data = Net(lambda m, x: join(F.silu(m.a(x)), m.b(x)), **parts), batch()
     found, _, line = measure(model, *data)
     assert_close(found, hessian_diagonal(model, partial(cross_entropy, model, *data)), 1e-9, "H")
-    assert "a product of two tensors" in line
+    assert why in line
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if name.endswith("in place")])
+def test_an_activation_in_place_on_sequences(name):
+    """There, a linear layer returns a view."""
+    model = nn.Sequential(nn.Linear(4, 2), MODULES[name](), nn.Flatten(), nn.Linear(4, 3))
+    data, choice = batch(2, 4), "diag_h" if "RReLU" in name else "diag_ggn_exact"
+    found, _, line = measure(model, *data, curvature=choice)
+    assert_close(found, ggn_diagonal(model, *data), 1e-9, name)
+    assert "BackPACK's" in line or "RReLU" in name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("GELU", "tanh GELU", "SiLU in place", "Mish", "sharp Softplus", "Hardswish", "ReLU6"),
+        *("LeakyReLU", "ELU", "SELU in place", "CELU with alpha", "LogSigmoid"),
+    ],
+)
+def test_an_activation_between_calls_of_the_models_parts(name):
+    def loss(m, x, y):
+        return F.cross_entropy(m.b(activation(m.a(x))), y)
+
+    activation, data = MODULES[name](), batch()
+    model = nn.ModuleDict({"a": nn.Linear(4, 6), "b": nn.Linear(6, 3)})
+    found, _, line = measure(model, *data, loss)
+    assert_close(found, hessian_diagonal(model, partial(loss, model, *data)), 1e-9, name)
+    assert "BackPACK's" in line
+
+
+def test_probes_stand_in_where_smooth_activations_are_many():
+    model = nn.Sequential(nn.Conv2d(1, 8, 1), nn.GELU(), nn.Flatten(), nn.Linear(8 * 24**2, 3))
+    data = torch.randn(32, 1, 24, 24), torch.randint(3, (32,))
+    _, note, line = measure(model, *data, quantity=q.HessTrace(probes=2))
+    assert note["method"] == ["estimate"]
+    assert "DiagHessian would take" in line
 
 
 def block(norm):

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from cockpit.quantities import (
     TICDiag,
 )
 from cockpit.runners.problems import Data, Samples
+from cockpit.runners.problems.catalogue import BUILT_IN
 from cockpit.runners.problems.problem import cross_entropy
 from tests import reference
 from tests.runners.running import blobs, run, sgd_runner, tiny_net, tiny_problem
@@ -79,6 +81,20 @@ def test_every_sample_carries_the_penalty(loss):
         assert result[f"{split}_losses"][:2] == pytest.approx(
             [values.mean(), losses().mean().item()]
         )
+
+
+@pytest.mark.slow
+def test_the_trace_of_a_cifar_problem_is_exact():
+    batch = Samples(torch.randn(2, 3, 32, 32), torch.tensor([3, 7]))
+    (problem,) = (problem for problem in BUILT_IN if problem.name == "cifar10_3c3d")
+    problem, traces = replace(problem, data=lambda _: Data(batch, batch, batch)), []
+    for l2_reg in 0.0, L2_REG:
+        runner = sgd_runner([HessTrace])
+        run(runner, problem, l2_reg=l2_reg, batch_size=2, num_epochs=1, track_interval=1)
+        assert "trace" not in runner.cockpit.notes.get(0, {})
+        traces.append(runner.cockpit.output[0]["trace"])
+    added = [L2_REG * p.numel() * (p.ndim > 1) for p in problem.network().parameters()]
+    assert traces[1] == pytest.approx(np.add(traces[0], added), rel=1e-4)
 
 
 def test_a_problem_without_a_penalty_says_that_it_ignores_one():

@@ -70,6 +70,8 @@ class Runs:
         for edge, operation in operations.items():
             if operation.name not in _ELEMENTWISE or is_custom(edge.node):
                 continue
+            if operation.name == "rrelu" and not hasattr(edge.node, "_saved_noise"):
+                continue  # in place on a view, where its slopes are out of reach
             starts = {self.starts.get(x.edge, x) for x in _variables(operation)}
             has_weights = any(isinstance(x, Tracked) for x in _arguments(operation))
             if not has_weights and [x.shape for x in starts] == [operation.output.shape]:
@@ -84,40 +86,27 @@ class Runs:
                 steps.append((edge, _repeatable(edge, operation)))
         if [operation.name for _, operation in steps] == ["relu"]:
             return nn.ReLU()  # BackPACK's own formula saves a pass
-        # Neither edges nor outputs are kept, which would keep the replay alive.
-        places = {edge: i for i, edge in enumerate([start.edge, *(e for e, _ in steps[::-1])])}
-
-        def placed(x: Any) -> Any:
-            return _Place(places[x.edge]) if isinstance(x, Result) else x
-
-        calls = [
-            (o.function, [*map(placed, o.args)], {k: placed(x) for k, x in o.kwargs.items()})
-            for _, o in steps[::-1]
-        ]
+        calls = [(edge, call.function, call.args, call.kwargs) for edge, call in reversed(steps)]
 
         def run(x: Tensor) -> Tensor:
-            values = [x]
+            values = {start.edge: x}
 
             def fill(argument: Any) -> Any:
                 # Copies, since the call may work in place.
                 if isinstance(argument, Tensor):
                     return constant(argument, x.ndim).clone()
-                return values[argument].clone() if isinstance(argument, _Place) else argument
+                return values[argument.edge].clone() if isinstance(argument, Result) else argument
 
-            for function, args, kwargs in calls:
-                values.append(function(*map(fill, args), **{k: fill(a) for k, a in kwargs.items()}))
-            return values[-1]
+            for edge, function, args, kwargs in calls:
+                values[edge] = function(*map(fill, args), **{k: fill(a) for k, a in kwargs.items()})
+            return values[end]
 
         return Elementwise(run, any(_is_curved(operation) for _, operation in steps))
 
 
-class _Place(int):
-    """Stands for an earlier value of a run."""
-
-
 def _repeatable(edge: Edge, operation: Operation) -> Operation:
     """RReLU would draw other slopes, so it is given the replay's."""
-    if operation.name != "rrelu" or not getattr(edge.node, "_saved_training", False):
+    if operation.name != "rrelu" or not edge.node._saved_training:
         return operation
     args = (*_variables(operation), edge.node._saved_noise.detach())
     return operation._replace(name="mul", function=torch.mul, args=args, kwargs={})

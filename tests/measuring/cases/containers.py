@@ -60,7 +60,7 @@ def residual_add():
 
 def smooth_residual_add():
     model = _two_layers(lambda m, x: m.b((h := m.a(x)) + h.tanh()))
-    return Case(model, classes(6, 4), diagonal=False)
+    return Case(model, classes(6, 4), diagonal=True)
 
 
 def in_place_residual_block():
