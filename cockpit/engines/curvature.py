@@ -66,8 +66,6 @@ def _from_backpack(answers: Answers, kind: str) -> Answer:
     step, total, note = answers.step, answers.step.weights.zeros(), Note()
     extensions, has_penalty = dict[str | None, None](), False
     try:
-        if not answers.samples.own_count:
-            raise Unsupported("it knows no loss without samples")
         for index, (batch, size) in enumerate(answers.samples.sizes.items()):
             plan = answers.samples.plans[batch]
             if plan.no_diagonal:

@@ -65,7 +65,7 @@ def diagonal(
     again = replay(step, batch, forward_only=True, during_forward=trace.following)
     terms = terms_of(again.loss, trace.operations)
     of_samples = [term for term in terms if has_samples(term[0], again)]
-    if len(of_samples) != bool(batch_size):
+    if batch.focus or len(of_samples) != bool(batch_size):
         raise Unsupported("it knows one loss function, and beside that only penalties on weights")
     work = None
     if of_samples:

@@ -29,7 +29,7 @@ class Penalty(NamedTuple):
 
 
 def has_samples(edge: Edge, again: Replay) -> bool:
-    rows = {row.edge.node for row in (*again.rows, *again.other_rows)}
+    rows = {row.edge.node for row in again.rows}
     return not rows.isdisjoint(walk([edge]))
 
 
