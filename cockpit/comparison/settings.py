@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,24 @@ def group_seeds(runs: Sequence[Run]) -> tuple[list[Setting], list[Run]]:
 
 
 def described(settings: Sequence[Setting], everyone: Sequence[Setting]) -> list[Setting]:
-    return [replace(setting, description=_describe(setting, everyone)) for setting in settings]
+    """By the learning rate, what the optimizer was tuned in, and where the runs are not alike."""
+
+    @cache
+    def choices(name: str, optimizer: str | None) -> list[Any]:
+        peers = (s for s in everyone if s.hyperparameters and optimizer in (None, s.name))
+        values = (peer.hyperparameters.get(name) for peer in peers)
+        return list({_canonical(value): value for value in values}.values())
+
+    def description(setting: Setting) -> str:
+        parts = []
+        for name, value in setting.hyperparameters.items():
+            is_shared = name in OF_THE_RUN or name.startswith("lr_sched")
+            values = choices(name, None if is_shared else setting.name)
+            if name in _RATE_NAMES or len(values) > 1:
+                parts.append(f"{name}={_distinct_text(value, values)}")
+        return ", ".join(parts)
+
+    return [replace(setting, description=description(setting)) for setting in settings]
 
 
 def by_name(settings: Sequence[Setting]) -> dict[str, list[Setting]]:
@@ -136,19 +154,6 @@ def _value_order(setting: Setting) -> list[tuple[str, float, str]]:
         (name, value, "") if isinstance(value, int | float) else (name, 0.0, _canonical(value))
         for name, value in sorted(setting.hyperparameters.items())
     ]
-
-
-def _describe(setting: Setting, everyone: Sequence[Setting]) -> str:
-    """The learning rate, what the optimizer was tuned in, and where the runs are not alike."""
-    siblings = [other for other in everyone if other.name == setting.name]
-    results = [other for other in everyone if other.hyperparameters]
-    parts = []
-    for name, value in setting.hyperparameters.items():
-        is_shared = name in OF_THE_RUN or name.startswith("lr_sched")
-        values = [s.hyperparameters.get(name) for s in (results if is_shared else siblings)]
-        if name in _RATE_NAMES or len(set(map(_canonical, values))) > 1:
-            parts.append(f"{name}={_distinct_text(value, values)}")
-    return ", ".join(parts)
 
 
 def _distinct_text(value: Any, others: Sequence[Any]) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cockpit.comparison import Run, Setting
 from cockpit.comparison import results_table as table
 from cockpit.comparison.comparisons import by_problem
-from cockpit.comparison.discovery import _SUPERSEDED, _result_beside, name_by_path
+from cockpit.comparison.discovery import _SUPERSEDED, _result_beside, name_by_path, name_by_version
 from cockpit.comparison.run import ResultError, read_result
 from cockpit.comparison.run_folders import run_of_path
 from cockpit.comparison.settings import described, group_seeds, rank, select
@@ -51,6 +51,9 @@ class Roster:
         found = {name: _run(file, results.get(name)) for name, file in logs.items()}
         plain = [name for name, run in found.items() if not run.problem]
         found |= zip(plain, name_by_path([found[name] for name in plain]), strict=True)
+        finished = [name for name, run in found.items() if run.by_epoch]
+        with suppress(OSError):  # A result file has just gone, so the next scan asks again.
+            found |= zip(finished, name_by_version([found[n] for n in finished]), strict=True)
         self.without_result = [name for name, run in found.items() if not run.by_epoch]
         remarks = {logs[n]: "unfinished" for n in found if found[n].problem and n not in results}
         remarks |= {logs[n]: "" for n in plain if _SUPERSEDED.fullmatch(log_stem(logs[n]))}

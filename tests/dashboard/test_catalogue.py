@@ -62,6 +62,7 @@ def test_a_folder_that_turns_into_a_link_is_not_followed(tmp_path, outside):
 def test_a_watched_log_that_turns_into_a_link_is_gone(training, outside, served):
     with client_of(served(training.path.parent)) as client:
         client.watch(run="a").until_step(39)
+        training.close()
         training.path.unlink()
         training.path.symlink_to(outside)
         state = client.until(lambda state: "is gone" in state["status"]["text"])

@@ -97,6 +97,7 @@ def test_a_longer_log_copied_over_the_file_is_not_taken_for_growth(training, tmp
     follower = following(training.path)
     other = Training(tmp_path / "other").train(80, alpha=0.5)
     other.close()
+    training.close()
     training.path.write_bytes(other.path.read_bytes())
     assert follower.poll()
     assert follower.log.series("alpha").values == [0.5] * 80

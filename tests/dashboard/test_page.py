@@ -256,9 +256,11 @@ def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
 
 
 def test_a_folder_that_comes_later_is_shown(page, tmp_path, served):
-    page.goto(served(tmp_path / "runs").url)
+    page.goto(served(tmp_path / "runs").url + "#view=compare")
     expect(page.locator("#notice")).to_contain_text("Waiting for")
     Training(tmp_path / "runs" / "a").train(12).close()
+    expect(page.locator(".pinned .key")).to_have_text(["a"])
+    open_view(page, "Overview")
     expect_steps(page, 0, 11)
     page.reload()
     expect_steps(page, 0, 11)

@@ -85,6 +85,15 @@ def test_plain_logs_are_grouped_by_seed_and_ranked_once_all_are_read(tmp_path):
     assert badges(standings(registry)) == {"wide": "best"}
 
 
+def test_results_of_other_code_are_not_pooled_as_seeds(tmp_path):
+    for seed, (code, valid) in enumerate({"before": 0.5, "after": 0.7}.items()):
+        content = result(seed=seed, valid=valid, identity={"optimizer": code})
+        save_run(tmp_path, content, time=f"202{seed}-01-01-00-00-00")
+    labels = [row["label"] for row in standings(RunRegistry(tmp_path, 0))["rows"]]
+    assert labels == [setting.label for setting in compare(tmp_path)[0].shown]
+    assert labels == ["SGD (code 2) lr=0.1", "SGD (code 1) lr=0.1"]
+
+
 def test_each_problem_has_its_own_best(tmp_path):
     for problem, valid in (("easy", 0.9), ("hard", 0.4)):
         for lr in (0.1, 0.2):

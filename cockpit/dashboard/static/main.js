@@ -81,7 +81,7 @@ function reconcile() {
   // Stay with the run that the server chose, also when another is written to.
   if (state.is_folder && state.run && !request.run) return amend({ run: state.run });
   if (!isAnswered()) return;
-  if (request.view === "compare" && !request.compared && state.sheet?.standings)
+  if (request.view === "compare" && !request.compared && state.sheet?.standings.rows.length)
     return amend({ compared: firstCompared(state) });
   if (!state.head) return;
   if (request.view === "compare" && !state.is_folder) return amend({ view: "overview" });

@@ -148,7 +148,8 @@ function curveRows(chart, at) {
     const [bottom, top] = chart.y.limits;
     const hasRange = j >= 0 && bottom < band.low[j] && band.low[j] < band.high[j] && band.high[j] < top;
     const range = hasRange && `${text(chart.y, band.low[j])} to ${text(chart.y, band.high[j])}`;
-    const label = [mark.curve, mark.label].filter(Boolean).join(", ");
+    // An outlined band holds the single values of a moving average.
+    const label = [mark.curve, mark.label, band?.outline > 0 && "average"].filter(Boolean).join(", ");
     const where = [place(chart, mark.x[i]), range].filter(Boolean).join(" · ");
     return [[received(mark.y[i]), [mark, label, text(chart.y, mark.y[i]), where]]];
   });

@@ -56,7 +56,7 @@ export function topbar(change) {
     if (!labels.has(run)) labels.set(run, run);
     const label = labels.get(run);
     setText(byId("run-name"), label);
-    [byId("run-name").title, choice.title] = [label, run];
+    [byId("run-name").title, choice.title] = [label, [...new Set([label, run])].join("\n")];
     document.title = label ? `${label} · Cockpit` : "Cockpit";
     const options = JSON.stringify([...labels]);
     if (listed !== options)
