@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from cockpit.cockpit import Cockpit
     from cockpit.diagnosis import Finding, FindingError, diagnose
     from cockpit.errors import CockpitWarning
+    from cockpit.integrations.watch.entry import watch
     from cockpit.log import Log, LogError, read_log
     from cockpit.plotter import CockpitPlotter
 
@@ -23,6 +24,7 @@ __all__ = [
     "diagnose",
     "preflight",
     "read_log",
+    "watch",
 ]
 
 # Loaded on first use, so that replotting a log does not import torch.
@@ -37,6 +39,7 @@ _HOMES = {
     "diagnose": "cockpit.diagnosis",
     "preflight": "cockpit.checks.preflight",
     "read_log": "cockpit.log",
+    "watch": "cockpit.integrations.watch.entry",
 }
 _MODULES = ("dashboard", "probes", "quantities", "schedules")
 

@@ -13,6 +13,7 @@ from typing import Any
 from cockpit import __version__
 from cockpit.dashboard import commands as web
 from cockpit.dashboard.extra import require_web
+from cockpit.launch.command import add_watch_arguments, watch_command
 from cockpit.log import log_stem, read_log
 from cockpit.log.paths import expand_home, find_log
 from cockpit.runners import commands as runs
@@ -73,6 +74,9 @@ def _parser() -> _Parser:
         if takes_log:
             subparser.add_argument("log", metavar="LOG", help="a log, with or without .json")
         return subparser
+
+    purpose = "run a training script unchanged, and track and diagnose what it trains"
+    add_watch_arguments(command("watch", watch_command, purpose))
 
     demo = command("demo", _demo, "train a small network and draw its panel")
     purpose = "folder for log and pictures (default: %(default)s)"

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
@@ -70,12 +71,15 @@ class Recorder:
         keeps_outputs: The labels hold the outputs themselves too.
         evaluating: Calls are not for training, whatever the gradient mode.
         calls: How many there were of the model as a whole.
+        calls_in_eval_mode: By module, those without a gradient, for a reader to clear.
+        is_late: It was made after the present step's forward pass.
         tell: Gets the name of an event, the call, and whether that is for training.
     """
 
     def __init__(self, model: nn.Module, lossfunc: object, meter: Meter) -> None:
         self.model, self.meter = model, meter
         self.armed, self.keeps_outputs, self.evaluating, self.calls = True, False, False, 0
+        self.calls_in_eval_mode, self.is_late = Counter[nn.Module](), False
         self.tell: Callable[[str, Call, bool], None] = lambda *_: None
         self.devices, self.room = self.find_devices(), math.inf
         self._key, self.deferral = object(), Deferral()
@@ -91,6 +95,7 @@ class Recorder:
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[Handle] = []
         self._part_handles: list[Handle] = []
+        self._called_parts, self._outer_parts = set[nn.Module](), set[nn.Module]()
         weakref.finalize(self, _remove, self._handles)
         weakref.finalize(self, _remove, self._part_handles)
 
@@ -167,7 +172,9 @@ class Recorder:
         self._open.pop(get_ident(), None)
         if not self._saw_model and not self._part_handles:
             self._watch_parts()
-        self._saw_model = False
+        elif self._called_parts and self._part_handles:
+            self._watch_outer_parts()
+        self._saw_model = self.is_late = False
 
     def close(self) -> None:
         self.end_step()
@@ -193,9 +200,19 @@ class Recorder:
     def _watch_parts(self) -> None:
         """For code such as `model.encode(x)`, until the model is called as a whole."""
         if unwrap(self.model) is self.model:
+            inner = {m for part in self._outer_parts for m in part.modules()} - self._outer_parts
             for part in list(self.model.modules())[1:]:
-                if not isinstance(part, torch.jit.ScriptModule):
+                if not (part in inner or isinstance(part, torch.jit.ScriptModule)):
                     self._part_handles += self._watch(part)
+
+    def _watch_outer_parts(self) -> None:
+        """A hook inside a part that is called as a whole would only cost time, and turn off the
+        fused path of a transformer's layers."""
+        called, self._called_parts = self._called_parts, set()
+        if not called <= self._outer_parts:
+            self._outer_parts |= called
+            _remove(self._part_handles)
+            self._watch_parts()
 
     def _has_lazy_modules(self) -> bool:
         return any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers())))
@@ -206,6 +223,8 @@ class Recorder:
         if module is self.model or module in self._wrappers:
             self._before_compiled(module, args, kwargs)
         elif get_ident() not in self._open:
+            if torch.is_grad_enabled() and not in_backward_pass():
+                self._called_parts.add(module)
             self._open_call(module, args, kwargs)
 
     def _before_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -228,6 +247,8 @@ class Recorder:
         elif has_graph or self.evaluating:
             is_wanted = True
         else:  # One speaks for all that are like it, until the next step.
+            if not (module.training or self._open.get(thread)):
+                self.calls_in_eval_mode[module] += 1
             before, self._last_without_graph = self._last_without_graph, _kind(module, args, kwargs)
             is_wanted = before != self._last_without_graph
         if is_wanted and not in_backward_pass():

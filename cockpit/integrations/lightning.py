@@ -7,11 +7,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from cockpit.capture.hooks import hooks_hidden
 from cockpit.cockpit import Cockpit
 from cockpit.integrations.patches import wrap
+from cockpit.integrations.redirection import hide_redirection
 from cockpit.integrations.session import Session, numbers, warn_of_history_only
 
 # Lightning ships under two names, and each one's Trainer takes only its own Callback.
@@ -109,41 +109,6 @@ def _progress(stopper: Any) -> tuple[Any, int, bool]:
     return stopper.best_score, stopper.wait_count, bool(stopper.stopping_reason.value)
 
 
-class HiddenRedirection:
-    """Under DDP, Lightning runs `training_step` as the module's `forward`.
-
-    Cockpit would take that for a forward pass, and replay all that `training_step` does. So its
-    hooks on the module are away for that outer call, and back for whatever happens inside.
-    """
-
-    def __init__(self, wrapper: nn.Module, module: nn.Module, until: ExitStack) -> None:
-        self._module = module
-        self._hidden = ExitStack()
-        until.enter_context(wrapper.register_forward_pre_hook(self._before))
-        until.enter_context(wrapper.register_forward_hook(self._show, always_call=True))
-
-    def _before(self, *_: Any) -> None:
-        redirected = vars(self._module).get("forward")
-        if "Redirection" not in getattr(redirected, "__qualname__", ""):
-            return
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            self._show()
-            try:
-                return redirected(*args, **kwargs)  # type: ignore[misc]
-            finally:
-                self._hide()
-
-        self._module.forward = forward
-        self._hide()
-
-    def _hide(self) -> None:
-        self._hidden.enter_context(hooks_hidden([self._module]))
-
-    def _show(self, *_: Any) -> None:
-        self._hidden.close()
-
-
 _SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy")
 # Of `Events.evaluation_batch`, so no output can have these names.
 _ARGUMENTS = ("self", "step", "phase", "batch", "loader")
@@ -228,7 +193,7 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         self._history = TrainerHistory(trainer, self._session, fixed_step, self._patches)
         self._patches.callback(setattr, self, "_history", None)
         if trainer.strategy.model is not module:
-            HiddenRedirection(trainer.strategy.model, module, self._patches)
+            hide_redirection(trainer.strategy.model, module, self._patches)
         return self._history
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:

@@ -96,3 +96,14 @@ def cannot_write(path: Path, error: OSError) -> str:
     if isinstance(error, FileExistsError | NotADirectoryError):
         return f"{path}: cannot be written: a file is in the place of one of its folders"
     return f"{path}: cannot be written: {error.strerror or error}"
+
+
+def writable_folder(path: StrPath) -> Path:
+    """Its absolute path, if logs can be written there. It need not exist yet."""
+    folder = expand_home(path).absolute()
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    if not nearest.is_dir():
+        raise LogError(f"{nearest}: is a file; name a folder for the logs")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise LogError(f"{nearest}: cannot be written: Permission denied")
+    return folder

@@ -29,6 +29,7 @@ _GAP = (
     "the update ends at the next step, which Cockpit did not see; number the steps 0, 1, 2, ... "
     "and enter `with cockpit(step):` for each"
 )
+_UNSEEN = "the model was found only at this step's backward pass"
 _NEEDS_WHOLE_MODEL = (
     "the parameters are sharded, so only the loss, gradient norms, distances and update sizes "
     "can be had"
@@ -92,6 +93,11 @@ class Measurement(Listener):
             refused = [quantity.key for quantity in step.due if not quantity.works_on_shards]
             results.append(skipped(number, refused, Skip(_NEEDS_WHOLE_MODEL)))
             step.due = [quantity for quantity in step.due if quantity.works_on_shards]
+        if self._recorder.is_late:
+            unseen = [quantity.key for quantity in step.due if quantity.wants.replay]
+            results.append(skipped(number, unseen, Skip(_UNSEEN, expected=True)))
+            step.due = [quantity for quantity in step.due if not quantity.wants.replay]
+            step.pending = None
         self._recorder.armed = False
         if step.due or step.pending:
             wanted = step.wanted
@@ -262,6 +268,8 @@ class Measurement(Listener):
         for number, key in measured:
             if key not in WHOLE_WITHOUT_SAMPLES and not key.endswith("edges"):
                 self._sink.add({"step": number, "notes": {key: {"method": ["partial"]}}})
+        if not self._tracker.is_guided:
+            return
         advice = (
             "Give each model that has a loss of its own a Cockpit, and each update a number."
             if step.applied

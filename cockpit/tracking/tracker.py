@@ -95,6 +95,7 @@ class Tracker:
         optimizers: The user's, as far as they named them. `scaler` likewise.
         step: The present or the last one.
         is_overdrawn: Cockpit has taken more time than the user's `budget=` allows.
+        is_guided: The user writes the blocks, and can take advice on them.
     """
 
     def __init__(self, recorder: Recorder, parameters: TrackedParameters, sink: LogSink) -> None:
@@ -103,7 +104,7 @@ class Tracker:
         self.optimizers: Collection[Any] = ()
         self.scaler: Any = None
         self.step: TrainingStep | None = None
-        self.in_block = self.is_overdrawn = False
+        self.in_block, self.is_overdrawn, self.is_guided = False, False, True
         self._listeners: list[Listener] = []
         # A parameter that the step's first pass reached, and some of its values then.
         self._witness: tuple[Tensor, Tensor] | None = None
@@ -129,7 +130,7 @@ class Tracker:
             try:
                 self.in_block = True
                 try:
-                    with watching_backward(self._backward), self.meter(USER):
+                    with watching_backward(self.backward), self.meter(USER):
                         yield
                 finally:
                     self.in_block = False
@@ -185,7 +186,7 @@ class Tracker:
         step = self.step
         if step is not None and step.number == number:
             if not step.has_ended and (
-                not step.blocks or (step.interrupted and self._is_cleared(step.reached))
+                not step.blocks or (step.interrupted and self.is_cleared(step.reached))
             ):
                 step.interrupted, step.blocks, step.passes = False, 0, 0  # it is tried again
             return step
@@ -199,7 +200,8 @@ class Tracker:
             listener.begin_step(step)
         return step
 
-    def _backward(self, run: Callable[[], Any], roots: Any, seeds: Any, inputs: Any) -> Any:
+    def backward(self, run: Callable[[], Any], roots: Any, seeds: Any, inputs: Any) -> Any:
+        """Surrounds one pass inside a block."""
         parameters = self.parameters.trainable
         if self.meter.is_running or (step := self.step) is None:
             return run()  # one of Cockpit's own
@@ -245,15 +247,25 @@ class Tracker:
         is_kept = all(now == then for now, then in zip(marks, self._marks, strict=True))
         if step.applied or self._witness is None or (is_kept and not step.has_ended):
             return "adds"
-        has_moved = not torch.equal(_some_values(self._witness[0]), self._witness[1])
+        has_moved = self.has_moved()
         leaves = {leaf for root in backward.roots for leaf in leaves_of(root)}
         if has_moved and (leaves & self.parameters.trainable.keys()) - step.reached:
             step.applied |= step.reached  # by hand, and this is another model's loss
-        elif self._is_cleared(step.reached):
+        elif self.is_cleared(step.reached):
             return "repeats" if has_moved else "replaces"
         return "adds"
 
-    def _is_cleared(self, parameters: Iterable[Tensor]) -> bool:
+    def has_moved(self) -> bool:
+        """Whether the weights have changed since the step's first pass."""
+        witness = self._witness
+        return witness is not None and not torch.equal(_some_values(witness[0]), witness[1])
+
+    def was_cleared(self) -> bool:
+        """Whether the step's gradient is gone. While it is untouched, that takes no waiting."""
+        is_kept = list(map(_mark, self.parameters.trainable)) == self._marks
+        return not is_kept and self.step is not None and self.is_cleared(self.step.reached)
+
+    def is_cleared(self, parameters: Iterable[Tensor]) -> bool:
         return not any(p.grad is not None and stored_values(p.grad).any() for p in parameters)
 
     def _warn_of_going_back(self, number: int, step: TrainingStep) -> None:

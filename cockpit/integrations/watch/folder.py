@@ -1,0 +1,118 @@
+"""A folder with a log for each model, as `cockpit.watch` and `cockpit watch` fill it."""
+
+import atexit
+import copy
+import logging
+import multiprocessing.util
+import os
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cockpit.cockpit import Cockpit
+from cockpit.diagnosis import FindingError
+from cockpit.errors import CockpitWarning
+from cockpit.integrations.session import Session, warn
+from cockpit.integrations.watch.discovery import Trainee
+from cockpit.integrations.watch.journal import Journal
+from cockpit.integrations.watch.watcher import Watcher
+from cockpit.log import log_path
+from cockpit.text import unused_name
+
+# A program that makes a model for each task or client has thousands.
+MOST_LOGS = 32
+
+
+class Folder:
+    """Watches the process from now on, until `close` or its end. An earlier one is closed."""
+
+    _active: "Folder | None" = None
+
+    def __init__(self, path: Path, options: dict[str, Any], journal: Journal) -> None:
+        if Folder._active is not None:
+            Folder._active.close()
+        self._path, self._options, self._journal = path, options, journal
+        self._names, self._pid = set[str](), os.getpid()
+        self._watcher: Watcher | None = Watcher(self)
+        self._console = logging.StreamHandler(sys.stderr)
+        Folder._active = self
+
+    def new(self, trainee: Trainee) -> Session | None:
+        taken = self._names | self._journal.names()
+        if len(taken) >= MOST_LOGS:
+            warn(f"Cockpit watches the first {MOST_LOGS} models only.")
+            return None
+        name = unused_name(trainee.name, taken)
+        self._names.add(name)
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_silent = is_distributed and torch.distributed.get_rank() > 0
+        path = log_path(self._path / f"{name}.json")
+        self._journal.add(None if is_silent else path)
+        # A quantity keeps state of its model.
+        own = {key: copy.deepcopy(v) for key, v in self._options.items() if key == "quantities"}
+        return Session(path, self._options | own)
+
+    def open(self, session: Session, trainee: Trainee, step: int) -> None:
+        self._use_standard_error()
+        found = {"optimizer": trainee.optimizers, "parameters": trainee.selection}
+        session.open(
+            trainee.model, step, training=True, restored=session.state(), loggers=[], **found
+        )
+        # Ahead of what the Cockpit has just registered. A forked process runs only the second.
+        atexit.unregister(self.at_exit)
+        atexit.register(self.at_exit)
+        multiprocessing.util.Finalize(self, self.at_exit, exitpriority=0)
+
+    def discard(self, session: Session) -> None:
+        if Path(session.logpath).stem in self._journal.names():
+            Path(session.logpath).unlink(missing_ok=True)
+
+    def cockpits(self) -> dict[str, Cockpit]:
+        sessions = self._watcher.sessions if self._watcher else []
+        return {Path(session.logpath).stem: session.current for session in sessions}
+
+    def close(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            Folder._active = None
+            atexit.unregister(self.at_exit)
+            try:
+                watcher.close()
+            finally:
+                self._restore_logging()
+                self._journal.end()
+
+    def at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            with suppress(FindingError):  # It was printed, and the exit status is the script's.
+                self.close()
+
+    def _use_standard_error(self) -> None:
+        """The script may log to its standard output, or nowhere, and make warnings errors."""
+        logger = logging.getLogger("cockpit")
+        if not logger.handlers:
+            logger.addHandler(self._console)
+            logger.setLevel(logging.WARNING)
+            logger.propagate = False
+        warnings.filterwarnings("default", category=CockpitWarning)
+
+    def _restore_logging(self) -> None:
+        if self._console in (logger := logging.getLogger("cockpit")).handlers:
+            logger.removeHandler(self._console)
+            logger.setLevel(logging.NOTSET)
+            logger.propagate = True
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        """The parent's logs are not the child's to write."""
+        if (folder := cls._active) is not None and folder._watcher is not None:
+            folder._watcher.start_afresh()
+            folder._pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Folder._after_fork)

@@ -1,0 +1,245 @@
+"""Pass each backward pass and each update of the process to the run that it belongs to."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from cockpit import meter
+from cockpit.capture.backward import watch_optimizers, watching_backward
+from cockpit.capture.wrappers import Modules, parameters_of, unwrap
+from cockpit.diagnosis import FindingError
+from cockpit.errors import reason_of
+from cockpit.integrations.redirection import hide_redirection
+from cockpit.integrations.session import Session, warn
+from cockpit.integrations.watch.discovery import HIDDEN, Census, Trainee, weights_below
+from cockpit.integrations.watch.run import Run, Site
+from cockpit.threads import EXCLUSIVE
+
+_LINES_OF_A_SITE, _MOST_SITES = 24, 4096
+# A search for models takes a tenth of a second or more. Beyond these seconds, so much of the time.
+_FREE_SEARCHING, _SHARE_OF_SEARCHING = 5.0, 0.01
+_INHERITED: list[Any] = []
+
+
+class Logs(Protocol):
+    def new(self, trainee: Trainee) -> Session | None:
+        """For a model that is met for the first time. None if it is not to be watched."""
+
+    def open(self, session: Session, trainee: Trainee, step: int) -> None: ...
+
+    def discard(self, session: Session) -> None:
+        """It is closed, and holds nothing of use."""
+
+
+def _lines() -> tuple[Any, ...]:
+    frame, lines = sys._getframe(1), list[Any]()
+    while frame is not None and len(lines) < 2 * _LINES_OF_A_SITE:
+        lines += id(frame.f_code), frame.f_lineno
+        frame = frame.f_back  # type: ignore[assignment]
+    return tuple(lines)
+
+
+def _anchor(model: nn.Module) -> nn.Module:
+    """What stays the same when a model is wrapped or put together again."""
+    return unwrap(next(model.children()) if isinstance(model, Modules) else model)
+
+
+class _Flag(threading.local):
+    is_set = False
+
+
+class Watcher:
+    """Makes a run for each model that trains on a loss of its own.
+
+    A run holds its model, so it *rests* when the program seems done with that: it is closed, and
+    opened again if training goes on after all. Then it stays open.
+    """
+
+    def __init__(self, logs: Logs, everywhere: bool = True) -> None:
+        self._logs, self._runs = logs, dict[Run, ExitStack]()
+        self._routes: dict[Site, list[Run]] = {}
+        self._by_optimizer = weakref.WeakKeyDictionary[Optimizer, Run | None]()
+        self._resting = weakref.WeakKeyDictionary[nn.Module, tuple[Session, int]]()
+        self._may_rest: dict[Run, tuple[nn.Module, int]] = {}
+        self._lock, self._at_work = threading.RLock(), _Flag()
+        self._started, self._searching, self._has_failed = meter.now(), 0.0, False
+        self._installed = ExitStack()
+        self._installed.callback(watch_optimizers(self))
+        if everywhere:
+            self._installed.enter_context(watching_backward(self.backward, everywhere=True))
+
+    @property
+    def sessions(self) -> list[Session]:
+        return [run.session for run in self._runs]
+
+    def start_afresh(self) -> None:
+        """In a forked process. The runs are kept from being collected, which would write them."""
+        _INHERITED.append((self._runs, self._resting))
+        self._runs, self._routes, self._may_rest = {}, {}, {}
+        self._by_optimizer, self._resting = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
+
+    def close(self) -> None:
+        self._installed.close()
+        with self._lock, ExitStack() as closing:
+            for run in reversed(list(self._runs)):
+                closing.callback(self._close, run)
+
+    def backward(self, run: Callable[[], Any], roots: Any, seeds: Any, inputs: Any) -> Any:
+        if self._is_busy():
+            return run()  # one of Cockpit's own
+        self._at_work.is_set = True
+        try:
+            first = next(weights_below(roots), None)
+            site = _lines(), id(first), len(inputs)
+            runs = [] if first is None else self._route(site, roots, inputs)
+            for owner in [each for each in runs if each.takes(site, is_shared=len(runs) > 1)]:
+                run = partial(owner.backward, site, run, roots, seeds, inputs)
+            return run()
+        finally:
+            self._at_work.is_set = False
+
+    def optimizer_step(self, optimizer: Any, has_closure: bool, is_over: bool) -> None:
+        if self._is_busy():
+            return
+        if optimizer not in self._by_optimizer:
+            held = set(parameters_of([optimizer]))
+            owners = (run for run in list(self._runs) if not held.isdisjoint(run.weights))
+            self._by_optimizer[optimizer] = next(owners, None)
+            if self._by_optimizer[optimizer] is None and any(map(_is_a_weight, held)):
+                self._routes.clear()  # A pass that seemed to be known reaches a further model.
+        if (run := self._by_optimizer[optimizer]) is not None:
+            self._at_work.is_set = True
+            try:
+                run.after_update(optimizer) if is_over else run.before_update(
+                    optimizer, has_closure
+                )
+            finally:
+                self._at_work.is_set = False
+
+    def _is_busy(self) -> bool:
+        """Whether this thread is doing Cockpit's own work, such as a replay or preflight."""
+        return self._at_work.is_set or EXCLUSIVE._is_owned()  # type: ignore[attr-defined]
+
+    def _route(self, site: Site, roots: Sequence[Any], inputs: Sequence[Any]) -> list[Run]:
+        """The runs whose weights the pass reaches."""
+        runs = self._routes.get(site)
+        if runs is not None and not any(run.left_out() for run in runs):
+            return runs
+        with self._lock:
+            reached = dict.fromkeys(
+                filter(_is_a_weight, inputs) if inputs else weights_below(roots)
+            )
+            try:
+                self._discover(reached)
+            except Exception as error:
+                if not self._has_failed:
+                    self._has_failed = True
+                    warn(f"Cockpit leaves a model unwatched: {reason_of(error)}")
+            runs = self._reaching(reached)
+            if len(self._routes) >= _MOST_SITES:
+                self._routes.clear()
+            self._routes[site] = runs
+        return runs
+
+    def _reaching(self, reached: dict[Any, None]) -> list[Run]:
+        runs = [run for run in self._runs if not run.weights.isdisjoint(reached)]
+        return runs or [run for run in self._runs if run.is_sharded or HIDDEN in reached][-1:]
+
+    def _discover(self, reached: dict[Any, None]) -> None:
+        for run in [run for run in self._runs if run.left_out()]:
+            self._split(run)
+        taken = set[Any]().union(*(run.weights for run in self._runs))
+        free = dict.fromkeys(weight for weight in reached if weight not in taken)
+        allowed = _FREE_SEARCHING + _SHARE_OF_SEARCHING * ((started := meter.now()) - self._started)
+        if not free or self._searching > allowed:
+            return
+        census = Census()
+        self._searching += meter.now() - started
+        optimizers, others = census.optimizers_for(free, taken), self._reaching(reached)
+        # Beside a model that has an optimizer, one without is a part of the loss.
+        if not (optimizers or all(run.is_by_hand for run in others)):
+            return
+        if (trainee := census.trainee(optimizers, free)) is not None:
+            for run in [run for run in self._may_rest if run not in others and run.number > 1]:
+                self._rest(run)
+            self._open(trainee)
+
+    def _open(self, trainee: Trainee, number: int = 0) -> Run | None:
+        anchor = _anchor(trainee.model)
+        session, step = self._resting.pop(anchor, (None, number))
+        is_new = session is None
+        if (session := session or self._logs.new(trainee)) is None:
+            return None
+        self._logs.open(session, trainee, step)
+        run = Run(trainee, session, step)
+        run.has_trained = not is_new
+        self._runs[run] = until = ExitStack()
+        if (model := trainee.model) is not unwrap(model) and hasattr(
+            unwrap(model), "training_step"
+        ):
+            hide_redirection(model, unwrap(model), until)
+        self._routes.clear()
+        self._by_optimizer.clear()
+        # The ranks of a job would not do that at the same step.
+        if is_new and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            self._may_rest[run] = anchor, threading.get_ident()
+            for optimizer in trainee.optimizers:
+                ending = weakref.finalize(optimizer, self._optimizer_ended, run)
+                ending.atexit = False
+                until.callback(ending.detach)
+        return run
+
+    def _optimizer_ended(self, run: Run) -> None:
+        in_its_thread = self._may_rest.get(run, (None, None))[1] == threading.get_ident()
+        if in_its_thread and not (self._is_busy() or list(run.optimizers)):
+            with self._lock:
+                self._rest(run)
+
+    def _rest(self, run: Run) -> None:
+        anchor, thread = self._may_rest[run]
+        if thread == threading.get_ident():
+            with suppress(FindingError):  # It is in the log, and has no place where this happens.
+                self._close(run, may_go_on=True)
+            if run.has_trained:
+                self._resting[anchor] = run.session, run.number
+
+    def _close(self, run: Run, may_go_on: bool = False) -> None:
+        with self._forget(run), torch.inference_mode(False):
+            run.finish()
+            try:
+                run.session.close(run.number if may_go_on else None)
+            finally:
+                run.session.cockpit = None
+            if not run.has_trained and run.is_by_hand:
+                self._logs.discard(run.session)
+            elif not run.has_trained and run.passes > 1:
+                warn(f"After {run.passes} backward passes, no optimizer has stepped {run.name}.")
+
+    def _forget(self, run: Run) -> ExitStack:
+        self._routes.clear()
+        self._by_optimizer.clear()
+        self._may_rest.pop(run, None)
+        return self._runs.pop(run)
+
+    def _split(self, run: Run) -> None:
+        """The first pass reached two models and trained one, which keeps that step."""
+        optimizers = [each for each in run.optimizers if each not in run.left_out()]
+        with self._forget(run), suppress(FindingError):
+            run.session.close()
+        self._logs.discard(run.session)
+        trainee = Census().trainee(optimizers, run.weights)
+        if trainee is not None and (own := self._open(trainee, 1)) is not None:
+            own.take_over(run)
+
+
+def _is_a_weight(tensor: Any) -> bool:
+    return isinstance(tensor, nn.Parameter)
