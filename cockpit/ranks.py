@@ -284,9 +284,13 @@ def _wrapper_of(model: nn.Module) -> Any:
     return None
 
 
+def is_in_a_job() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def join_job(model: nn.Module, distributed: Any) -> Ranks:
     """The ranks that share the model's batches. Nothing is sent before the first step."""
-    running = dist.is_available() and dist.is_initialized()
+    running = is_in_a_job()
     is_group = running and isinstance(distributed, dist.ProcessGroup)
     if not (is_group or distributed is None or isinstance(distributed, bool)):
         raise TypeError(f"distributed must be True, False or a process group, got {distributed!r}")

@@ -174,7 +174,7 @@ class Recorder:
             self._watch_parts()
         elif self._called_parts and self._part_handles:
             self._watch_outer_parts()
-        self._saw_model = self.is_late = False
+        self._saw_model = False
 
     def close(self) -> None:
         self.end_step()

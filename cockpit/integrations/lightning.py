@@ -3,16 +3,22 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
 
+from cockpit.capture.backward import watching_backward
+from cockpit.capture.wrappers import parameters_of
 from cockpit.cockpit import Cockpit
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.redirection import hide_redirection
 from cockpit.integrations.session import Session, numbers, warn_of_history_only
+from cockpit.integrations.watch.discovery import HIDDEN, weights_below
+from cockpit.integrations.watch.siblings import Siblings
+from cockpit.integrations.watch.watcher import Watcher
 
 # Lightning ships under two names, and each one's Trainer takes only its own Callback.
 _BASES: list[Any] = [
@@ -44,9 +50,9 @@ class TrainerHistory:
     """
 
     def __init__(
-        self, trainer: Any, session: Session, fixed_step: int | None, until: ExitStack
+        self, trainer: Any, session: Session, step: Callable[[], int], until: ExitStack
     ) -> None:
-        self._trainer, self._session, self._fixed_step = trainer, session, fixed_step
+        self._trainer, self._session, self.step = trainer, session, step
         self.module = trainer.lightning_module
         self.batch_step: int | None = None
         self._shown: dict[str, float] = {}
@@ -54,9 +60,6 @@ class TrainerHistory:
         self._stoppers = [(stopper, _progress(stopper)) for stopper in stoppers]
         wrap(trainer._logger_connector, "log_metrics", self._log_metrics, until)
         wrap(trainer, "save_checkpoint", self._save_checkpoint, until)
-
-    def step(self) -> int:
-        return self._trainer.global_step if self._fixed_step is None else self._fixed_step
 
     def note_early_stopping(self) -> None:
         """Record each check since the last call. Every one changes the wait or the best score."""
@@ -131,22 +134,35 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         self, logpath: str | os.PathLike[str], track_interval: int | None = None, **options: Any
     ) -> None:
         self._session = Session(logpath, {"track_interval": track_interval, **options})
+        self._siblings = Siblings(logpath, {"track_interval": track_interval, **options})
         self._restored: dict[str, Any] | None = None
+        self._watcher: Watcher | None = None
         # Only during one call of `fit`, `validate` or `test`.
         self._history: TrainerHistory | None = None
         self._patches, self._entered = ExitStack(), ExitStack()
-        self._batch_step = self._final_step = 0
+        self._batch_step, self._final_step, self._optimizers, self._offset = 0, 0, 1, 0
 
     @property
     def cockpit(self) -> Cockpit:
         """For `plot()`, `diagnose()`, `output` and so on, during training and after it."""
         return self._session.current
 
+    @property
+    def cockpits(self) -> dict[str, Cockpit]:
+        """By name, those of the models that have a loss each, as in a GAN."""
+        sessions = self._siblings.sessions.items()
+        return {name: session.cockpit for name, session in sessions if session.cockpit}
+
     def state_dict(self) -> dict[str, Any]:
         history = self._history
         state = self._session.state()
         step = history.step() if history else self._final_step
-        return {"cockpit": state, "step": step} if state else {}
+        return {"cockpit": state, "step": step, "models": self._states_of_models()} if state else {}
+
+    def _states_of_models(self) -> dict[str, Any]:
+        steps = self._watcher.next_steps() if self._watcher else {}
+        sessions = self._siblings.sessions.items()
+        return self._siblings.saved | {n: (s.state(), steps[s]) for n, s in sessions if s in steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict
@@ -176,25 +192,64 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         trainer.callbacks = [self, *(c for c in trainer.callbacks if c is not self)]
         restored, self._restored = self._restored, None
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
+        if fitting:
+            self._optimizers = max(len(trainer.optimizers), 1)
+        if fitting and not trainer.global_step:
+            self._offset, self._siblings.saved = 0, {}
+        if fitting and restored:
+            self._offset = restored["step"] - trainer.global_step // self._optimizers
+            self._siblings.saved = dict(restored.get("models", {}))
         # A test of a checkpoint belongs to that checkpoint's step.
         fixed_step = restored["step"] if restored and not fitting else None
-        self._measures, self._step_is_open = fitting and _can_measure(trainer), False
+        step = partial(self._step, trainer) if fixed_step is None else partial(int, fixed_step)
+        self._measures = fitting and _can_measure(trainer)
+        self._step_is_open = self._has_measured = False
         self._session.open(
             module,
-            trainer.global_step if fixed_step is None else fixed_step,
+            step(),
             training=fitting,
             restored=restored and restored["cockpit"],
             loggers=list(trainer.loggers),
-            optimizer=trainer.optimizers[0] if self._measures and trainer.optimizers else None,
+            optimizer=trainer.optimizers if self._measures else None,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
         )
         if fitting:
             self.cockpit.events.epoch = trainer.current_epoch
-        self._history = TrainerHistory(trainer, self._session, fixed_step, self._patches)
+        self._history = TrainerHistory(trainer, self._session, step, self._patches)
         self._patches.callback(setattr, self, "_history", None)
         if trainer.strategy.model is not module:
             hide_redirection(trainer.strategy.model, module, self._patches)
         return self._history
+
+    def _step(self, trainer: Any) -> int:
+        """Lightning counts the steps of every optimizer."""
+        return self._offset + trainer.global_step // self._optimizers
+
+    def _has_several_losses(self, trainer: Any, loss: Tensor) -> bool:
+        """Whether this pass comes between two optimizers' steps, or the first leaves one out."""
+        if trainer.global_step % self._optimizers or self._siblings.saved:
+            return True
+        if self._optimizers == 1 or self._has_measured:
+            return False
+        reached = set(weights_below([loss]))
+        left_out = any(reached.isdisjoint(parameters_of([each])) for each in trainer.optimizers)
+        return left_out and HIDDEN not in reached
+
+    def _watch_the_models(self, trainer: Any) -> None:
+        self._siblings.present_step = step = partial(self._step, trainer)
+        module, loggers = trainer.lightning_module, list(trainer.loggers)
+        self._session.open(
+            module, step(), training=True, restored={}, loggers=loggers, measures=False
+        )
+        self.cockpit.events.epoch = trainer.current_epoch
+        self._watcher = Watcher(self._siblings, everywhere=False)
+        self._patches.callback(self._stop_watching)
+
+    def _stop_watching(self) -> None:
+        if (watcher := self._watcher) is not None:
+            self._siblings.saved, self._siblings.present_step = self._states_of_models(), int
+            self._watcher = None
+            watcher.close()
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._started(trainer)
@@ -204,18 +259,22 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._started(trainer).note_early_stopping()
-        self.cockpit.log(trainer.global_step, epoch_count=trainer.current_epoch)
+        self.cockpit.log(self._step(trainer), epoch_count=trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         self._started(trainer).note_early_stopping()
-        self._batch_step = trainer.global_step
+        self._batch_step = self._step(trainer)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         self._started(trainer)
-        if self._measures:
+        if self._measures and self._watcher is None and self._has_several_losses(trainer, loss):
+            self._watch_the_models(trainer)
+        if self._watcher is not None:
+            self._entered.enter_context(watching_backward(self._watcher.backward))
+        elif self._measures:
             last = pl_module.automatic_optimization and not trainer.fit_loop._should_accumulate()
-            self._step_is_open = not last
-            self._entered.enter_context(self._session.block(trainer.global_step, last))
+            self._step_is_open, self._has_measured = not last, True
+            self._entered.enter_context(self._session.block(self._step(trainer), last))
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._entered.close()
@@ -224,7 +283,7 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         self._started(trainer)
         # Under manual optimization, or after a batch without a loss, no block was the last.
         if self._step_is_open:
-            with self._session.block(trainer.global_step, last=True):
+            with self._session.block(self._step(trainer), last=True):
                 self._step_is_open = False
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
@@ -242,9 +301,10 @@ class CockpitCallback(*_BASES):  # type: ignore[misc]
         history.note_early_stopping()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._final_step = trainer.global_step
+        self._final_step = self._step(trainer)
         self._started(trainer).note_early_stopping()
-        self._session.close(trainer.global_step)
+        self._stop_watching()
+        self._session.close(self._final_step)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._started(trainer).batch_step = None
@@ -283,8 +343,4 @@ def _can_measure(trainer: Any) -> bool:
     kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
     if sharding := [kind for kind in kinds if kind in _SHARDING]:
         warn_of_history_only(f"under {sharding[0]}")
-    elif len(trainer.optimizers) > 1:
-        warn_of_history_only("of several optimizers, since it cannot tell which loss is whose")
-    else:
-        return True
-    return False
+    return not sharding

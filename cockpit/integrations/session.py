@@ -1,5 +1,6 @@
 """The Cockpits of one callback. A trainer fits, tests and fits again, all into one log."""
 
+import copy
 import inspect
 import os
 import re
@@ -8,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 from cockpit.arguments import one_of
 from cockpit.cockpit import Cockpit
 from cockpit.errors import CockpitWarning
+from cockpit.ranks import is_in_a_job
 from cockpit.sinks import Sinks
 from cockpit.sinks.choice import listed
 
@@ -74,6 +77,7 @@ State = dict[str, Any]
 
 # Evaluation needs only what diagnosis remembers. The last update would be reported twice.
 _FOR_EVALUATION: State = {"update": None, "initial_parameters": {}}
+_HISTORY_ONLY: State = {"quantities": [], "diagnosis": False, "on_finding": None}
 
 
 class Session:
@@ -100,6 +104,19 @@ class Session:
         self._final_step = 0
         self._carried: list[tuple[str | None, dict[str, Any]]] = []
 
+    @classmethod
+    def for_one_model(
+        cls, logpath: Path, options: State, is_first: bool, state: State | None = None
+    ) -> "Session":
+        """Of several with these options. A quantity keeps state, so each gets its own. And their
+        curves would mix in any sink but a TensorBoard folder, which goes by the log's name."""
+        own = {key: copy.deepcopy(value) for key, value in options.items() if key == "quantities"}
+        if not is_first:
+            own["sinks"] = [sink for sink in listed(options.get("sinks")) if sink == "tensorboard"]
+        session = cls(logpath, options | own)
+        session._final = state
+        return session
+
     def __getstate__(self) -> dict[str, Any]:
         """A launcher pickles the callbacks for its processes, which open their own Cockpit."""
         return vars(self) | {"cockpit": None, "is_open": False, "_model": None, "_final": None}
@@ -118,12 +135,14 @@ class Session:
         training: bool,
         restored: State | None = None,
         loggers: list[Any] | None,
+        measures: bool = True,
         **found: Any,
     ) -> None:
         """Continue the log if a checkpoint was `restored`, or if this model goes on from it.
 
         Args:
             loggers: What "logger" stands for among the sinks. With None there are no sinks.
+            measures: Otherwise the Cockpit only keeps the history.
             found: Options that the trainer has the answer to, unless the user gave them.
         """
         self.close()
@@ -136,7 +155,7 @@ class Session:
         state = restored
         if state is None and (not training or (same_model and step == self._final_step > 0)):
             state = self._final
-        options = found | self._options
+        options = found | self._options | ({} if measures else _HISTORY_ONLY)
         options["resume"] = bool(options.get("resume")) or goes_on or restored is not None
         chosen = [] if loggers is None else self._sinks
         sinks = [sink for s in chosen for sink in (loggers or [] if _is_logger(s) else [s])]
@@ -222,7 +241,7 @@ class Session:
 
     def fail(self) -> None:
         """After an exception, which other ranks may not have had: so wait for none of them."""
-        if self.is_open and torch.distributed.is_available() and torch.distributed.is_initialized():
+        if self.is_open and is_in_a_job():
             self.current.write()
         else:
             self.close()

@@ -97,7 +97,7 @@ class Measurement(Listener):
             unseen = [quantity.key for quantity in step.due if quantity.wants.replay]
             results.append(skipped(number, unseen, Skip(_UNSEEN, expected=True)))
             step.due = [quantity for quantity in step.due if not quantity.wants.replay]
-            step.pending = None
+            step.pending, self._recorder.is_late = None, False
         self._recorder.armed = False
         if step.due or step.pending:
             wanted = step.wanted

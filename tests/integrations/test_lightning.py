@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,6 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 
 from cockpit import read_log
-from cockpit.errors import CockpitWarning
 from cockpit.integrations.lightning import CockpitCallback
 from tests.harness import assert_identical
 from tests.integrations import lit
@@ -135,21 +135,52 @@ def test_a_window_whose_last_batch_gives_no_loss(path):
     assert_same_values(read_log(path), expected)
 
 
-def test_several_optimizers_get_a_history_and_no_wrong_number(path):
-    class TwoPlayers(Manual):
-        def configure_optimizers(self):
-            return [torch.optim.SGD(self.net[i].parameters(), 0.1) for i in (0, 3)]
+class TwoOptimizers(Manual):
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[i].parameters(), lit.LR, momentum=0.5) for i in (0, 3)]
 
-        def training_step(self, batch, batch_idx):
-            for optimizer in self.optimizers():
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
+def test_two_optimizers_on_one_loss_share_the_log(path):
+    fit(TwoOptimizers(), path.parent, tracking(path))
+    assert_same_values(log := read_log(path), by_hand(Classifier(), 1))
+    assert log.series("valid_loss").steps == [5, 10]
+    assert set(log.vitals["learning_rate_1"].values) == {lit.LR}
+
+
+class TwoPlayers(TwoOptimizers):
+    def __init__(self, toggles):
+        super().__init__()
+        self.toggles, self.losses = toggles, ([], [])
+
+    def training_step(self, batch, batch_idx):
+        for optimizer, losses in zip(self.optimizers(), self.losses, strict=True):
+            with self.toggled_optimizer(optimizer) if self.toggles else nullcontext():
                 self.zero_grad()
-                self.manual_backward(self.loss(batch))
+                self.manual_backward(loss := self.loss(batch))
                 optimizer.step()
+                losses.append(loss.item())
 
-    with pytest.warns(CockpitWarning, match="several optimizers"):
-        fit(TwoPlayers(), path.parent, tracking(path))
-    log = read_log(path)
-    assert log.steps == {} and log.series("valid_loss").steps == [10, 20]
+
+@pytest.mark.parametrize("toggles", [True, False])
+def test_models_with_a_loss_each_get_a_log_each_which_a_checkpoint_continues(path, toggles):
+    saver, module = ModelCheckpoint(path.parent), TwoPlayers(toggles)
+    fit(module, path.parent, saver, light(path), max_epochs=1)
+    trainer = fit(module, path.parent, callback := light(path), ckpt_path=saver.best_model_path)
+    assert_identical(outcome(trainer)[:4], outcome(fit(TwoPlayers(toggles), path.parent))[:4])
+    assert read_log(path).series("valid_loss").steps == [5, 10]
+    logs = [callback.cockpits[name].history for name in ("net_0", "net_3")]
+    # Without toggling, the very first pass reaches both models, and is in the callback's own log.
+    first = 0 if toggles else 1
+    assert logs[0].vitals["loss"] == ([*range(first, 10)], module.losses[0][first:])
+    assert logs[1].vitals["loss"] == ([*range(10)], module.losses[1])
+    assert all(log.series("norm_test").steps for log in logs)
+    assert not hooks_on(module)
 
 
 @pytest.mark.slow

@@ -137,6 +137,7 @@ class Census:
         """The script's own, if it has one."""
         variables = vars(sys.modules["__main__"]).items()
         names = [name for name, value in variables if value is module or value is unwrap(module)]
-        names += [name for _, name in self._parents.get(module, ())]
+        for parent, name in self._parents.get(module, ()):
+            names.append(f"{self._name(parent)}_{name}" if name.isdecimal() else name)
         usable = (name for name in names if name.isidentifier() and not name.startswith("_"))
         return next(usable, type(unwrap(module)).__name__)

@@ -1,7 +1,6 @@
 """A folder with a log for each model, as `cockpit.watch` and `cockpit watch` fill it."""
 
 import atexit
-import copy
 import logging
 import multiprocessing.util
 import os
@@ -21,6 +20,7 @@ from cockpit.integrations.watch.discovery import Trainee
 from cockpit.integrations.watch.journal import Journal
 from cockpit.integrations.watch.watcher import Watcher
 from cockpit.log import log_path
+from cockpit.ranks import is_in_a_job
 from cockpit.text import unused_name
 
 # A program that makes a model for each task or client has thousands.
@@ -41,27 +41,20 @@ class Folder:
         self._console = logging.StreamHandler(sys.stderr)
         Folder._active = self
 
-    def new(self, trainee: Trainee) -> Session | None:
+    def new(self, trainee: Trainee) -> tuple[Session, int] | None:
         taken = self._names | self._journal.names()
         if len(taken) >= MOST_LOGS:
             warn(f"Cockpit watches the first {MOST_LOGS} models only.")
             return None
         name = unused_name(trainee.name, taken)
         self._names.add(name)
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        is_silent = is_distributed and torch.distributed.get_rank() > 0
+        is_silent = is_in_a_job() and torch.distributed.get_rank() > 0
         path = log_path(self._path / f"{name}.json")
         self._journal.add(None if is_silent else path)
-        # A quantity keeps state of its model.
-        own = {key: copy.deepcopy(v) for key, v in self._options.items() if key == "quantities"}
-        return Session(path, self._options | own)
-
-    def open(self, session: Session, trainee: Trainee, step: int) -> None:
         self._use_standard_error()
-        found = {"optimizer": trainee.optimizers, "parameters": trainee.selection}
-        session.open(
-            trainee.model, step, training=True, restored=session.state(), loggers=[], **found
-        )
+        return Session.for_one_model(path, self._options, is_first=not taken), 0
+
+    def opened(self) -> None:
         # Ahead of what the Cockpit has just registered. A forked process runs only the second.
         atexit.unregister(self.at_exit)
         atexit.register(self.at_exit)
@@ -72,7 +65,7 @@ class Folder:
             Path(session.logpath).unlink(missing_ok=True)
 
     def cockpits(self) -> dict[str, Cockpit]:
-        sessions = self._watcher.sessions if self._watcher else []
+        sessions = self._watcher.next_steps() if self._watcher else {}
         return {Path(session.logpath).stem: session.current for session in sessions}
 
     def close(self) -> None:

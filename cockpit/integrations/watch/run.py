@@ -117,21 +117,24 @@ class Run:
         self._applied, self.has_trained, self._sees_updates = wider._applied, True, True
         own, theirs = self._tracker.parameters, wider._tracker.parameters
         names, start = theirs.trainable, theirs.state_dict()
-        own.load_state_dict(
-            {n: start[names[p]] for p, n in own.trainable.items() if names.get(p) in start}
-        )
-        own.from_the_start, both = True, wider.session.current
+        if not own.state_dict():  # from a checkpoint
+            kept = {n: start[names[p]] for p, n in own.trainable.items() if names.get(p) in start}
+            own.load_state_dict(kept)
+            own.from_the_start = theirs.from_the_start
+        both = wider.session.current
+        self.session.current._measurement.rewind(None)
+        self._tracker.sink.begin(wider.number)
         squares = floats([both._vitals.squares.get(p, 0.0) for p in own.trainable])
-        scale = wider._tracker.sink.log.observations.get(0, {}).get("loss_scale") or 1
+        scale = wider._tracker.sink.log.observations.get(wider.number, {}).get("loss_scale") or 1
         row = {
             rate_key(i): rate and float(rate)
             for i, rate in enumerate(learning_rates(*self.optimizers))
         }
         row |= {
-            "loss": both.history.vitals["loss"].values[0],
+            "loss": both.history.vitals["loss"].values[-1],
             "grad_norm": sum(squares) ** 0.5 / scale,
         }
-        self._tracker.sink.add(*as_records({0: row}))
+        self._tracker.sink.add(*as_records({wider.number: row}))
 
     def finish(self) -> None:
         """Go on to the step that would come next."""

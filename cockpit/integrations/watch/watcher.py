@@ -21,6 +21,7 @@ from cockpit.integrations.redirection import hide_redirection
 from cockpit.integrations.session import Session, warn
 from cockpit.integrations.watch.discovery import HIDDEN, Census, Trainee, weights_below
 from cockpit.integrations.watch.run import Run, Site
+from cockpit.ranks import is_in_a_job
 from cockpit.threads import EXCLUSIVE
 
 _LINES_OF_A_SITE, _MOST_SITES = 24, 4096
@@ -30,10 +31,10 @@ _INHERITED: list[Any] = []
 
 
 class Logs(Protocol):
-    def new(self, trainee: Trainee) -> Session | None:
-        """For a model that is met for the first time. None if it is not to be watched."""
+    def new(self, trainee: Trainee) -> tuple[Session, int] | None:
+        """For a model that is met for the first time, with its step. None leaves it unwatched."""
 
-    def open(self, session: Session, trainee: Trainee, step: int) -> None: ...
+    def opened(self) -> None: ...
 
     def discard(self, session: Session) -> None:
         """It is closed, and holds nothing of use."""
@@ -61,10 +62,14 @@ class Watcher:
 
     A run holds its model, so it *rests* when the program seems done with that: it is closed, and
     opened again if training goes on after all. Then it stays open.
+
+    Args:
+        everywhere: Whether it sees all passes of the process. Otherwise the caller hands it those
+            of models that outlive it, and no run rests.
     """
 
     def __init__(self, logs: Logs, everywhere: bool = True) -> None:
-        self._logs, self._runs = logs, dict[Run, ExitStack]()
+        self._logs, self._runs, self._everywhere = logs, dict[Run, ExitStack](), everywhere
         self._routes: dict[Site, list[Run]] = {}
         self._by_optimizer = weakref.WeakKeyDictionary[Optimizer, Run | None]()
         self._resting = weakref.WeakKeyDictionary[nn.Module, tuple[Session, int]]()
@@ -76,9 +81,9 @@ class Watcher:
         if everywhere:
             self._installed.enter_context(watching_backward(self.backward, everywhere=True))
 
-    @property
-    def sessions(self) -> list[Session]:
-        return [run.session for run in self._runs]
+    def next_steps(self) -> dict[Session, int]:
+        """Of the sessions that are open."""
+        return {run.session: run.number + bool(run.stepped) for run in self._runs}
 
     def start_afresh(self) -> None:
         """In a forked process. The runs are kept from being collected, which would write them."""
@@ -173,13 +178,16 @@ class Watcher:
                 self._rest(run)
             self._open(trainee)
 
-    def _open(self, trainee: Trainee, number: int = 0) -> Run | None:
-        anchor = _anchor(trainee.model)
-        session, step = self._resting.pop(anchor, (None, number))
-        is_new = session is None
-        if (session := session or self._logs.new(trainee)) is None:
+    def _open(self, trainee: Trainee, steps_taken: int = 0) -> Run | None:
+        is_new = (anchor := _anchor(trainee.model)) not in self._resting
+        if (start := self._logs.new(trainee) if is_new else self._resting.pop(anchor)) is None:
             return None
-        self._logs.open(session, trainee, step)
+        session, step = start[0], max(start[1], steps_taken)
+        found = {"optimizer": trainee.optimizers, "parameters": trainee.selection}
+        session.open(
+            trainee.model, step, training=True, restored=session.state(), loggers=[], **found
+        )
+        self._logs.opened()
         run = Run(trainee, session, step)
         run.has_trained = not is_new
         self._runs[run] = until = ExitStack()
@@ -190,7 +198,7 @@ class Watcher:
         self._routes.clear()
         self._by_optimizer.clear()
         # The ranks of a job would not do that at the same step.
-        if is_new and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if is_new and self._everywhere and not is_in_a_job():
             self._may_rest[run] = anchor, threading.get_ident()
             for optimizer in trainee.optimizers:
                 ending = weakref.finalize(optimizer, self._optimizer_ended, run)
@@ -209,16 +217,14 @@ class Watcher:
         if thread == threading.get_ident():
             with suppress(FindingError):  # It is in the log, and has no place where this happens.
                 self._close(run, may_go_on=True)
+            run.session.cockpit = None
             if run.has_trained:
                 self._resting[anchor] = run.session, run.number
 
     def _close(self, run: Run, may_go_on: bool = False) -> None:
         with self._forget(run), torch.inference_mode(False):
             run.finish()
-            try:
-                run.session.close(run.number if may_go_on else None)
-            finally:
-                run.session.cockpit = None
+            run.session.close(run.number if may_go_on else None)
             if not run.has_trained and run.is_by_hand:
                 self._logs.discard(run.session)
             elif not run.has_trained and run.passes > 1:
@@ -237,7 +243,7 @@ class Watcher:
             run.session.close()
         self._logs.discard(run.session)
         trainee = Census().trainee(optimizers, run.weights)
-        if trainee is not None and (own := self._open(trainee, 1)) is not None:
+        if trainee is not None and (own := self._open(trainee, run.number + 1)) is not None:
             own.take_over(run)
 
 
