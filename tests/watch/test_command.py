@@ -137,7 +137,7 @@ def test_the_dashboard_shows_the_run_and_ends_with_the_script(start):
     with urllib.request.urlopen(url.replace("/?", "/api/runs?")) as answer:
         assert "Sequential" in json.dumps(json.load(answer))
     assert finished(process, "\n")[0] == 0
-    with pytest.raises(OSError):  # noqa: PT012
+    with pytest.raises(OSError):
         for _ in range(600):
             urllib.request.urlopen(url).close()
             time.sleep(0.1)

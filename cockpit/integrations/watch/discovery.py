@@ -53,6 +53,7 @@ class Census:
     module's call or shows to the compiler."""
 
     def __init__(self) -> None:
+        gc.collect()  # What the program has dropped must not pass for a part of it.
         found = [
             each for each in gc.get_objects() if issubclass(type(each), (nn.Module, Optimizer))
         ]

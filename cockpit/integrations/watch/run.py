@@ -43,6 +43,7 @@ class Run:
         self.optimizers = weakref.WeakKeyDictionary[Optimizer, None]()
         self.optimizers.update(dict.fromkeys(trainee.optimizers))
         self._tracker.optimizers = self.optimizers
+        self._held = [list(parameters_of([each])) for each in trainee.optimizers]
         self.stepped = weakref.WeakSet[Optimizer]()
         self.passes, self.has_trained, self.is_by_hand = 0, False, not trainee.optimizers
         self._sees_updates = self._in_a_closure = False
@@ -106,11 +107,14 @@ class Run:
             self._applied.update(self._sites)
             self.has_trained = self._sees_updates = True
 
-    def left_out(self) -> list[Optimizer]:
-        """The optimizers that the first pass reached, but whose gradient was cleared unused."""
-        others = [each for each in self.optimizers if each not in self.stepped]
-        is_first = bool(self.stepped) and not self._earlier
-        return [o for o in others if is_first and self._tracker.is_cleared(parameters_of([o]))]
+    def has_two_models(self) -> bool:
+        """Whether the first pass reached an optimizer's weights, only to be cleared unused."""
+        if self._earlier or not self.stepped:
+            return False
+        applied = set(parameters_of(self.stepped))
+        return any(
+            applied.isdisjoint(held) and self._tracker.is_cleared(held) for held in self._held
+        )
 
     def take_over(self, wider: "Run") -> None:
         """The first step of a run that had this model in it, and another."""

@@ -137,7 +137,7 @@ class Watcher:
     def _route(self, site: Site, roots: Sequence[Any], inputs: Sequence[Any]) -> list[Run]:
         """The runs whose weights the pass reaches."""
         runs = self._routes.get(site)
-        if runs is not None and not any(run.left_out() for run in runs):
+        if runs is not None and not any(run.has_two_models() for run in runs):
             return runs
         with self._lock:
             reached = dict.fromkeys(
@@ -160,7 +160,7 @@ class Watcher:
         return runs or [run for run in self._runs if run.is_sharded or HIDDEN in reached][-1:]
 
     def _discover(self, reached: dict[Any, None]) -> None:
-        for run in [run for run in self._runs if run.left_out()]:
+        for run in [run for run in self._runs if run.has_two_models()]:
             self._split(run)
         taken = set[Any]().union(*(run.weights for run in self._runs))
         free = dict.fromkeys(weight for weight in reached if weight not in taken)
@@ -238,7 +238,7 @@ class Watcher:
 
     def _split(self, run: Run) -> None:
         """The first pass reached two models and trained one, which keeps that step."""
-        optimizers = [each for each in run.optimizers if each not in run.left_out()]
+        optimizers = [each for each in run.optimizers if each in run.stepped]
         with self._forget(run), suppress(FindingError):
             run.session.close()
         self._logs.discard(run.session)
