@@ -74,6 +74,20 @@ def has_one_target(run: Run) -> bool:
     return len({seen[end] for seen in targets for end in ("min", "max")}) == 1
 
 
+def growth_of_the_task(run: Run) -> float:
+    """The factor by which the loss would have risen with no fault of the optimizer's.
+
+    In reinforcement learning the targets grow as the agent improves, and so do the episodes that a
+    loss sums over.
+    """
+    squares = [seen["rms"] ** 2 for _, seen in run.before_nan("targets")]
+    calls = dict(run.before_nan("calls"))
+    sizes = [calls.get(step, 1) * (seen["rows"] or 1) for step, seen in run.before_nan("inputs")]
+    factors = (median(v[-3:]) / first for v in (squares, sizes) if (first := median(v[:3])) > 0)
+    # Batches differ by less than that. What grows has gone on growing since the last inspections.
+    return math.prod(2 * factor for factor in factors if factor > 1.5)
+
+
 def mean_fits(run: Run) -> list[tuple[int, dict[str, float]]]:
     """Losses, baselines and floors as weighted means, whatever the reduction or the loss scale."""
     keys = ("loss", "baseline", "floor")

@@ -76,6 +76,7 @@ FORMS: dict[str, Any] = {
     ),
     "inplace_error": _fields(module=str | None, saved_by=str | None, operation=str | None),
     "loss_without_graph": bool,
+    "calls": _Count,
     "replicas": _fields(world_size=_Count, drifted=dict[str, float]),
 }
 

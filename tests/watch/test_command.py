@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -129,13 +128,15 @@ def test_a_mistake_is_named_before_anything_runs(arguments, cause, capsys):
 
 @pytest.mark.slow
 def test_the_dashboard_shows_the_run_and_ends_with_the_script(start):
+    client = pytest.importorskip("websockets.sync.client")
     process = start(
         f"{TRAINING}\ntrain()\nprint(flush=True)\ninput()", *WATCH, "--serve", "train.py"
     )
     url = re.search(r"http\S+", process.stderr.readline())[0]
     process.stdout.readline()
-    with urllib.request.urlopen(url.replace("/?", "/api/runs?")) as answer:
-        assert "Sequential" in json.dumps(json.load(answer))
+    with client.connect(url.replace("http", "ws").replace("/?", "/ws?"), proxy=None) as socket:
+        socket.send(json.dumps({"type": "watch"}))
+        assert any("Sequential" in socket.recv(60) for _ in range(5))
     assert finished(process, "\n")[0] == 0
     with pytest.raises(OSError):
         for _ in range(600):

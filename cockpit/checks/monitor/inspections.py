@@ -63,6 +63,7 @@ class Inspections:
         frozen = self.tensors is not None and self.tensors.has_frozen
         batch = self._calls.with_the_batch()
         found["inputs"] = self._guard("inputs", lambda: observe_inputs(batch, graph, names, frozen))
+        found["calls"] = count if (count := len(graph.calls())) > 1 else None
         found["units"] = self._guard("units", lambda: self._units.observe(graph, names))
         return {key: value for key, value in found.items() if value}
 

@@ -11,6 +11,7 @@ from cockpit.diagnosis.progress import (
     Progress,
     alignment,
     at_low_rate,
+    growth_of_the_task,
     has_one_target,
     is_creeping,
     is_warming_up,
@@ -23,7 +24,7 @@ from cockpit.diagnosis.progress import (
 from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Curve, Run, curve, median
 
-_HUGE_UPDATE = 0.25
+_LARGE_UPDATE, _HUGE_UPDATE = 0.05, 0.25
 # After a jump by this factor, the loss must come back below this share of a constant guess's.
 _FORGIVEN = ((1.3, 0.7), (5, 0.5), (50, 0.2))
 _COLLAPSED = 0.02
@@ -70,7 +71,9 @@ def _is_ruined(run: Run, state: Progress, growth: float, second: float, ratio: f
     # It had learned, and a jump has undone that.
     before = run.losses.values[: run.losses.values.argmax() + 1]
     best = min(map(median, np.array_split(before, max(1, min(20, len(before) // 10)))))
-    return state.late > 1.5 * best and (ratio >= 0.05 or second >= 1.2) and len(before) >= 20
+    return (
+        state.late > 1.5 * best and (ratio >= _LARGE_UPDATE or second >= 1.2) and len(before) >= 20
+    )
 
 
 def lr_too_high(run: Run) -> Finding | None:
@@ -84,19 +87,26 @@ def lr_too_high(run: Run) -> Finding | None:
         # Nor does a model that starts at its optimum explode by leaving it a little.
         level = max(level, min(state.start, 10 * level), 0.01)
     second, growth = np.sort(np.append(losses, 0))[-2:] / level
-    lately = median(losses[-3:]) / level
+    task = growth_of_the_task(run)
+    lately = median(losses[-3:]) / level / task
     largest_update = _highest(curve(update_ratios(run, slice(None, 60))).finite())
     ratio = largest_update.value
     last_ratio = update_ratios(run, slice(-1, None)).get(int(steps[-1]), 0)
     overshot = losses[-2:].max() > 10 * level or last_ratio > 100
     exploded = lately > 100 or (diverged and overshot)
-    if has_one_target(run):
+    # A policy's loss has no scale: it takes either sign, or drifts with its critic in small steps.
+    is_adrift = not has_baseline and (losses.min() < 0 or ratio < _LARGE_UPDATE)
+    if is_adrift:
+        exploded, ruined = lately > 1e4 or (diverged and overshot), False
+    elif has_one_target(run):
         ruined = False
     elif has_baseline:
-        ruined = _is_ruined(run, state, growth, second, ratio)
+        ruined = _is_ruined(run, state, growth / task, second / task, ratio)
     else:
-        never_back = second >= 10 and state.late > 0.8 * level and ratio >= 0.05
-        ruined = state.late > 5 * level or never_back
+        never_back = (
+            second >= 10 * task and state.late > 0.8 * level * task and ratio >= _LARGE_UPDATE
+        )
+        ruined = state.late > 5 * level * task or never_back
     if not (exploded or (ruined and state.span >= 20)):
         return None
     step = steps[np.argmax(losses >= level * min(growth, 3) * 0.999)]
