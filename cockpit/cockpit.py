@@ -36,7 +36,7 @@ from cockpit.tracking.rank_agreement import RankAgreement
 from cockpit.tracking.scheduler import Scheduler
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
-from cockpit.tracking.vitals import Vitals
+from cockpit.tracking.vitals import Backlog, Vitals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -161,9 +161,12 @@ class Cockpit:
             self._monitor = Monitor(tracker, self._vitals, self._rules, on_finding, **options)
         for listener in filter(None, (self._vitals, self._monitor, self._measurement)):
             tracker.listen(listener)
-        self.events = Events(sink.add, lambda: recorder.calls, ranks.rank, detailed)
+        counted = weakref.proxy(recorder)  # The events outlive the model, as the backlog does.
+        self.events = Events(sink.add, lambda: counted.calls, ranks.rank, detailed)
         # A run that is never closed, or ends in an exception, keeps its last steps.
-        self._last_flush = weakref.finalize(self, self._vitals.backlog.flush, final=True)
+        self._last_flush = weakref.finalize(
+            self, _flush_for_good, self.events, self._vitals.backlog
+        )
         atexit.register(self._last_flush)  # ahead of the sinks' own handlers
         self._closed, self._gave_way = False, False
         if place:
@@ -346,7 +349,7 @@ class Cockpit:
         for quantity in self.quantities:
             if quantity.key in state["quantities"]:
                 quantity.load_state_dict(state["quantities"][quantity.key])
-        self._vitals.backlog.flush(final=True)
+        _flush_for_good(self.events, self._vitals.backlog)
         self._tracker.step = None
         self._measurement.rewind(state["update"] and SavedUpdate(state["update"]))
         self._sink.rewind()
@@ -388,6 +391,11 @@ class Cockpit:
             )
         if self._closed:
             raise RuntimeError("this Cockpit is closed; make a new one, with resume=True to go on")
+
+
+def _flush_for_good(events: Events, backlog: Backlog) -> None:
+    events.flush()
+    backlog.flush(final=True)
 
 
 def _split_target(target: Any) -> tuple[nn.Module, Any]:

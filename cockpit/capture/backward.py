@@ -5,7 +5,6 @@ open. A `TorchFunctionMode` would see them too, but it turns off the fused atten
 forward pass inside the block, which changes its bits, and makes compiled code compile again.
 """
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,11 +28,8 @@ from cockpit.vectors import wide
 _SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
 
 
-def _untraced(function: Any) -> Any:
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
-
-
-_ENGINE = Patch(torch.autograd, "_engine_run_backward", _untraced)
+# A compiled function may call `backward`, and the compiler may be loaded only later.
+_ENGINE = Patch(torch.autograd, "_engine_run_backward", torch._disable_dynamo)
 _SCRIPTING = Patch(torch.jit._recursive, "create_script_module")
 
 

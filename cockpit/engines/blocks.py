@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cockpit import limits
 from cockpit.vectors import wide
 
 # Values formed at a time: few enough to stay in cache while every statistic reads them.
@@ -79,7 +80,8 @@ class Block:
         return self.project(total)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        parts = ((weights[which], self.rows(which)) for which in chunks(self.count, self.size))
+        slices = list(chunks(self.count, self.size))
+        parts = ((weights[which], self.rows(which)) for which in limits.paced(slices, len(slices)))
         return reduce(Tensor.add_, (some.to(rows) @ rows for some, rows in parts))
 
     def transposed(self, shape: Sequence[int]) -> "Block":

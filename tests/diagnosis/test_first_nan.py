@@ -1,6 +1,7 @@
 """The first NaN is blamed on what made it, and its batch is kept in whatever form it came."""
 
 import enum
+import shutil
 from collections import namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
@@ -123,3 +124,14 @@ def test_a_class_that_is_unknown_or_has_a_finaliser_is_not_made(tmp_path):
     data["args"][0]["__cockpit_class__"] = "not_loaded:Batch"
     torch.save(data, tmp_path / "other.pt")
     assert NanCase.load(tmp_path / "other.pt").replay(model).isnan().any()
+
+
+@pytest.mark.filterwarnings("ignore:.*written again")
+def test_the_case_is_saved_though_the_folder_of_the_log_has_just_been_removed(tmp_path):
+    model = nn.Linear(2, 1)
+    cockpit = Cockpit(model, tmp_path / "runs" / "a", quantities=[], strict=True)
+    shutil.rmtree(tmp_path / "runs")
+    with cockpit(0):
+        model(torch.full((3, 2), torch.nan)).sum().backward()
+    cockpit.close()
+    assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["a.json", "a.nan.pt"]

@@ -11,6 +11,7 @@ from cockpit import Cockpit, limits, meter
 from cockpit import quantities as q
 from cockpit.capture import calls
 from cockpit.diagnosis import Finding
+from cockpit.engines.layers import rules
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.instruments.instrument import SeriesInstrument
 from cockpit.instruments.readings import Readings
@@ -165,6 +166,24 @@ def test_a_long_fused_recurrence_is_forecast_as_unfolded_and_not_begun(clock, sa
     assert not sandboxes
     assert steps_of(cockpit, "d2init")[-1] >= 4
     assert cockpit.notes[5]["max_ev"]["skipped"].startswith("the budget has not afforded it yet;")
+
+
+def test_an_operation_that_is_repeated_for_each_sample_is_abandoned_in_time(clock, monkeypatch):
+    def slowly(*arguments):
+        clock.seconds += 0.05
+        return call_node(*arguments)
+
+    call_node = rules.call_node
+    monkeypatch.setattr(rules, "call_node", slowly)
+    model = torch.nn.Sequential(network(), torch.nn.PReLU())
+    cockpit, taken = Cockpit(model, quantities=[q.NormTest], diagnosis=False), []
+    for step in range(5):
+        before = clock.seconds = clock.seconds + 0.01
+        with cockpit(step):
+            model(torch.randn(1000, 4)).square().mean().backward()
+        taken.append(clock.seconds - before)
+    assert 1 < max(taken) <= 5
+    assert not steps_of(cockpit, "norm_test")
 
 
 def test_iterations_stop_in_time_with_a_value(clock, monkeypatch):

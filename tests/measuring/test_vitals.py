@@ -299,6 +299,7 @@ cockpit = Cockpit(model, sys.argv[1], quantities=[quantities.Time], diagnosis=Fa
 for step in range(5):
     with cockpit(step):
         model.bias.sum().backward()
+    cockpit.events.training_loss(step, 1.0)
 raise KeyError
 """
 
@@ -306,6 +307,7 @@ raise KeyError
 def test_a_run_that_is_never_closed_keeps_its_last_steps(tmp_path):
     subprocess.run([sys.executable, "-c", PROGRAM, tmp_path / "run"], capture_output=True)
     assert read_log(tmp_path / "run").vitals["loss"].steps == list(range(5))
+    assert read_log(tmp_path / "run").batches_seen() == {"training": 5}
 
 
 def test_a_cockpit_that_is_dropped_keeps_them_too(tmp_path):

@@ -189,6 +189,8 @@ def test_training_in_a_child_process_is_found(start, tmp_path, method):
     assert len(read_log(tmp_path / "logs" / "Sequential").vitals["loss"].steps) == 12
 
 
+# In one write, since two ranks may share the stream.
+WEIGHTS = "print(f'weights {[p.sum().item() for p in model.parameters()]}')"
 FRAMEWORKS = {
     "accelerate": """
 from accelerate import Accelerator
@@ -229,7 +231,7 @@ update = torch.compile(optimizer.step, backend="aot_eager")
 
 @torch.compile(backend="aot_eager")
 def backward(loss):
-    (2 * loss).backward()
+    loss.backward()
 
 for x in torch.randn(9, 8, 4):
     optimizer.zero_grad()
@@ -244,7 +246,7 @@ for x in torch.randn(9, 8, 4):
 def test_the_steps_inside_a_framework_are_found(start, tmp_path, name):
     for package in {"accelerate", "lightning", "transformers"}.intersection(name.split()):
         pytest.importorskip(package)
-    source = FRAMEWORKS[name] + "print('weights', [p.sum().item() for p in model.parameters()])"
+    source = FRAMEWORKS[name] + WEIGHTS
     options = "-o", "logs", "--track-interval", "2", "--quantities", "economy"
     status, out, error = finished(start(source, *WATCH, *options, "train.py"))
     assert not status and "Cockpit" not in error, error

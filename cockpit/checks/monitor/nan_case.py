@@ -187,6 +187,7 @@ class NanCase:
         """Write `<log>.nan.pt`, or a numbered name if that is taken."""
         names = (f"{log_stem(log)}.nan{number or ''}.pt" for number in count())
         path = next(p for p in map(log.with_name, names) if not os.path.lexists(p))
+        path.parent.mkdir(parents=True, exist_ok=True)
         torch.save({"format": _FORMAT, **as_data(vars(self))}, path)
         return path
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from cockpit import limits
 from cockpit.capture.graph import Node, call_node, operand, signed
 from cockpit.engines.autograd import BATCH_NORMS
 from cockpit.engines.blocks import Block, Computed, Factored, OuterProduct, outer
@@ -320,6 +321,7 @@ def by_masking(
     edge = operand(node, weight)
 
     def of_sample(sample: int) -> Tensor:
+        limits.check()
         mask = torch.arange(batch_size) == sample
         masked = [
             None if g is None or slot not in layouts else layouts[slot].weigh(g, mask)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cockpit import limits
 from cockpit.capture.graph import RESHAPES, Edge, Node, inputs_of, operand, operands_of, pull, walk
 from cockpit.capture.reader import reads_data
 from cockpit.capture.replay import Replay
@@ -152,6 +153,7 @@ def to_parameters(edge: Edge, block: Block, position: Position) -> Iterator[tupl
 
 def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
     def of_sample(gradient: Tensor) -> Tensor:
+        limits.check()
         found = pull([(edge, gradient.view(edge.shape).to(edge.dtype))], {leaf})
         return found[leaf] if found else leaf.filled(0)
 
