@@ -22,7 +22,7 @@ from cockpit.text import counted, printable
 
 _RESULT_START, _LOG_END, _LOG_FOLDER = "random_seed__", "__log", "cockpit"
 _IDENTITY_PARTS = {"optimizer": "code", "problem": "problem", "data": "data"}
-_SUPERSEDED = re.compile(r".*\.old\d+")
+SUPERSEDED = re.compile(r".*\.old\d+")
 _RESULT_MARK = re.compile(r'\s*\{.*"(testproblem|train_losses)"\s*:', re.DOTALL)
 _SEED = re.compile(r"[-_. ]*(?<![a-z])(?:random_)?seed[-_=]*(\d{1,18})", re.IGNORECASE)
 
@@ -50,7 +50,7 @@ def warn(message: str) -> None:
 
 def _named(path: Path) -> Run:
     file = find_log(path)
-    run = _read(_result_beside(file) or file)
+    run = _read(result_beside(file) or file)
     return replace(run, is_named=True)
 
 
@@ -59,7 +59,7 @@ def _in_folder(folder: Path) -> list[Run]:
     for file in _json_files(folder):
         stem = log_stem(file)
         if stem.startswith(_RESULT_START) and stem.endswith(_LOG_END):
-            if (result := _result_beside(file)) is None:
+            if (result := result_beside(file)) is None:
                 unfinished.append(file)
             if result is None or result.resolve().is_relative_to(folder.resolve()):
                 continue
@@ -86,7 +86,7 @@ def _json_files(folder: Path) -> Iterator[Path]:
 
     for file in json_files(folder, unreadable, followlinks=True):
         is_twin = file.suffix == ".gz" and os.path.lexists(file.with_suffix(""))
-        if not is_twin and not _SUPERSEDED.fullmatch(log_stem(file)):
+        if not is_twin and not SUPERSEDED.fullmatch(log_stem(file)):
             yield file
 
 
@@ -112,7 +112,7 @@ def _looks_like_a_result(file: Path) -> bool:
         return False
 
 
-def _result_beside(log: Path) -> Path | None:
+def result_beside(log: Path) -> Path | None:
     """The result file of a runner's log: in the folder above, or where the 2020 Cockpit put it."""
     if not (stem := log_stem(log)).endswith(_LOG_END):
         return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cockpit.comparison import Run, Setting
 from cockpit.comparison import results_table as table
 from cockpit.comparison.comparisons import by_problem
-from cockpit.comparison.discovery import _SUPERSEDED, _result_beside, name_by_path, name_by_version
+from cockpit.comparison.discovery import SUPERSEDED, name_by_path, name_by_version
 from cockpit.comparison.run import ResultError, read_result
 from cockpit.comparison.run_folders import run_of_path
 from cockpit.comparison.settings import described, group_seeds, rank, select
@@ -20,8 +20,6 @@ from cockpit.dashboard.wire import LONGEST_TEXT, Json
 from cockpit.log import log_stem
 from cockpit.log.paths import run_name, stamp
 from cockpit.text import counted, one_line
-
-result_beside = _result_beside
 
 
 class Outcome(NamedTuple):
@@ -56,7 +54,7 @@ class Roster:
             found |= zip(finished, name_by_version([found[n] for n in finished]), strict=True)
         self.without_result = [name for name, run in found.items() if not run.by_epoch]
         remarks = {logs[n]: "unfinished" for n in found if found[n].problem and n not in results}
-        remarks |= {logs[n]: "" for n in plain if _SUPERSEDED.fullmatch(log_stem(logs[n]))}
+        remarks |= {logs[n]: "" for n in plain if SUPERSEDED.fullmatch(log_stem(logs[n]))}
 
         self._ranked: dict[str, list[Setting]] = {}
         self.settings: list[Setting] = []

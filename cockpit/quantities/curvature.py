@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
 
 from cockpit import limits
 from cockpit.arguments import whole_number
@@ -140,15 +141,15 @@ class Stability(_TopEigenvalue):
     key = "stability"
 
     def compute(self, step: Step) -> float:
-        settings = step.optimizer_settings()
-        if isinstance(step.optimizer, torch.optim.SGD):
-            shares: list[Any] = [_sgd_share(group) for group, _ in settings]
-        elif isinstance(step.optimizer, (torch.optim.Adam, torch.optim.AdamW)):
-            if not any(state for _, state in settings):
-                raise Skip("Adam has no preconditioner before its first step", expected=True)
-            shares = [_adam_share(group, state) for group, state in settings]
-        else:
+        settings, owners = step.optimizer_settings(), step.optimizer_by_tensor()
+        if not all(isinstance(owner, (SGD, Adam, AdamW)) for owner in owners):
             raise Skip("the limit is known for SGD, Adam and AdamW; track HessMaxEV instead")
+        pairs = [(isinstance(o, SGD), *own) for o, own in zip(owners, settings, strict=True)]
+        if (states := [state for is_sgd, _, state in pairs if not is_sgd]) and not any(states):
+            raise Skip("Adam has no preconditioner before its first step", expected=True)
+        shares: list[Any] = [
+            _sgd_share(g) if is_sgd else _adam_share(g, s) for is_sgd, g, s in pairs
+        ]
         roots, hessian = [share**0.5 for share in shares], step[HessianProducts]
         return self._top(step, lambda v: hessian(v.times(roots)).times(roots))
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +38,20 @@ def test_two_optimizers_give_right_values_both_rates_and_no_finding():
     assert set(vitals["learning_rate"].values) == {0.02}
     assert set(vitals["learning_rate_1"].values) == {0.003}
     assert not run.cockpit.diagnose()
+
+
+def test_the_stability_limit_is_each_optimizers_own():
+    def two_rates(parameters):
+        *first, last, bias = parameters
+        return Both([torch.optim.SGD(first, 0.4), torch.optim.SGD([last, bias], 0.1)])
+
+    run = observed(optimizer=two_rates, quantities=[q.Stability(tolerance=1e-6)])
+    model, x, y = run.moments[1]
+    parameters = list(model.parameters())
+    hessian = reference.dense_hessian(lambda: cross_entropies(model, x, y).mean(), parameters)
+    roots = np.repeat([0.4 / 2, 0.1 / 2], [4 * 6 + 6, 6 * 3 + 3]) ** 0.5
+    expected = np.linalg.eigvalsh(roots[:, None] * hessian * roots)[-1]
+    assert run.cockpit.output[1]["stability"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_list_with_something_else_in_it_is_refused():
