@@ -15,9 +15,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from cockpit.comparison.discovery import result_beside
 from cockpit.dashboard.follower import Follower
 from cockpit.dashboard.prepared_run import PreparedRun
-from cockpit.dashboard.roster import Outcome, Roster, result_beside, title_of
+from cockpit.dashboard.roster import Outcome, Roster, title_of
 from cockpit.dashboard.wire import Json
 from cockpit.log import LogNotFoundError, log_stem
 from cockpit.log.paths import expand_home, find_log, json_files, log_path, stamp

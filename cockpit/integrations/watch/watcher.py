@@ -183,7 +183,7 @@ class Watcher:
         if (start := self._logs.new(trainee) if is_new else self._resting.pop(anchor)) is None:
             return None
         session, step = start[0], max(start[1], steps_taken)
-        found = {"optimizer": trainee.optimizers, "parameters": trainee.selection}
+        found: dict[str, Any] = {"optimizer": trainee.optimizers, "parameters": trainee.selection}
         session.open(
             trainee.model, step, training=True, restored=session.state(), loggers=[], **found
         )
