@@ -25,14 +25,19 @@ from cockpit.errors import Skip, raise_if_exhausted, reason_of
 from cockpit.threads import patched
 
 _OURS = ("torch.utils.hooks", "backpack", "cockpit.")
+_STATE = "cockpit.state"
 
 
-def _sandboxed(function: Callable[..., Any], *arguments: Any) -> Any:
+def _sandboxed(function: Callable[..., Any], *arguments: Any, kept: Any = None) -> Any:
+    """`kept` is a dict in which the search for state is kept for later calls."""
+    snapshot = (kept or {}).get(_STATE)
+    snapshot = snapshot or Snapshot([function, map_tensors(arguments, lambda _: None)])
     arguments = map_tensors(arguments, Tensor.clone)
     own = tensors_in(arguments)
-    snapshot = Snapshot([function, arguments], without=list(map(id, own)))
     # It may differentiate a part of the graph that it belongs to, as an implicit layer does.
     graphs = {key: t for key, t in snapshot.leaves.items() if is_a(t, Tensor) and not t.is_leaf}
+    if kept is not None and not graphs:  # A graph that held itself would never be freed.
+        kept[_STATE] = snapshot
     with Sandbox(snapshot, graphs) as sandbox:
         sandbox.copies.owned.update(map(memory_of, own))
         return sandbox.copies(function)(*sandbox.copies(arguments))
@@ -48,7 +53,9 @@ def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
     backward = owner.backward if owner.vjp is torch.autograd.Function.vjp else owner.vjp
     # `owner` is among the arguments so that the state of its class is put back.
     try:
-        results = _sandboxed(lambda *given: backward(*given[1:]), owner, context, *gradients)
+        results = _sandboxed(
+            lambda *given: backward(*given[1:]), owner, context, *gradients, kept=node.metadata
+        )
     except RuntimeError as error:
         raise_if_exhausted(error)
         if isinstance(error, Skip) or not torch.is_grad_enabled():

@@ -81,7 +81,8 @@ class Expansion:
         if cut := next(filterfalse(has_second_derivative, code), None):
             self.no_curvature = (
                 f"the loss code has no second derivative in PyTorch ({cut.name()} cuts the graph "
-                "of its gradient); write that operation in terms of ones that have"
+                "of its gradient); apply that Function in the model's `forward`, where Cockpit can "
+                "estimate one"
             )
         elif second_order:
             self._record_curvature()

@@ -34,6 +34,10 @@ DDP_SINK = "_DDPSinkBackward"
 CUT = "cockpit.cut"
 # Marks one that was made in a sandbox, and has its only backward pass in the same.
 SANDBOXED = "cockpit.sandboxed"
+OR_A_CLOSURE = (
+    "or, where your own loop has `with cockpit(step, info)`, pass info={'closure': ...}, a "
+    "function that reruns the forward pass to the loss"
+)
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 
 
@@ -92,7 +96,7 @@ class NoSecondDerivative(Skip):
         self.functions = set(functions)  # those that are known to be the cause
         super().__init__(
             f"PyTorch has no second derivative for a part of this model or loss ({detail}); "
-            "track quantities='economy', or replace that operation"
+            "replace that operation, or leave curvature out with quantities='economy'"
         )
 
 
@@ -223,11 +227,14 @@ def call_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | N
     """One operation's backward formula: a gradient per operand, in that operand's shape."""
     if node.name() in (COMPILED, CHECKPOINT):
         raise Skip(
-            "the loss depends on compiled code that Cockpit did not see being called; "
-            "give Cockpit the compiled model, or pass info={'closure': ...}"
+            "the loss depends on compiled code that is no call of the model; compile the model "
+            f"alone, with `torch.compile(model)`, {OR_A_CLOSURE}"
         )
     if "CppNode" in node.name():
-        raise Skip(f"{node.name()} may overwrite what it saved; pass info={{'closure': ...}}")
+        raise Skip(
+            f"{node.name()} may overwrite what it saved; "
+            f"compute the loss in the model's `forward`, {OR_A_CLOSURE}"
+        )
     edges = [Edge(*pair) for pair in node.next_functions]
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         results = _call_custom(node, gradients, edges)

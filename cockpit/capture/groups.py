@@ -182,3 +182,38 @@ def _are_alike(one: Group, other: Group) -> bool:
         for group in (one, other)
     ]
     return bool(one.lengths & other.lengths or inputs[0] & inputs[1])
+
+
+class Pairing(NamedTuple):
+    """So many rows, of which `width` meet: neighbours, or one from each half or third."""
+
+    rows: int
+    width: int
+    adjacent: bool
+
+
+def _cut_at(edge: Edge) -> Pairing | None:
+    node = edge.node
+    if not node.name().startswith(("Split", "SliceBackward")) or not edge.shape:
+        return None
+    whole, part = inputs_of(node)[0].shape, edge.shape
+    if part[0] and whole[0] in (2 * part[0], 3 * part[0]):
+        return Pairing(whole[0], whole[0] // part[0], getattr(node, "_saved_step", 1) > 1)
+    return None
+
+
+def find_pairing(loss_code: Sequence[Node]) -> Pairing | None:
+    """Where equal parts of one batch meet, as chosen and rejected answers do."""
+    cuts: dict[Node, dict[Edge, Pairing]] = {}
+    for node in loss_code:
+        below: dict[Edge, Pairing] = {}
+        for edge in inputs_of(node):
+            cut = _cut_at(edge)
+            below |= cuts.get(edge.node, {}) if cut is None else {edge: cut}
+        if below and not _stacks(node):
+            (first, *others), shape = below.values(), Edge(node, 0).shape
+            if shape[:1] == (first.rows // first.width,) and set(others) <= {first}:
+                if len(below) == first.width:
+                    return first
+                cuts[node] = below
+    return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cockpit.arguments import one_of, whole_number
 from cockpit.capture.calls import Call
-from cockpit.capture.groups import Group, Grouping, RowSource
+from cockpit.capture.groups import Group, Grouping, Pairing, RowSource
 from cockpit.capture.objective import Objective
 from cockpit.capture.reader import LossParts
 from cockpit.capture.snapshot import Snapshot
@@ -72,6 +72,12 @@ class MicroBatch:
     sketches: dict[int, Tensor] = field(default_factory=dict)
     # Equal for batches whose graphs are built alike.
     signature: tuple[Any, ...] = ()
+    # The same for its loss. An episode's length changes a graph, but not what it is made of.
+    kind: tuple[Any, ...] = ()
+    # The loss cuts the batch into parts, and joins those row by row.
+    pairing: Pairing | None = None
+    # A hook of the user's changes its forward pass.
+    needs_hooks: bool = False
     compiled: bool = False
     # The custom Functions in its graph.
     functions: set[type] = field(default_factory=set)
@@ -93,6 +99,16 @@ class MicroBatch:
 
     @property
     def stated_size(self) -> int | None:
+        """In rows, also if the user has counted pairs of them."""
+        return self.pairing.rows if self.pairing and self.counts_pairs else self._stated
+
+    @property
+    def counts_pairs(self) -> bool:
+        pairing = self.pairing
+        return pairing is not None and self._stated == pairing.rows // pairing.width
+
+    @property
+    def _stated(self) -> int | None:
         losses = self.info.individual_losses
         return self.info.batch_size or (None if losses is None else len(losses))
 

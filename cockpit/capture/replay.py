@@ -15,14 +15,24 @@ from cockpit import limits
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
 from cockpit.capture.differences import by_differences
-from cockpit.capture.graph import Edge, Leaves, Node, anchor, edge_of, leading_to, walk
+from cockpit.capture.graph import (
+    OR_A_CLOSURE,
+    Edge,
+    Leaves,
+    Node,
+    anchor,
+    edge_of,
+    leading_to,
+    walk,
+)
 from cockpit.capture.groups import RowSource
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.objective import OpaqueCode, Source, Weight
 from cockpit.capture.precision import differing_sketches, sketch, tolerance
+from cockpit.capture.reachable import FORWARD_HOOKS
 from cockpit.capture.reader import find_rows
 from cockpit.capture.recompute import in_slices
-from cockpit.capture.sandbox import Sandbox, around_modules
+from cockpit.capture.sandbox import Sandbox, around_modules, is_the_users
 from cockpit.capture.segments import Segment, is_worth_it
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
@@ -248,13 +258,27 @@ class _Values:
         return map_tensors(sandbox.copies(call.arguments), rebuild)
 
 
-def from_objective(replay: Replay) -> bool:
+def _hooks_inside(call: Call) -> list[Any]:
+    """The user's forward hooks that ran during the call."""
+    states = (
+        state for module, state in call.preserve().modules.values() if module is not call.module
+    )
+    registries = (state[name] or {} for state in states for name in FORWARD_HOOKS)
+    return [hook for hooks in registries for hook in hooks.values() if is_the_users(hook)]
+
+
+def from_objective(replay: Replay, user_hooks: bool = False) -> bool:
     """Rerun the recorded calls. Returns whether the terms of the loss came out as before."""
     objective, value = replay.batch.objective, _Values(replay)
     if replay.batch.problem is not None:
         raise replay.batch.problem
     for call in objective.calls:
-        with replay.running(call.preserve(), call) as sandbox:
+        state = call.preserve()
+        if user_hooks:
+            state = Snapshot([call.module, _hooks_inside(call)], hooks=True) | state
+        with replay.running(state, call, user_hooks) as sandbox:
+            if user_hooks:  # Those on the module itself are around the call.
+                sandbox.drop_hooks(sandbox.copies(call.module))
             args, kwargs = value.arguments_of(call, sandbox)
             with autocast(call.autocast):
                 value.results[call] = tensors_in(call.function(*args, **kwargs))
@@ -302,7 +326,19 @@ def from_closure(step: CapturedStep, user_hooks: bool, replay: Replay) -> bool:
     return True
 
 
-_USE_CLOSURE = "pass info={'closure': ...}, a function that reruns the forward pass to the loss"
+def _routes(
+    step: CapturedStep, batch: MicroBatch, second_order: bool
+) -> Iterator[tuple[Callable[[Replay], bool], bool, bool]]:
+    """Each with whether it reruns the recorded calls, and whether the user's hooks run in it."""
+    if not (batch.closure and second_order and batch.objective.lacks_curvature):
+        if not batch.needs_hooks:
+            yield from_objective, True, False
+        # Most hooks only watch, so they run only where the pass is another without them.
+        calls = [call for call in batch.objective.calls if call.state is not None]
+        if not batch.problem and any(map(_hooks_inside, calls)):
+            yield partial(from_objective, user_hooks=True), True, True
+    for user_hooks in (False, True) if batch.closure else ():
+        yield partial(from_closure, step, user_hooks), False, user_hooks
 
 
 def replay(
@@ -323,13 +359,8 @@ def replay(
     itself saves the backward pass, unless it takes one to choose a route or to find other masks.
     With `one_pass`, that backward pass is all that is wanted: graph and gradient are not kept.
     """
-    candidates: list[Callable[[Replay], bool]] = [from_objective]
-    if batch.closure is not None:
-        candidates += [partial(from_closure, step, user_hooks) for user_hooks in (False, True)]
-        if second_order and batch.objective.lacks_curvature:
-            del candidates[0]
     failure: Exception = Skip("nothing to replay")
-    for route in candidates:
+    for route, is_recorded, has_hooks in _routes(step, batch, second_order):
         release_free_memory(step.weights)
         attempt = Replay(step, batch, second_order)
         attempt.differenced = differenced
@@ -337,17 +368,20 @@ def replay(
             with torch.enable_grad(), during_forward(attempt):
                 same_loss = route(attempt)
             attempt.forget_modules()
-            if forward_only and same_loss and len(candidates) == 1 and not batch.may_be_resampled:
+            if forward_only and same_loss and not batch.closure and not batch.may_be_resampled:
                 return attempt
             with during_backward(attempt):
-                _check(attempt, step, same_loss, second_order, route is from_objective, one_pass)
+                _check(attempt, step, same_loss, second_order, is_recorded, one_pass)
         except Exception as error:
             raise_if_exhausted(failure := without_frames(error))
         else:
+            batch.needs_hooks |= is_recorded and has_hooks
             return attempt
     if isinstance(failure, Skip):
         raise failure
-    advice = "" if batch.closure else f"; {_USE_CLOSURE}"
+    # A closure would run the same model, but spares Cockpit the reading of the loss code.
+    advice = f"; compute the loss in the model's `forward`, {OR_A_CLOSURE}"
+    advice = advice if batch.problem and not batch.closure else ""
     raise Skip(f"the step could not be replayed ({reason_of(failure)}){advice}") from failure
 
 
@@ -361,6 +395,8 @@ def _check(
 ) -> None:
     batch = attempt.batch
     found = {i: torch.zeros_like(expected) for i, expected in batch.sketches.items()}
+
+    arrived: dict[Node, Any] = {}
 
     def note(position: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
@@ -376,11 +412,17 @@ def _check(
                 stack.enter_context(
                     attempt.weights[position].register_hook(partial(note, position))
                 )
+            for node in () if one_pass else {row.edge.node for row in attempt.rows}:
+                stack.enter_context(attempt.before(node, partial(arrived.__setitem__, node)))
             gradients = attempt.differentiate(
                 [attempt.loss], [seed], create_graph=second_order, last=one_pass
             )
         if not one_pass:
             attempt.gradient, attempt.row_gradients = gradients
+            # `grad` reports them as they were before the user's hooks.
+            for place, ((node, slot), _) in enumerate(attempt.rows):
+                if node in arrived and arrived[node][slot] is not None:
+                    attempt.row_gradients[place] = arrived[node][slot]
     precision = attempt.tolerance if attempt.loss.requires_grad else 0
     differing = differing_sketches(found, batch.sketches, precision)
     if same_loss and not differing:
@@ -397,6 +439,7 @@ def _check(
     if not recorded:
         raise Skip(f"`closure` gives another {what} than the step did; it must repeat that pass")
     raise Skip(
-        f"a replay gives another {what} than the step did, perhaps through a hook or randomness "
-        f"that Cockpit cannot repeat; {_USE_CLOSURE}"
+        f"a replay gives another {what} than the step did, through randomness that Cockpit cannot "
+        "repeat or a hook on a gradient; draw from PyTorch's generator and register such hooks "
+        f"in `forward`, {OR_A_CLOSURE}"
     )

@@ -149,13 +149,17 @@ class Sandbox:
             self._rewind(Snapshot([module], hooks=self._user_hooks, without=known))
         return call(module, *args, **kwargs)
 
-    def _disarm(self, module: nn.Module, state: dict[str, Any]) -> None:
+    def drop_hooks(self, module: nn.Module, keep_the_users: bool = False) -> None:
+        state = vars(module)
         for name in FORWARD_HOOKS:
             state[name] = OrderedDict(
                 (key, hook)
                 for key, hook in state[name].items()
-                if not isinstance(hook, Hook) and (self._user_hooks or _computes_a_weight(hook))
+                if _computes_a_weight(hook) or (keep_the_users and is_the_users(hook))
             )
+
+    def _disarm(self, module: nn.Module, state: dict[str, Any]) -> None:
+        self.drop_hooks(module, self._user_hooks)
         state.pop("_compiled_call_impl", None)
         state[_SANDBOXED] = True  # which a shallow copy of the module inherits
         if self._trains:
@@ -183,6 +187,10 @@ def _refuse(reason: str, *_args: Any, **_kwargs: Any) -> None:
 def _computes_a_weight(hook: Any) -> bool:
     """Pruning and the older weight and spectral norms do that in a hook."""
     return any(base.__module__.startswith("torch.nn.utils") for base in type(hook).__mro__)
+
+
+def is_the_users(hook: Any) -> bool:
+    return not (isinstance(hook, Hook) or _computes_a_weight(hook))
 
 
 def _unfused(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

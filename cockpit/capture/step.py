@@ -21,7 +21,7 @@ from cockpit.capture.graph import (
     unpack_hooks,
     walk,
 )
-from cockpit.capture.groups import Group, RowSource
+from cockpit.capture.groups import Group, RowSource, find_pairing
 from cockpit.capture.hooks import hook_first
 from cockpit.capture.micro_batch import Info, MicroBatch
 from cockpit.capture.objective import ObjectiveBuilder
@@ -65,7 +65,7 @@ class CaptureNeeds(NamedTuple):
 class BackwardTap(Protocol):
     """An engine that takes what it needs from the user's own backward pass."""
 
-    def knows(self, signature: tuple[Any, ...]) -> bool:
+    def knows(self, kind: tuple[Any, ...]) -> bool:
         """Whether graphs like this one have been through the self-check."""
 
     def observe(
@@ -247,12 +247,13 @@ class CapturedStep:
         terms = summands(root, 1.0, reader.is_output)
         names, leaves = _shape_of(nodes, reader)
         graph: tuple[Any, ...] = tuple(factor == 0 for _, factor in terms), names, leaves
-        # An episode's length changes its graph, but not what the graph is made of.
-        batch.signature += (modes, *(graph if len(calls) <= _MANY_CALLS else map(frozenset, graph)))
+        batch.signature += (modes, *graph)
+        batch.kind += (modes, *(graph if len(calls) <= _MANY_CALLS else map(frozenset, graph)))
+        batch.pairing = batch.pairing or (find_pairing(head) if len(calls) == 1 else None)
         batch.functions |= {node._forward_cls for node in nodes if is_custom(node)}
         batch.compiled |= COMPILED in names or "CudnnRnnBackward0" in names
 
-        second_order = self.wanted.curvature or not self._observer.knows(batch.signature)
+        second_order = self.wanted.curvature or not self._observer.knows(batch.kind)
         builder = ObjectiveBuilder(batch.objective, reader, second_order)
         try:
             builder.add(root, 1 / self.scale)

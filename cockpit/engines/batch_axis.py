@@ -12,7 +12,6 @@ from cockpit.engines.layers.sites import Survey, survey
 from cockpit.engines.layout import Layout, possible_layouts
 from cockpit.engines.sample_axes import AxisProbe, AxisReport
 from cockpit.errors import Skip
-from cockpit.text import listed
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
 _NO_SOURCE = -1
@@ -66,7 +65,7 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
         if fits and not (on_features or (shared and max(len(shape) for shape, _ in placed) > 2)):
             return _AS_THE_INPUT if guess.time_first == (guess.source == _SECOND_AXIS) else 2
         if guess.source == _FIRST_AXIS and guess.size > 1 and not on_features:
-            return 3
+            return 3 if _is_one_batch(replay.batch, lengths) else None
     if lengths != {guess.size}:
         return None
     return _ON_FEATURES if on_features else 1 if guess.source < inputs else 4
@@ -94,15 +93,11 @@ def _guesses(replay: Replay) -> list[Guess]:
     return list(distinct.values())
 
 
-def _require_one_batch(replay: Replay) -> None:
-    batch = replay.batch
+def _is_one_batch(batch: MicroBatch, lengths: set[int]) -> bool:
+    """Otherwise several calls feed the outputs, and the first one's input tells little."""
     fed_data = [call for call in batch.calls if not any(batch.objective.inputs[call])]
-    sizes = {call.input_shapes[0][0] for call in fed_data if call.input_shapes}
-    if len(sizes) > 1 and batch.stated_size is None:
-        raise Skip(
-            f"calls on inputs of the lengths {listed(map(str, sorted(sizes)))} lead to the same "
-            "outputs, so it is open how many samples there are; put them in one module's `forward`"
-        )
+    sizes = [call.input_shapes[0][0] for call in fed_data if call.input_shapes]
+    return len(sizes) < 2 or (len(set(sizes)) == 1 and sum(sizes) not in lengths)
 
 
 def _has_no_batch_axis(replay: Replay, guess: Guess | None) -> bool:
@@ -127,7 +122,6 @@ def _is_a_rival(other: Guess, guess: Guess) -> bool:
 
 def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -> Guess:
     """The first guess under which the model keeps the samples apart, or the one that does best."""
-    _require_one_batch(replay)
     guesses, stated = _guesses(replay), replay.batch.stated_size
     if stated is not None:
         # A size that fits nothing, as on a short last batch, gives way to that of the input.
@@ -139,7 +133,7 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
     if not guesses:
         raise Skip(
             f"no batch axis is common to the model's outputs {[r.shape for r in replay.rows]}; "
-            "give each an axis for the samples, whose length info={'batch_size': ...} may state"
+            "give each an axis for the samples, or call the model once for each batch"
         )
     if guesses[0].size == 1:
         return guesses[0]

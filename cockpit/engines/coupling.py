@@ -53,13 +53,16 @@ def find_coupling(again: Replay, parts: Sequence[Placed]) -> Coupling:
     if len(parts) == 1:
         # A table of pairs gives a hinge away, whose Hessian is zero.
         in_rows = max(row.shape.count(size) for row in again.rows)
-        if any(shape[:2] == (size, size) for shape in again.batch.loss_shapes) and in_rows < 2:
+        has_table = any(shape[:2] == (size, size) for shape in again.batch.loss_shapes)
+        if has_table and in_rows < 2 and not again.batch.pairing:
             return Coupling(True)
         if _is_a_plain_cross_entropy(again, parts[0].layouts[0]):
             return Coupling()  # The test would take several times the memory of the logits.
-    candidates = [Coupling()]
-    if len(parts) == 1 and again.batch.stated_size is None:
-        widths = [w for w in (2, 3) if size % w == 0 and again.batch.has_length(size // w)]
+    candidates, batch = [Coupling()], again.batch
+    if len(parts) == 1 and (batch.stated_size is None or batch.counts_pairs):
+        if batch.pairing and batch.pairing.rows == size:  # also under a hinge
+            candidates = [Coupling(False, *batch.pairing[1:])]
+        widths = [w for w in (2, 3) if size % w == 0 and batch.has_length(size // w)]
         candidates += [Coupling(False, w, adjacent) for w in widths for adjacent in (False, True)]
     try:
         keeps_apart = _test_of_weights(again, parts)

@@ -230,8 +230,8 @@ class Planner:
         self._plans: dict[object, Plan] = {}
         self._couplings: dict[object, Coupling] = {}
 
-    def knows(self, signature: tuple[Any, ...]) -> bool:
-        return signature in self._couplings
+    def knows(self, kind: tuple[Any, ...]) -> bool:
+        return kind in self._couplings
 
     def plans_for(
         self, step: CapturedStep, batch: MicroBatch
@@ -269,13 +269,13 @@ class Planner:
         sizes = {part: size for part, plan in plans.items() if (size := plan.batch_size(part))}
         if sum(sizes.values()) < 2:
             return Coupling()
-        known = self._couplings.get(batch.signature)
+        known = self._couplings.get(batch.kind)
         if known is None or sum(sizes.values()) % known.width:
             parts = [Placed(whole().of(p), n, plans[p].row_layouts) for p, n in sizes.items()]
             known = find_coupling(whole(), parts)
             # A batch that is one pair may be no more than a short batch of a contrastive loss.
-            if known.width < sum(sizes.values()):
-                self._couplings[batch.signature] = known
+            if batch.pairing or known.width < sum(sizes.values()):
+                self._couplings[batch.kind] = known
         return known
 
     @contextmanager

@@ -232,9 +232,8 @@ def sample_losses(samples: Samples, loss: float) -> Tensor | None:
 
 def _shares(batch: MicroBatch, plan: Plan, size: int) -> Tensor | None:
     """Each sample's part of the batch's loss."""
-    if size != plan.batch_size(batch):
-        return None  # a sample has several rows
-    parts = [_from_graph(part, plan, size) for part in batch.loss_parts or ()]
+    is_by_row = size == plan.batch_size(batch)
+    parts = [_from_graph(part, plan, size) for part in batch.loss_parts or () if is_by_row]
     known = [part for part in parts if part is not None]
     from_graph = torch.stack(known).sum(0) if known and len(known) == len(parts) else None
     given = batch.info.individual_losses

@@ -193,7 +193,7 @@ def test_the_users_hooks_fire_as_often_as_without_cockpit():
     assert count("full") == count(None)
 
 
-def test_a_hook_that_changes_the_forward_pass_needs_a_closure():
+def test_a_hook_that_changes_the_forward_pass():
     def take_step(use_closure, model, optimizer, block, x, y):
         def closure():
             return F.cross_entropy(model(x), y)
@@ -208,11 +208,10 @@ def test_a_hook_that_changes_the_forward_pass_needs_a_closure():
     def losses(model, x, y):
         return F.cross_entropy(model[1:](2 * model[0](x)), y, reduction="none")
 
-    with pytest.warns(CockpitWarning, match="closure"):
-        run = observed(partial(take_step, False), strict=False)
-    assert "norm_test" not in run.cockpit.output[0]
-    run.check(losses=losses, keys=("mini_batch_loss", "grad_norm", "update_size"))
-    observed(partial(take_step, True)).check(losses=losses, keys=(*FIRST_ORDER, "max_ev"))
+    for use_closure in (False, True):
+        observed(partial(take_step, use_closure)).check(
+            losses=losses, keys=(*FIRST_ORDER, "max_ev")
+        )
 
 
 def test_lbfgs():

@@ -173,7 +173,19 @@ def convolution(site: Site) -> Tensor | Block:
     outputs = site.split(site.gradient)
     if site.operand == _BIAS:
         return wide(outputs).flatten(3).sum((1, 3))
-    inputs, shape = site.split(site.saved("input")), site.shape
+    return _kernels(site, site.split(site.saved("input")), outputs)
+
+
+@register_rule("ConvolutionBackwardBackward0")
+def slope_of_a_convolution(site: Site) -> Tensor | Block:
+    """In a gradient penalty. It runs backward, so its gradient has the input's place."""
+    if site.layout.axis != 0 or site.operand != 2:
+        raise NotImplementedError
+    return _kernels(site, site.split(site.gradient), site.split(site.saved("grad_output")))
+
+
+def _kernels(site: Site, inputs: Tensor, outputs: Tensor) -> Tensor | Block:
+    shape = site.shape
     geometry, groups = [site.saved(name) for name in _GEOMETRY], site.saved("groups")
 
     # In late layers the patches are smaller than the rows, and a product is up to 3 times faster.

@@ -260,3 +260,59 @@ def pairs_in_the_halves_of_a_batch():
 
 def pairs_of_neighbours():
     return _preferences(4, lambda scores: (scores[::2], scores[1::2]))
+
+
+def pairs_under_a_hinge_with_their_losses_given():
+    def losses(m, x, _):
+        chosen, rejected = m(x).square().sum(1).chunk(2)
+        return (1 - chosen + rejected).relu()
+
+    def info(m, x, y):
+        return {"individual_losses": losses(m, x, y)}
+
+    return Case(mlp(), classes(8, 4), losses, info=info, sample=PAIR)
+
+
+def halves_of_a_batch_that_do_not_meet():
+    def terms(m, x, _):
+        real, fake = m(x)[:, 0].chunk(2)
+        return F.softplus(-real), F.softplus(fake)
+
+    return _with_terms(mlp(), classes(6, 4), terms, sample=None)
+
+
+def calls_of_different_sizes_that_feed_one_head():
+    def losses(m, a, b):
+        return _squares(m.b(torch.cat([m.a(a), m.a(b)]).sin()))
+
+    model = Net(None, a=nn.Linear(4, 5), b=nn.Linear(5, 3))
+    return Case(model, _points(2, 4), losses, reveals_losses=False, slow=True)
+
+
+def a_cell_called_for_sequences_of_changing_length():
+    def losses(m, x, _):
+        h = None
+        for column in x:
+            h = m(column, h)
+        return _squares(h)
+
+    return Case(nn.RNNCell(4, 3), _episodes(5, 4), losses, reveals_losses=False)
+
+
+def gradient_penalty_on_convolutions():
+    def terms(m, real, fake):
+        between = ((real + fake) / 2).requires_grad_()
+        slopes = _slope(m(between), between).flatten(1)
+        return 2 - m(real)[:, 0], m(fake)[:, 0], 10 * (slopes.norm(dim=1) - 1).square()
+
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 1, False))
+    case = _with_terms(model, lambda: tuple(torch.randn(2, 3, 1, 5, 5)), terms)
+    # The penalty's call comes first.
+    case.losses = lambda *given: _of_means(*terms(*given)).roll(3)
+    return case
+
+
+def noise_from_a_hook():
+    model = mlp()
+    model[0].register_forward_hook(lambda _, __, output: output + torch.rand_like(output))
+    return Case(model, classes(5, 4))
