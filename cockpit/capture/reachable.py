@@ -58,11 +58,12 @@ _MOST_OBJECTS, _LONGEST_UNNAMED = 2**18, 4096
 # Calls within installed libraries. Without a bound, names lead through all that is installed.
 _DEEPEST_IN_LIBRARIES = 3
 # Their code keeps no state of the program's in globals or classes.
-_TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "backpack", "cockpit"}
+_TRUSTED = sys.stdlib_module_names | {"torch", "triton", "numpy", "backpack", "cockpit"}
 _OUR_PROGRAMS = ("cockpit.data", "cockpit.demo", "cockpit.drills", "cockpit.runners")
 _STATELESS = frozenset(
     {"cockpit", "logging", "threading", "pathlib", "typing", "abc", "_abc", "re", "dataclasses"}
     | {"builtins", "datetime", "decimal", "_thread", "_struct", "zoneinfo", "_contextvars"}
+    | {"triton"}  # All that its kernels keep is compiled code.
 )
 _OUTSIDE = frozenset({"queue", "multiprocessing", "concurrent", "asyncio", "subprocess", "socket"})
 _TRACKERS = ("wandb.", "mlflow.", "tensorboardX.", "torch.utils.tensorboard.")

@@ -316,3 +316,38 @@ def noise_from_a_hook():
     model = mlp()
     model[0].register_forward_hook(lambda _, __, output: output + torch.rand_like(output))
     return Case(model, classes(5, 4))
+
+
+def an_equation_with_a_coefficient_to_learn():
+    def terms(m, inside, known):
+        z = inside.clone().requires_grad_()
+        u = m.net(z)
+        residual = _slope(u, z)[:, :1] + m.log_rate.exp() * u
+        return _squares(residual), _squares(m.net(known) - 1)
+
+    model = Net(None, net=_field(), log_rate=nn.Parameter(torch.zeros(1)))
+    return _with_terms(model, _points(5, 3, width=2), terms)
+
+
+def time_steps_with_a_penalty():
+    def penalty(m):
+        return m[0].weight.square().sum() / 9
+
+    case = one_call_for_each_time_step()
+    losses, loss = case.losses, case.loss
+    case.losses = lambda m, *batch: losses(m, *batch) + penalty(m)
+    case.loss = lambda m, *batch: loss(m, *batch) + penalty(m)
+    return case
+
+
+def time_steps_that_share_a_computed_weight():
+    case = one_call_for_each_time_step()
+    nn.utils.parametrizations.weight_norm(case.model[0])
+    loss = case.loss
+
+    def cached_loss(*given):
+        with nn.utils.parametrize.cached():
+            return loss(*given)
+
+    case.loss = cached_loss
+    return case
