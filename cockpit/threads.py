@@ -128,12 +128,16 @@ class Patch:
 _patches: dict[tuple[int, Any], Patch] = {}
 
 
-def patched(owner: Any, name: Any, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+def patched(
+    owner: Any, name: Any, replacement: Callable[..., Any], everywhere: bool = False
+) -> AbstractContextManager[None]:
     """Enter the `Patch` of this function. Only those of modules and classes are kept."""
-    if not isinstance(owner, (ModuleType, type)):
-        return Patch(owner, name)(replacement)
-    key = id(owner), name
-    return (_patches.get(key) or _patches.setdefault(key, Patch(owner, name)))(replacement)
+    if isinstance(owner, (ModuleType, type)):
+        key = id(owner), name
+        patch = _patches.get(key) or _patches.setdefault(key, Patch(owner, name))
+    else:
+        patch = Patch(owner, name)
+    return patch.everywhere(replacement) if everywhere else patch(replacement)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from cockpit.capture.graph import Edge, in_backward_pass, inputs_of
 from cockpit.capture.hooks import hooks_hidden
 from cockpit.capture.parameters import local_part
-from cockpit.threads import Patch, replaced
+from cockpit.threads import Patch, patched, replaced
 from cockpit.vectors import wide
 
 _SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
@@ -30,7 +30,6 @@ _SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
 
 # A compiled function may call `backward`, and the compiler may be loaded only later.
 _ENGINE = Patch(torch.autograd, "_engine_run_backward", torch._disable_dynamo)
-_SCRIPTING = Patch(torch.jit._recursive, "create_script_module")
 
 
 class Backward:
@@ -177,7 +176,7 @@ def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
             enter(register_optimizer_step_pre_hook(_before_step))
             enter(register_optimizer_step_post_hook(_after_step))
             enter(replaced(scaler, "scale", _labelling(scaler.scale)))
-            enter(_SCRIPTING.everywhere(_without_hooks))
+            enter(patched(torch.jit._recursive, "create_script_module", _without_hooks, True))
         _Watch.listeners += (reference,)
     return weakref.finalize(listener, _stop_watching, reference)
 

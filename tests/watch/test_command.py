@@ -107,7 +107,7 @@ def test_a_script_that_moves_logs_everything_and_crashes_keeps_its_output_and_ge
     assert error.splitlines()[-1].startswith("cockpit: the logs are in cockpit-runs/train (")
     log = read_log(tmp_path / "cockpit-runs" / "train" / "Sequential")
     assert log.vitals["loss"].steps == list(range(12))
-    assert log.series("norm_test").steps == [1, 4, 8]
+    assert log.series("norm_test").steps == [0, 4, 8]
 
 
 @pytest.mark.parametrize(
@@ -254,5 +254,5 @@ def test_the_steps_inside_a_framework_are_found(start, tmp_path, name):
     assert re.findall("weights .*?]", out) == re.findall("weights .*?]", plain) != []
     log = read_log(tmp_path / "logs" / "model")
     assert log.vitals["loss"].steps == list(range(9))
-    assert log.series("norm_test").steps == [1, 2, 4, 6, 8]
+    assert log.series("norm_test").steps == [int("compiled" in name), 2, 4, 6, 8]
     assert log.series("alpha").steps[-3:] == [2, 4, 6]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import cockpit
 from cockpit import Cockpit, LogError, read_log
+from tests.diagnosis.training import Apply
 from tests.harness import assert_identical
 from tests.integrations.runs import codes, events, hooks_on, quantities
 from tests.measuring.loops import Run, everything, plain_step
@@ -74,9 +75,39 @@ def test_the_values_equal_the_brute_force(take_step, tmp_path):
     with cockpit.watch(tmp_path, track_interval=1, quantities=everything()) as watch:
         run = Run(take_step, steps=range(4))
         (run.cockpit,) = watch.cockpits.values()
+    run.check()
+
+
+def test_a_model_without_an_optimizer_is_found_at_its_first_backward_pass(tmp_path):
+    with cockpit.watch(tmp_path, track_interval=1, quantities=everything()) as watch:
+        run = Run(step_by_hand, steps=range(4), optimizer=lambda _: None)
+        (run.cockpit,) = watch.cockpits.values()
     run.check(steps=[1, 2, 3])
     run.check(steps=[0], keys={"mini_batch_loss", "grad_norm", "update_size"})
     assert "found only at this step" in run.cockpit.notes[0]["norm_test"]["skipped"]
+
+
+def test_a_nan_at_the_very_first_step_is_traced_to_its_layer(tmp_path):
+    model = net().insert(1, Apply(torch.log))
+    optimizer = sgd(model)
+    with cockpit.watch(tmp_path):
+        train(model, optimizer, steps=2)
+    (finding,) = cockpit.diagnose(read_log(tmp_path / "Net"))
+    assert (finding.code, finding.step, finding.where) == ("non_finite", 0, "1")
+
+
+def test_pytorch_is_left_as_it_was(tmp_path):
+    def patchable():
+        return torch.nn.Module._call_impl, torch.optim.Optimizer.__init__, torch.compile
+
+    before = patchable()
+    with cockpit.watch(tmp_path):
+        programs.plain()
+        unused = sgd(model := net())
+        loss_of(model)
+    assert patchable() == before
+    assert list(logs_in(tmp_path)) == ["Net"]
+    del unused
 
 
 @pytest.mark.parametrize(("generator_first", "detaches"), [(0, 1), (1, 1), (0, 0)])

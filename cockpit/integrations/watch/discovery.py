@@ -74,6 +74,10 @@ class Census:
                 if parameter is not None:
                     self._owners[parameter].append(module)
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._held)
+
     def optimizers_for(
         self, reached: Collection[Any], taken: Collection[Tensor]
     ) -> list[Optimizer]:

@@ -52,7 +52,7 @@ def watch(path: str | os.PathLike[str] = DEFAULT_FOLDER, **options: Any) -> Watc
     """
     _check(options)
     journal = Journal(new_journal_file(), os.getpid())
-    folder = Folder(writable_folder(path), options, journal)
+    folder = Folder(writable_folder(path), options, journal, is_midway=True)
     atexit.register(folder.at_exit)
     return Watch(folder)
 

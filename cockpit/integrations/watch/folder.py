@@ -20,6 +20,7 @@ from cockpit.integrations.watch.discovery import Trainee
 from cockpit.integrations.watch.journal import Journal
 from cockpit.integrations.watch.watcher import Watcher
 from cockpit.log import log_path
+from cockpit.log.errors import LogWarning
 from cockpit.ranks import is_in_a_job
 from cockpit.text import unused_name
 
@@ -28,16 +29,24 @@ MOST_LOGS = 32
 
 
 class Folder:
-    """Watches the process from now on, until `close` or its end. An earlier one is closed."""
+    """Watches the process from now on, until `close` or its end. An earlier one is closed.
+
+    Args:
+        is_midway: The program may have made its optimizers already.
+    """
 
     _active: "Folder | None" = None
 
-    def __init__(self, path: Path, options: dict[str, Any], journal: Journal) -> None:
+    def __init__(
+        self, path: Path, options: dict[str, Any], journal: Journal, is_midway: bool = False
+    ) -> None:
         if Folder._active is not None:
             Folder._active.close()
         self._path, self._options, self._journal = path, options, journal
         self._names, self._pid = set[str](), os.getpid()
         self._watcher: Watcher | None = Watcher(self)
+        if is_midway:
+            self._watcher.expect_those_that_exist()
         self._console = logging.StreamHandler(sys.stderr)
         Folder._active = self
 
@@ -91,7 +100,8 @@ class Folder:
             logger.addHandler(self._console)
             logger.setLevel(logging.WARNING)
             logger.propagate = False
-        warnings.filterwarnings("default", category=CockpitWarning)
+        for category in CockpitWarning, LogWarning:
+            warnings.filterwarnings("default", category=category)
 
     def _restore_logging(self) -> None:
         if self._console in (logger := logging.getLogger("cockpit")).handlers:

@@ -34,10 +34,10 @@ class Run:
         is_by_hand: It has never had an optimizer.
     """
 
-    def __init__(self, trainee: Trainee, session: Session, number: int) -> None:
+    def __init__(self, trainee: Trainee, session: Session, number: int, is_late: bool) -> None:
         self.session, self.number, self.name = session, number, trainee.name
         self._tracker = session.current._tracker
-        self._tracker.recorder.is_late, self._tracker.is_guided = True, False
+        self._tracker.recorder.is_late, self._tracker.is_guided = is_late, False
         self.is_sharded = self._tracker.parameters.sharded
         self.weights = set(trainee.selection or lasting_parameters(trainee.model).values())
         self.optimizers = weakref.WeakKeyDictionary[Optimizer, None]()

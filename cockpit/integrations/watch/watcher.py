@@ -20,9 +20,10 @@ from cockpit.errors import reason_of
 from cockpit.integrations.redirection import hide_redirection
 from cockpit.integrations.session import Session, warn
 from cockpit.integrations.watch.discovery import HIDDEN, Census, Trainee, weights_below
+from cockpit.integrations.watch.first_calls import FirstCalls
 from cockpit.integrations.watch.run import Run, Site
 from cockpit.ranks import is_in_a_job
-from cockpit.threads import EXCLUSIVE
+from cockpit.threads import EXCLUSIVE, replaced
 
 _LINES_OF_A_SITE, _MOST_SITES = 24, 4096
 # A search for models takes a tenth of a second or more. Beyond these seconds, so much of the time.
@@ -78,8 +79,15 @@ class Watcher:
         self._started, self._searching, self._has_failed = meter.now(), 0.0, False
         self._installed = ExitStack()
         self._installed.callback(watch_optimizers(self))
-        if everywhere:
+        self._first_calls = FirstCalls(self._meet) if everywhere else None
+        if self._first_calls is not None:
+            self._installed.callback(self._first_calls.close)
             self._installed.enter_context(watching_backward(self.backward, everywhere=True))
+
+    def expect_those_that_exist(self) -> None:
+        """The optimizers that were made before this watcher."""
+        if self._first_calls is not None:
+            self._first_calls.expect(Census().optimizers)
 
     def next_steps(self) -> dict[Session, int]:
         """Of the sessions that are open."""
@@ -134,6 +142,19 @@ class Watcher:
         """Whether this thread is doing Cockpit's own work, such as a replay or preflight."""
         return self._at_work.is_set or EXCLUSIVE._is_owned()  # type: ignore[attr-defined]
 
+    def _meet(self, weights: dict[Any, None]) -> None:
+        if not self._is_busy():
+            with self._lock, replaced(self._at_work, "is_set", True):
+                self._try_to_discover(weights, is_late=False)
+
+    def _try_to_discover(self, reached: dict[Any, None], is_late: bool) -> None:
+        try:
+            self._discover(reached, is_late)
+        except Exception as error:
+            if not self._has_failed:
+                self._has_failed = True
+                warn(f"Cockpit leaves a model unwatched: {reason_of(error)}")
+
     def _route(self, site: Site, roots: Sequence[Any], inputs: Sequence[Any]) -> list[Run]:
         """The runs whose weights the pass reaches."""
         runs = self._routes.get(site)
@@ -143,12 +164,7 @@ class Watcher:
             reached = dict.fromkeys(
                 filter(_is_a_weight, inputs) if inputs else weights_below(roots)
             )
-            try:
-                self._discover(reached)
-            except Exception as error:
-                if not self._has_failed:
-                    self._has_failed = True
-                    warn(f"Cockpit leaves a model unwatched: {reason_of(error)}")
+            self._try_to_discover(reached, is_late=True)
             runs = self._reaching(reached)
             if len(self._routes) >= _MOST_SITES:
                 self._routes.clear()
@@ -159,7 +175,7 @@ class Watcher:
         runs = [run for run in self._runs if not run.weights.isdisjoint(reached)]
         return runs or [run for run in self._runs if run.is_sharded or HIDDEN in reached][-1:]
 
-    def _discover(self, reached: dict[Any, None]) -> None:
+    def _discover(self, reached: dict[Any, None], is_late: bool) -> None:
         for run in [run for run in self._runs if run.has_two_models()]:
             self._split(run)
         taken = set[Any]().union(*(run.weights for run in self._runs))
@@ -176,9 +192,9 @@ class Watcher:
         if (trainee := census.trainee(optimizers, free)) is not None:
             for run in [run for run in self._may_rest if run not in others and run.number > 1]:
                 self._rest(run)
-            self._open(trainee)
+            self._open(trainee, is_late)
 
-    def _open(self, trainee: Trainee, steps_taken: int = 0) -> Run | None:
+    def _open(self, trainee: Trainee, is_late: bool, steps_taken: int = 0) -> Run | None:
         is_new = (anchor := _anchor(trainee.model)) not in self._resting
         if (start := self._logs.new(trainee) if is_new else self._resting.pop(anchor)) is None:
             return None
@@ -188,7 +204,9 @@ class Watcher:
             trainee.model, step, training=True, restored=session.state(), loggers=[], **found
         )
         self._logs.opened()
-        run = Run(trainee, session, step)
+        run = Run(trainee, session, step, is_late)
+        if self._first_calls is not None:
+            self._first_calls.met(run.weights)
         run.has_trained = not is_new
         self._runs[run] = until = ExitStack()
         if (model := trainee.model) is not unwrap(model) and hasattr(
@@ -225,7 +243,7 @@ class Watcher:
         with self._forget(run), torch.inference_mode(False):
             run.finish()
             run.session.close(run.number if may_go_on else None)
-            if not run.has_trained and run.is_by_hand:
+            if not run.has_trained and (run.is_by_hand or not run.passes):
                 self._logs.discard(run.session)
             elif not run.has_trained and run.passes > 1:
                 warn(f"After {run.passes} backward passes, no optimizer has stepped {run.name}.")
@@ -243,7 +261,7 @@ class Watcher:
             run.session.close()
         self._logs.discard(run.session)
         trainee = Census().trainee(optimizers, run.weights)
-        if trainee is not None and (own := self._open(trainee, run.number + 1)) is not None:
+        if trainee is not None and (own := self._open(trainee, True, run.number + 1)) is not None:
             own.take_over(run)
 
 
