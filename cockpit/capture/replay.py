@@ -86,7 +86,8 @@ class Replay(Leaves):
         # The custom Functions whose second derivative is to come from differences.
         self.differenced: Collection[type] = ()
         # The lengths of the tensors in each list that a module took, such as each image's boxes.
-        self.runs: dict[tuple[int, ...], None] = {}
+        # With each, the node of the innermost one's result, if that has a row for every entry.
+        self.runs: dict[tuple[int, ...], Node | None] = {}
         super().__init__(self.weights)
         self._module_outputs: dict[Edge, tuple[int, ...]] = {}
         self._segments: list[Segment] = []
@@ -119,6 +120,12 @@ class Replay(Leaves):
         view.row_gradients = [self.row_gradients[p] for p in places if self.row_gradients]
         vars(view).pop("nodes", None)
         return view
+
+    def runs_of(self, row: Row) -> list[tuple[int, ...]]:
+        """Those that the row comes from, or else any that cannot be mistaken for a batch."""
+        below = set(walk([row.edge])) if self.runs else ()
+        own = [lengths for lengths, node in self.runs.items() if node in below]
+        return own + [lengths for lengths in self.runs if sum(lengths) != len(lengths)]
 
     def before(self, node: Node, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
         return node.register_prehook(hook)
@@ -173,7 +180,6 @@ class Replay(Leaves):
     def _call_module(
         self, sandbox: Sandbox, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        self.runs.update(dict.fromkeys(filter(None, map(lengths_in, (*args, *kwargs.values())))))
         if self.second_order and sandbox.in_a_checkpoint and is_worth_it(module, (args, kwargs)):
             running = partial(_running, True, self.differenced)
             segment = Segment(module, (args, kwargs), sandbox, running)
@@ -182,6 +188,9 @@ class Replay(Leaves):
                 result = segment.without_its_graph(call(module, *args, **kwargs))
         else:
             result = call(module, *args, **kwargs)
+        for lengths in filter(None, map(lengths_in, (*args, *kwargs.values()))):
+            is_joined = isinstance(result, Tensor) and result.shape[:1] == (sum(lengths),)
+            self.runs.setdefault(lengths, result.grad_fn if is_joined else None)
         for hook in (*self.forward_hooks, self._note_outputs):
             changed = hook(module, args, result)
             result = result if changed is None else changed

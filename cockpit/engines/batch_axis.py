@@ -55,7 +55,10 @@ def _rank(guess: Guess, replay: Replay, sizes: list[int], inputs: int) -> int | 
         return _ON_FEATURES if on_features else 0
     if guess.from_a_list:  # It may as well hold views or modalities, each of them a batch.
         is_alone = guess.size == 1 and any(shape[0] == 1 for shape, _ in placed)
-        return _AS_THE_INPUT if is_alone or (guess.size in lengths and not on_features) else None
+        if not is_alone and (guess.size not in lengths or on_features):
+            return None
+        # Any input that is as long as the list would take the runs for single rows.
+        return 0 if any(layout.runs for layout in guess.layouts) else _AS_THE_INPUT
     if guess.source in (_FIRST_AXIS, _SECOND_AXIS):
         fits = lengths <= {guess.size, sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]}
         # A first input of shape (1, T), such as positions, beside another that has T samples.
@@ -78,8 +81,11 @@ def _guesses(replay: Replay) -> list[Guess]:
     ranked: list[tuple[int, int, Guess]] = []
     for source, size in enumerate(sizes):
         for time_first in (source == _SECOND_AXIS, source != _SECOND_AXIS) if size else ():
-            runs = replay.runs if source == of_a_list else ()
-            fits = [possible_layouts(row.shape, size, time_first, runs) for row in replay.rows]
+            runs = [replay.runs_of(row) if source == of_a_list else [] for row in replay.rows]
+            fits = [
+                possible_layouts(row.shape, size, time_first, own)
+                for row, own in zip(replay.rows, runs, strict=True)
+            ]
             layouts = [layout for fit in fits if (layout := next(fit, None)) is not None]
             guess = Guess(source, size, time_first, layouts, from_outputs=source >= inputs)
             if source == of_a_list:
@@ -94,9 +100,11 @@ def _guesses(replay: Replay) -> list[Guess]:
 
 
 def _is_one_batch(batch: MicroBatch, lengths: set[int]) -> bool:
-    """Otherwise several calls feed the outputs, and the first one's input tells little."""
+    """Otherwise several inputs are joined in the outputs, and the first one tells little."""
     fed_data = [call for call in batch.calls if not any(batch.objective.inputs[call])]
     sizes = [call.input_shapes[0][0] for call in fed_data if call.input_shapes]
+    if batch.listed > 1 and sum(s[0] for s in batch.input_shapes[: batch.listed]) in lengths:
+        return False
     return len(sizes) < 2 or (len(set(sizes)) == 1 and sum(sizes) not in lengths)
 
 

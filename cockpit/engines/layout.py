@@ -51,7 +51,7 @@ def possible_layouts(
 ) -> Iterator[Layout]:
     """Every way in which the samples fit, the most likely first."""
     for lengths in runs:
-        if len(lengths) == batch_size and batch_size != sum(lengths) in shape[:1]:
+        if len(lengths) == batch_size and set(lengths) != {1} and sum(lengths) in shape[:1]:
             yield Layout(0, runs=lengths)
     axes = list(range(len(shape)))
     if time_first:

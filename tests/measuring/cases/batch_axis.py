@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.harness import CALL, ROW_OF_A_CALL, Case, classes
+from tests.harness import CALL, PAIR, ROW_OF_A_CALL, Case, classes
 from tests.measuring.cases.parts import Net, mlp, tokens, weight
 
 
@@ -228,3 +228,36 @@ def one_layer_whose_output_is_shaped_like_its_weight():
         return F.mse_loss(m(x), y, reduction="none")[:, 0]
 
     return Case(nn.Linear(4, 1, False), lambda: (torch.randn(4, 4), torch.randn(4, 1)), losses)
+
+
+def regions_of_a_list_of_images():
+    """At first there are as many regions as images, and later equally many in each."""
+
+    def pool(_, features, regions):
+        return torch.cat([one * some for one, some in zip(features, regions, strict=True)])
+
+    def forward(m, images, regions):
+        features = m.body(torch.stack([image.mean(0) for image in images])).tanh()
+        return m.whole(features), m.part(m.pool(features, regions))
+
+    def losses(m, images, regions):
+        whole, parts = m(images, regions)
+        runs = parts.square().split([len(some) for some in regions])
+        return whole.square().sum(1) + torch.stack([run.sum() for run in runs])
+
+    def batch():
+        return [torch.randn(n, 4) for n in (2, 5, 4, 3)], [torch.randn(n, 5) for n in next(counts)]
+
+    counts = iter([(2, 0, 1, 1), (2, 2, 2, 2), (1, 4, 2, 1)])
+    layers = {"body": nn.Linear(4, 5), "whole": nn.Linear(5, 3), "part": nn.Linear(5, 3)}
+    return Case(Net(forward, pool=Net(pool), **layers), batch, losses, reveals_losses=False)
+
+
+def a_list_of_two_views_of_a_batch():
+    def losses(m, views):
+        first, second = m(list(views)).chunk(2)
+        return (first - second).square().sum(1)
+
+    model = Net(lambda m, views: m.net(torch.cat(views)), net=mlp())
+    model.net[2].bias.requires_grad_(False)  # it cancels
+    return Case(model, lambda: (torch.randn(2, 5, 4),), losses, reveals_losses=False, sample=PAIR)
