@@ -11,7 +11,7 @@ from cockpit import Cockpit, CockpitWarning
 from cockpit import quantities as q
 from tests import reference
 from tests.harness import assert_close
-from tests.measuring.cases.parts import Net, mlp
+from tests.measuring.cases.parts import FusedLosses, Net, mlp
 
 
 def measured(model, loss_of, quantity=q.NormTest, **options):
@@ -62,22 +62,11 @@ def test_randomness_from_pytorchs_generator():
     assert_right(value, model(x).square().mean(1), net)
 
 
-class Losses(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits, y):
-        ctx.save_for_backward(logits.softmax(1) - F.one_hot(y, 3))
-        return F.cross_entropy(logits, y, reduction="none")
-
-    @staticmethod
-    def backward(ctx, seed):
-        return ctx.saved_tensors[0] * seed[:, None], None
-
-
 def test_a_fused_loss_in_forward():
     net, x, y = mlp(), torch.randn(5, 4), torch.randint(3, (5,))
     with pytest.warns(CockpitWarning, match="apply that Function in the model's `forward`"):
-        assert measured(net, lambda: Losses.apply(net(x), y).mean(), q.BatchSharpness) is None
-    model = Net(lambda m, x, y: Losses.apply(m.net(x), y).mean(), net=net)
+        assert measured(net, lambda: FusedLosses.apply(net(x), y).mean(), q.BatchSharpness) is None
+    model = Net(lambda m, x, y: FusedLosses.apply(m.net(x), y).mean(), net=net)
     value = measured(model, lambda: model(x, y), q.BatchSharpness)
     parameters = list(net.parameters())
     hessian = reference.dense_hessian(lambda: F.cross_entropy(net(x), y), parameters)

@@ -10,7 +10,7 @@ from torch import nn
 from cockpit import CockpitWarning
 from cockpit import quantities as q
 from tests.harness import assert_close, assert_identical
-from tests.measuring.cases.parts import Net
+from tests.measuring.cases.parts import FusedLosses, Net
 from tests.measuring.loops import SIZE, Run, observed
 from tests.measuring.test_program_state import assert_right_and_harmless, train
 
@@ -150,19 +150,9 @@ def test_a_fused_loss_has_no_curvature():
 
 
 def test_a_fused_loss_for_each_sample_has_none_either():
-    class Rows(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, logits, y):
-            ctx.save_for_backward(logits.softmax(1) - F.one_hot(y, 3))
-            return F.cross_entropy(logits, y, reduction="none")
-
-        @staticmethod
-        def backward(ctx, seed):
-            return ctx.saved_tensors[0] * seed[:, None], None
-
     def take_step(model, optimizer, block, x, y):
         with block():
-            Rows.apply(model(x), y).mean().backward()
+            FusedLosses.apply(model(x), y).mean().backward()
 
     with pytest.warns(CockpitWarning, match="no second derivative"):
         run = observed(take_step, quantities=[q.HessTrace], strict=False)

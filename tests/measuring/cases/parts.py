@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -13,6 +14,17 @@ class Net(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+class FusedLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, y):
+        ctx.save_for_backward(logits.softmax(1) - F.one_hot(y, 3))
+        return F.cross_entropy(logits, y, reduction="none")
+
+    @staticmethod
+    def backward(ctx, seed):
+        return ctx.saved_tensors[0] * seed[:, None], None
 
 
 def mlp(activation=nn.Tanh, outputs=3):
