@@ -96,6 +96,8 @@ def _parser() -> _Parser:
     purpose = "say what is wrong with a run; exit with 1 on an error-level finding"
     diagnose = command("diagnose", _diagnose, purpose, takes_log=True)
     diagnose.add_argument("--json", action="store_true", help="print the findings as JSON")
+    purpose = "also list each check as passed, failed or not possible, with what it saw"
+    diagnose.add_argument("-v", "--verbose", action="store_true", help=purpose)
     diagnose.set_defaults(status_on_error=2)
 
     purpose = "show a log, or a folder of runs, in the browser as it grows"
@@ -186,11 +188,15 @@ def _summary(arguments: argparse.Namespace) -> None:
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
-    from cockpit.diagnosis import diagnose
+    from cockpit.diagnosis import checklist, checks, diagnose
     from cockpit.diagnosis.finding import as_json, as_text
 
-    findings = diagnose(read_log(arguments.log))
-    print(as_json(findings) if arguments.json else as_text(findings))
+    findings = diagnose(log := read_log(arguments.log))
+    listed = checklist(log) if arguments.verbose else []
+    if arguments.json:
+        print(as_json(findings, [check._asdict() for check in listed] or None))
+    else:
+        print(*([checks.as_text(listed)] if listed else []), as_text(findings), sep="\n\n")
     return int(any(finding.severity == "error" for finding in findings))
 
 

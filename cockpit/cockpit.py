@@ -159,6 +159,7 @@ class Cockpit:
         if diagnosis:
             options = {"strict": strict, "announce": ranks.rank == 0}
             self._monitor = Monitor(tracker, self._vitals, self._rules, on_finding, **options)
+            self._agreement.batch_print = self._monitor.batch_print
         for listener in filter(None, (self._vitals, self._monitor, self._measurement)):
             tracker.listen(listener)
         counted = weakref.proxy(recorder)  # The events outlive the model, as the backlog does.

@@ -1,11 +1,11 @@
 """A recorded call of the model, or of one of its parts."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ class Deferral:
 
     def __init__(self) -> None:
         self.is_asked = self._is_harmless = False
-        self._calls: WeakSet[Call] = WeakSet()
+        self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
 
     def applies_to(self, call: "Call") -> bool:
         self._calls.add(call)
@@ -63,7 +63,7 @@ class Deferral:
         if calls := list(self._calls):
             states = (call.state for call in calls if not call.is_deferred)
             self._is_harmless = not self.is_asked and all(s and s.is_current() for s in states)
-            self.is_asked, self._calls = False, WeakSet()
+            self.is_asked, self._calls = False, weakref.WeakSet()
 
 
 class Call:
@@ -97,6 +97,7 @@ class Call:
         self.autocast = autocast_dtypes(devices)
         self.edges: list[Edge | None] = []
         self.first_size = 0  # the elements of the first tensor
+        self.source: weakref.ref[Tensor] | None = None  # that tensor, or what it is a view of
         args, kwargs = arguments
         if kwargs or not all(map(torch.is_tensor, args)):
             self.arguments = map_tensors(arguments, self._detach)
@@ -114,7 +115,9 @@ class Call:
                 self.expect_a_replay()
 
     def _detach(self, tensor: Tensor) -> Tensor:
-        self.first_size = self.first_size if self.edges else tensor.numel()
+        if not self.edges:
+            self.first_size, base = tensor.numel(), tensor._base
+            self.source = weakref.ref(tensor if base is None else base)
         self.edges.append(edge_of(tensor) if tensor.requires_grad else None)
         return tensor.detach()
 

@@ -55,6 +55,7 @@ class Criterion:
         epsilon: The precision in which the user computed it.
         is_root: Whether the user takes the square root.
         rows: How many have any weight. For classes, each token or pixel is a row.
+        ignore_index: The label that the loss leaves out, if that could be a class.
     """
 
     kind: str
@@ -64,6 +65,7 @@ class Criterion:
     epsilon: float
     classes = 2
     is_root = False
+    ignore_index: int | None = None
     rows: int
     _value: float
     _floor: float
@@ -444,7 +446,10 @@ def _class_criterion(group: list[Node], weights: _Weights) -> Criterion | None:
         if node.name() not in LOSS_FUNCTIONS:
             # Log-probabilities that are picked and weighed by hand are mostly a policy gradient.
             is_known &= len(pick.weights[pick.weights != 0].unique()) == 1
-    return ClassCriterion(scores, axis % scores.ndim, picks, dense if is_known else [], is_known)
+    found = ClassCriterion(scores, axis % scores.ndim, picks, dense if is_known else [], is_known)
+    ignored = (signed(n._saved_ignore_index) for n in pickers if n.name() in LOSS_FUNCTIONS)
+    found.ignore_index = next((index for index in ignored if 0 <= index < found.classes), None)
+    return found
 
 
 def _picks(node: Node, weights: list[Factors] | None) -> Picks | None:

@@ -176,6 +176,11 @@ class Sandbox:
             state["forward"] = partial(_unfused, module)
 
 
+def is_sandboxed(module: nn.Module) -> bool:
+    """Whether what is set on it is undone."""
+    return _SANDBOXED in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+
+
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
     return None
 

@@ -87,13 +87,20 @@ def module_names(model: nn.Module, root: str = "") -> dict[nn.Module, str]:
     return names | {model: root}
 
 
+def instances_of(kind: type) -> list[Any]:
+    """Those that are alive, also of its subclasses. An object refers to its class."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += type.__subclasses__(each)
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+
+
 def compiled_wrappers(model: nn.Module) -> list[nn.Module]:
     """The results of `torch.compile(model)`. The model itself does not know of them."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:
         return []
-    wrappers = gc.get_referrers(frames.OptimizedModule)
-    return [w for w in wrappers if type(w) is frames.OptimizedModule and unwrap(w) is model]
+    return [wrapper for wrapper in instances_of(frames.OptimizedModule) if unwrap(wrapper) is model]
 
 
 class WatchedCompiledCall:

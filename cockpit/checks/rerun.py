@@ -1,7 +1,7 @@
 """Run a forward pass again, module by module, so that nothing is left of it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from cockpit.capture.calls import Call, autocast
-from cockpit.capture.sandbox import Sandbox, around_modules
+from cockpit.capture.sandbox import Sandbox, around_modules, is_sandboxed
 from cockpit.capture.snapshot import StandIns
 from cockpit.capture.trees import map_tensors, named_tensors, tensors_in
 from cockpit.capture.wrappers import module_names, unwrap
+from cockpit.errors import Skip
 
 Loss = Callable[[Any], Tensor]
 
@@ -41,6 +42,24 @@ class ModuleStack:
         self.running.pop()
 
 
+def listening(
+    listener: ModuleListener | None, names: dict[nn.Module, str]
+) -> AbstractContextManager[None]:
+    """The listener hears of each module's call. One that raises is left without returning."""
+
+    def listen(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if listener is None or module not in names:
+            return call(module, *args, **kwargs)
+        listener.enter(names[module], module, args, kwargs)
+        try:
+            listener.returned(output := call(module, *args, **kwargs))
+            return output
+        finally:
+            listener.leave()
+
+    return around_modules(listen)
+
+
 @dataclass(frozen=True)
 class Rerun:
     """A module on stand-in weights, with a copy of its batch."""
@@ -52,20 +71,15 @@ class Rerun:
     autocast: dict[str, torch.dtype | None]
 
     def call(self, listener: ModuleListener | None = None) -> Any:
-        """The listener hears of each module's call. One that raises is left without returning."""
-
-        def listen(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if listener is None or module not in self.names:
-                return call(module, *args, **kwargs)
-            listener.enter(self.names[module], module, args, kwargs)
-            try:
-                listener.returned(output := call(module, *args, **kwargs))
-                return output
-            finally:
-                listener.leave()
-
-        with around_modules(listen), autocast(self.autocast):
+        with listening(listener, self.names), autocast(self.autocast):
             return self.model(*self.args, **self.kwargs)
+
+    def switch_to_eval(self) -> None:
+        """Without calling `train`, which a model may override to merge its weights."""
+        for module in module_names(self.model):
+            if not is_sandboxed(module):
+                raise Skip("a part of the model is scripted, or in use by another thread")
+            vars(module)["training"] = False
 
     def parameters(self) -> dict[str, nn.Parameter]:
         found: dict[int, tuple[str, nn.Parameter]] = {}

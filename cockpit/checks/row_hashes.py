@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Hashes = NDArray[np.uint64]
+_MOST_COLUMNS = 1024
 
 
 @lru_cache(maxsize=16)
@@ -38,6 +39,11 @@ def hash_rows(tensors: list[Tensor]) -> Hashes:
         factors = _factors(position, 1 << table.shape[1].bit_length())[: table.shape[1]]
         hashes += words.cpu().numpy().astype(np.uint64) @ factors
     return hashes
+
+
+def hash_batch(tensors: list[Tensor]) -> Hashes:
+    """Training has no time for every column of a wide row."""
+    return hash_rows([some_columns(tensor, _MOST_COLUMNS) for tensor in tensors])
 
 
 def entropy(rows: Tensor) -> float:

@@ -81,6 +81,11 @@ def as_text(findings: Iterable[Finding]) -> str:
     return "\n\n".join([*map(str, listed), tally(finding.severity for finding in listed) + "."])
 
 
-def as_json(findings: Iterable[Finding]) -> str:
-    """A strict JSON array of objects. Non-finite numbers are spelled as in the log."""
-    return json.dumps(spell_non_finite([finding.as_dict() for finding in findings]), indent=2)
+def as_json(findings: Iterable[Finding], checks: list[dict[str, Any]] | None = None) -> str:
+    """A strict JSON array of objects, or with `checks` an object of two such arrays.
+
+    Non-finite numbers are spelled as in the log.
+    """
+    found = [finding.as_dict() for finding in findings]
+    whole = found if checks is None else {"findings": found, "checks": checks}
+    return json.dumps(spell_non_finite(whole), indent=2)

@@ -1,11 +1,12 @@
 """How far training has come: from its start, and from a constant guess."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
 
-from cockpit.diagnosis.run import Floats, Run, median, once_per_run
+from cockpit.diagnosis.run import HELD_OUT_METRIC, Curve, Floats, Run, curve, median, once_per_run
 
 # A sound run may stand still for a hundred steps.
 PLATEAU = 120
@@ -63,6 +64,20 @@ def late_steps(run: Run) -> Floats:
     """Those of `Progress.late`."""
     steps = run.losses.steps
     return steps[steps >= min(steps[0] + progress(run).span * 0.75, steps[-1])]
+
+
+@once_per_run
+def held_out_key(run: Run) -> str | None:
+    """The metric that is a held-out loss."""
+    names = {name for row in run.log.metrics.values() for name in row}
+    losses = [n for n in names if HELD_OUT_METRIC.fullmatch(n) and re.search("loss", n, re.I)]
+    return min(losses, key=lambda name: ("test" in name.lower(), len(name), name), default=None)
+
+
+def held_out_losses(run: Run) -> Curve:
+    """Until the first NaN."""
+    losses = run.series(key).finite() if (key := held_out_key(run)) else curve({})
+    return losses.where(losses.steps < run.first_nan)
 
 
 def has_one_target(run: Run) -> bool:

@@ -94,6 +94,12 @@ class Run:
             self._checked[key] = [pair for pair in pairs if pair[1] is not None]
         return self._checked[key]
 
+    def usually(self, key: str) -> tuple[int, Any] | None:
+        """The first sighting, if there is one on most of the inspections since."""
+        seen = self.seen(key)
+        inspections = [step for step, _ in self.seen("inputs") if seen and step >= seen[0][0]]
+        return seen[0] if seen and len(seen) >= 0.8 * len(inspections) else None
+
     def before_nan(self, key: str) -> list[tuple[int, Any]]:
         return [pair for pair in self.seen(key) if pair[0] < self.first_nan]
 

@@ -17,6 +17,16 @@ def _by_name(form: Any) -> Any:
 
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+def _counts(*names: str) -> dict[str, Any]:
+    return dict.fromkeys(names, _Count)
+
+
+def _optional(**forms: Any) -> dict[str, Any]:
+    return {name: (form | None, None) for name, form in forms.items()}
+
+
 _Numbers = list[float | None]
 _MOMENTS = dict.fromkeys(("mean", "rms", "min", "max", "column_rms"), float)
 _moments = _fields(**_MOMENTS, column=_Count | None) | None
@@ -33,13 +43,46 @@ _units = _fields(kind=str, units=_Count, rows=_Count, dead=(float, 0), saturated
 _evaluation = _fields(live=dict[str, str], scored=bool, gap=int | None)
 # Older logs lack the fields that have a default.
 _overlap = _fields(
-    **dict.fromkeys(("rows", "distinct", "equal_pairs", "shared", "training_rows"), _Count),
+    **_counts("rows", "distinct", "equal_pairs", "shared", "training_rows"),
     coverage=float,
     repeated=(float, 1),
     bits=float | None,
     one_batch=bool,
 )
 _Weight = Annotated[float, msgspec.Meta(gt=0)]
+_scheduler = _fields(kind=str, optimizer=_Count, position=int, length=int | None, absolute=bool)
+_loaders = _fields(workers=_Count, batches=_Count | None, shuffled=list[_Count], is_running=bool)
+_flow = _fields(
+    skipped=dict[str, str],
+    **_optional(
+        head=_fields(name=str, frozen=bool, untrained=bool, trainable=float),
+        sight=_fields(
+            offset=int, ahead=int, where=str | None, context=bool, bottleneck=bool, tokens=bool
+        ),
+        neighbours=_fields(**_counts("rows", "kept", "moved"), where=str | None),
+        place=float,
+        padding=_fields(**_counts("cut", "length"), change=float, told=bool, attends=bool),
+    ),
+)
+_tokens = _fields(
+    **_counts("real", "counted", "padding", "untagged", "rows", "empty_rows", "cut_rows"),
+    offset=int | None,
+    scrambled=bool,
+    pad=int | None,
+    unseen=_fields(token=int, times=_Count, ends=bool) | None,
+)
+_resemblance = _fields(
+    rows=_Count,
+    lacks=list[str],
+    **dict.fromkeys(("shifted", "near", "column_shift"), (float, 0)),
+    **_optional(
+        moments=_fields(training=tuple[float, float], held_out=tuple[float, float]),
+        window=_Count,
+        probabilities=bool,
+        tokens=_tokens,
+        likeness=_fields(training=float, held_out=float, error=float),
+    ),
+)
 
 FORMS: dict[str, Any] = {
     "tensors": _fields(**_TENSORS),
@@ -56,10 +99,50 @@ FORMS: dict[str, Any] = {
         discarded=_Count,
         stepped_without_gradient=bool,
         survived=bool,
+        reapplied=(bool, False),
     ),
+    "applied": _fields(factor=float, cosine=float),
+    "micro_batches": _fields(kind=str, rows=list[_Count], weights=list[float]),
+    "overwritten": _fields(tensor=str, share=float, back_to=int | None),
+    "optimizer_reset": _fields(kind=str, is_new=bool),
+    "optimizer": _fields(kind=str, dtype=str, lost=dict[str, float]),
+    "schedule": _fields(
+        updates=_Count, peak=float, schedulers=GenericAlias(list, _scheduler), final=(bool, False)
+    ),
+    "resumed": bool,
+    "loss_scale": float,
+    "flow": _flow,
+    "tokens": _tokens,
+    "ignored": _fields(count=_Count, counted=_Count, index=int | None),
+    "relation": _fields(
+        rows=_Count,
+        likeness=float | None,
+        error=float | None,
+        best=_fields(column=_Count | None, explained=float, is_series=bool) | None,
+        is_whole_input=bool,
+    ),
+    "terms": _fields(count=_Count, without_gradient=_Count, values=list[float]),
+    "loss_functions": _Count,
+    "not_log_probabilities": _fields(total=float, axis=int | None),
+    "reshaped": _fields(layer=list[int], loss=list[int]),
+    "repeats": _fields(
+        **_counts("rows", "distinct"),
+        again=float,
+        later=float | None,
+        reused=bool,
+        period=_Count | None,
+        loaders=_loaders | None,
+    ),
+    "batches_of_ranks": _fields(**_counts("world_size", "distinct")),
+    **dict.fromkeys(("resemblance_validation", "resemblance_test"), _resemblance),
+    "unobserved": dict[str, str],
     "units": _by_name(_units),
     "inputs": _fields(
-        rows=_Count | None, batch=_moments, first_layers=_by_name(_moments), frozen_layers=bool
+        rows=_Count | None,
+        length=(_Count | None, None),
+        batch=_moments,
+        first_layers=_by_name(_moments),
+        frozen_layers=bool,
     ),
     "targets": _fields(**_MOMENTS, column=_Count | None, prediction_rms=float),
     "labels": _fields(count=_Count, classes=_Count, commonest=dict[str, _Count]),

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from cockpit.diagnosis.checks import Check, checks_of
 from cockpit.diagnosis.finding import SEVERITIES, Finding
 from cockpit.diagnosis.rules import RULES
 from cockpit.diagnosis.run import Run
 from cockpit.log import Log, read_log
 from cockpit.log.records import decode
+from cockpit.text import listed
 
 Rule = Callable[[Log], Finding | Iterable[Finding] | None]
 
 # Marks the record of a finding that cannot be derived again without the user's code.
 OWN_RULE = "own_rule"
 
+_UNEXPLAINED = "no_better_than_baseline"
 _STALL = ("lr_too_low", "no_better_than_baseline", "cannot_overfit")
 _UNITS = ("dead_units", "saturated_units", "vanishing_gradients")
 _ANY_CURVE = ("lr_too_high", *_UNITS, *_STALL)
@@ -27,21 +30,36 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "device_mismatch": _ANY_CURVE,
     "inplace_modification": _ANY_CURVE,
     "replica_drift": (),
+    "optimizer_precision": (*_ANY_CURVE, "non_finite"),
+    "labels_ignored": (*_ANY_CURVE, "non_finite", "detached_graph", "padding_in_loss", "bad_init"),
     "loss_broadcast": (*_ANY_CURVE, "target_scale"),
     "double_softmax": _ANY_CURVE,
+    "not_log_probabilities": (*_ANY_CURVE, "non_finite", "samples_mix", "overfitting"),
     "zero_grad_missing": (*_ANY_CURVE, "overfitting"),
-    "detached_graph": (*_UNITS, *_STALL, "bad_init", "not_updating"),
+    "detached_graph": (*_UNITS, *_STALL, "bad_init", "not_updating", "detached_term"),
+    "detached_term": (),
     "not_in_optimizer": (*_STALL, "not_updating", "gradients_discarded", "updates_lost"),
     "not_updating": (*_STALL, "gradients_discarded", "updates_lost", "vanishing_gradients"),
     "gradients_discarded": (*_STALL, "updates_lost", "vanishing_gradients"),
-    "samples_mix": (*_STALL, "overfitting"),
+    "gradient_altered": (*_ANY_CURVE, "non_finite", "updates_lost"),
+    "samples_mix": (*_STALL, "overfitting", "future_leakage"),
+    "labels_misaligned": (*_STALL, "overfitting", "unshuffled_data"),
+    "future_leakage": ("padding_leaks",),
+    "padding_in_loss": ("evaluation_mismatch",),
+    "padding_leaks": _STALL,
+    "uneven_accumulation": ("lr_too_low",),
+    "weights_overwritten": (*_ANY_CURVE, "overfitting"),
+    "optimizer_reset": ("lr_too_high", "scheduler_misconfigured"),
+    "frozen_head": _STALL,
     "eval_mode": (*_ANY_CURVE, "overfitting"),
     "train_mode_in_eval": ("overfitting",),
     "data_leakage": (),
     "target_leakage": (),
-    "input_scale": (*_ANY_CURVE, "updates_lost"),
+    "repeated_batches": ("overfitting", "evaluation_mismatch"),
+    "input_scale": (*_ANY_CURVE, "updates_lost", "evaluation_mismatch"),
     "target_scale": _ANY_CURVE,
-    "unshuffled_data": (*_ANY_CURVE, "overfitting"),
+    "unshuffled_data": (*_ANY_CURVE, "overfitting", "evaluation_mismatch", "labels_unrelated"),
+    "evaluation_mismatch": ("overfitting",),
     "bad_init": (*_ANY_CURVE, "updates_lost"),
     "lr_too_high": ("non_finite", *_UNITS, *_STALL, "overfitting", "scheduler_misconfigured"),
     "non_finite": (*_UNITS, *_STALL, "not_updating", "gradients_discarded", "updates_lost"),
@@ -51,6 +69,7 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "scheduler_misconfigured": (*_STALL, "updates_lost"),
     "updates_lost": _STALL,
     "lr_too_low": ("no_better_than_baseline", "cannot_overfit"),
+    "labels_unrelated": ("overfitting", "cannot_overfit", "no_better_than_baseline"),
     "overfitting": (),
     "cannot_overfit": ("no_better_than_baseline",),
     "no_better_than_baseline": (),
@@ -66,6 +85,9 @@ def cause_first(findings: Iterable[Finding]) -> list[Finding]:
     graver. Remarks (`"info"`) explain nothing and come last. Unknown codes follow the known ones.
     """
     ordered = sorted(findings, key=_rank)
+    # After a blow-up the steps may well be tiny, and one finding must not advise both ways.
+    if any(f.code == "lr_too_high" and f.severity != "info" for f in ordered):
+        ordered = [finding for finding in ordered if finding.code != "lr_too_low"]
     causes = {i: _cause_of(i, ordered) for i in range(len(ordered))}
     symptoms: dict[int, list[Finding]] = {}
     for index, finding in enumerate(ordered):
@@ -107,13 +129,13 @@ def _folded_into(finding: Finding) -> list[Any]:
 def _with_symptoms(cause: Finding, symptoms: list[Finding]) -> Finding:
     if not symptoms:
         return cause
-    listed = _folded_into(cause)
+    folded = _folded_into(cause)
     for symptom in symptoms:
         evidence = {key: value for key, value in symptom.evidence.items() if key != "symptoms"}
         found = [replace(symptom, evidence=evidence).as_dict(), *_folded_into(symptom)]
-        listed += [item for item in found if item not in listed]
+        folded += [item for item in found if item not in folded]
     severity = min((f.severity for f in (cause, *symptoms)), key=SEVERITIES.index)
-    return replace(cause, severity=severity, evidence={**cause.evidence, "symptoms": listed})
+    return replace(cause, severity=severity, evidence={**cause.evidence, "symptoms": folded})
 
 
 def diagnose(log: Log | str | os.PathLike[str], rules: Iterable[Rule] = ()) -> list[Finding]:
@@ -127,20 +149,56 @@ def diagnose(log: Log | str | os.PathLike[str], rules: Iterable[Rule] = ()) -> l
     Raises:
         LogError: The log cannot be read.
     """
-    rules = checked_rules(rules)
-    if isinstance(log, (str, os.PathLike)):
-        log = read_log(log)
-    if not isinstance(log, Log):
-        raise TypeError(f"diagnose takes a Log or a path, got {type(log).__name__}")
+    rules, log = checked_rules(rules), _opened(log, "diagnose")
     own = [*recorded_findings(log), *(f for rule in rules for f in findings_of(rule, log))]
     return cause_first({(f.code, f.where): f for f in (*built_in_findings(log), *own)}.values())
+
+
+def checklist(log: Log | str | os.PathLike[str]) -> list[Check]:
+    """List each check of a run as passed, failed or not possible, with what it saw.
+
+    Args:
+        log: A `Log`, or the path of one.
+
+    Raises:
+        LogError: The log cannot be read.
+    """
+    run = Run(_opened(log, "checklist"))
+    with np.errstate(all="ignore"):
+        return checks_of(run, _apply_rules(run))
+
+
+def _opened(log: Any, caller: str) -> Log:
+    opened = read_log(log) if isinstance(log, (str, os.PathLike)) else log
+    if not isinstance(opened, Log):
+        raise TypeError(f"{caller} takes a Log or a path, got {type(log).__name__}")
+    return opened
+
+
+def _apply_rules(run: Run) -> list[Finding]:
+    return [finding for rule in RULES if (finding := rule(run)) is not None]
 
 
 def built_in_findings(log: Log) -> list[Finding]:
     """Before symptoms are folded."""
     run = Run(log)
     with np.errstate(all="ignore"):
-        return [finding for rule in RULES if (finding := rule(run)) is not None]
+        found = _apply_rules(run)
+        return [_without_a_cause(run, f, found) if f.code == _UNEXPLAINED else f for f in found]
+
+
+def _without_a_cause(run: Run, stall: Finding, findings: list[Finding]) -> Finding:
+    """A stall that nothing explains says so, and what it is not."""
+    if any(_may_explain(finding, stall) for finding in findings):
+        return stall
+    causes = {code for code, symptoms in EXPLAINS.items() if stall.code in symptoms}
+    checks = [check for check in checks_of(run, findings) if not causes.isdisjoint(check.codes)]
+    passed = [check.name for check in checks if check.status == "passed"]
+    message = f"{stall.message} No cause was found."
+    message += f" Ruled out: {listed(passed, len(passed))}." if passed else ""
+    unchecked = [check.name for check in checks if check.status == "not possible"]
+    evidence = stall.evidence | {"ruled_out": passed, "not_checked": unchecked}
+    return replace(stall, message=message, evidence=evidence)
 
 
 def recorded_findings(log: Log) -> list[Finding]:
@@ -150,10 +208,10 @@ def recorded_findings(log: Log) -> list[Finding]:
 
 
 def checked_rules(rules: Iterable[Rule]) -> tuple[Rule, ...]:
-    listed = tuple(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else None
-    if listed is None or not all(map(callable, listed)):
+    given = tuple(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else None
+    if given is None or not all(map(callable, given)):
         raise TypeError(f"rules must be a list of functions of a Log, got {rules!r}")
-    return listed
+    return given
 
 
 def findings_of(rule: Rule, log: Log) -> list[Finding]:

@@ -55,6 +55,7 @@ class Measurement(Listener):
         self._by_name = tracker.parameters.by_name
         self._steps, self._seconds, self._has_updated, self._is_scaled = 0, 0.0, False, False
         self._accounted_for: set[str] = set()
+        tracker.affords = scheduler.affords
         self._arm_for_any_step()
 
     def before_call(self, call: Call, trains: bool) -> None:

@@ -1,6 +1,6 @@
 """What the ranks of a job settle at the start of a step."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from cockpit.tracking.scheduler import Due, Scheduler
 from cockpit.vectors import real, wide
 
 T = TypeVar("T")
-_CLOSING_PATIENCE = 10.0
+_CLOSING_PATIENCE, _BATCHES_COMPARED = 10.0, 8
 
 
 def drifted(ranks: Ranks, parameters: Mapping[str, Tensor]) -> dict[str, float]:
@@ -32,12 +32,19 @@ def drifted(ranks: Ranks, parameters: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 class RankAgreement:
+    """One for each Cockpit.
+
+    Attributes:
+        batch_print: Gives a number that is equal on ranks that have the same batch, if it is known.
+    """
+
     def __init__(
         self, ranks: Ranks, model: nn.Module, parameters: TrackedParameters, sink: LogSink
     ) -> None:
         self.ranks = ranks
         self._model, self._parameters, self._sink = model, parameters, sink
         self._steps = 0
+        self.batch_print: Callable[[], int | None] = lambda: None
 
     def due(self, scheduler: Scheduler, step: int) -> Due:
         due = scheduler.due(step)
@@ -82,7 +89,9 @@ class RankAgreement:
             return
         ranks, parameters = self.ranks, self._parameters
         try:
-            described = ranks.gather("parameters", parameters.describe)
+            batch = self.batch_print() if self._steps <= _BATCHES_COMPARED else None
+            gathered = ranks.gather("parameters", lambda: (parameters.describe(), batch))
+            described, batches = zip(*gathered, strict=True)
             if any(other != described[0] for other in described):
                 ranks.go_alone()
                 raise Skip("the ranks track different parameters")
@@ -93,6 +102,9 @@ class RankAgreement:
             if ranks.link is None:
                 self._warn_of_going_alone(str(skip))
             return
+        if None not in batches:
+            seen = {"world_size": ranks.size, "distinct": len(set(batches))}
+            self._sink.add({"step": step, "observations": {"batches_of_ranks": seen}})
         if found or ranks.drifted or self._steps == 1:
             replicas = {"world_size": ranks.size, "drifted": found}
             self._sink.add({"step": step, "observations": {"replicas": replicas}})

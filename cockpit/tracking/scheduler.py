@@ -22,6 +22,8 @@ logger = logging.getLogger("cockpit")
 # After this long, Lanczos and the probes settle for a rough result.
 _AMPLE_STEPS, _AMPLE_SECONDS = 6, 0.1
 _LARGEST_COPY, _LARGEST_COPY_IF_STRICT = 2**29, 2**24
+# In seconds: what any experiment costs, and what one may take before a share of the run is added.
+_SETTING_UP, _DIAGNOSIS_AT_ONCE, _DIAGNOSIS_SHARE = 0.05, 2.0, 0.02
 
 
 class Due(NamedTuple):
@@ -81,6 +83,13 @@ class Scheduler:
     @property
     def is_overdrawn(self) -> bool:
         return self.share is not None and bool(self._budgeted) and self._budget.funds < 0
+
+    def affords(self, steps: float) -> bool:
+        """Whether diagnosis may spend the time of so many plain steps at once."""
+        seconds = steps * self.plain + _SETTING_UP
+        if self.share is None:
+            return seconds <= _DIAGNOSIS_AT_ONCE + _DIAGNOSIS_SHARE * self.training
+        return seconds <= self.share * self.training / 2
 
     @property
     def may_replay(self) -> bool:

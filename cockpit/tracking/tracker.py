@@ -95,6 +95,7 @@ class Tracker:
         optimizers: The user's, as far as they named them. `scaler` likewise.
         step: The present or the last one.
         is_overdrawn: Cockpit has taken more time than the user's `budget=` allows.
+        affords: Whether there is time for work that takes so many plain steps.
         is_guided: The user writes the blocks, and can take advice on them.
     """
 
@@ -105,6 +106,7 @@ class Tracker:
         self.scaler: Any = None
         self.step: TrainingStep | None = None
         self.in_block, self.is_overdrawn, self.is_guided = False, False, True
+        self.affords: Callable[[float], bool] = lambda _: True
         self._listeners: list[Listener] = []
         # A parameter that the step's first pass reached, and some of its values then.
         self._witness: tuple[Tensor, Tensor] | None = None

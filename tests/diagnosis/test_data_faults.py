@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from cockpit import Cockpit
-from cockpit.checks.monitor.inputs import Rows
+from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.preflight import check_data_leakage, check_scaling
 
 
@@ -69,7 +69,7 @@ def test_preflight_compares_every_column_of_a_wide_row():
 def test_saved_hashes_keep_their_meaning():
     rows = Rows()
     inputs = torch.arange(3000.0).view(1, -1) - 7, torch.tensor([[5, -1]])
-    rows.held.append((inputs, {}, None, None))
+    rows.held.append((1, (inputs, {}), None, None, False))
     assert rows.state_dict()["hashes"].tolist() == [
         -2109530057241116524
     ]  # as version 0.1.0 saved it

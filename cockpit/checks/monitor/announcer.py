@@ -18,6 +18,8 @@ Identity = tuple[str, str | None]
 # A curve may yet turn, so a warning read from one must have stood for this many steps.
 _PATIENCE = {
     "no_better_than_baseline": 400,
+    "labels_unrelated": 400,
+    "frozen_head": 200,
     "lr_too_low": 200,
     "vanishing_gradients": 200,
     "lr_too_high": 100,

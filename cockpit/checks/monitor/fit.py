@@ -12,22 +12,15 @@ from cockpit.capture.criteria import (
     Criterion,
     ElementCriterion,
     best_constant,
-    criteria,
     difference_below,
 )
-from cockpit.capture.graph import Edge, Node, saved
-from cockpit.capture.terms import LOSS_FUNCTIONS
+from cockpit.capture.graph import RESHAPES, Edge, Node, saved, signed
+from cockpit.capture.terms import LOSS_FUNCTIONS, NLL
 from cockpit.checks.moments import size_of
-from cockpit.checks.monitor.step_graph import StepGraph
+from cockpit.checks.monitor.step_graph import StepGraph, is_product
 from cockpit.vectors import wide
 
-_COMMONEST = 8
-
-
-def terms_of(graph: StepGraph) -> list[Criterion]:
-    """The known loss functions in the graph."""
-    roots = [Edge(node, 0) for node in graph.data if not graph.consumers[node]]
-    return criteria(roots, graph.value_at)
+_COMMONEST, _ROWS_SUMMED = 8, 64
 
 
 class Fit:
@@ -38,10 +31,9 @@ class Fit:
 
     def observe(self, graph: StepGraph, scale: float = 1.0) -> dict[str, Any]:
         """`scale` is that of a GradScaler, which is left out of the values."""
-        terms = terms_of(graph)
-        if len(terms) != 1:
-            return {}
-        (term,) = terms
+        if len(graph.terms) != 1:
+            return {"loss_functions": len(graph.terms)}
+        (term,) = graph.terms
         found = _targets(term)
         if term.is_known:
             found["fit"] = {
@@ -73,8 +65,13 @@ class Fit:
 
 def _targets(term: Criterion) -> dict[str, Any]:
     target = term.target
-    if isinstance(term, ClassCriterion) and len(target):
-        return {"labels": _labels(torch.bincount(target, minlength=term.classes))}
+    if isinstance(term, ClassCriterion):
+        found: dict[str, Any] = {}
+        if ignored := term.shape.numel() // term.classes - term.rows:
+            found["ignored"] = {"count": ignored, "counted": term.rows, "index": term.ignore_index}
+        if len(target):
+            found["labels"] = _labels(torch.bincount(target, minlength=term.classes))
+        return found
     if isinstance(term, ElementCriterion) and term.kind != "binary":
         return {"targets": {**size_of(target), "prediction_rms": size_of(term.prediction)["rms"]}}
     if term.kind == "binary" and target.numel() == len(target):
@@ -117,19 +114,55 @@ def probabilities_as_logits(graph: StepGraph) -> dict[str, Any] | None:
         if loss is None:
             continue
         given = _MAKE_PROBABILITIES.get(source.node.name())
-        if given is None and source in graph.values and _sums_to_one(graph, source):
+        if given is None and source in graph.values and is_distribution(graph.values[source]):
             given = "softmax"
         if given is not None:
             return {"loss": loss, "given": given}
     return None
 
 
-def _sums_to_one(graph: StepGraph, edge: Edge) -> bool:
-    """For a softmax that is compiled, or written out."""
-    values = wide(graph.values[edge])
+def is_distribution(values: Tensor) -> bool:
+    """Along the last axis. That shows a softmax that is compiled, or written out."""
+    values = wide(values)
     if values.ndim < 2 or values.shape[-1] < 2 or values.numel() < 8:
         return False
     return bool(values.min() >= 0) and bool(((values.sum(-1) - 1).abs() < 1e-3).all())
+
+
+def not_log_probabilities(graph: StepGraph) -> dict[str, Any] | None:
+    """The negative log-likelihood takes scores whose exponentials sum to 1 over the classes."""
+    for node in _loss_nodes(graph):
+        if LOSS_FUNCTIONS.get(node.name()) is NLL and (scores := saved(node, "self")) is not None:
+            source = graph.source(graph.data[node][0]).node
+            some = wide(scores[:_ROWS_SUMMED])
+            totals = some.logsumexp(min(1, scores.ndim - 1)).exp()
+            if scores.ndim < 2 or not (totals - 1).abs().median() > 0.01:
+                continue
+            # Other scores may be meant, such as those with a focal factor or a few classes cut off.
+            if source.name() == "LogSoftmaxBackward0":
+                axis = signed(source._saved_dim)
+                if Edge(source, 0).shape[axis] <= scores.numel() // scores.shape[1] and (
+                    Edge(source, 0).shape[axis] != scores.shape[1]
+                ):
+                    return {"total": float(totals.median()), "axis": axis}
+            elif is_product(source) or source.name().startswith(("Convolution", "Relu")):
+                return {"total": float(totals.median()), "axis": None}
+    return None
+
+
+def reshaped_for_the_loss(graph: StepGraph) -> dict[str, Any] | None:
+    """A view puts the classes on another axis, which only a permutation can do."""
+    for node in _loss_nodes(graph):
+        if node.name() == "LogSoftmaxBackward0" and len(after := Edge(node, 0).shape) in (2, 3, 4):
+            edge, classes = graph.data[node][0], after[signed(node._saved_dim)]
+            while edge.node.name() in RESHAPES and graph.data.get(edge.node):
+                edge = graph.data[edge.node][0]
+            before, inner = edge.shape, math.prod(after[signed(node._saved_dim) :][1:])
+            is_linear = is_product(edge.node) and before[-1] == classes and inner > 1
+            is_conv = "Convolution" in edge.node.name() and before[1] == classes
+            if is_linear or (is_conv and inner != math.prod(before[2:])):
+                return {"layer": list(before), "loss": list(after)}
+    return None
 
 
 def broadcast_over_the_batch(graph: StepGraph) -> dict[str, Any] | None:

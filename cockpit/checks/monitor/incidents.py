@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call
 from cockpit.capture.graph import walk
-from cockpit.checks.monitor.fit import terms_of
 from cockpit.checks.monitor.nan_case import NanCase, nan_origin, place
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.rerun import ModuleStack, rerun
@@ -63,9 +62,10 @@ class Incidents:
         """`what` is "loss", with the intact graph, or "gradient"."""
         self.met_nan = True
         record = {"what": what, **place("unknown"), "file": None, "problem": None}
+        terms = [] if graph is None else _tried(lambda: graph.terms, record) or []
+        record["no_labels"] = any(term.kind == "classes" and not term.rows for term in terms)
         if not (calls and self._can_rerun(record)):
             return record
-        terms = [] if graph is None else _tried(lambda: terms_of(graph), record) or []
         target = terms[0].target if len(terms) == 1 else None
         guilty, found = _tried(lambda: self._origin(what, calls, target), record) or (calls[-1], {})
         record |= found

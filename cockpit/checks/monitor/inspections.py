@@ -10,12 +10,19 @@ from torch import Tensor, nn
 from cockpit.capture.calls import Call
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.moments import is_plain
-from cockpit.checks.monitor.fit import Fit, broadcast_over_the_batch, probabilities_as_logits
+from cockpit.checks.monitor.fit import (
+    Fit,
+    broadcast_over_the_batch,
+    not_log_probabilities,
+    probabilities_as_logits,
+    reshaped_for_the_loss,
+)
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.inputs import observe_inputs
 from cockpit.checks.monitor.modes import Modes
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.tensors import Tensors
+from cockpit.checks.monitor.terms import Terms
 from cockpit.checks.monitor.units import Units
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.diagnosis.rules.wording import layer_of
@@ -52,6 +59,7 @@ class Inspections:
         self._table: Observations | None = None
         self._symmetric: set[str] | None = None
         self._used: dict[Call, set[int]] = {}
+        self.terms = Terms()
 
     def before_backward(self, graph: StepGraph, optimizers: Any, scale: Any) -> Observations:
         if not self._sharded:
@@ -63,6 +71,8 @@ class Inspections:
         frozen = self.tensors is not None and self.tensors.has_frozen
         batch = self._calls.with_the_batch()
         found["inputs"] = self._guard("inputs", lambda: observe_inputs(batch, graph, names, frozen))
+        optimized = () if self.tensors is None else self.tensors.optimized
+        found["terms"] = self._guard("loss", self.terms.observe, graph, optimized)
         found["calls"] = count if (count := len(graph.calls())) > 1 else None
         found["units"] = self._guard("units", lambda: self._units.observe(graph, names))
         return {key: value for key, value in found.items() if value}
@@ -115,6 +125,8 @@ class Inspections:
     def _loss(self, graph: StepGraph, scale: Any) -> Observations:
         return {
             "probabilities_as_logits": probabilities_as_logits(graph),
+            "not_log_probabilities": not_log_probabilities(graph),
+            "reshaped": reshaped_for_the_loss(graph),
             "broadcast": broadcast_over_the_batch(graph),
             **self._fit.observe(graph, 1.0 if scale is None else float(scale) or math.nan),
         }

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from cockpit.capture.calls import Call
 from cockpit.capture.wrappers import module_names
 from cockpit.checks.monitor.guard import Guard
-from cockpit.checks.monitor.inputs import Rows, batch_tensors
+from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.step_graph import TrainingCalls
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.errors import Skip
@@ -151,10 +151,8 @@ class Evaluations:
     def before(self, call: Call) -> None:
         if self.named is None and call.module is not self._calls.model:
             return  # a frozen part of a training pass
-        if self.named is not None and self.named[1] in ("validation", "test"):
-            tensors = batch_tensors(*call.arguments) if self._calls.takes_batches(call) else []
-            if tensors:
-                self._rows.held_out(*self.named, tensors)
+        if self.named is not None and self._calls.takes_batches(call):
+            self._rows.held_out(*self.named, call.arguments)
         layers = self._modes.read(call.module, training=True)
         if self.named is None and not layers:
             self.pending[None] = None  # one sound pass speaks for the stretch

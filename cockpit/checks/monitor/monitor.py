@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch import nn
@@ -16,13 +16,17 @@ from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.wrappers import optimizers_in, unwrap
 from cockpit.checks.monitor.announcer import Announcer, OnFinding
+from cockpit.checks.monitor.continuity import Continuity
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.incidents import Incidents
-from cockpit.checks.monitor.inputs import Rows
+from cockpit.checks.monitor.inputs import batch_print
 from cockpit.checks.monitor.inspections import Inspections, Observations, steps_to_next_inspection
+from cockpit.checks.monitor.lessons import Lessons
 from cockpit.checks.monitor.modes import Evaluations, Modes
+from cockpit.checks.monitor.optimizers import Schedules, constants
+from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
-from cockpit.checks.monitor.tensors import GradientTrail
+from cockpit.checks.monitor.trail import GradientTrail, Pass
 from cockpit.diagnosis import Finding, Rule, cause_first
 from cockpit.diagnosis.run import HELD_OUT_METRIC
 from cockpit.diagnosis.verdict import checked_rules
@@ -38,6 +42,8 @@ _URGENT = frozenset({"non_finite", "inplace_error", "loss_without_graph"})
 # A review reads the whole log. One is due after a step for so many rows, so the total is linear.
 _ROWS_PER_STEP, _VITALS_PER_ROW = 20, 4
 _EARLY_INSPECTIONS, _INSPECTIONS_OF_EVAL_MODE = 4, 8
+# Until then, the loss of each micro-batch of an inspected step is read.
+_STEPS_WEIGHED = 64
 
 
 def check_options(rules: Iterable[Rule], on_finding: OnFinding) -> tuple[Rule, ...]:
@@ -80,6 +86,9 @@ class Monitor(Listener):
         self._modes = Modes(self._model, guard, may_rerun=not sharded)
         self._evaluations = Evaluations(self._calls, self._modes, self._rows)
         self._inspections = Inspections(self._calls, self._modes, sharded, guard)
+        self._lessons = Lessons(tracker, self._calls, self._rows, guard)
+        self._continuity, self._schedules = Continuity(self._model), Schedules()
+        self._constants: dict[str, Any] = {}
         # From an inspection to the update that ends it, and the last one with a whole gradient.
         self._trail: GradientTrail | None = None
         self._last_trail: GradientTrail | None = None
@@ -91,7 +100,7 @@ class Monitor(Listener):
         self._early, self._of_eval_mode = _EARLY_INSPECTIONS, _INSPECTIONS_OF_EVAL_MODE
         self._is_inspecting = self._has_news = self._is_urgent = self._closed = False
         self._was_training = self._recorder.keeps_outputs = True
-        self._missed_a_compiled_call = False
+        self._missed_a_compiled_call = self._is_compiled = self._has_begun = False
         self._found: Observations = {}
         self._keys_seen: set[str] = set()
 
@@ -119,6 +128,7 @@ class Monitor(Listener):
                 self._recorder.keeps_outputs, self._of_eval_mode = True, self._of_eval_mode - 1
         if self._recorder.keeps_outputs:
             self._guard("modes", self._modes.note_training_call, call)
+            self._inspections.terms.start()
 
     def after_call(self, call: Call, trains: bool) -> None:
         if not trains:
@@ -127,18 +137,30 @@ class Monitor(Listener):
     def begin_step(self, step: TrainingStep) -> None:
         if self._evaluations.pending:
             self._end_evaluation(step.number, scored=False)
+        if not self._has_begun:
+            self._has_begun = True
+            if self._steps or any(at < step.number for at in self.log.observations):
+                self._continuity.resume()
+                self._write(step.number, {"resumed": True})
         # The forward pass has run already, so it is too late to change that decision.
         self._number, self._is_inspecting = step.number, self._recorder.keeps_outputs
 
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
         is_first = not (step.passes or step.has_ended)
         inspects, graph = is_first and self._is_inspecting, None
-        if self._trail is not None:
-            self._follow_update(self._trail, is_first, must_end=inspects)
+        self._inspections.terms.stop()
+        batch, new, survivors = self._calls.with_the_batch(), Pass(None, False), set[Any]()
+        if inspects or self._trail is not None:
+            new = self._guard("update", Pass.of, batch) or new
+        if (trail := self._trail) is not None:
+            self._follow_update(trail, is_first, new, must_end=inspects)
+            survivors = trail.survivors
         if inspects:
-            graph = self._guard("graph", self._inspect, step, backward)
-        if is_first:
-            self._rows.hold(self._calls.with_the_batch())
+            graph = self._guard("graph", self._inspect, step, backward, stack, survivors)
+        if self._trail is not None:
+            self._guard("update", self._weigh, self._trail, new, backward, graph)
+        if is_first or step.role == "adds":
+            self._rows.hold(batch, is_first)
         if not (self.incidents.met_nan or self._is_finite(backward.loss)):
             self._guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
         if self._is_inspecting:
@@ -146,12 +168,13 @@ class Monitor(Listener):
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
         if self._trail is not None:
-            self._guard("update", self._trail.after_backward)
+            self._guard("update", self._trail.after_backward, step.touched)
         if self._is_inspecting:
             read, squares = self._inspections.after_backward, self._vitals.squares
             self._found |= (
                 self._guard("gradients", read, squares, backward.scale, not step.passes) or {}
             )
+            self._found |= self._guard("labels", self._lessons.after_backward, self._steps) or {}
         if not self._is_finite(self._vitals.square):
             self._trail = None
             # A GradScaler skips such steps, until its scale has fallen to no avail.
@@ -162,7 +185,7 @@ class Monitor(Listener):
     def backward_failed(self, step: TrainingStep, error: RuntimeError) -> None:
         found = self._guard("error", self.incidents.failure, error, list(self._calls)) or {}
         self._calls.clear()
-        self._trail = None
+        self._trail = self._lessons.scored = None
         self._write(self._number, found)
 
     def end_step(self, step: TrainingStep) -> None:
@@ -175,6 +198,7 @@ class Monitor(Listener):
                 earlier, self._last_trail = self._last_trail, trail
                 self._found |= self._guard("gradients", trail.complete_gradient, earlier) or {}
             self._modes.refresh()
+            self._found["schedule"] = self._guard("schedule", self._schedule)
             if self._missed_a_compiled_call:
                 self._recorder.watch_compiled()
             if "in_eval" in self._found or "cut_off" in self._found:
@@ -191,20 +215,37 @@ class Monitor(Listener):
                 self._review(may_raise=False)
 
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
+        is_inspected = self._trail is not None
         # With a closure, the backward pass is yet to come.
         if self._trail is not None and optimizer in self.tracker.optimizers and not has_closure:
-            self._guard("update", self._trail.before_optimizer_step)
+            self._guard("update", self._trail.before_optimizer_step, optimizer)
+        if found := self._continuity.before_update(step.number, optimizer, is_inspected):
+            self._write(step.number, found)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
+        self._schedules.updates += optimizer is next(iter(self.tracker.optimizers), None)
         if self._trail is not None and optimizer in self.tracker.optimizers:
             self._guard("update", self._trail.after_optimizer_step)
+        if self._trail is not None and (kind := type(optimizer).__name__) not in self._constants:
+            self._constants[kind] = self._guard("optimizer", constants, optimizer)
+            self._write(step.number, {"optimizer": self._constants[kind]})
+        if found := self._continuity.after_update(optimizer):
+            self._write(step.number, found)
+
+    def batch_print(self) -> int | None:
+        """Of the step that is about to begin."""
+        found: int | None = self._guard("batches", batch_print, self._calls.with_the_batch())
+        return found
 
     @contextmanager
     def evaluating(self, step: int, phase: str) -> Iterator[None]:
         """Names the forward passes inside."""
         earlier, self._evaluations.named = self._evaluations.named, (step, phase)
+        # Compiled code would compile again.
+        held_out = None if self._is_compiled or not self._steps else self._rows.phase(step, phase)
         try:
-            yield
+            with held_out.scoring(self._guard) if held_out else nullcontext():
+                yield
         finally:
             self._evaluations.named = earlier
 
@@ -231,10 +272,14 @@ class Monitor(Listener):
 
     def close(self) -> None:
         """Let go of the model's tensors, and announce the findings that were held back."""
+        self._inspections.terms.stop()
         try:
+            if schedule := self._steps and self._guard("schedule", self._schedule):
+                self._found["schedule"] = schedule | {"final": True}
             self._catch_up()
         finally:
-            self._closed, self._trail = True, None
+            self._closed, self._trail, self._lessons.scored = True, None, None
+            self._continuity.resume()
             self._last_trail = self._inspections.tensors = None
             self._calls.clear()
         if self._reviews:
@@ -267,6 +312,8 @@ class Monitor(Listener):
         self._recorder.keeps_outputs, self._found = True, {}
         self._trail = self._last_trail = None
         self._inspections.start_again()
+        self._schedules.start_again()
+        self._has_begun = False
 
     def _is_finite(self, value: Any) -> bool:
         """As far as is known without waiting for an accelerator."""
@@ -276,23 +323,43 @@ class Monitor(Listener):
     def _graph(self, backward: Backward) -> StepGraph:
         return StepGraph(backward.roots, self._recorder)
 
-    def _inspect(self, step: TrainingStep, backward: Backward) -> StepGraph:
+    def _inspect(
+        self, step: TrainingStep, backward: Backward, stack: ExitStack, survivors: set[Any]
+    ) -> StepGraph:
         graph, optimizers = self._graph(backward), self.tracker.optimizers
         self._missed_a_compiled_call = graph.compiled and not self._calls
+        self._is_compiled |= graph.compiled
         self.incidents.note_risks(graph)
         self._found = self._inspections.before_backward(graph, optimizers, backward.scale)
+        self._found |= (
+            self._guard("labels", self._lessons.before_backward, graph, self._steps, stack) or {}
+        )
         if (tensors := self._inspections.tensors) is not None:
             is_seen = any(hasattr(each, "_optimizer_step_pre_hooks") for each in optimizers)
-            self._trail = GradientTrail(step.number, tensors, is_seen)
+            self._trail = GradientTrail(step.number, tensors, is_seen, survivors)
+            self._continuity.refresh()
         return graph
+
+    def _weigh(
+        self, trail: GradientTrail, new: Pass, backward: Backward, graph: StepGraph | None
+    ) -> None:
+        terms = (graph or self._graph(backward)).terms if self._steps < _STEPS_WEIGHED else None
+        trail.before_backward(
+            new, terms, 1.0 if backward.scale is None else float(backward.scale) or math.nan
+        )
+
+    def _schedule(self) -> Observations | None:
+        return self._schedules.observe(self.tracker.optimizers, self.tracker.affords(0))
 
     def _inspect_soon(self) -> None:
         """The rules want to see a fault more than once, and the next inspection may be far off."""
         if self._early and self._next_inspection > self._steps + 1:
             self._early, self._next_inspection = self._early - 1, 0
 
-    def _follow_update(self, trail: GradientTrail, in_a_new_step: bool, must_end: bool) -> None:
-        if self._guard("update", trail.has_ended, in_a_new_step) or must_end:
+    def _follow_update(
+        self, trail: GradientTrail, in_a_new_step: bool, new: Pass, must_end: bool
+    ) -> None:
+        if self._guard("update", trail.has_ended, in_a_new_step, new) or must_end:
             self._trail, found = None, self._guard("update", trail.result) or {}
             self._write(trail.step, found)
             if found and (found["update"]["survived"] or found["update"]["discarded"]):
@@ -311,7 +378,7 @@ class Monitor(Listener):
 
     def _overlap(self) -> Observations:
         self._guard("batches", self._rows.hash_held)
-        return self._guard("batches", self._rows.overlap) or {}
+        return self._guard("batches", self._rows.observe) or {}
 
     def _flush(self) -> None:
         """Write what has gathered since the last inspection."""

@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import cached_property
 
 from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, Output
+from cockpit.capture.criteria import Criterion, criteria
 from cockpit.capture.graph import CHECKPOINT, COMPILED, LEAF, RESHAPES, Edge, Node, inputs_of, walk
 from cockpit.capture.recorder import Recorder
 
@@ -60,7 +62,7 @@ class StepGraph:
 
     def __init__(self, roots: Sequence[Tensor], recorder: Recorder) -> None:
         tops = [Edge(root.grad_fn, root.output_nr) for root in roots if root.grad_fn is not None]
-        self._tops, self.nodes = tops, walk(tops)
+        self.tops, self.nodes = tops, walk(tops)
         self.outputs: dict[Edge, Output] = {}
         self.values: dict[Edge, Tensor] = {}
         for node in self.nodes:
@@ -93,6 +95,12 @@ class StepGraph:
                 self.consumers[edge.node].append(node)
                 self.depth[edge.node] = max(self.depth[edge.node], below)
 
+    @cached_property
+    def terms(self) -> list[Criterion]:
+        """The known loss functions."""
+        roots = [Edge(node, 0) for node in self.data if not self.consumers[node]]
+        return criteria(roots, self.value_at)
+
     def parameter_depths(self) -> dict[nn.Parameter, int]:
         depths: dict[nn.Parameter, int] = {}
         for node, weights in self.weights.items():
@@ -103,7 +111,7 @@ class StepGraph:
     def reached(self) -> set[nn.Parameter]:
         """The parameters to which a gradient can flow. None passes a step function."""
         steps = {node for node in self.nodes if node.name().startswith(_STEP_FUNCTIONS)}
-        nodes = walk(self._tops, lambda edge: edge.node in steps) if steps else self.nodes
+        nodes = walk(self.tops, lambda edge: edge.node in steps) if steps else self.nodes
         return {node.variable for node in nodes if node.name() == LEAF}
 
     def calls(self) -> list[Call]:

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.criteria import Criterion, ElementCriterion, best_constant, criteria
 from cockpit.capture.graph import Edge, edge_of, operand
+from cockpit.checks.experiments import main_tensor
 from cockpit.checks.moments import moments
-from cockpit.checks.preflight.layout import BatchLayout, main_tensor
+from cockpit.checks.preflight.layout import BatchLayout
 from cockpit.checks.preflight.result import Result
 from cockpit.checks.preflight.subject import Subject, Trial
 from cockpit.diagnosis.finding import Finding

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.trees import map_tensors, tensors_in
-from cockpit.checks.preflight.layout import BatchLayout, layouts, losses_in, main_tensor
+from cockpit.checks.experiments import main_tensor
+from cockpit.checks.preflight.layout import BatchLayout, layouts, losses_in
 from cockpit.errors import Skip, reason_of
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.trees import named_tensors, tensors_in
+from cockpit.checks.experiments import main_tensor
 
 Key = int | str
 
@@ -120,17 +121,6 @@ def layouts(batch: Any, model: nn.Module | None = None) -> list[BatchLayout]:
     if len(keys) > 1:
         found.append(BatchLayout(keys[:-1], keys[-1:], "whole"))
     return found
-
-
-def main_tensor(output: Any) -> Tensor:
-    """The logits, or else the first tensor that is more than a number."""
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
-    tensors = tensors_in(output if logits is None else logits)
-    if not tensors:
-        raise TypeError(f"the model returns {type(output).__name__}, with no tensor in it")
-    return max(tensors, key=lambda tensor: (tensor.numel() > 1, tensor.ndim > 0))
 
 
 def losses_in(output: Any) -> list[Tensor]:

@@ -1,11 +1,13 @@
 """Train a copy for a few steps under the observers and rules that watch a real run."""
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -13,25 +15,41 @@ from cockpit.checks.monitor import Monitor
 from cockpit.checks.preflight.optimizers import optimizer_for
 from cockpit.checks.preflight.result import Result
 from cockpit.checks.preflight.sample import repeated
-from cockpit.checks.preflight.subject import Subject
+from cockpit.checks.preflight.subject import Subject, Trial
 from cockpit.errors import Skip, reason_of
 from cockpit.text import counted, number
+from cockpit.threads import replaced
 
-_STEPS, _FEWEST_STEPS = 60, 12
+_STEPS, _FEWEST_STEPS, _EVALUATED = 60, 12, 8
 # The other codes concern the user's loop, or have a check that sees more: all rows, or all rates.
 _CODES = frozenset(
     {
         "bad_init",
         "dead_units",
+        "data_leakage",
         "detached_graph",
+        "detached_term",
         "double_softmax",
         "eval_mode",
+        "evaluation_mismatch",
+        "frozen_head",
+        "future_leakage",
         "inplace_modification",
+        "labels_ignored",
+        "labels_misaligned",
+        "labels_unrelated",
         "loss_broadcast",
         "non_finite",
         "not_in_optimizer",
+        "not_log_probabilities",
+        "optimizer_precision",
+        "padding_in_loss",
+        "padding_leaks",
+        "samples_mix",
         "saturated_units",
+        "target_leakage",
         "unshuffled_data",
+        "updates_lost",
         "vanishing_gradients",
     }
 )
@@ -61,7 +79,8 @@ def rehearsal(subject: Subject, rate: float | None, time_share: float, result: R
     failure = ""
     with subject.trial() as trial:
         optimizer = optimizer_for(trial.copies, subject.optimizer, rate)
-        with closing((monitor := Monitor.alone(trial.model, optimizer)).tracker) as tracker:
+        monitor = Monitor.alone(trial.model, optimizer)
+        with closing(monitor), closing(monitor.tracker) as tracker:
             for step, batch in enumerate(_across_the_epoch(subject)):
                 try:
                     losses.append(trial.step(optimizer, batch, partial(tracker.block, step)))
@@ -69,6 +88,9 @@ def rehearsal(subject: Subject, rate: float | None, time_share: float, result: R
                     failure = f"step {step} of training raised {reason_of(error)}"
                 if failure or is_late():
                     break
+            if not failure and subject.valid is not None:
+                with suppress(Exception):  # The checks of that loader say what is wrong with it.
+                    _evaluate(trial, monitor, subject.valid.batches, len(losses) - 1)
             found = monitor.diagnose(fold=False)
     # The steps are those of a copy, and would mislead.
     result.findings = [replace(finding, step=None) for finding in found if finding.code in _CODES]
@@ -81,6 +103,16 @@ def rehearsal(subject: Subject, rate: float | None, time_share: float, result: R
     at_rate = "" if rate is None else f" at a rate of {number(rate)}"
     result.summary = f"in {len(losses)} steps{at_rate} the loss goes from {number(losses[0])} to "
     result.summary += number(losses[-1])
+
+
+def _evaluate(trial: Trial, monitor: Monitor, batches: list[Any], step: int) -> None:
+    spread = batches[:: 1 + len(batches) // _EVALUATED]
+    trial.model.eval()
+    is_evaluating = replaced(monitor.tracker.recorder, "evaluating", True)
+    with is_evaluating, monitor.evaluating(step, "validation"), torch.no_grad():
+        loss = fmean(float(trial.loss(batch)) for batch in spread)
+    monitor.tracker.sink.add({"step": step, "metrics": {"valid_loss": loss}})
+    monitor.logged(step)
 
 
 def _across_the_epoch(subject: Subject) -> list[Any]:

@@ -245,9 +245,10 @@ def _safe_rate(subject: Subject, rates: RangeTest) -> float | None:
 
 def _distinct(results: list[Result]) -> list[Finding]:
     by_name = {result.name: result for result in results}
-    if by_name["missing_values"].findings:
-        training = by_name["training"]
-        training.findings = [f for f in training.findings if f.code != "non_finite"]
+    # A check of its own has seen more of the data than the rehearsal.
+    training = by_name["training"]
+    known = {f.code for result in results if result is not training for f in result.findings}
+    training.findings = [f for f in training.findings if f.code not in known]
     # A loss that starts high says little of its cause, where another check names one.
     others = [result for result in results if result.name in ("scaling", "training")]
     if any(result.status in ("warning", "error") for result in others):

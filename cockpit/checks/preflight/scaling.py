@@ -14,9 +14,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from cockpit.capture.criteria import ElementCriterion
 from cockpit.capture.graph import leaves_of
 from cockpit.capture.trees import map_tensors, tensors_in
+from cockpit.checks.experiments import main_tensor
 from cockpit.checks.moments import MOST_CHANNELS, as_columns, column_moments, feature_axis, moments
 from cockpit.checks.preflight.baseline import loss_and_term
-from cockpit.checks.preflight.layout import main_tensor
 from cockpit.checks.preflight.result import Result, add_finding
 from cockpit.checks.preflight.sample import WIDEST_TABLE, column_names, named_input, rows_first
 from cockpit.checks.preflight.subject import ABSENT, Subject

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cockpit.checks.moments import as_columns
 from cockpit.checks.preflight.result import Result, attempt
@@ -19,15 +18,14 @@ from cockpit.checks.preflight.sample import (
     named_input,
 )
 from cockpit.checks.preflight.subject import ABSENT, Subject
+from cockpit.checks.relation import explained_shares, is_window
 from cockpit.diagnosis.finding import Finding
 from cockpit.errors import Skip
 from cockpit.text import counted
 
 _LEAK = 0.95
-_FEWEST_ROWS, _MOST_ROWS = 10, 20_000
-_MOST_FEATURES, _MOST_TARGETS, _MOST_LEVELS = 4096, 64, 100
+_MOST_ROWS, _MOST_FEATURES, _MOST_TARGETS = 20_000, 4096, 64
 _MOST_VALUES = 2**22
-_NARROW = 256
 _NO_CHOICE = "It is the only feature, so that may be the task."
 _IDS = "Integers are taken for token ids, for which that may be the task."
 _HISTORY = "The input looks like a series, whose last values often do predict the next."
@@ -103,7 +101,7 @@ def _table_of_tensors(
     features, targets = features[::stride].double(), targets[::stride].double()
     if names and steps:
         names = [f"{name}[{step}]" for step in range(steps) for name in names]
-    excuse = _HISTORY if is_series or (names is None and _is_window(features)) else ""
+    excuse = _HISTORY if is_series or (names is None and is_window(features)) else ""
     excuse = _IDS if names is None and not values.is_floating_point() else excuse
     excuse = _NO_CHOICE if is_alone and features.shape[1] == 1 else excuse
     if names is None or len(names) != features.shape[1]:
@@ -138,7 +136,9 @@ def _table_of_frame(frame: Any, target: Any, names: list[str] | None) -> _Table:
 def _judge(tables: list[_Table], result: Result) -> None:
     explained: dict[str, float] = {}
     for table in tables:
-        shares, rows = _explained(table)
+        shares, rows = explained_shares(
+            table.features, table.targets, table.has_classes, table.categorical
+        )
         for name, share in zip(table.names, shares, strict=True):
             explained[name] = share
             if share > _LEAK:
@@ -149,55 +149,6 @@ def _judge(tables: list[_Table], result: Result) -> None:
     best = max(explained, key=explained.__getitem__)
     result.summary = f"of {counted(len(explained), 'feature')}, {best} explains the most of the "
     result.summary += f"target: {explained[best]:.1%}"
-
-
-def _explained(table: _Table) -> tuple[list[float], int]:
-    is_known = table.targets.isfinite().all(1)
-    features, targets = table.features[is_known], table.targets[is_known]
-    if len(targets) < _FEWEST_ROWS:
-        raise Skip(f"{counted(len(targets), 'row')} are too few to tell")
-    # With one or two odd rows, some sparse feature matches them by chance.
-    if (targets != targets.median(0).values).any(1).sum() < 3:
-        raise Skip("the target hardly varies")
-    shares = _squared_correlations(features, targets).tolist()
-    levels, labels = targets[:, 0].unique(return_inverse=True)
-    if table.has_classes and len(levels) <= _MOST_LEVELS:
-        targets = F.one_hot(labels).double()
-    if features.shape[1] <= _NARROW or any(table.categorical):
-        for index, is_categorical in enumerate(table.categorical):
-            if is_categorical or (table.has_classes and len(levels) > 2):
-                by_level = _explained_by_levels(features[:, index], targets)
-                shares[index] = by_level if is_categorical else max(by_level, shares[index])
-    return shares, len(targets)
-
-
-def _squared_correlations(features: Tensor, targets: Tensor) -> Tensor:
-    """For each feature, on the rows where it is known, and averaged over the outputs."""
-    known = features.isfinite()
-    count = known.sum(0)[:, None]
-    x = (features - features.where(known, 0).sum(0) / count.T).where(known, 0)
-    y = targets[:, targets.std(0) > 0]
-    y, mask = y - y.mean(0), known.T.double()
-    spread = mask @ y.square() - (mask @ y).square() / count
-    squares = (x.T @ y).square() / (x.square().sum(0)[:, None] * spread)
-    is_telling = (count >= _FEWEST_ROWS) & (spread > 1e-9 * y.square().sum(0))
-    return squares.where(is_telling, 0).nan_to_num(0, 0, 0).clamp(0, 1).mean(1)
-
-
-def _explained_by_levels(feature: Tensor, targets: Tensor) -> float:
-    levels, groups = feature.nan_to_num(torch.inf).unique(return_inverse=True)
-    if len(levels) > min(_MOST_LEVELS, len(feature) / 5):  # An id explains anything.
-        return 0.0
-    centred = targets - targets.mean(0)
-    sums = centred.new_zeros(len(levels), centred.shape[1]).index_add(0, groups, centred)
-    return float((sums.square().sum(1) / groups.bincount()).sum() / centred.square().sum())
-
-
-def _is_window(features: Tensor) -> bool:
-    """Whether each column is close to the one before it, as the steps of a series are."""
-    if not 3 <= features.shape[1] <= _NARROW:
-        return False
-    return bool((torch.corrcoef(features.T).diagonal(1) > 0.8).all())
 
 
 def _finding(name: str, share: float, rows: int, excuse: str) -> Finding:

@@ -1,4 +1,4 @@
-"""The numbers that the model is given, their order, and their split."""
+"""The numbers that the model is given, and their order."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run, median
-from cockpit.diagnosis.thresholds import leaked_share, off_scale
+from cockpit.diagnosis.thresholds import off_scale
 
 
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
@@ -118,27 +118,75 @@ def unshuffled_data(run: Run) -> Finding | None:
     return finding("unshuffled_data", "warning", step, None, message, **evidence)
 
 
-def _loss_covers_the_batch(run: Run) -> bool:
-    """On a graph, every pass gets all nodes, and a mask in the loss makes the split."""
-    fits, inputs = run.seen("fit"), run.seen("inputs")
-    return bool(fits and inputs) and fits[-1][1]["rows"] >= (inputs[-1][1]["rows"] or 0)
+def repeated_batches(run: Run) -> Finding | None:
+    ranks = run.seen("batches_of_ranks")
+    if len(ranks) >= 3 and all(seen["distinct"] < seen["world_size"] for _, seen in ranks):
+        message = (
+            f"The {ranks[0][1]['world_size']} ranks train on the same batch at each step, so the "
+            "data is duplicated and not divided among them."
+        )
+        fix = "Use a DistributedSampler, or give each rank its own shard and seed."
+        return finding("repeated_batches", "warning", ranks[0][0], None, message, fix)
+    for step, seen in run.seen("repeats")[-1:]:
+        if (found := _one_batch(run, seen) or _at_once(run, seen) or _each_epoch(seen)) is not None:
+            evidence = {key: Dated(seen[key], [step]) for key in ("again", "later", "period")}
+            first = run.seen("inputs")[0][0] if run.seen("inputs") else step
+            return finding("repeated_batches", "warning", first, None, *found, **evidence)
+    return None
 
 
-def data_leakage(run: Run) -> Finding | None:
-    for phase in ("validation", "test"):
-        seen = run.seen(f"overlap_{phase}")
-        # A session that resumed without its state knows fewer training rows.
-        fullest = sorted(seen, key=lambda pair: -pair[1]["training_rows"])[:1]
-        overlap = fullest[0][1] if fullest else None
-        if overlap is None or not (share := leaked_share(overlap)):
-            continue
-        if overlap["one_batch"] and not _loss_covers_the_batch(run):
-            continue
-        step = next(step for step, record in seen if leaked_share(record))
-        shared, distinct = overlap["shared"], overlap["distinct"]
-        message = f"{shared} of {distinct} {phase} examples were in training batches too."
-        if share > shared / distinct + 0.1:
-            message += f" That is in a sample of the training set: about {share:.0%} may be."
-        counts = {"shared": shared, "examples": distinct, "share": shared / distinct}
-        return finding("data_leakage", "error", step, phase, message, **_dated(counts, fullest))
+def _is_a_classifier(run: Run) -> bool:
+    return any(fit["kind"] == "classes" for _, fit in run.seen("fit"))
+
+
+def _one_batch(run: Run, seen: dict[str, Any]) -> tuple[str, str] | None:
+    if not (seen["again"] > 0.99 and (seen["later"] or 0) > 0.99):
+        return None
+    rows, loaders = seen["rows"], seen["loaders"] or {}
+    if seen["distinct"] == 1 and rows >= 4 and _is_a_classifier(run):
+        message = f"Every batch repeats one and the same example, {rows} times."
+        return message, "Check that the data set's __getitem__ uses its index."
+    # Otherwise it is full-batch training, or a batch that is being memorised on purpose.
+    held_out = [overlap["distinct"] for _, overlap in run.seen("overlap_validation")[-1:]]
+    has_more = (loaders.get("batches") or 0) > 1
+    is_small = not loaders and rows <= 128 and any(count >= 4 * rows for count in held_out)
+    if (
+        seen["distinct"] > rows / 2
+        and (has_more or is_small)
+        and (not seen["reused"] or loaders.get("is_running"))
+    ):
+        message = f"Every step repeats the same batch of {rows}"
+        message += f", though its DataLoader has {loaders['batches']}." if has_more else "."
+        return message, "Make the iterator and set the seed once, and feed the loop's own batch."
+    return None
+
+
+def _at_once(run: Run, seen: dict[str, Any]) -> tuple[str, str] | None:
+    workers = (seen["loaders"] or {}).get("workers", 0)
+    if seen["later"] is None or seen["reused"] or not seen["again"] >= max(0.25, 3 * seen["later"]):
+        return None
+    # Epochs over one rollout look the same, but have no fixed classes.
+    if workers < 2 and not _is_a_classifier(run):
+        return None
+    message = f"Batches repeat: {seen['again']:.0%} of the examples were in the batch just before"
+    if workers < 2:
+        return f"{message}.", "Check how the loop, or each of the loader's workers, picks its rows."
+    message += f", as when the {workers} workers of the DataLoader all yield the same."
+    return message, "Divide the data by get_worker_info(), and give each worker its own seed."
+
+
+def _each_epoch(seen: dict[str, Any]) -> tuple[str, str] | None:
+    period, loaders = seen["period"], seen["loaders"] or {}
+    if period in loaders.get("shuffled", ()):
+        message = (
+            f"The DataLoader is meant to shuffle, but every epoch repeats the same {period} "
+            "batches in the same order."
+        )
+        return message, "Call sampler.set_epoch(epoch), and do not set the seed again in the loop."
+    if period and loaders.get("is_running") and period < 0.9 * (loaders.get("batches") or 0):
+        message = (
+            f"The same {period} batches repeat, of the DataLoader's {loaders['batches']}: the rest "
+            "of the data is never seen."
+        )
+        return message, "Shuffle, or keep one iterator and do not restart it."
     return None

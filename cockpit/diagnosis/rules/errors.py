@@ -17,6 +17,15 @@ _ORIGINS = {
 }
 
 
+_CLEAN = "Drop or fill in the missing values, and look for a division by a deviation of zero."
+_FIXES = {
+    "input": _CLEAN,
+    "target": _CLEAN,
+    "parameter": "Look at the update before: the learning rate, the optimizer's epsilon and the "
+    "dtype of the weights.",
+}
+
+
 def non_finite(run: Run) -> Finding | None:
     if math.isinf(run.first_nan):
         return None
@@ -36,7 +45,9 @@ def non_finite(run: Run) -> Finding | None:
     if file:
         message += f" The batch and the weights are in {file}, beside the log."
     evidence = {"origin": kind, "operation": operation, "file": file, "keys": keys}
-    return finding("non_finite", "error", run.first_nan, record["where"], message, **evidence)
+    return finding(
+        "non_finite", "error", run.first_nan, record["where"], message, _FIXES.get(kind), **evidence
+    )
 
 
 def inplace_modification(run: Run) -> Finding | None:

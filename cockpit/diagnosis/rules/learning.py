@@ -1,13 +1,13 @@
 """What the curves of the losses say."""
 
-import re
-
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import (
     PLATEAU,
     alignment,
+    held_out_key,
+    held_out_losses,
     is_creeping,
     is_warming_up,
     late_steps,
@@ -16,24 +16,17 @@ from cockpit.diagnosis.progress import (
     trend,
 )
 from cockpit.diagnosis.rules.wording import Dated, finding
-from cockpit.diagnosis.run import HELD_OUT_METRIC, Run, median
+from cockpit.diagnosis.run import Run, median
 
 _AT_BASELINE = 0.94
 # Of the best held-out loss, and of the loss before training. A converged run creeps up a little.
 _RISE, _RISE_OF_START, _SOLVED = 0.12, 0.035, 0.12
 
 
-def _held_out_loss(run: Run) -> str | None:
-    names = {name for row in run.log.metrics.values() for name in row}
-    losses = [n for n in names if HELD_OUT_METRIC.fullmatch(n) and re.search("loss", n, re.I)]
-    return min(losses, key=lambda name: ("test" in name.lower(), len(name), name), default=None)
-
-
 def overfitting(run: Run) -> Finding | None:
-    if (key := _held_out_loss(run)) is None:
+    if (key := held_out_key(run)) is None:
         return None
-    held_out, training = run.series(key).finite(), run.losses
-    steps, values = held_out.where(held_out.steps < run.first_nan)
+    (steps, values), training = held_out_losses(run), run.losses
     if len(values) < 5 or len(training.steps) < 4:
         return None
     width = max(2, len(values) // 6)
@@ -75,8 +68,7 @@ def overfitting(run: Run) -> Finding | None:
 
 def _held_out_improves(run: Run) -> bool | None:
     """It is measured on the same rows each time, so it shows a trend that batches hide."""
-    key = _held_out_loss(run)
-    values = run.series(key).finite().values if key else np.zeros(0)
+    values = held_out_losses(run).values
     return None if len(values) < 3 else bool(values[-1] < 0.997 * values[(len(values) - 1) // 2])
 
 

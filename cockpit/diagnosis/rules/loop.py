@@ -16,6 +16,10 @@ _LOST, _LOST_IF_STALLED = 0.8, 0.6
 def zero_grad_missing(run: Run) -> Finding | None:
     updates = run.seen("update")
     steps = [step for step, update in updates if update["survived"]]
+    if len(again := [step for step, update in updates if update.get("reapplied")]) >= 3:
+        message = "The optimizer steps twice on one gradient, with no backward pass in between."
+        fix = "Call optimizer.step(), or scaler.step(optimizer), once for each gradient."
+        return finding("zero_grad_missing", "error", again[0], None, message, fix)
     if len(steps) < 2 and not (steps and run.first_nan <= steps[0] + 2):
         return None
     message = (
@@ -32,7 +36,9 @@ def gradients_discarded(run: Run) -> Finding | None:
     # A step with a rate of zero looks like none, unless the optimizer is known.
     steps = stepped(run)
     lost = [(step, update) for step, update in updates if update["discarded"] and step in steps]
-    if len(lost) < 3 or len(lost) < 0.1 * len(updates):
+    # Gradient surgery copies each gradient before it clears it, and puts together another.
+    is_assembled = any(seen["cosine"] < 0.9 for _, seen in run.before_nan("applied"))
+    if len(lost) < 3 or len(lost) < 0.1 * len(updates) or is_assembled:
         return None
     last, update = lost[-1]
     if update["stepped_without_gradient"]:
@@ -114,7 +120,7 @@ def updates_lost(run: Run) -> Finding | None:
     steps, shares, dtypes = stepped(run) - at_low_rate(run), {}, set()
     for inspection in run.by_tensor("unchanged_shares", slice(None, 60)):
         step, table, unchanged = inspection
-        narrow = np.array(["16" in kind or "float8" in kind for kind in table["dtypes"]], bool)
+        narrow = np.array([*map(_is_narrow, table["dtypes"])], bool)
         counted = narrow & inspection.matrices & np.isfinite(unchanged)
         if step in steps and counted.any():
             sizes = np.array([float(np.prod(shape, dtype=float)) for shape in table["shapes"]])
@@ -123,8 +129,10 @@ def updates_lost(run: Run) -> Finding | None:
     share = median(list(shares.values()))
     state = progress(run)
     least = _LOST_IF_STALLED if state.span >= 100 and state.is_stalled(0.8) else _LOST
-    if len(shares) < 5 or not share >= least or is_warming_up(run):
+    if len(shares) < 5 or is_warming_up(run):
         return None
+    if not share >= least:
+        return _tensors_that_never_move(run, set(shares))
     message = (
         f"{share:.0%} of the weights that have a gradient do not change in a step: the updates are "
         f"smaller than the spacing of {listed(sorted(dtypes))}."
@@ -132,3 +140,33 @@ def updates_lost(run: Run) -> Finding | None:
     typical, dtype = Dated(share, shares), listed(sorted(dtypes))
     evidence = {"unchanged_share": typical, "dtype": dtype, "keys": ["update_ratio"]}
     return finding("updates_lost", "warning", min(shares), None, message, **evidence)
+
+
+def _tensors_that_never_move(run: Run, steps: set[int]) -> Finding | None:
+    """Values near 1, such as a normalisation's gains, lie furthest apart."""
+    inspections = [i for i in run.by_tensor("unchanged_shares", slice(60)) if i.step in steps]
+    table, shares = inspections[-1].table, [inspection.by_name() for inspection in inspections]
+    stills = [set(names) for _, names in run.before_nan("still")]
+    stuck = {
+        name: dtype
+        for name, dtype, held in zip(
+            table["names"], table["dtypes"], table["optimized"], strict=True
+        )
+        if _is_narrow(dtype)
+        and held is not False
+        and all(name in still for still in stills)
+        and median([by_name.get(name, math.nan) for by_name in shares]) == 1
+    }
+    if not stuck or progress(run).span < 20:
+        return None
+    name, dtype = next(iter(stuck.items()))
+    message = (
+        f"{listed(stuck)} never change, though they have gradients: each update is smaller than "
+        f"the spacing of {dtype} there, and is lost to rounding."
+    )
+    evidence = {"tensors": list(stuck), "dtype": dtype, "keys": ["update_ratio"]}
+    return finding("updates_lost", "warning", min(steps), name, message, **evidence)
+
+
+def _is_narrow(dtype: str) -> bool:
+    return "16" in dtype or "float8" in dtype

@@ -1,4 +1,4 @@
-"""The learning rate and its schedule."""
+"""A learning rate that is too high or too low."""
 
 import math
 
@@ -15,7 +15,6 @@ from cockpit.diagnosis.progress import (
     has_one_target,
     is_creeping,
     is_warming_up,
-    late_steps,
     leverage,
     mean_fits,
     progress,
@@ -27,7 +26,6 @@ from cockpit.diagnosis.run import Curve, Run, curve, median
 _LARGE_UPDATE, _HUGE_UPDATE = 0.05, 0.25
 # After a jump by this factor, the loss must come back below this share of a constant guess's.
 _FORGIVEN = ((1.3, 0.7), (5, 0.5), (50, 0.2))
-_COLLAPSED = 0.02
 
 
 def _until(points: Curve, last: float, most: int = 0) -> Dated:
@@ -167,49 +165,4 @@ def lr_too_low(run: Run) -> Finding | None:
         learning_rate=_highest(run.rates),
         alpha=_until(run.series("alpha"), math.inf),
         keys=["mini_batch_loss", "alpha", "update_ratio"],
-    )
-
-
-def _still_points_downhill(run: Run, since: float, errors: int) -> bool:
-    """Whether the gradients of different batches agree, by so many standard errors."""
-    cosines = np.array([c for step, c in run.before_nan("alignment") if step > since], dtype=float)
-    if len(cosines) < 2:
-        return False
-    error = errors * max(cosines.std(ddof=1), 0.2) / len(cosines) ** 0.5
-    return bool(cosines.mean() - error > 0.05)
-
-
-def scheduler_misconfigured(run: Run) -> Finding | None:
-    state, (steps, rates) = progress(run), run.rates
-    if state.span < 20 or len(rates) < 3 or not rates.max() > 0:
-        return None
-    last_alive = np.flatnonzero(rates > _COLLAPSED * rates.max())[-1]
-    if last_alive == len(rates) - 1:
-        return None
-    collapse = steps[last_alive + 1]
-    alive, since = collapse - steps[0], steps[-1] - collapse
-    # A sound schedule ends low too, but does not spend most of the run there.
-    if since < max(15, alive) or len(rates) - last_alive < 3:
-        return None
-    left = state.late / state.first if state.first > 0 else math.nan
-    left = left if math.isnan(state.to_baseline) else state.to_baseline
-    early = alive <= 60
-    unfinished = (early or left >= 0.25) and not leverage(run, state.late) < 0.05
-    unfinished = unfinished and _still_points_downhill(run, collapse, 1 if early else 2)
-    if state.fall > 0 and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
-        return None
-    if not (left >= 0.85 or (left >= 0.12 and unfinished)):
-        return None
-    return finding(
-        "scheduler_misconfigured",
-        "warning",
-        collapse,
-        None,
-        f"The learning rate fell from {rates.max():.3g} to {rates[last_alive + 1]:.2g} within "
-        f"{alive:.0f} steps and stayed down, while the loss is still {state.late:.3g}.",
-        highest_rate=_highest(run.rates),
-        last_rate=Dated(rates[-1], steps[-1:]),
-        first_loss=Dated(state.first, run.losses.steps[:1]),
-        last_loss=Dated(state.late, late_steps(run)),
-        keys=["learning_rate", "mini_batch_loss"],
     )

@@ -1,9 +1,9 @@
 """How the model is joined to its loss, and the mode that it runs in."""
 
-from typing import Any
-
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.rules.wording import finding, layers_of
+from cockpit.diagnosis.progress import mean_fits, progress
+from cockpit.diagnosis.rules.flow import experiments
+from cockpit.diagnosis.rules.wording import Dated, finding, layers_of
 from cockpit.diagnosis.run import Run
 from cockpit.text import listed
 
@@ -12,15 +12,8 @@ _KINDS = {"dropout": "dropout", "batch_norm": "batch normalisation"}
 _EVALUATION_GAP = 5
 
 
-def _usually(run: Run, key: str) -> tuple[int, Any] | None:
-    """The first sighting, if there is one on most of the inspections since."""
-    seen = run.seen(key)
-    inspections = [step for step, _ in run.seen("inputs") if seen and step >= seen[0][0]]
-    return seen[0] if seen and len(seen) >= 0.8 * len(inspections) else None
-
-
 def double_softmax(run: Run) -> Finding | None:
-    if (first := _usually(run, "probabilities_as_logits")) is None:
+    if (first := run.usually("probabilities_as_logits")) is None:
         return None
     step, seen = first
     message = (
@@ -31,9 +24,23 @@ def double_softmax(run: Run) -> Finding | None:
     return finding("double_softmax", "error", step, "loss", message, **evidence)
 
 
+def not_log_probabilities(run: Run) -> Finding | None:
+    if (first := run.usually("not_log_probabilities")) is None:
+        return None
+    step, seen = first
+    given = "raw logits, with no log_softmax"
+    if seen["axis"] is not None:
+        given = f"a log_softmax over the wrong axis, dim={seen['axis']}"
+    message = (
+        f"The negative log-likelihood is given {given}: the probabilities of an example's "
+        f"classes add up to {seen['total']:.3g}, and not to 1."
+    )
+    return finding("not_log_probabilities", "error", step, "loss", message, total=seen["total"])
+
+
 def loss_broadcast(run: Run) -> Finding | None:
     # A shape may equal the batch size by chance, but then not in every batch.
-    if (first := _usually(run, "broadcast")) is None:
+    if (first := run.usually("broadcast")) is None:
         return None
     step, seen = first
     prediction, result = seen["prediction"], seen["result"]
@@ -76,6 +83,44 @@ def detached_graph(run: Run) -> Finding | None:
         )
     step = min(step for step, names in seen.items() if cut[0] in names)
     return finding("detached_graph", "error", step, where, message, tensors=cut, keys=["grad_norm"])
+
+
+def detached_term(run: Run) -> Finding | None:
+    noted = [(step, seen["values"]) for step, seen in run.before_nan("terms") if seen["values"]]
+    if len(noted) < 3 or len({len(values) for _, values in noted}) > 1:
+        return None
+    for values in zip(*(values for _, values in noted), strict=True):
+        if len(set(values)) == len(values) and max(values) - min(values) > 1e-5 * max(
+            map(abs, values)
+        ):
+            message = (
+                "A term of the loss is detached: it changes from step to step "
+                f"({', '.join(f'{value:.4g}' for value in values)}), but no gradient leaves it, so "
+                "it trains nothing."
+            )
+            dated = Dated(list(values), dict(noted))
+            return finding("detached_term", "warning", noted[0][0], "loss", message, values=dated)
+    return None
+
+
+def frozen_head(run: Run) -> Finding | None:
+    state, fits = progress(run), mean_fits(run)[:3]
+    for step, head in experiments(run, "head")[-1:]:
+        # A language model's is frozen under any adapter, and a pretrained one knows its task.
+        is_new = head["frozen"] and head["untrained"] and not experiments(run, "sight")
+        knew_nothing = all(fit["loss"] > 0.9 * fit["baseline"] for _, fit in fits)
+        # A body that learns as a whole can serve any head.
+        left = 0.8 if head["trainable"] > 0.5 else 0.3
+        if is_new and knew_nothing and state.span >= 50 and state.to_baseline >= left:
+            message = (
+                f"The output layer {head['name']} is frozen at its random initial weights, and "
+                f"only {head['trainable']:.1%} of the model is trainable. The loss is still "
+                f"{state.to_baseline:.2f} times that of a constant guess."
+            )
+            first = run.seen("inputs")[0][0] if run.seen("inputs") else step
+            evidence = {"trainable": head["trainable"], "keys": ["mini_batch_loss"]}
+            return finding("frozen_head", "warning", first, head["name"], message, **evidence)
+    return None
 
 
 def _about_modes(code: str, step: int, layers: dict[str, str], template: str) -> Finding:

@@ -9,13 +9,13 @@ from cockpit.diagnosis.finding import MEASURED_AT, Finding
 _MOST_LISTED = 20
 
 FIXES = {
-    "non_finite": "Clean the data, or keep the operation inside its domain: add an epsilon, clamp, "
-    "or use a fused form such as log_softmax.",
+    "non_finite": "Keep the operation inside its domain: add an epsilon, clamp, leave each row of "
+    "a mask one entry, or use a fused form such as log_softmax.",
     "lr_too_high": "Divide the learning rate by 10, and add a warm-up or gradient clipping.",
     "lr_too_low": "Raise the learning rate tenfold at a time, until the loss falls.",
     "vanishing_gradients": "Use ReLU or GELU with Kaiming initialisation, and add normalisation "
     "layers or residual connections.",
-    "dead_units": "Initialise the layer's bias at zero, lower the learning rate, or use LeakyReLU.",
+    "dead_units": "Initialise the layer's bias at zero, or use LeakyReLU.",
     "saturated_units": "Initialise with smaller weights and zero biases, or normalise the layer's "
     "input.",
     "bad_init": "Initialise the weights at random. Of two factors, only one may start at zero.",
@@ -43,11 +43,40 @@ FIXES = {
     "input_scale": "Standardise the inputs, once, with the training set's mean and deviation.",
     "target_scale": "Standardise the targets, and scale the predictions back afterwards.",
     "unshuffled_data": "Shuffle the training set: DataLoader(..., shuffle=True).",
-    "samples_mix": "Check batch_first, and swap axes with permute, not with view or reshape.",
+    "samples_mix": "Check batch_first, the dim of each softmax and mean, and any view or reshape "
+    "that should be a permute.",
+    "padding_leaks": "Pass the mask to every attention and pooling, pack sequences for a recurrent "
+    "layer, and count positions from the first real token.",
+    "future_leakage": "Give every attention a causal mask, also beside a padding mask, and pad "
+    "convolutions on the left only.",
+    "labels_misaligned": "Shift once. A model that takes labels=, as those of Transformers do, "
+    "shifts them itself.",
+    "labels_ignored": "Check the truncation and the masking of the labels: print a batch with its "
+    "labels, and drop the examples that have none.",
+    "labels_unrelated": "Shuffle, sort and filter inputs and labels with one index. Look at a few "
+    "examples with their labels.",
+    "padding_in_loss": "Set the labels of padding to -100, or pass ignore_index, or mask the loss.",
+    "uneven_accumulation": "Sum the loss in each micro-batch, and divide by the count of the whole "
+    "step.",
+    "not_log_probabilities": "Use cross_entropy on the logits, or log_softmax over the classes.",
+    "repeated_batches": "Check how the loader, its workers and the ranks divide the data.",
+    "evaluation_mismatch": "Feed the model and the loss in evaluation as in training.",
+    "weights_overwritten": "Look for a load_state_dict, copy_ or initialisation inside the loop. "
+    "After evaluating or saving an average, put the model's own weights back.",
+    "gradient_altered": "Check what happens between backward() and step(), such as the bound of "
+    "the clipping.",
+    "optimizer_reset": "Make the optimizer once, before the loop, and change its rate through "
+    "param_groups.",
+    "optimizer_precision": "Keep the weights in float32 and compute under autocast, or raise eps "
+    "to 1e-4 or more.",
+    "detached_term": "Add the term itself, not its detach(), item() or a new tensor of its value, "
+    "and compute it outside no_grad().",
+    "frozen_head": "Call requires_grad_(True) on it after freezing the rest; with PEFT, list it in "
+    "modules_to_save.",
     "updates_lost": "Keep the weights in float32, and compute in half precision under autocast.",
     "cannot_overfit": "Look for a bottleneck in the model, or a loss that does not fit its output.",
-    "no_better_than_baseline": "Check that inputs and targets still belong together, and that the "
-    "model can memorise one batch.",
+    "no_better_than_baseline": "Read what each check saw, with `cockpit diagnose --verbose`, "
+    "and let preflight try other rates and memorise one batch.",
     "device_mismatch": "Move each batch to the model's device.",
     "replica_drift": "Call the DistributedDataParallel wrapper, not its .module, and let every "
     "rank clip and step alike.",
@@ -62,9 +91,16 @@ class Dated(NamedTuple):
 
 
 def finding(
-    code: str, severity: str, step: float, where: str | None, message: str, **evidence: Any
+    code: str,
+    severity: str,
+    step: float,
+    where: str | None,
+    message: str,
+    fix: str | None = None,
+    /,
+    **evidence: Any,
 ) -> Finding:
-    """Evidence that is not known, as None or NaN, is left out."""
+    """Evidence that is not known, as None or NaN, is left out. `fix` replaces the code's own."""
     dated = {name: item for name, item in evidence.items() if isinstance(item, Dated)}
     evidence |= {name: item.value for name, item in dated.items()}
     known = {
@@ -79,7 +115,7 @@ def finding(
         if name in known and steps not in ([], [int(step)]):
             dates[name] = steps[0] if len(steps) == 1 else [steps[0], steps[-1]]
     plain |= {MEASURED_AT: dates} if dates else {}
-    return Finding(code, severity, int(step), where, message, plain, FIXES[code])
+    return Finding(code, severity, int(step), where, message, plain, fix or FIXES[code])
 
 
 def layer_of(parameter: str) -> str:

@@ -1,0 +1,85 @@
+"""What an inspected batch teaches: its labels, and what the model can see of them."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from cockpit.capture.calls import Call
+from cockpit.capture.trees import tensors_in
+from cockpit.checks.monitor.flow import Flow
+from cockpit.checks.monitor.guard import Guard
+from cockpit.checks.monitor.inputs import batch_tensors, main_input
+from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.monitor.scored import Scored
+from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
+from cockpit.checks.monitor.tokens import Tokens, end_tokens
+from cockpit.errors import reason_of
+from cockpit.tracking.tracker import Tracker
+
+_BATCHES_READ = 9
+# After so many steps. Layers that start at zero hide all influence at first, and 16 bits hide much.
+_EXPERIMENTS_AT = (2, 64)
+# What a round of them costs, in plain steps.
+_COST = 2.0
+_CHECKS = ("head", "sight", "neighbours", "place", "padding")
+
+
+class Lessons:
+    """Reads the labels of the first inspections, and runs the experiments when there is time."""
+
+    def __init__(self, tracker: Tracker, calls: TrainingCalls, rows: Rows, guard: Guard) -> None:
+        self.scored: Scored | None = None
+        self._tracker, self._calls, self._rows, self._guard = tracker, calls, rows, guard
+        self._tokens, self._batches_left = Tokens(), _BATCHES_READ
+        self._rounds, self._is_due, self._is_whole = list(_EXPERIMENTS_AT), False, True
+        self._ignore_index: int | None = None
+        self._obstacle = ""
+
+    def before_backward(self, graph: StepGraph, steps: int, stack: ExitStack) -> dict[str, Any]:
+        found, batch, calls = dict[str, Any](), self._calls.with_the_batch(), graph.calls()
+        self._is_due = bool(self._rounds) and steps >= self._rounds[0]
+        if self._is_due and not self._tracker.affords(_COST):
+            self._is_due, found = False, self._skipped("the budget has not had the time for it")
+        if self._batches_left or self._is_due:
+            self.scored = Scored(graph, self._guard, stack)
+            self._is_whole = len({call.module for call in calls}) == 1
+        if len(graph.terms) == 1:
+            self._ignore_index = graph.terms[0].ignore_index
+            # Of several batches, nothing says to which the targets belong.
+            is_alone = list(filter(self._calls.takes_batches, calls)) == [batch]
+            if batch and is_alone and (main := main_input(batch.arguments)) is not None:
+                self._rows.examples.add_scored(main, graph.terms[0])
+                has_others = len(batch_tensors(*batch.arguments)) > 1
+                found["relation"] = self._rows.examples.observe(has_others)
+        return found
+
+    def after_backward(self, steps: int) -> dict[str, Any]:
+        scored, self.scored, found = self.scored, None, dict[str, Any]()
+        if scored is None:
+            return found
+        self._batches_left, self._tokens.aligned = max(self._batches_left - 1, 0), {}
+        call = scored.call if self._is_whole else self._calls.with_the_batch()
+        main = None if call is None else main_input(call.arguments)
+        if call and main is not None and scored.labels is not None and scored.counted is not None:
+            self._tokens.add(tensors_in(call.arguments), main, scored.labels, scored.counted)
+            found["tokens"] = self._tokens.record(end_tokens(self._calls.model), self._ignore_index)
+        if self._is_due:
+            self._rounds = [max(at, 4 * steps) for at in self._rounds[1:]]
+            found |= self._experiments(call, scored)
+        return found
+
+    def _experiments(self, call: Call | None, scored: Scored) -> dict[str, Any]:
+        if self._tracker.parameters.sharded:
+            return self._skipped("the model is sharded")
+        if call is None or not self._is_whole:
+            return self._skipped("the loss does not come from one call of the model")
+        try:
+            self._tracker.footprint.require_room_for_a_rerun()
+            aligned, is_full_batch = self._tokens.aligned, self._rows.is_full_batch
+            flow = Flow(self._calls.model, call, aligned, scored.counted, is_full_batch)
+            return {"flow": flow.run()}
+        except Exception as error:  # Many a sound model cannot be run twice.
+            return self._skipped(reason_of(error))
+
+    def _skipped(self, reason: str) -> dict[str, Any]:
+        is_news, self._obstacle = reason != self._obstacle, reason
+        return {"flow": {"skipped": dict.fromkeys(_CHECKS, reason)}} if is_news else {}

@@ -1,0 +1,106 @@
+"""An optimizer's constants as its dtype holds them, and where its schedulers stand."""
+
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from cockpit.capture.wrappers import instances_of, unwrap_optimizer
+
+_MOST_SEARCHES = 3
+# These compute the rate afresh, and so discard what another scheduler has made of it.
+_ABSOLUTE = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
+
+
+def constants(optimizer: Any) -> dict[str, Any] | None:
+    """Its kind, and those of its constants that the narrowest of its weights' dtypes loses."""
+    groups = [(p.dtype, g) for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+    floats = [pair for pair in groups if pair[0].is_floating_point]
+    if not floats:
+        return None
+    dtype, group = max(floats, key=lambda pair: torch.finfo(pair[0]).eps)
+    found = {"kind": type(optimizer).__name__, "dtype": str(dtype).removeprefix("torch.")}
+    eps, betas, decay = (group.get(key) for key in ("eps", "betas", "weight_decay"))
+    lost = {}
+    if isinstance(eps, (int, float)):
+        # Where the squared gradient underflows, epsilon is all that the update is divided by.
+        lost["eps"] = eps, eps < torch.finfo(dtype).tiny / 2
+    states: Any = next(iter(optimizer.state.values()), {})
+    squares = states.get("exp_avg_sq") if isinstance(states, dict) else None
+    if betas and torch.is_tensor(squares) and squares.is_floating_point():
+        lost["beta2"] = betas[1], 1 - float(betas[1]) < torch.finfo(squares.dtype).eps / 4
+    if decay and dtype.itemsize <= 2:
+        lost["weight_decay"] = decay, _peak(optimizer, group) * decay < torch.finfo(dtype).eps / 4
+    return found | {"lost": {name: float(v) for name, (v, is_lost) in lost.items() if is_lost}}
+
+
+def _peak(optimizer: Any, group: dict[str, Any]) -> float:
+    """The rate that the group was configured with."""
+    rates = (group.get("max_lr"), group.get("initial_lr"), optimizer.defaults.get("lr"))
+    return next((float(rate) for rate in rates if rate is not None), 0.0)
+
+
+class Schedules:
+    """An optimizer does not know its schedulers, so they are searched for."""
+
+    def __init__(self) -> None:
+        self.updates, self._searches = 0, _MOST_SEARCHES
+        self._found: list[weakref.ref[Any]] = []
+
+    def start_again(self) -> None:
+        self._searches, self._found = _MOST_SEARCHES, []
+
+    def observe(self, optimizers: Collection[Any], may_search: bool) -> dict[str, Any] | None:
+        if not (groups := [(o, group) for o in optimizers for group in o.param_groups]):
+            return None
+        alive = (reference() for reference in self._found)
+        schedulers = [s for s in alive if s and unwrap_optimizer(s.optimizer) in optimizers]
+        is_scheduled = any("initial_lr" in group for _, group in groups)
+        if is_scheduled and not schedulers and may_search and self._searches:
+            self._searches -= 1
+            schedulers = _schedulers_of(optimizers)
+            self._found = [weakref.ref(scheduler) for scheduler in schedulers]
+        described = [
+            {
+                "kind": type(scheduler).__name__,
+                "optimizer": [*optimizers].index(unwrap_optimizer(scheduler.optimizer)),
+                "position": int(scheduler.last_epoch),
+                "length": _length(scheduler),
+                "absolute": isinstance(scheduler, _ABSOLUTE),
+            }
+            for scheduler in schedulers
+        ]
+        peak = max(_peak(*pair) for pair in groups)
+        return {"updates": self.updates, "peak": peak, "schedulers": described}
+
+
+def _schedulers_of(optimizers: Collection[Any]) -> list[Any]:
+    """Without those that another one drives."""
+    alive = (s for s in instances_of(lr_scheduler.LRScheduler) if "last_epoch" in vars(s))
+    own = [s for s in alive if unwrap_optimizer(getattr(s, "optimizer", None)) in optimizers]
+    driven = {id(held) for scheduler in own for held in _held_by(scheduler)}
+    return [scheduler for scheduler in own if id(scheduler) not in driven]
+
+
+def _held_by(scheduler: Any) -> Iterator[Any]:
+    for value in vars(scheduler).values():
+        yield from value if isinstance(value, (list, tuple)) else [value]
+
+
+def _length(scheduler: Any) -> int | None:
+    """The number of its steps after which it is over, for those that are meant to end."""
+    if isinstance(scheduler, lr_scheduler.SequentialLR):
+        last = _length(scheduler._schedulers[-1])
+        return last and last + sum(scheduler._milestones[-1:])
+    # Transformers and diffusers build theirs from a partial function.
+    functions = getattr(scheduler, "lr_lambdas", ())
+    given = [getattr(f, "keywords", {}).get("num_training_steps") for f in functions]
+    given += [getattr(scheduler, name, None) for name in ("T_max", "total_steps")]
+    return next((int(length) for length in given if isinstance(length, (int, float))), None)

@@ -1,0 +1,198 @@
+"""The learning rate follows one schedule, at the right pace, also across a resume."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.progress import PLATEAU, late_steps, leverage, progress
+from cockpit.diagnosis.rules.wording import Dated, finding
+from cockpit.diagnosis.run import Run
+
+_COLLAPSED = 0.02
+# Nobody means to warm up for so many epochs, one stair in each.
+_MOST_STAIRS, _SHORTEST_STAIR = 30, 8
+
+
+def scheduler_misconfigured(run: Run) -> Finding | None:
+    rules = (_restarted, _at_odds, _warm_up_in_stairs, _overrun, _collapsed, _unfinished)
+    return next(filter(None, (rule(run) for rule in rules)), None)
+
+
+def _finding(step: float, message: str, fix: str | None = None, **evidence: Any) -> Finding:
+    keys = ["learning_rate", "mini_batch_loss"]
+    return finding(
+        "scheduler_misconfigured", "warning", step, None, message, fix, keys=keys, **evidence
+    )
+
+
+def _positions(seen: dict[str, Any]) -> list[int]:
+    return [scheduler["position"] for scheduler in seen["schedulers"]]
+
+
+def _restarted(run: Run) -> Finding | None:
+    rates, records = run.rates, run.seen("schedule")
+    for step, _ in run.seen("resumed"):
+        before, after = rates.between(-math.inf, step - 1), rates.between(step, math.inf)
+        if min(len(before), len(after)) < 3:
+            continue
+        then = [_positions(seen) for at, seen in records if at < step and seen["schedulers"]]
+        now = [_positions(seen) for at, seen in records if at >= step and seen["schedulers"]]
+        if then and now:
+            has_restarted = max(now[0]) < min(max(then[-1]), 3)
+        else:
+            count = min(len(before), len(after), 10)
+            has_restarted = np.allclose(after[:count], before[:count], rtol=1e-3, atol=0)
+        if (
+            has_restarted
+            and len(np.unique(before)) > 1
+            and not math.isclose(after[1], before[-1], rel_tol=0.1)
+        ):
+            message = (
+                "The learning-rate schedule starts over where the run resumed: the rate goes from "
+                f"{before[-1]:.3g} to {after[0]:.3g}."
+            )
+            return _finding(step, message, "Save the scheduler's state_dict(), and load it too.")
+    return None
+
+
+def _at_odds(run: Run) -> Finding | None:
+    together = []
+    for (_, then), (step, now) in pairwise(run.seen("schedule")):
+        pairs = zip(then["schedulers"], now["schedulers"], strict=False)
+        moving = [b for a, b in pairs if b["position"] > a["position"]]
+        for absolute in (scheduler for scheduler in moving if scheduler["absolute"]):
+            rivals = (
+                s for s in moving if s is not absolute and s["optimizer"] == absolute["optimizer"]
+            )
+            together += [(step, absolute["kind"], rival["kind"]) for rival in rivals]
+    if len({step for step, *_ in together}) < 2:
+        return None
+    step, absolute, rival = together[0]
+    message = (
+        f"Two schedulers set the learning rate at once: {absolute} computes it afresh at each of "
+        f"its steps, and so overwrites what {rival} does."
+    )
+    return _finding(step, message, "Join them with SequentialLR, or step only one at a time.")
+
+
+def _warm_up_in_stairs(run: Run) -> Finding | None:
+    (steps, rates), records = run.rates, run.seen("schedule")
+    rises = np.flatnonzero(np.diff(rates) > 0) + 1
+    if not records or len(rises) < 2 or (np.diff(rates) < 0).any():
+        return None
+    last, seen = records[-1]
+    # Under accumulation, a loop may count a step for each micro-batch.
+    first = max((step for step, _ in run.seen("resumed")), default=steps[0])
+    updates_a_step = min(1, seen["updates"] / max(last - first, 1))
+    stair, rise = np.diff(steps[rises]).min() * updates_a_step, rates[-1] - rates[rises[-1] - 1]
+    stairs = (seen["peak"] - rates[0]) / rise
+    if stair < _SHORTEST_STAIR or stairs < _MOST_STAIRS or rates[-1] > 0.5 * seen["peak"]:
+        return None
+    message = (
+        f"The warm-up advances only once in {stair:.0f} steps, as if its schedule counted steps "
+        f"and were stepped per epoch. It has reached {rates[-1]:.2g} of {seen['peak']:.2g}, and "
+        f"needs {stairs:.0f} such stairs."
+    )
+    fix = 'Call scheduler.step() after each update; in Lightning, return "interval": "step".'
+    return _finding(steps[rises[0]], message, fix, stair=stair, peak=seen["peak"])
+
+
+def _overrun(run: Run) -> Finding | None:
+    steps, rates = run.rates
+    for step, seen in run.seen("schedule"):
+        for scheduler in seen["schedulers"]:
+            position, length = scheduler["position"], scheduler["length"]
+            if length and position > 1.25 * length + 1:
+                pace = position / max(seen["updates"], 1)
+                message = (
+                    f"The learning-rate schedule has run past its end: {scheduler['kind']} was "
+                    f"given {length} steps and has taken {position}"
+                )
+                is_fast = pace > 1.5 and not run.seen("resumed")
+                message += f", {pace:.0f} for each update." if is_fast else "."
+                return _finding(step, message, position=position, length=length)
+    alive = np.flatnonzero(rates > 0)
+    if len(alive) and len(rates) - alive[-1] > max(20, len(rates) / 4):
+        message = (
+            f"The schedule has taken the learning rate to 0, and it has stayed there for "
+            f"{steps[-1] - steps[alive[-1]]:.0f} steps, which teach nothing."
+        )
+        return _finding(steps[alive[-1] + 1], message)
+    return None
+
+
+def _unfinished(run: Run) -> Finding | None:
+    """Only the end of a run shows that its schedule was too long for it."""
+    records, state, rates = run.seen("schedule"), progress(run), run.rates.values
+    if not (records and records[-1][1].get("final") and state.span >= PLATEAU and len(rates)):
+        return None
+    seen = records[-1][1]
+    updates, peak, first = seen["updates"], seen["peak"], run.rates.steps[0]
+    for scheduler in seen["schedulers"] if len(seen["schedulers"]) == 1 else ():
+        kind, position, length = (scheduler[key] for key in ("kind", "position", "length"))
+        # It was sized for this very run, in steps.
+        if length and 0.8 <= length / max(updates, 1) <= 1.25 and position <= length / 4:
+            message = (
+                f"The learning-rate schedule, a {kind} of {length} steps, was stepped {position} "
+                f"times in {updates} updates, so the rate never follows it."
+            )
+            return _finding(first, message, position=position, length=length)
+    is_rising = bool(seen["schedulers"]) and not (np.diff(rates) < 0).any()
+    if is_rising and rates.max() < 0.1 * peak and state.is_stalled(0.85) and state.remaining > 0.5:
+        how = "was never stepped" if not any(_positions(seen)) else "is longer than the run"
+        message = (
+            f"The schedule's warm-up {how}: after {state.span:.0f} steps the learning rate is "
+            f"{rates[-1]:.2g}, where {peak:.2g} was configured."
+        )
+        return _finding(
+            first, message, "Shorten the warm-up, and step the scheduler at each update."
+        )
+    return None
+
+
+def _still_points_downhill(run: Run, since: float, errors: int) -> bool:
+    """Whether the gradients of different batches agree, by so many standard errors."""
+    cosines = np.array([c for step, c in run.before_nan("alignment") if step > since], dtype=float)
+    if len(cosines) < 2:
+        return False
+    error = errors * max(cosines.std(ddof=1), 0.2) / len(cosines) ** 0.5
+    return bool(cosines.mean() - error > 0.05)
+
+
+def _collapsed(run: Run) -> Finding | None:
+    state, (steps, rates) = progress(run), run.rates
+    if state.span < 20 or len(rates) < 3 or not rates.max() > 0:
+        return None
+    last_alive = np.flatnonzero(rates > _COLLAPSED * rates.max())[-1]
+    if last_alive == len(rates) - 1:
+        return None
+    collapse = steps[last_alive + 1]
+    alive, since = collapse - steps[0], steps[-1] - collapse
+    # A sound schedule ends low too, but does not spend most of the run there.
+    if since < max(15, alive) or len(rates) - last_alive < 3:
+        return None
+    left = state.late / state.first if state.first > 0 else math.nan
+    left = left if math.isnan(state.to_baseline) else state.to_baseline
+    early = alive <= 60
+    unfinished = (early or left >= 0.25) and not leverage(run, state.late) < 0.05
+    unfinished = unfinished and _still_points_downhill(run, collapse, 1 if early else 2)
+    if state.fall > 0 and state.remaining < 0.5 and rates[-1] > 1e-3 * rates.max():
+        return None
+    if not (left >= 0.85 or (left >= 0.12 and unfinished)):
+        return None
+    return finding(
+        "scheduler_misconfigured",
+        "warning",
+        collapse,
+        None,
+        f"The learning rate fell from {rates.max():.3g} to {rates[last_alive + 1]:.2g} within "
+        f"{alive:.0f} steps and stayed down, while the loss is still {state.late:.3g}.",
+        highest_rate=Dated(rates.max(), [steps[rates.argmax()]]),
+        last_rate=Dated(rates[-1], steps[-1:]),
+        first_loss=Dated(state.first, run.losses.steps[:1]),
+        last_loss=Dated(state.late, late_steps(run)),
+        keys=["learning_rate", "mini_batch_loss"],
+    )
