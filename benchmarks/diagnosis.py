@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -63,12 +63,14 @@ def _unannounced() -> Iterator[None]:
 
 def trained(program: Program, rank: int, seed: int, folder: Path) -> Outcome:
     """Train with Cockpit's defaults. The saved log must give the same findings as the run."""
-    run, path = ProgramRun(program, seed, rank), _log_of(program, folder)
-    run.cockpit = cockpit.Cockpit(
-        [run.model, program.lossfunc], path, optimizer=run.optimizer, scaler=run.scaler
-    )
-    with _unannounced(), closing(run.cockpit):
-        run.train()
+    run = ProgramRun(program, seed, rank)
+    run.watch(_log_of(program, folder))
+    assert run.cockpit is not None
+    with _unannounced():
+        try:
+            run.train()
+        finally:
+            run.cockpit.close()  # after a resume, another one than at the start
     findings = run.cockpit.diagnose()
     agree = rank > 0 or _gist(findings) == _gist(rediagnosed(program, folder).findings)
     return Outcome(program.fault, findings, "" if agree else "the saved log gives other findings")
@@ -80,8 +82,9 @@ def rediagnosed(program: Program, folder: Path) -> Outcome:
 
 def preflighted(program: Program, seed: int) -> Outcome:
     run = ProgramRun(program, seed)
+    held_out = run.valid_loader if len(run.valid_loader) else None
     report = cockpit.preflight(
-        run.model, program.lossfunc, run.train_loader, run.optimizer, run.valid_loader
+        run.model, program.lossfunc, run.train_loader, run.optimizer, held_out
     )
     return Outcome(program.fault, report.findings)
 

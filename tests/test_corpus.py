@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+import cockpit
 from benchmarks import diagnosis
-from benchmarks.corpus import HALVES, PROGRAMS, effects, select
+from benchmarks.corpus import HALVES, PROGRAMS, effects, select, steps
 from benchmarks.corpus.datasets import FASHION_MNIST
 from benchmarks.corpus.replicas import on_every_rank
 from benchmarks.diagnosis import Outcome, rates
@@ -33,6 +34,52 @@ HEALTHY_CASES = {
     "converged",
     "training_set_evaluated",
     "repeated_rows",
+    "ppo",
+    "moving_targets",
+    "repeated_rollout",
+    "gradient_surgery",
+    "adversarial",
+    "split_backward",
+    "masked_language_model",
+    "bidirectional_encoder",
+    "image_autoencoder",
+    "variational",
+    "token_autoencoder",
+    "contrastive",
+    "masked_prompts",
+    "padded_language_model",
+    "padded_classifier",
+    "token_weighted_accumulation",
+    "full_batch",
+    "reshuffled",
+    "weight_averaging",
+    "pruning",
+    "clamping",
+    "scaled_and_clipped",
+    "warm_restarts",
+    "schedule_in_epochs",
+    "resume",
+    "frozen_head",
+}
+
+INVARIANTS = {
+    "flow": {"samples_mix", "padding_leaks", "future_leakage", "target_leakage"},
+    "labels": {
+        "labels_misaligned",
+        "labels_ignored",
+        "padding_in_loss",
+        "labels_unrelated",
+        "uneven_accumulation",
+        "not_log_probabilities",
+    },
+    "data": {"repeated_batches", "data_leakage", "evaluation_mismatch"},
+    "state": {
+        "weights_overwritten",
+        "gradient_altered",
+        "optimizer_reset",
+        "scheduler_misconfigured",
+    },
+    "learning": {"detached_term", "frozen_head", "updates_lost", "optimizer_precision"},
 }
 
 
@@ -48,6 +95,12 @@ def test_every_code_has_a_form_in_each_half():
     assert len(PROGRAMS) == sum(map(len, HALVES.values()))
 
 
+@pytest.mark.parametrize("invariant", INVARIANTS)
+def test_every_invariant_is_broken_in_three_unlike_ways_in_each_half(invariant):
+    for programs in HALVES.values():
+        assert len({program.fault for program in programs} & INVARIANTS[invariant]) >= 3
+
+
 def test_every_healthy_case_is_in_each_half():
     for programs in HALVES.values():
         assert {case for program in programs for case in program.cases} == HEALTHY_CASES
@@ -59,6 +112,29 @@ def test_a_label_is_confirmed_only_if_it_is_right():
     assert confirmed(sound) and confirmed(faulty)
     assert not confirmed(faulty.but(fault=None))
     assert not confirmed(sound.but(fault="dead_units"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "future_leakage.centred_convolution",
+        "labels_ignored.class_zero",
+        "repeated_batches.sampler_seeded_anew",
+        "optimizer_reset.each_epoch",
+        "detached_term.penalty_on_data",
+    ],
+)
+def test_the_sound_twin_of_a_broken_invariant_does_not_earn_its_label(name):
+    faulty = PROGRAMS[name]
+    assert confirmed(faulty)
+    assert not confirmed(faulty.origin.but(fault=faulty.fault, origin=faulty.origin))
+
+
+def test_a_resumed_run_goes_on_in_the_same_log(tmp_path):
+    program = PROGRAMS["healthy.digits_mlp"].but(steps=20, step=steps.resuming_halfway())
+    assert diagnosis.trained(program, 0, 0, tmp_path).is_right
+    log = cockpit.read_log(tmp_path / f"{program.name}.json")
+    assert list(log.series("valid_loss")[0]) == list(range(2, 21, 2))
 
 
 def test_only_the_first_finding_counts_and_a_crash_counts_against():

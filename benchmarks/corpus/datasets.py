@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import random
 import tarfile
 import zipfile
 from collections.abc import Callable
@@ -21,6 +22,8 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 ALPHABET = 96  # printable ASCII, and one token for all else
 CONTEXT = 24
 MEASUREMENTS = 9
+PAD, EOS, MASK, SEPARATOR = range(4)  # in the data sets that are padded
+IGNORED = -100
 _HELD_OUT = 384
 
 Rows = tuple[Tensor, Tensor]
@@ -166,13 +169,95 @@ def one_hot_characters() -> Data:
     )
 
 
-@cache
-def code_or_prose() -> Data:
-    """Whether the start of a line is from Python's library or from its manual."""
+def _line_starts() -> tuple[list[str], list[str]]:
     source = "".join(inspect.getsource(module) for module in (argparse, tarfile, zipfile))
     code, prose = (
         list(dict.fromkeys(line[:CONTEXT] for line in lines if len(line) >= CONTEXT))[:2500]
         for lines in (map(str.strip, source.splitlines()), _manual())
     )
+    return code, prose
+
+
+@cache
+def code_or_prose() -> Data:
+    """Whether the start of a line is from Python's library or from its manual."""
+    code, prose = _line_starts()
     labels = torch.tensor([1.0] * len(code) + [0.0] * len(prose))
     return split(_tokens(code + prose), labels.unsqueeze(1))
+
+
+def text() -> Tensor:
+    """The manual as one sequence."""
+    return _tokens([" ".join(_manual())[:20_000]])[0]
+
+
+def _encoded(piece: str) -> list[int]:
+    """With the first ids left to the special tokens."""
+    return [min(max(ord(c) - 32, 0) + SEPARATOR + 1, ALPHABET - 1) for c in piece]
+
+
+def _padded(rows: list[list[int]]) -> Tensor:
+    return torch.tensor([row + [PAD] * (CONTEXT - len(row)) for row in rows])
+
+
+def _pieces(shortest: int, longest: int) -> list[str]:
+    """The manual cut into pieces of these lengths, which start with a word and do not overlap."""
+    draw, words, pieces = random.Random(0), iter(" ".join(_manual()).split()), []
+    for piece in words:
+        length = draw.randint(shortest, longest)
+        while len(piece) < length:
+            piece += " " + next(words, "")
+        pieces.append(piece[:length])
+    return list(dict.fromkeys(pieces))[:6000]
+
+
+@cache
+def windows() -> Data:
+    """Full rows of text without any padding, each its own target."""
+    tokens = _padded([_encoded(piece) for piece in _pieces(CONTEXT, CONTEXT)])
+    return split(tokens, tokens)
+
+
+@cache
+def phrases() -> Data:
+    """From 2 to 23 characters, an EOS and padding. Each row is its own target, not yet shifted."""
+    tokens = _padded([[*_encoded(piece), EOS] for piece in _pieces(2, CONTEXT - 1)])
+    return split(tokens, tokens)
+
+
+@cache
+def completions() -> Data:
+    """As `phrases`, with a separator between a prompt of 4 to 8 characters and its answer."""
+    rows = [_encoded(piece) for piece in _pieces(9, CONTEXT - 2)]
+    cuts = (4 + index % 5 for index in range(len(rows)))
+    tokens = _padded(
+        [[*row[:cut], SEPARATOR, *row[cut:], EOS] for row, cut in zip(rows, cuts, strict=True)]
+    )
+    return split(tokens, tokens)
+
+
+@cache
+def padded_code_or_prose() -> Data:
+    """As `code_or_prose`, with lines of 8 to 24 characters."""
+    draw = random.Random(0)
+    labels = {
+        line[: draw.randint(8, CONTEXT)]: label
+        for label, lines in zip((1.0, 0.0), _line_starts(), strict=True)
+        for line in lines
+    }
+    tokens = _padded([_encoded(line) for line in labels])
+    return split(tokens, torch.tensor(list(labels.values())).unsqueeze(1))
+
+
+def word_ends(tokens: Tensor) -> Tensor:
+    """Tags: whether a character is inside a word, ends one, or is a space."""
+    (space,) = _encoded(" ")
+    following = F.pad(tokens[:, 1:], (0, 1))
+    tags = torch.where(tokens == space, 2, (following <= space).long())
+    return tags.masked_fill(tokens == PAD, IGNORED)
+
+
+def ink_series() -> Tensor:
+    """A time series: the ink in each row of one garment after another, standardised."""
+    ink = _garments()[0][:120].sum(2).flatten()
+    return (ink - ink.mean()) / ink.std()

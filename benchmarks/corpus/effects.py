@@ -10,6 +10,7 @@ from torch import nn
 
 from benchmarks.corpus import measures as m
 from benchmarks.corpus import steps
+from benchmarks.corpus.control import Agent
 from benchmarks.corpus.program import Program, ordinary
 from benchmarks.corpus.run import ProgramRun
 
@@ -31,6 +32,17 @@ class Effect(NamedTuple):
 
 def _rerun(run: ProgramRun, **changes: Any) -> ProgramRun:
     return ProgramRun(run.program.but(**changes), run.seed).train()
+
+
+def _mended(run: ProgramRun) -> ProgramRun:
+    assert run.program.origin is not None
+    return ProgramRun(run.program.origin, run.seed).train()
+
+
+def _worse_at_the_task(run: ProgramRun, mended: ProgramRun) -> Effect:
+    """Both are scored as the mended program scores, since a wrong loss may well be lower."""
+    ratio = m.loss_on_the_task(run, mended) / m.loss_on_the_task(mended, mended)
+    return Effect("held-out loss over the mended run's", ratio, 1.1)
 
 
 def _stalls(run: ProgramRun) -> Effect:
@@ -72,6 +84,73 @@ def _collapsed_rate(run: ProgramRun) -> list[Effect]:
     return [Effect("rate left", left, most=1e-3), _worse_than(run, _rerun(run, schedule=None))]
 
 
+def _wrong_rates(run: ProgramRun) -> list[Effect]:
+    if run.program.origin.schedule is None:
+        return _collapsed_rate(run)
+    mended = _mended(run)
+    gap = Effect("gap from the rate that was meant", m.gap_between_rates(run, mended), 0.5)
+    return [gap, _departs_from(run, mended)]
+
+
+def _leaked_rows(run: ProgramRun) -> list[Effect]:
+    if (exact := Effect("held-out rows seen", m.shared_rows(run), 0.2)).holds:
+        return [exact]
+    if (shifted := Effect("held-out rows seen shifted", m.shifted_rows(run), 0.2)).holds:
+        return [shifted]
+    return [Effect("held-out rows nearly seen", m.near_rows(run), 0.2)]
+
+
+def _mixing(run: ProgramRun) -> list[Effect]:
+    by_others = Effect("change by other rows", m.change_by_other_rows(run, run.model.eval()), 0.01)
+    return [
+        by_others if by_others.holds else Effect("change by place", m.change_by_place(run), 0.01)
+    ]
+
+
+def _leaks(what: str, change: Callable[[ProgramRun], float], run: ProgramRun) -> list[Effect]:
+    untrained = ProgramRun(run.program.origin, run.seed)
+    return [Effect(what, change(run), 0.01), Effect("when mended", change(untrained), most=1e-5)]
+
+
+def _ignoring(run: ProgramRun) -> list[Effect]:
+    mended = _mended(run)
+    missed = (~m.counted(run))[m.counted(mended)].float().mean().item()
+    return [Effect("real targets ignored", missed, 0.05), _worse_at_the_task(run, mended)]
+
+
+def _counting_padding(run: ProgramRun) -> list[Effect]:
+    mended = _mended(run)
+    padding = (~m.counted(mended))[m.counted(run)].float().mean().item()
+    return [Effect("padding among the targets", padding, 0.2), _departs_from(run, mended)]
+
+
+def _at_the_baseline(run: ProgramRun) -> list[Effect]:
+    return [
+        Effect("loss over baseline", m.late_loss(run), 0.95, 1.1),
+        _worse_than(run, _mended(run)),
+    ]
+
+
+def _evaluated_otherwise(run: ProgramRun) -> list[Effect]:
+    ratio = run.held_out_losses[-1] / m.loss_on_the_task(run, run)
+    return [Effect("validation loss over that by training's code", ratio, 1.2)]
+
+
+def _frozen_head(run: ProgramRun) -> list[Effect]:
+    *_, head = (layer for layer in run.model.modules() if isinstance(layer, nn.Linear))
+    frozen = Effect("last layer frozen", not head.weight.requires_grad, 1)
+    return [frozen, _worse_at_the_task(run, _mended(run))]
+
+
+def _underflow(run: ProgramRun) -> list[Effect]:
+    epsilon = torch.tensor(run.optimizer.defaults["eps"], dtype=m.weights(run).dtype)
+    return [
+        Effect("epsilon as stored", epsilon.item(), most=0),
+        Effect("weights not finite", (~m.weights(run).isfinite()).sum().item(), 1),
+        Effect("the mended run's loss over baseline", m.late_loss(_mended(run)), most=0.9),
+    ]
+
+
 def _probabilities(run: ProgramRun) -> list[Effect]:
     output = run.model(run.data.held_out[0])
     return [
@@ -96,9 +175,15 @@ def _off_scale(run: ProgramRun, part: int, mended: Callable[[], Any]) -> list[Ef
 
 def _rounded_away(run: ProgramRun) -> list[Effect]:
     origin = run.program.origin
+    stuck, lost = m.tensors_that_never_moved(run), Effect("updates lost", m.lost_updates(run), 0.5)
+    if not lost.holds:
+        return [
+            Effect("tensors that never moved", stuck, 1),
+            Effect("in float32", m.tensors_that_never_moved(_mended(run)), most=0),
+        ]
     return [
         _worse_than(run, _rerun(run, model=origin.model, data=origin.data)),
-        Effect("updates lost", m.lost_updates(run), 0.5),
+        lost,
     ]
 
 
@@ -128,7 +213,7 @@ FAULTS: dict[str, Callable[[ProgramRun], list[Effect]]] = {
     "saturated_units": lambda r: [Effect("saturated", m.saturated_share(r), 0.7)],
     "bad_init": lambda r: [Effect("units still alike", m.twin_share(r), 0.9)],
     "overfitting": _overfitting,
-    "data_leakage": lambda r: [Effect("held-out rows seen", m.shared_rows(r), 0.2)],
+    "data_leakage": _leaked_rows,
     "target_leakage": lambda r: [Effect("r² of one feature", m.best_single_feature(r), 0.95)],
     "eval_mode": lambda r: [Effect("change in train mode", m.change_in_train_mode(r), 0.01)],
     "train_mode_in_eval": lambda r: [
@@ -145,22 +230,42 @@ FAULTS: dict[str, Callable[[ProgramRun], list[Effect]]] = {
     ],
     "detached_graph": lambda r: [Effect("tensors without gradient", _without_gradient(r), 1)],
     "inplace_modification": lambda r: [_raises(r, "inplace operation")],
-    "scheduler_misconfigured": _collapsed_rate,
+    "scheduler_misconfigured": _wrong_rates,
     "double_softmax": _probabilities,
     "loss_broadcast": _broadcast,
     "input_scale": lambda r: _off_scale(r, 0, r.data.standard_inputs),
     "target_scale": lambda r: _off_scale(r, 1, r.data.standard_targets),
     "unshuffled_data": lambda r: [Effect("batches of one class", m.single_class_batches(r), 0.7)],
-    "samples_mix": lambda r: [
-        Effect("change by other rows", m.change_by_other_rows(r, r.model.eval()), 0.01)
-    ],
+    "samples_mix": _mixing,
     "updates_lost": _rounded_away,
     "cannot_overfit": lambda r: [
         Effect("loss left on one batch", m.loss_left_on_one_batch(r), 0.2)
     ],
-    "no_better_than_baseline": lambda r: [Effect("loss over baseline", m.late_loss(r), 0.95, 1.1)],
+    "no_better_than_baseline": _at_the_baseline,
     "device_mismatch": lambda r: [_raises(r, "device")],
     "replica_drift": lambda r: [Effect("gap between ranks", m.gap_between_ranks(r), 1e-3)],
+    "padding_leaks": lambda r: _leaks("change by padding", m.change_by_padding, r),
+    "future_leakage": lambda r: _leaks("change by later tokens", m.change_by_later_tokens, r),
+    "labels_misaligned": lambda r: [_worse_at_the_task(r, _mended(r))],
+    "labels_ignored": _ignoring,
+    "padding_in_loss": _counting_padding,
+    "labels_unrelated": _at_the_baseline,
+    "uneven_accumulation": lambda r: [
+        Effect("most over fewest tokens", m.unevenness(r), 2),
+        _departs_from(r, _mended(r)),
+    ],
+    "not_log_probabilities": lambda r: [
+        Effect("log of the total probability", m.log_of_total_probability(r), 0.5),
+        _departs_from(r, _mended(r)),
+    ],
+    "repeated_batches": lambda r: [Effect("batches repeated", m.repeated_batches(r), 0.45)],
+    "evaluation_mismatch": _evaluated_otherwise,
+    "weights_overwritten": lambda r: [_worse_than(r, _mended(r))],
+    "gradient_altered": lambda r: [_worse_than(r, _mended(r))],
+    "optimizer_reset": lambda r: [_departs_from(r, _mended(r))],
+    "detached_term": lambda r: [_departs_from(r, _mended(r))],
+    "frozen_head": _frozen_head,
+    "optimizer_precision": _underflow,
 }
 
 # The other healthy cases are plain from the program's text.
@@ -181,12 +286,31 @@ CASES: dict[str, Callable[[ProgramRun], Effect]] = {
     ),
     "converged": _stays_level,
     "repeated_rows": lambda r: Effect("repeated rows", m.shared_rows(r), 1e-3),
+    "padded_classifier": lambda r: Effect("change by padding", m.change_by_padding(r), most=1e-5),
+    "token_weighted_accumulation": lambda r: Effect("most over fewest tokens", m.unevenness(r), 2),
+    "full_batch": lambda r: Effect("batches repeated", m.repeated_batches(r), 0.9),
+    "reshuffled": lambda r: Effect("batches repeated", m.repeated_batches(r), most=0),
+    "pruning": lambda r: Effect("weights at zero", m.pruned_share(r), 0.3),
+    "resume": lambda r: Effect(
+        "distance from an unbroken run", m.distance(r, _rerun(r, step=ordinary)), most=0
+    ),
 }
 
 
+def _learns(run: ProgramRun) -> Effect:
+    if "contrastive" in run.program.cases:
+        return Effect("held-out loss over chance", m.loss_over_chance(run), most=0.9)
+    if "variational" in run.program.cases:
+        return Effect("error over the mean image's", m.reconstruction_error(run), most=0.9)
+    return Effect("held-out loss over baseline", m.held_out_loss(run), most=0.9)
+
+
 def _health(run: ProgramRun) -> list[Effect]:
+    if isinstance(agent := run.train_loader, Agent):
+        before = ProgramRun(run.program, run.seed).train_loader.mean_return()
+        return [Effect("return over the untrained agent's", agent.mean_return() / before, 2)]
     effects = [
-        Effect("held-out loss over baseline", m.held_out_loss(run), most=0.9),
+        _learns(run),
         Effect("held-out rows seen", m.shared_rows(run), most=0.05),
     ]
     if losses := run.held_out_losses:

@@ -9,7 +9,9 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks.corpus.datasets import Rows
+from benchmarks.corpus import steps
+from benchmarks.corpus.datasets import CONTEXT, IGNORED, PAD
+from benchmarks.corpus.program import Batch
 from benchmarks.corpus.run import ProgramRun
 
 _WINDOW = 25
@@ -17,9 +19,10 @@ _WINDOW = 25
 
 def baseline(run: ProgramRun) -> float:
     """The loss of a constant prediction: the labels' entropy, or the target's variance."""
-    y = run.data.train[1]
+    y = run.program.collate(*run.data.train)[-1]
     if not y.is_floating_point():
-        shares = y.flatten().bincount() / y.numel()
+        y = y[y != getattr(run.program.lossfunc, "ignore_index", IGNORED)]
+        shares = y.bincount() / y.numel()
         return -torch.xlogy(shares, shares).sum().item()
     if set(y.unique().tolist()) == {0, 1}:
         return F.binary_cross_entropy(y.mean().expand_as(y), y).item()
@@ -36,11 +39,31 @@ def late_loss(run: ProgramRun) -> float:
     return mean_loss(run, -_WINDOW)
 
 
+def _held_out(run: ProgramRun, rows: slice = slice(None)) -> Batch:
+    return run.program.collate(*(part[rows] for part in run.data.held_out))
+
+
+@torch.no_grad()
+def loss_on_the_task(run: ProgramRun, task: ProgramRun) -> float:
+    """Of this run's model, on the held-out data and with the loss of the other."""
+    loss = task.loss_on(_held_out(task), _in_eval_mode(run)).item()
+    return loss if math.isfinite(loss) else math.inf
+
+
 def held_out_loss(run: ProgramRun) -> float:
-    x, y = run.data.held_out
-    with torch.no_grad():
-        loss = run.program.lossfunc(_in_eval_mode(run)(x), y).item()
-    return loss / baseline(run) if math.isfinite(loss) else math.inf
+    return loss_on_the_task(run, run) / baseline(run)
+
+
+def loss_over_chance(run: ProgramRun) -> float:
+    """For a loss that picks each row's partner from the batch."""
+    return loss_on_the_task(run, run) / math.log(len(_held_out(run)[-1]))
+
+
+@torch.no_grad()
+def reconstruction_error(run: ProgramRun) -> float:
+    """Over that of the mean image."""
+    x, y = _held_out(run)
+    return (F.mse_loss(_in_eval_mode(run)(x)[0], y) / y.var(0).mean()).item()
 
 
 def peak_over_start(run: ProgramRun) -> float:
@@ -109,6 +132,70 @@ def shared_rows(run: ProgramRun) -> float:
     return fmean(row.tobytes() in seen for row in run.data.held_out[0].float().numpy())
 
 
+def shifted_rows(run: ProgramRun) -> float:
+    """The share of the held-out rows that are a training row moved by up to four places."""
+    train, held_out = (rows[0].flatten(1).float() for rows in (run.data.train, run.data.held_out))
+    width = train.shape[1] - 4
+    seen = {part.tobytes() for row in train.unfold(1, width, 1).numpy() for part in row}
+    return fmean(
+        any(part.tobytes() in seen for part in row) for row in held_out.unfold(1, width, 1).numpy()
+    )
+
+
+def near_rows(run: ProgramRun) -> float:
+    """The share of the held-out rows within a tenth of the usual distance of a training row."""
+    apart = torch.cdist(
+        *(rows[0].flatten(1).float() for rows in (run.data.held_out, run.data.train))
+    )
+    return (apart.amin(1) < 0.1 * apart.median()).float().mean().item()
+
+
+def repeated_batches(run: ProgramRun) -> float:
+    """The share of the batches that an earlier step or another rank had too."""
+    ranks = [[batch[0].numpy().tobytes() for batch in run.seen]] * run.program.replicas
+    if run.program.replicas > 1:
+        distributed.all_gather_object(ranks, ranks[0])
+    batches = [batch for rank in ranks for batch in rank]
+    return 1 - len(set(batches)) / len(batches)
+
+
+def counted(run: ProgramRun) -> Tensor:
+    """Which of the predictions for the held-out rows the loss depends on."""
+    *inputs, y = _held_out(run)
+    output = torch.randn_like(run.model(*inputs)).requires_grad_()
+    return torch.autograd.grad(run.program.lossfunc(output, y), output)[0].ne(0).any(-1)
+
+
+def unevenness(run: ProgramRun) -> float:
+    """In the median step, the tokens of the largest micro-batch over those of the smallest."""
+    counts = torch.stack([(batch[-1] != IGNORED).sum() for batch in run.seen])
+    counts = counts.view(-1, steps.MICRO_BATCHES)
+    return (counts.amax(1) / counts.amin(1)).median().item()
+
+
+@torch.no_grad()
+def log_of_total_probability(run: ProgramRun) -> float:
+    """Its mean size, which is 0 for log-probabilities."""
+    return _in_eval_mode(run)(run.data.held_out[0]).logsumexp(-1).abs().mean().item()
+
+
+def gap_between_rates(run: ProgramRun, other: ProgramRun) -> float:
+    """The largest at any step, over the other's peak."""
+    return max(abs(a - b) for a, b in zip(run.rates, other.rates, strict=True)) / max(other.rates)
+
+
+def tensors_that_never_moved(run: ProgramRun) -> int:
+    """Of those with a gradient."""
+    start = ProgramRun(run.program, run.seed).model.parameters()
+    pairs = zip(run.model.parameters(), start, strict=True)
+    return sum(p.grad is not None and bool(p.grad.any()) and p.equal(first) for p, first in pairs)
+
+
+def pruned_share(run: ProgramRun) -> float:
+    layers = (layer for layer in run.model.modules() if isinstance(layer, nn.Linear))
+    return torch.cat([layer.weight.flatten() == 0 for layer in layers]).float().mean().item()
+
+
 def best_single_feature(run: ProgramRun) -> float:
     return torch.corrcoef(torch.cat(run.data.train, 1).T)[-1, :-1].square().max().item()
 
@@ -121,11 +208,14 @@ def single_class_batches(run: ProgramRun) -> float:
     return fmean(len(y.unique()) == 1 for _, y in run.train_loader)
 
 
+def _relative_change(one: Tensor, other: Tensor) -> float:
+    return ((one - other).norm() / one.norm()).item()
+
+
 def _change(model: nn.Module, x: Tensor, other_model: nn.Module, other_x: Tensor) -> float:
     """Of every second row of the output."""
     with torch.no_grad():
-        one, other = model(x)[1::2], other_model(other_x)[1::2]
-    return ((one - other).norm() / one.norm()).item()
+        return _relative_change(model(x)[1::2], other_model(other_x)[1::2])
 
 
 def change_in_train_mode(run: ProgramRun) -> float:
@@ -139,6 +229,30 @@ def change_by_other_rows(run: ProgramRun, model: nn.Module) -> float:
     return _change(model, x, model, other)
 
 
+@torch.no_grad()
+def change_by_place(run: ProgramRun) -> float:
+    model, x = _in_eval_mode(run), run.data.held_out[0][:16]
+    return _relative_change(model(x), model(x.flip(0)).flip(0))
+
+
+@torch.no_grad()
+def change_by_padding(run: ProgramRun) -> float:
+    """Between rows in a padded batch, and each alone without its padding."""
+    model, (x, y) = _in_eval_mode(run), (part[:32] for part in run.data.held_out)
+    alone = [
+        model(*run.program.collate(row[row != PAD][None], target[None])[:-1])
+        for row, target in zip(x, y, strict=True)
+    ]
+    return _relative_change(torch.cat(alone), model(*run.program.collate(x, y)[:-1]))
+
+
+@torch.no_grad()
+def change_by_later_tokens(run: ProgramRun) -> float:
+    model, x, half = _in_eval_mode(run), run.data.held_out[0][:32], CONTEXT // 2
+    other = torch.cat([x[:, :half], x[:, half:].roll(1, 0)], 1)
+    return _relative_change(model(x)[:, :half], model(other)[:, :half])
+
+
 def change_in_evaluation(run: ProgramRun) -> float:
     """Other rows, or another draw, change nothing in a sound evaluation."""
     model = copy.deepcopy(run.model)
@@ -148,7 +262,7 @@ def change_in_evaluation(run: ProgramRun) -> float:
 
 def tensors_outside_the_optimizer(run: ProgramRun) -> int:
     held = {p for group in run.optimizer.param_groups for p in group["params"]}
-    nodes, pending = set(), [_loss(run, next(iter(run.train_loader))).grad_fn]
+    nodes, pending = set(), [run.loss_on(next(iter(run.train_loader))).grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)
@@ -169,9 +283,9 @@ def loss_left_on_one_batch(run: ProgramRun) -> float:
     optimizer = torch.optim.Adam(run.model.parameters(), 1e-2)
     for _ in range(500):
         optimizer.zero_grad()
-        _loss(run, batch).backward()
+        run.loss_on(batch).backward()
         optimizer.step()
-    return _loss(run, batch).item() / baseline(run)
+    return run.loss_on(batch).item() / baseline(run)
 
 
 def gap_between_ranks(run: ProgramRun) -> float:
@@ -181,12 +295,8 @@ def gap_between_ranks(run: ProgramRun) -> float:
     return ((gathered[0] - gathered[1]).norm() / gathered[0].norm()).item()
 
 
-def _loss(run: ProgramRun, batch: Rows) -> Tensor:
-    return run.program.lossfunc(run.model(batch[0]), batch[1])
-
-
 def _full_gradient(run: ProgramRun) -> Tensor:
-    loss, parameters = _loss(run, run.data.train), list(run.model.parameters())
+    loss, parameters = run.loss_on(run.data.train), list(run.model.parameters())
     return parameters_to_vector(torch.autograd.grad(loss, parameters, create_graph=True))
 
 

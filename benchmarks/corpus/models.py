@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.corpus.datasets import ALPHABET, CONTEXT
@@ -127,6 +128,63 @@ class RowReader(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.lstm(images[:, 0])[0][:, -1])
+
+
+class Recurrent(nn.Module):
+    """A recurrent layer that keeps the width, and returns its outputs alone."""
+
+    def __init__(self, kind: type[nn.GRU | nn.LSTM], bidirectional: bool = False) -> None:
+        super().__init__()
+        units = 16 if bidirectional else 32
+        self.rnn = kind(32, units, batch_first=True, bidirectional=bidirectional)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rnn(x)[0]
+
+
+class TimeConvolution(nn.Module):
+    """A residual block over five positions, of which `ahead` come later."""
+
+    def __init__(self, ahead: int = 0) -> None:
+        super().__init__()
+        self.conv, self.padding = nn.Conv1d(32, 32, 5), (4 - ahead, ahead)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + F.gelu(self.conv(F.pad(x.mT, self.padding))).mT
+
+
+def token_model(*body: nn.Module, outputs: int = ALPHABET) -> nn.Sequential:
+    return nn.Sequential(nn.Embedding(ALPHABET, 32), *body, nn.Linear(32, outputs))
+
+
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    return (x * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
+
+
+class PaddedEncoder(Transformer):
+    """A classifier that is given an attention mask, and should use it in two places."""
+
+    def __init__(self, in_attention: bool = True, in_pooling: bool = True) -> None:
+        super().__init__(outputs=1)
+        self.in_attention, self.in_pooling = in_attention, in_pooling
+
+    def forward(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
+        x = self.embedding(tokens) + self.position[: tokens.shape[1]]
+        x = self.encoder(x, src_key_padding_mask=attention_mask == 0 if self.in_attention else None)
+        return self.head(masked_mean(x, attention_mask) if self.in_pooling else x.mean(1))
+
+
+class Autoencoder(nn.Module):
+    """A variational one, for flat images. It returns the reconstruction and the posterior."""
+
+    def __init__(self, pixels: int) -> None:
+        super().__init__()
+        self.encoder, self.decoder = mlp(pixels, 64, 16), mlp(8, 64, pixels)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, log_variance = self.encoder(x).chunk(2, dim=1)
+        noise = torch.randn_like(mean) * (log_variance / 2).exp() if self.training else 0
+        return self.decoder(mean + noise), mean, log_variance
 
 
 class LoRA(nn.Module):

@@ -1,6 +1,7 @@
 """What a training program is made of, and the labels that it can carry."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,10 @@ from torch.optim import Optimizer
 
 from benchmarks.corpus.datasets import Data
 
-ONLY_IN_PREFLIGHT = {"target_leakage", "samples_mix", "cannot_overfit", "device_mismatch"}
+Batch = tuple[Tensor, ...]  # the model's arguments, and then the target
+Collate = Callable[[Tensor, Tensor], Batch]
+
+ONLY_IN_PREFLIGHT = {"cannot_overfit", "device_mismatch"}
 ONLY_IN_TRAINING = {
     "overfitting",
     "train_mode_in_eval",
@@ -18,14 +22,22 @@ ONLY_IN_TRAINING = {
     "gradients_discarded",
     "not_updating",
     "scheduler_misconfigured",
-    "updates_lost",
     "no_better_than_baseline",
     "replica_drift",
+    "uneven_accumulation",
+    "evaluation_mismatch",
+    "weights_overwritten",
+    "gradient_altered",
+    "optimizer_reset",
 }
 
 
 def nothing(model: nn.Module) -> None:
     """In place of a call that the program does not make."""
+
+
+def as_they_are(x: Tensor, y: Tensor) -> Batch:
+    return x, y
 
 
 def ordinary(run: Any) -> None:
@@ -40,11 +52,14 @@ class Program:
     data: Callable[[], Data]
     model: Callable[[], nn.Module]
     optimizer: Callable[[nn.Module], Optimizer]
-    lossfunc: Callable[[Tensor, Tensor], Tensor]
+    lossfunc: Callable[[Any, Tensor], Tensor]
     steps: int = 200
     batch_size: int = 64
     shuffle: bool = True
-    schedule: Callable[[Optimizer], Any] | None = None
+    collate: Collate = as_they_are
+    loader: Callable[..., Any] | None = None  # made from the run, in place of a plain DataLoader
+    schedule: Callable[[Optimizer], Any] | None = None  # a scheduler, or a list of them
+    schedule_per_epoch: bool = False
     step: Callable[..., None] = ordinary
     loss_scale: float | None = None
     replicas: int = 1
@@ -52,6 +67,9 @@ class Program:
     after_optimizer: Callable[[Any], object] = nothing
     before_training: Callable[[Any], object] = nn.Module.train  # and after each evaluation
     before_evaluation: Callable[[Any], object] = nn.Module.eval
+    around_evaluation: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # given the run
+    evaluation_collate: Collate | None = None  # if not that of training
+    evaluation_lossfunc: Callable[[Any, Tensor], Tensor] | None = None
     evaluations: int = 10
     phases: tuple[str, ...] = ("validation",)
 

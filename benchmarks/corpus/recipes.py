@@ -8,14 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.corpus import datasets, steps
-from benchmarks.corpus.models import GPT, RowReader, Transformer, cnn, mlp
+from benchmarks.corpus import batches, control, datasets, steps
+from benchmarks.corpus.models import (
+    GPT,
+    PaddedEncoder,
+    Recurrent,
+    RowReader,
+    TimeConvolution,
+    Transformer,
+    cnn,
+    mlp,
+    token_model,
+)
 from benchmarks.corpus.program import Program, adam, adamw, sgd
 from benchmarks.corpus.run import ProgramRun
 
 
 def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def shifting_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """For labels that are a copy of the input, as in Hugging Face's models."""
+    return next_token_loss(logits[:, :-1], labels[:, 1:])
 
 
 _CLASSES, _SQUARES, _BINARY = nn.CrossEntropyLoss(), nn.MSELoss(), nn.BCEWithLogitsLoss()
@@ -40,6 +55,29 @@ TABLE_CLASSIFIER = Program(
 )
 INPAINTING = Program(
     datasets.digit_halves, lambda: mlp(32, 64, 32), sgd(0.1, momentum=0.9), _SQUARES
+)
+TEXT_LSTM = Program(
+    datasets.characters,
+    lambda: token_model(Recurrent(nn.LSTM)),
+    adam(1e-2),
+    next_token_loss,
+    150,
+    16,
+)
+TEXT_CNN = TEXT_LSTM.but(
+    model=lambda: token_model(TimeConvolution(), TimeConvolution()), optimizer=adam(5e-3)
+)
+PHRASE_GPT = TEXT_GPT.but(
+    data=datasets.phrases, lossfunc=shifting_loss, collate=batches.without_padding
+)
+PADDED_CLASSIFIER = LINE_CLASSIFIER.but(
+    data=datasets.padded_code_or_prose, model=PaddedEncoder, collate=batches.with_attention_mask
+)
+PPO = Program(
+    control.no_data, control.ActorCritic, adam(3e-3), control.ppo_loss, 400, 128, phases=()
+)
+Q_LEARNING = Program(
+    control.no_data, lambda: mlp(2, 64, 64, 3), adam(2e-3), control.q_loss, 600, phases=()
 )
 
 

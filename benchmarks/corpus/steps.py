@@ -1,12 +1,18 @@
 """The body of the training loop, as people write it and as they get it wrong."""
 
-import torch
-from torch import nn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+import torch
+from torch import Tensor, nn
+
+from benchmarks.corpus.datasets import IGNORED
 from benchmarks.corpus.program import ordinary
 from benchmarks.corpus.run import ProgramRun
 
 MICRO_BATCHES = 3
+
+Step = Callable[[ProgramRun], None]
 
 
 def clearing_last(run: ProgramRun) -> None:
@@ -30,14 +36,37 @@ def accumulating(run: ProgramRun) -> None:
     run.optimizer.zero_grad()
 
 
-def mixed_precision(run: ProgramRun) -> None:
+def accumulating_by_tokens(run: ProgramRun) -> None:
+    batches = [run.next_batch() for _ in range(MICRO_BATCHES)]
+    counts = [(batch[-1] != IGNORED).sum().item() for batch in batches]
+    for batch, count in zip(batches, counts, strict=True):
+        loss = run.recorded(run.loss_on(batch))
+        run.backward(loss * (count / sum(counts)), last=batch is batches[-1])
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def scaled_backward(run: ProgramRun) -> torch.amp.GradScaler:
     assert run.scaler is not None
     run.optimizer.zero_grad()
     with torch.autocast("cpu", torch.float16):
         loss = run.next_loss()
     run.backward(run.scaler.scale(loss))
-    run.scaler.step(run.optimizer)
-    run.scaler.update()
+    return run.scaler
+
+
+def mixed_precision(run: ProgramRun) -> None:
+    scaler = scaled_backward(run)
+    scaler.step(run.optimizer)
+    scaler.update()
+
+
+def clipped_after_unscaling(run: ProgramRun) -> None:
+    scaler = scaled_backward(run)
+    scaler.unscale_(run.optimizer)
+    nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+    scaler.step(run.optimizer)
+    scaler.update()
 
 
 def in_bfloat16(run: ProgramRun) -> None:
@@ -58,6 +87,48 @@ def clamping_the_weights(run: ProgramRun) -> None:
     ordinary(run)
     for parameter in run.model.parameters():
         parameter.data.clamp_(-0.15, 0.15)
+
+
+def resuming_halfway(step: Step = ordinary, **restored: bool) -> Step:
+    def resuming(run: ProgramRun) -> None:
+        if run.step == run.program.steps // 2:
+            run.resume(**restored)
+        step(run)
+
+    return resuming
+
+
+def copy_of_the_weights(run: ProgramRun) -> list[Tensor]:
+    return [parameter.detach().clone() for parameter in run.model.parameters()]
+
+
+@torch.no_grad()
+def load_the_weights(run: ProgramRun, weights: list[Tensor]) -> None:
+    for parameter, weight in zip(run.model.parameters(), weights, strict=True):
+        parameter.copy_(weight)
+
+
+def move_the_average(run: ProgramRun, share: float) -> None:
+    for mean, parameter in zip(run.kept["average"], run.model.parameters(), strict=True):
+        mean.lerp_(parameter.detach(), share)
+
+
+def averaging(decay: float) -> Step:
+    def step(run: ProgramRun) -> None:
+        if run.step == 0:
+            run.kept["average"] = copy_of_the_weights(run)
+        ordinary(run)
+        move_the_average(run, 1 - decay)
+
+    return step
+
+
+@contextmanager
+def with_the_average(run: ProgramRun) -> Iterator[None]:
+    trained = copy_of_the_weights(run)
+    load_the_weights(run, run.kept["average"])
+    yield
+    load_the_weights(run, trained)
 
 
 def never_clearing(run: ProgramRun) -> None:

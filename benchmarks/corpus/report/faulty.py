@@ -354,13 +354,13 @@ FAULTY = [
         model=lambda: mlp(32, 64, 32).append(nn.Softplus()),
     ),
     faulty(
-        "no_better_than_baseline.off_by_one",
+        "labels_unrelated.off_by_one",
         TABLE_REGRESSION,
         data=lambda: datasets.table().rows(lambda x, y: (x[1:], y[:-1])),
         steps=300,
     ),
     faulty(
-        "no_better_than_baseline.labels_reversed",
+        "labels_unrelated.labels_reversed",
         FASHION_CNN,
         data=lambda: datasets.fashion().targets(lambda y: y.flip(0)),
         steps=250,

@@ -123,6 +123,7 @@ HEALTHY = [
         "restarts_regression",
         TABLE_REGRESSION,
         "cyclic",
+        "warm_restarts",
         schedule=lambda o: schedules.CosineAnnealingWarmRestarts(o, 50),
         steps=300,
     ),
@@ -145,6 +146,7 @@ HEALTHY = [
         FASHION_MLP,
         "sharpness_at_limit",
         "alpha_above_zero",
+        "full_batch",
         data=lambda: datasets.fashion().first(512),
         model=lambda: mlp(196, 16, 10, activation=nn.Tanh),
         optimizer=sgd(0.5),
@@ -195,6 +197,7 @@ HEALTHY = [
     healthy(
         "autoencoder",
         INPAINTING,
+        "image_autoencoder",
         "unit_pixels",
         data=lambda: datasets.unit_fashion().rows(lambda x, _: (x, x.flatten(1))),
         model=lambda: mlp(196, 32, 196).append(nn.Sigmoid()),
@@ -226,7 +229,7 @@ HEALTHY = [
         optimizer=lambda model: torch.optim.Adam(model.parameters(), 1e-3),
         step=steps.unfreezing_halfway,
     ),
-    healthy("clamped_weights", DIGITS_MLP, step=steps.clamping_the_weights),
+    healthy("clamped_weights", DIGITS_MLP, "clamping", step=steps.clamping_the_weights),
     healthy("linear_decay", INPAINTING, schedule=lambda o: schedules.PolynomialLR(o, 200)),
     healthy(
         "likelihood_loss",

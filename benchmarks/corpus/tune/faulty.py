@@ -279,9 +279,9 @@ FAULTY = [
         DIGITS_MLP,
         model=lambda: mlp(64, 64, 32, 10).append(Apply(F.normalize)),
     ),
-    faulty("no_better_than_baseline.shuffled_apart", FASHION_MLP, data=shuffled_apart, steps=300),
+    faulty("labels_unrelated.shuffled_apart", FASHION_MLP, data=shuffled_apart, steps=300),
     faulty(
-        "no_better_than_baseline.pairs_broken",
+        "labels_unrelated.pairs_broken",
         INPAINTING,
         data=lambda: datasets.digit_halves().rows(lambda x, y: (x, y[torch.randperm(len(y))])),
         model=lambda: mlp(32, 16, 32),

@@ -133,6 +133,7 @@ HEALTHY = [
         INPAINTING,
         "sharpness_at_limit",
         "alpha_above_zero",
+        "full_batch",
         data=lambda: datasets.digit_halves().first(400),
         model=lambda: mlp(32, 16, 32, activation=nn.Tanh),
         optimizer=sgd(2.0),
