@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -25,6 +26,7 @@ from cockpit.capture.parameters import local_part
 from cockpit.threads import Patch, patched, replaced
 from cockpit.vectors import wide
 
+_CLIPS = "_clip_grads_with_norm_"
 _SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
 
 
@@ -116,6 +118,9 @@ def watching_backward(
 class OptimizerListener(Protocol):
     def optimizer_step(self, optimizer: Any, has_closure: bool, is_over: bool) -> None: ...
 
+    def clips(self, parameters: list[Tensor], max_norm: float) -> None:
+        """The program clips their gradient by its norm."""
+
 
 class _Watch:
     """The hooks on every optimizer and scaler of the process, for as long as anybody listens."""
@@ -161,6 +166,18 @@ def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
     return labelled
 
 
+def _telling(clip: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(clip)
+    def told(parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and type(parameters) is list:
+            for reference in _Watch.listeners:
+                if (listener := reference()) is not None:
+                    listener.clips(parameters, max_norm)
+        return clip(parameters, max_norm, *args, **kwargs)
+
+    return told
+
+
 def _without_hooks(script: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """TorchScript would try to compile Cockpit's hooks along with the model."""
     with hooks_hidden(model.modules()):
@@ -176,6 +193,8 @@ def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
             enter(register_optimizer_step_pre_hook(_before_step))
             enter(register_optimizer_step_post_hook(_after_step))
             enter(replaced(scaler, "scale", _labelling(scaler.scale)))
+            # Programs import `clip_grad_norm_` by name, so the function below it is wrapped.
+            enter(replaced(clip_grad, _CLIPS, _telling(getattr(clip_grad, _CLIPS))))
             enter(patched(torch.jit._recursive, "create_script_module", _without_hooks, True))
         _Watch.listeners += (reference,)
     return weakref.finalize(listener, _stop_watching, reference)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cockpit.checks.experiments import Edit, Experiments, difference, spread_of
-from cockpit.checks.row_hashes import some_columns
+from cockpit.checks.row_hashes import hash_rows, some_columns
 from cockpit.checks.sequences import Padding
 from cockpit.errors import Skip, raise_if_exhausted
 
@@ -78,6 +78,37 @@ def _moved_rows(experiments: Experiments, axis: int) -> tuple[int, Edit]:
             raise Skip("changing a sample does not change the output")
         counts.append(int(experiments.moved(change[::2], spread_of(read(before))).sum()))
     return min(counts), edit
+
+
+def distinct_outputs(experiments: Experiments, axis: int) -> dict[str, int]:
+    """How many different `inputs` the batch has, and how many different `outputs` they get."""
+    size, plain = experiments.input.shape[axis], experiments.plain
+    if not (readings := _readings(plain.shape, size, axis)):
+        raise Skip(f"the output, of shape {tuple(plain.shape)}, has no row for each sample")
+    if plain.dtype.itemsize <= 2 and plain.numel() < 4 * size:
+        raise Skip("outputs of so few bits agree by chance")
+    inputs, outputs = experiments.input.movedim(axis, 0), [read(plain) for read in readings]
+    return {
+        "inputs": len(set(hash_rows([some_columns(inputs, 2**14)]))),
+        "outputs": max(len(set(hash_rows([some_columns(rows, 1024)]))) for rows in outputs),
+    }
+
+
+def order_matters(experiments: Experiments, axis: int) -> bool:
+    """Whether reversing the sequences does more to the output than to reverse it too."""
+    x, time_axis, plain = experiments.input, 1 - axis, experiments.plain
+    if x.ndim != 2 + x.is_floating_point() or not _is_ordered(x.movedim(time_axis, 0)):
+        raise Skip("the input is no sequence whose order says something")
+
+    def reverse(_place: int, tensor: Tensor) -> Tensor:
+        return tensor.flip(time_axis) if tensor.shape[:2] == x.shape[:2] else tensor
+
+    after, size = experiments.run(reverse), x.shape[axis]
+    spread = min(spread_of(read(plain)) for read in _readings(plain.shape, size, axis))
+    back = [after.flip(d) for d, n in enumerate(after.shape) if n == x.shape[time_axis]]
+    changes = (difference(each.flatten(), plain.flatten()) for each in (after, *back))
+    # Positions that start small still change the output by more than rounding does.
+    return plain.dtype.itemsize <= 2 or all(change > 1e-4 * spread for change in changes)
 
 
 def _only(edit: Edit, chosen: int) -> Edit:
@@ -149,8 +180,13 @@ def _require_examples_first(experiments: Experiments) -> None:
 
 def _is_ordered(x: Tensor) -> bool:
     """Whether neighbours along the first axis resemble each other more than other rows do."""
-    if not x.is_floating_point() or len(x) < 4:
+    if len(x) < 4:
         return False
+    if not x.is_floating_point():  # Of tokens, some pairs are common.
+        table = x.reshape(len(x), -1).cpu().long()
+        pairs = (table * 2**24 + table.roll(lag, 0) for lag in (1, len(x) // 2))
+        adjacent, distant = (len(each.unique()) for each in pairs)
+        return table.numel() >= 128 and adjacent < 0.85 * distant
     rows = some_columns(x, 1024).float()
     near, far = (difference(rows[lag:], rows[:-lag]).mean() for lag in (1, len(x) // 2))
     return bool(near < 0.75 * far)

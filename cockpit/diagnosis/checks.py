@@ -35,6 +35,8 @@ _CHECKS: dict[str, dict[str, tuple[Callable[[Run], str], str]]] = {
         "examples that mix": (saw.neighbours, "samples_mix"),
         "padding that shapes the output": (saw.padding, "padding_leaks"),
         "a view of later tokens": (saw.future, "future_leakage"),
+        "an input without effect": (saw.distinct_outputs, "input_ignored"),
+        "positions that look alike": (saw.order_of_positions, "order_ignored"),
         "a target in the input": (saw.telling_feature, "target_leakage"),
     },
     "The labels teach what is meant": {
@@ -45,7 +47,7 @@ _CHECKS: dict[str, dict[str, tuple[Callable[[Run], str], str]]] = {
         "uneven micro-batches": (saw.micro_batches, "uneven_accumulation"),
         "a loss given the wrong thing": (
             saw.loss_input,
-            "double_softmax not_log_probabilities loss_broadcast",
+            "double_softmax not_log_probabilities loss_broadcast target_range constant_loss",
         ),
     },
     "The data is what it seems": {
@@ -58,7 +60,7 @@ _CHECKS: dict[str, dict[str, tuple[Callable[[Run], str], str]]] = {
     },
     "State is continuous": {
         "jumps of the weights": (saw.weights, "weights_overwritten"),
-        "an altered gradient": (saw.gradient, "gradient_altered"),
+        "an altered gradient": (saw.gradient, "gradient_altered clipping_misplaced"),
         "a loop out of order": (saw.loop, "zero_grad_missing gradients_discarded not_updating"),
         "lost optimizer state": (saw.optimizer_state, "optimizer_reset"),
         "a rate off its course": (saw.schedule, "scheduler_misconfigured"),
@@ -66,9 +68,13 @@ _CHECKS: dict[str, dict[str, tuple[Callable[[Run], str], str]]] = {
     },
     "All that should learn does": {
         "a term that trains nothing": (saw.terms, "detached_term"),
-        "weights that cannot learn": (saw.reached, "detached_graph not_in_optimizer bad_init"),
+        "weights that cannot learn": (
+            saw.reached,
+            "detached_graph not_in_optimizer bad_init zero_gradient",
+        ),
         "a fixed output layer": (saw.head, "frozen_head"),
-        "losses to rounding": (saw.precision, "updates_lost optimizer_precision"),
+        "losses to rounding": (saw.precision, "updates_lost optimizer_precision hidden_overflow"),
+        "weights that vanish": (saw.sizes, "weights_collapse"),
         "silent units": (saw.units, "dead_units saturated_units"),
         "gradients that fade with depth": (saw.depth, "vanishing_gradients"),
     },

@@ -61,6 +61,9 @@ _flow = _fields(
         ),
         neighbours=_fields(**_counts("rows", "kept", "moved"), where=str | None),
         place=float,
+        order=bool,
+        distinct=_fields(**_counts("inputs", "outputs")),
+        overflow=_fields(where=str | None, operation=str | None),
         padding=_fields(**_counts("cut", "length"), change=float, told=bool, attends=bool),
     ),
 )
@@ -73,6 +76,7 @@ _tokens = _fields(
 )
 _resemblance = _fields(
     rows=_Count,
+    batches=tuple[_Count, _Count],
     lacks=list[str],
     **dict.fromkeys(("shifted", "near", "column_shift"), (float, 0)),
     **_optional(
@@ -109,6 +113,9 @@ FORMS: dict[str, Any] = {
     "schedule": _fields(
         updates=_Count, peak=float, schedulers=GenericAlias(list, _scheduler), final=(bool, False)
     ),
+    "clipping": _fields(max_norm=float, in_time=bool),
+    "target_range": tuple[float, float],
+    "silent": list[str],
     "resumed": bool,
     "loss_scale": float,
     "flow": _flow,
@@ -121,7 +128,12 @@ FORMS: dict[str, Any] = {
         best=_fields(column=_Count | None, explained=float, is_series=bool) | None,
         is_whole_input=bool,
     ),
-    "terms": _fields(count=_Count, without_gradient=_Count, values=list[float]),
+    "terms": _fields(
+        count=_Count,
+        without_gradient=_Count,
+        values=list[float],
+        **_optional(positive=_fields(loss=str, largest=float)),
+    ),
     "loss_functions": _Count,
     "not_log_probabilities": _fields(total=float, axis=int | None),
     "reshaped": _fields(layer=list[int], loss=list[int]),

@@ -54,6 +54,19 @@ def padding(run: Run) -> str:
     return f"cutting off {cut} {change if seen['change'] else 'leaves the output as it is'}"
 
 
+def distinct_outputs(run: Run) -> str:
+    seen = _experiment(run, "distinct")
+    return (
+        f"{counted(seen['inputs'], 'different example')} get {counted(seen['outputs'], 'output')}"
+    )
+
+
+def order_of_positions(run: Run) -> str:
+    if not _experiment(run, "order"):
+        raise Skip("reversing the sequences changes nothing so far, and the run is short")
+    return "reversing the sequences changes the output"
+
+
 def future(run: Run) -> str:
     seen = _experiment(run, "sight")
     if seen["bottleneck"] or (seen["offset"] <= 0 < seen["ahead"]):
@@ -213,9 +226,9 @@ def weights(run: Run) -> str:
 def gradient(run: Run) -> str:
     applied = _all(run, "applied", _NO_OPTIMIZER)
     factor, cosine = (median([seen[key] for seen in applied]) for key in ("factor", "cosine"))
-    return (
-        f"the optimizer gets {factor:.3g} times the computed gradient, at a cosine of {cosine:.3g}"
-    )
+    text = f"the optimizer gets {factor:.3g} times the computed gradient"
+    bounds = [f", clipped to {seen['max_norm']:g}" for _, seen in run.seen("clipping")[-1:]]
+    return f"{text}{''.join(bounds)}, at a cosine of {cosine:.3g}"
 
 
 def loop(run: Run) -> str:
@@ -292,6 +305,13 @@ def precision(run: Run) -> str:
     )
     lost = [name for _, seen in run.seen("optimizer") for name in seen["lost"]]
     return text + f"; the dtype cannot hold {listed(lost)}" * bool(lost)
+
+
+def sizes(run: Run) -> str:
+    if not (inspections := run.by_tensor("weight_norms")):
+        raise Skip(_NO_TENSORS if run.seen("inputs") else _NOT_INSPECTED)
+    first, last = (np.sqrt(np.nansum(i.values**2)) for i in (inspections[0], inspections[-1]))
+    return f"their norm went from {first:.3g} to {last:.3g}"
 
 
 def units(run: Run) -> str:

@@ -21,7 +21,8 @@ Rule = Callable[[Log], Finding | Iterable[Finding] | None]
 OWN_RULE = "own_rule"
 
 _UNEXPLAINED = "no_better_than_baseline"
-_STALL = ("lr_too_low", "no_better_than_baseline", "cannot_overfit")
+_NO_PROGRESS = ("lr_too_low", "no_better_than_baseline", "cannot_overfit")
+_STALL = (*_NO_PROGRESS, "constant_loss", "zero_gradient", "input_ignored")
 _UNITS = ("dead_units", "saturated_units", "vanishing_gradients")
 _ANY_CURVE = ("lr_too_high", *_UNITS, *_STALL)
 
@@ -34,6 +35,8 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "labels_ignored": (*_ANY_CURVE, "non_finite", "detached_graph", "padding_in_loss", "bad_init"),
     "loss_broadcast": (*_ANY_CURVE, "target_scale"),
     "double_softmax": _ANY_CURVE,
+    "target_range": (*_ANY_CURVE, "non_finite"),
+    "hidden_overflow": (*_ANY_CURVE, "non_finite"),
     "not_log_probabilities": (*_ANY_CURVE, "non_finite", "samples_mix", "overfitting"),
     "zero_grad_missing": (*_ANY_CURVE, "overfitting"),
     "detached_graph": (*_UNITS, *_STALL, "bad_init", "not_updating", "detached_term"),
@@ -42,6 +45,7 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "not_updating": (*_STALL, "gradients_discarded", "updates_lost", "vanishing_gradients"),
     "gradients_discarded": (*_STALL, "updates_lost", "vanishing_gradients"),
     "gradient_altered": (*_ANY_CURVE, "non_finite", "updates_lost"),
+    "clipping_misplaced": (*_ANY_CURVE, "non_finite"),
     "samples_mix": (*_STALL, "overfitting", "future_leakage"),
     "labels_misaligned": (*_STALL, "overfitting", "unshuffled_data"),
     "future_leakage": ("padding_leaks",),
@@ -63,11 +67,16 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "bad_init": (*_ANY_CURVE, "updates_lost"),
     "lr_too_high": ("non_finite", *_UNITS, *_STALL, "overfitting", "scheduler_misconfigured"),
     "non_finite": (*_UNITS, *_STALL, "not_updating", "gradients_discarded", "updates_lost"),
+    "weights_collapse": (*_UNITS, *_STALL),
     "saturated_units": ("vanishing_gradients", *_STALL, "updates_lost"),
     "vanishing_gradients": ("dead_units", "saturated_units", *_STALL, "updates_lost"),
     "dead_units": (*_STALL, "updates_lost"),
     "scheduler_misconfigured": (*_STALL, "updates_lost"),
     "updates_lost": _STALL,
+    "zero_gradient": _NO_PROGRESS,
+    "input_ignored": (*_NO_PROGRESS, "constant_loss"),
+    "constant_loss": _NO_PROGRESS,
+    "order_ignored": _NO_PROGRESS,
     "lr_too_low": ("no_better_than_baseline", "cannot_overfit"),
     "labels_unrelated": ("overfitting", "cannot_overfit", "no_better_than_baseline"),
     "overfitting": (),

@@ -73,6 +73,9 @@ class Listener:
 
     def after_block(self, step: TrainingStep, failed: bool) -> None: ...
 
+    def clips(self, step: TrainingStep, max_norm: float) -> None:
+        """The gradient of some of the model's parameters is clipped by its norm."""
+
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         """An optimizer that holds some of the model's parameters is about to step."""
 
@@ -159,6 +162,10 @@ class Tracker:
                 self._tell("after_update", step, optimizer)
             else:
                 self._tell("before_update", step, optimizer, has_closure)
+
+    def clips(self, parameters: list[Tensor], max_norm: float) -> None:
+        if self.step is not None and any(map(self.parameters.trainable.__contains__, parameters)):
+            self._tell("clips", self.step, max_norm)
 
     def close(self) -> None:
         self._stop_watching()

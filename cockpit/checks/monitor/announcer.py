@@ -20,6 +20,8 @@ _PATIENCE = {
     "no_better_than_baseline": 400,
     "labels_unrelated": 400,
     "frozen_head": 200,
+    "zero_gradient": 200,
+    "order_ignored": 60,
     "lr_too_low": 200,
     "vanishing_gradients": 200,
     "lr_too_high": 100,

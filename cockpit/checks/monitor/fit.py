@@ -74,6 +74,8 @@ def _targets(term: Criterion) -> dict[str, Any]:
         return found
     if isinstance(term, ElementCriterion) and term.kind != "binary":
         return {"targets": {**size_of(target), "prediction_rms": size_of(term.prediction)["rms"]}}
+    if term.kind == "binary" and not 0 <= (ends := target.aminmax()).min <= ends.max <= 1.001:
+        return {"target_range": [float(ends.min), float(ends.max)]}
     if term.kind == "binary" and target.numel() == len(target):
         ones = (target > 0.5).sum()
         return {"labels": _labels(torch.stack([len(target) - ones, ones]))}

@@ -3,23 +3,33 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.calls import Call
 from cockpit.capture.trees import children, tensors_in
 from cockpit.checks.causality import sight
-from cockpit.checks.experiments import Edit, Experiments, Predict, edited
-from cockpit.checks.mixing import GRAPH, Twins, mixing, require_own_statistics
+from cockpit.checks.experiments import Edit, Experiments, Predict, edited, unchanged
+from cockpit.checks.mixing import (
+    GRAPH,
+    Twins,
+    distinct_outputs,
+    mixing,
+    order_matters,
+    require_own_statistics,
+)
 from cockpit.checks.monitor.inputs import main_input
-from cockpit.checks.rerun import ModuleListener, rerun
+from cockpit.checks.rerun import ModuleListener, ModuleStack, rerun
 from cockpit.checks.sequences import Alignment, as_tokens, padding_in
 from cockpit.errors import Skip, exhaustion, reason_of
 from cockpit.vectors import Vector, sample
 
 _MOST_SOURCES = 3
+_GROWING = ("mul", "pow", "square", "sum", "var", "norm", "matmul", "bmm", "linear", "einsum")
 
 
 class Flow:
@@ -57,10 +67,13 @@ class Flow:
         # Fewer rows could break the indices of a model that mixes them.
         if self.found.get("neighbours", {"moved": True})["moved"]:
             reason = self.found["skipped"].get("neighbours", "the examples mix")
-            self.found["skipped"] |= dict.fromkeys(("place", "padding"), reason)
+            self.found["skipped"] |= dict.fromkeys(("place", "padding", "order"), reason)
         else:
             self._try("place", self._place)
             self._try("padding", self._padding)
+            self._try("order", self._order)
+        self._try("distinct", lambda: distinct_outputs(self._experiments, self._axis))
+        self._try("overflow", self._overflow)
         return self.found
 
     def _try(self, name: str, experiment: Callable[[], Any]) -> None:
@@ -125,8 +138,23 @@ class Flow:
     def _padding(self) -> dict[str, Any]:
         if "place" not in self.found:
             raise Skip(self.found["skipped"]["place"])
-        kinds = (type(module).__name__ for module in self._call.module.modules())
-        return self._twins.padding() | {"attends": any("Attention" in kind for kind in kinds)}
+        return self._twins.padding() | {"attends": self._operations.attends}
+
+    def _order(self) -> bool:
+        if not self._operations.attends:
+            raise Skip("the model has no attention")
+        if any(aligned.offset > 0 for aligned in self._aligned.values()):
+            raise Skip("a causal mask tells the order by itself")
+        return order_matters(self._experiments, self._axis)
+
+    def _overflow(self) -> dict[str, Any]:
+        if not self._operations.has_float16:
+            raise Skip("nothing is computed in float16")
+        return self._operations.overflow or {"where": None, "operation": None}
+
+    @cached_property
+    def _operations(self) -> "_Operations":
+        return _Operations.of(self._opened)
 
     def _head(self) -> dict[str, Any]:
         prediction, last = self._experiments.plain, self._experiments.last_layer.found
@@ -146,6 +174,36 @@ class Flow:
             "untrained": _is_untrained(weight, getattr(layer, "bias", None)),
             "trainable": sum(n for n, learns in sizes if learns) / sum(n for n, _ in sizes),
         }
+
+
+class _Operations(TorchFunctionMode):
+    """What a pass computes: attention, and squares or sums that are too large for float16."""
+
+    def __init__(self, running: list[str]) -> None:
+        super().__init__()
+        self.attends = self.has_float16 = False
+        self.overflow: dict[str, Any] | None = None
+        self._running = running
+
+    @classmethod
+    def of(cls, opened: Callable[[], Any]) -> "_Operations":
+        stack = ModuleStack()
+        with opened() as predict, torch.no_grad(), cls(stack.running) as seen:
+            predict(unchanged, stack)
+        return seen
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "").strip("_")
+        is_square = name == "softmax" and result.ndim > 2 and result.shape[-1] == result.shape[-2]
+        self.attends |= is_square or "attention" in name
+        if isinstance(result, Tensor) and result.dtype == torch.float16:
+            self.has_float16 = True
+            if self.overflow is None and name in _GROWING and result.isposinf().any():
+                self.overflow = {
+                    "where": next(reversed(self._running), None) or None,
+                    "operation": name,
+                }
+        return result
 
 
 def _is_untrained(weight: Tensor, bias: Any) -> bool:

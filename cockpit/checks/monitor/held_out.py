@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cockpit.capture.calls import Call
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.monitor.examples import Examples
 from cockpit.checks.monitor.fit import is_distribution
@@ -27,6 +28,7 @@ class HeldOut:
 
     Attributes:
         batches: Their rows' hashes, by content, so that a second pass over a loader adds nothing.
+        deliveries: How many came, with their repeats.
         keywords: Those under which the model was given tensors.
     """
 
@@ -39,13 +41,15 @@ class HeldOut:
         self._first_rows: list[Tensor] = []
         self._bits: float | None = None
         self._arguments: Any = None
-        self._losses = 0
+        self._losses = self.deliveries = 0
+        self._source: Any = None
 
     @property
     def is_full(self) -> bool:
         return self.rows >= _MOST_ROWS
 
-    def add(self, arguments: Any) -> None:
+    def add(self, call: Call) -> None:
+        arguments, source = call.arguments, call.source
         if not (tensors := batch_tensors(*arguments)):
             return
         if self.rows < _ROWS_FOR_BITS:
@@ -56,6 +60,8 @@ class HeldOut:
         hashes = hash_batch(tensors)
         is_new, self.batches[hashes.tobytes()] = hashes.tobytes() not in self.batches, hashes
         self.rows += len(hashes)
+        # A loop may pass one tensor several times on purpose, as to average over dropout.
+        self.deliveries, self._source = self.deliveries + (source is not self._source), source
         self.keywords |= keywords_of(arguments)
         if is_new and (main := main_input(arguments)) is not None:
             self.sketch.add(main)

@@ -19,8 +19,8 @@ _BATCHES_READ = 9
 # After so many steps. Layers that start at zero hide all influence at first, and 16 bits hide much.
 _EXPERIMENTS_AT = (2, 64)
 # What a round of them costs, in plain steps.
-_COST = 2.0
-_CHECKS = ("head", "sight", "neighbours", "place", "padding")
+_COST = 2.5
+_CHECKS = ("head", "sight", "neighbours", "place", "padding", "order", "distinct", "overflow")
 
 
 class Lessons:

@@ -48,6 +48,10 @@ class _SeeDropout(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _DROPOUTS and kwargs.get("p") and self._stack:
             self.training[self._stack[-1]] = bool(kwargs.get("training"))
+        # It has no flag, so a rate above zero is all that turns it on.
+        is_attention = func is F.scaled_dot_product_attention and self._stack
+        if is_attention and kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+            self.training[self._stack[-1]] = True
         return func(*args, **kwargs)
 
 
@@ -152,7 +156,7 @@ class Evaluations:
         if self.named is None and call.module is not self._calls.model:
             return  # a frozen part of a training pass
         if self.named is not None and self._calls.takes_batches(call):
-            self._rows.held_out(*self.named, call.arguments)
+            self._rows.held_out(*self.named, call)
         layers = self._modes.read(call.module, training=True)
         if self.named is None and not layers:
             self.pending[None] = None  # one sound pass speaks for the stretch

@@ -214,6 +214,10 @@ class Monitor(Listener):
             with suppress(Exception):
                 self._review(may_raise=False)
 
+    def clips(self, step: TrainingStep, max_norm: float) -> None:
+        if self._trail is not None:
+            self._trail.clips(float(max_norm))
+
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         is_inspected = self._trail is not None
         # With a closure, the backward pass is yet to come.

@@ -53,6 +53,7 @@ class Schedules:
     def __init__(self) -> None:
         self.updates, self._searches = 0, _MOST_SEARCHES
         self._found: list[weakref.ref[Any]] = []
+        self._first_rates: list[float] = []
 
     def start_again(self) -> None:
         self._searches, self._found = _MOST_SEARCHES, []
@@ -62,7 +63,10 @@ class Schedules:
             return None
         alive = (reference() for reference in self._found)
         schedulers = [s for s in alive if s and unwrap_optimizer(s.optimizer) in optimizers]
-        is_scheduled = any("initial_lr" in group for _, group in groups)
+        # ReduceLROnPlateau leaves no mark, and shows only by what it does.
+        rates = [float(group["lr"]) for _, group in groups if group.get("lr") is not None]
+        self._first_rates = self._first_rates or rates
+        is_scheduled = rates != self._first_rates or any("initial_lr" in g for _, g in groups)
         if is_scheduled and not schedulers and may_search and self._searches:
             self._searches -= 1
             schedulers = _schedulers_of(optimizers)

@@ -82,9 +82,9 @@ class Rows:
             known.step = step
         return known if known.step == step and not known.is_full else None
 
-    def held_out(self, step: int, phase: str, arguments: Any) -> None:
+    def held_out(self, step: int, phase: str, call: Call) -> None:
         if (known := self.phase(step, phase)) is not None:
-            known.add(arguments)
+            known.add(call)
             self.changed, self.evaluated_at = True, step
 
     def hash_held(self) -> None:
@@ -149,6 +149,7 @@ class Rows:
         self._compared_at[phase] = sizes
         return {
             "rows": known.rows,
+            "batches": [known.deliveries, len(known.batches)],
             "lacks": sorted(self._keywords - known.keywords) if known.keywords else [],
             **self._sketch.compared_with(known.sketch),
             **self._openings.found_in(known.stream),

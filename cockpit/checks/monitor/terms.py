@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cockpit.capture.graph import CHECKPOINT, Edge, Node, inputs_of, leaf_of, walk
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.threads import patched
 
-_OPERANDS = "cockpit.operands"
+_OPERANDS, _LARGEST = "cockpit.operands", "cockpit.largest_score"
 _SUMS = ("AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1")
 _LINEAR = (
     *_SUMS,
@@ -39,21 +41,44 @@ def _noting(operator: Any, a: Any, b: Any) -> Any:
     return result
 
 
-class Terms:
-    """Where the graph shows a term without a gradient, a few steps note its value.
+def _checking(name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """These take log-probabilities along their last axis, and leave no node of their own."""
+    result = function(*args, **kwargs)
+    scores = args[0] if args else kwargs.get("input", kwargs.get("log_probs"))
+    if type(scores) is Tensor and type(result) is Tensor and (node := result.grad_fn) is not None:
+        node.metadata[_LARGEST] = name, scores.detach().max()  # type: ignore[index]
+    return result
 
-    Most are constants, such as the 0 with which Python's `sum` starts.
+
+def _positive_scores(graph: StepGraph) -> dict[str, Any] | None:
+    """No logarithm of a probability is above zero."""
+    for node in graph.data:
+        name, largest = (
+            node.metadata.get(_LARGEST, (None, 0)) if not graph.depth[node] else (None, 0)
+        )
+        if largest > 1e-3:
+            return {"loss": name, "largest": float(largest)}
+    return None
+
+
+class Terms:
+    """Watches the code of the loss for a few steps, for what its graph does not keep.
+
+    Sums are watched only where the graph shows a term without a gradient. Most of those are
+    constants, such as the 0 with which Python's `sum` starts.
     """
 
     def __init__(self) -> None:
-        self._steps_left, self._is_wanted = _STEPS_WATCHED, False
+        self._steps_left, self._is_wanted, self._has_sums = _STEPS_WATCHED + 1, False, False
         self._watch: ExitStack | None = None
 
     def start(self) -> None:
         """At a forward pass of a step that will be inspected."""
         if self._is_wanted and self._watch is None:
             self._watch = stack = ExitStack()
-            for name in _OPERATORS:
+            for name in ("kl_div", "ctc_loss"):
+                stack.enter_context(patched(F, name, partial(_checking, name), everywhere=True))
+            for name in _OPERATORS if self._has_sums else ():
                 stack.enter_context(patched(Tensor, name, _noting, everywhere=True))
 
     def stop(self) -> None:
@@ -74,10 +99,12 @@ class Terms:
         sums = list(_sums(graph, live))
         lacking = [node for node in sums if sum(e.node in live for e in inputs_of(node)) < 2]
         noted = [operand for node in lacking for operand in node.metadata.get(_OPERANDS, ())]
-        self._steps_left -= self._is_wanted or not lacking or graph.compiled
-        self._is_wanted = bool(lacking and self._steps_left) and not graph.compiled
+        self._steps_left, self._has_sums = self._steps_left - 1, bool(lacking)
+        # Compiled code would compile again.
+        self._is_wanted = bool(self._steps_left) and not graph.compiled
         values = [float(value) for source, value in noted if source not in live]
-        return {"count": len(sums) + 1, "without_gradient": len(lacking), "values": values}
+        found = {"count": len(sums) + 1, "without_gradient": len(lacking), "values": values}
+        return found | {"positive": _positive_scores(graph)}
 
 
 def _sums(graph: StepGraph, live: set[Node]) -> Iterator[Node]:

@@ -82,6 +82,7 @@ class GradientTrail:
         self._carried, self._stepped = set(carried), set[int]()
         self._pass, self._scale = Pass(None, False), 1.0
         self._terms: list[tuple[str, int, float]] | None = []
+        self._clipping: dict[str, Any] | None = None
         self._applied: dict[str, float] | None = None
 
     def before_backward(self, new: Pass, terms: list[Criterion] | None, scale: float) -> None:
@@ -100,6 +101,10 @@ class GradientTrail:
         own = [p for p in having if p in self.tensors.optimized]
         others = [p for p in having if p not in self.tensors.optimized]
         self._witnesses = _witnesses(_spread(own) + _spread(others))
+
+    def clips(self, max_norm: float) -> None:
+        if self._clipping is None or not self._stepped:
+            self._clipping = {"max_norm": max_norm, "in_time": not self._stepped}
 
     def before_optimizer_step(self, optimizer: Any) -> None:
         own = [p for p in self._witnesses if p in self.tensors.optimized]
@@ -163,6 +168,7 @@ class GradientTrail:
             }
             | ({"reapplied": True} if self._is_reapplied else {}),
             "applied": self._applied,
+            "clipping": self._clipping,
             "micro_batches": self._micro_batches(),
             "update_ratios": [
                 size / length if size is not None and length else None

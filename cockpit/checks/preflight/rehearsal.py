@@ -26,6 +26,7 @@ _CODES = frozenset(
     {
         "bad_init",
         "dead_units",
+        "constant_loss",
         "data_leakage",
         "detached_graph",
         "detached_term",
@@ -34,7 +35,9 @@ _CODES = frozenset(
         "evaluation_mismatch",
         "frozen_head",
         "future_leakage",
+        "hidden_overflow",
         "inplace_modification",
+        "input_ignored",
         "labels_ignored",
         "labels_misaligned",
         "labels_unrelated",
@@ -43,14 +46,18 @@ _CODES = frozenset(
         "not_in_optimizer",
         "not_log_probabilities",
         "optimizer_precision",
+        "order_ignored",
         "padding_in_loss",
         "padding_leaks",
         "samples_mix",
         "saturated_units",
         "target_leakage",
+        "target_range",
         "unshuffled_data",
         "updates_lost",
         "vanishing_gradients",
+        "weights_collapse",
+        "zero_gradient",
     }
 )
 

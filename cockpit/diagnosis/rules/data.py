@@ -9,6 +9,8 @@ from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run, median
 from cockpit.diagnosis.thresholds import off_scale
 
+_DRIFT = 8
+
 
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
     keys = ("mean", "rms", "column_rms", "min", "max")
@@ -34,6 +36,10 @@ def _describe(what: str, size: dict[str, float]) -> str:
 
 
 def input_scale(run: Run) -> Finding | None:
+    return _off_scale(run) or _drift(run)
+
+
+def _off_scale(run: Run) -> Finding | None:
     inspections = run.seen("inputs")[:24]
     if not inspections or (len(inspections) < 3 and run.first_nan > inspections[-1][0]):
         return None
@@ -63,6 +69,27 @@ def input_scale(run: Run) -> Finding | None:
         message += " They look like pixels that were divided by 255 twice."
     evidence = {**_dated(size, inspections), "layer": name or None}
     return finding("input_scale", "warning", inspections[0][0], where, message, **evidence)
+
+
+def _drift(run: Run) -> Finding | None:
+    """The observations of an agent grow too, but have no classes."""
+    sizes = [(step, seen["batch"]["rms"]) for step, seen in run.seen("inputs") if seen["batch"]]
+    first, last = (median([size for _, size in part]) for part in (sizes[:5], sizes[-3:]))
+    if (
+        len(sizes) < 12
+        or not (first > 0 and _is_a_classifier(run))
+        or 1 / _DRIFT < last / first < _DRIFT
+    ):
+        return None
+    step = next((step for step, size in sizes if not 0.5 < size / first < 2), sizes[-1][0])
+    message = (
+        f"The scale of the inputs drifts over the run, from a root mean square of {first:.3g} to "
+        f"{last:.3g}, as when each epoch normalises the stored data in place once more."
+    )
+    fix = "Copy an example before transforming it."
+    return finding(
+        "input_scale", "warning", step, "input", message, fix, rms=Dated(last, dict(sizes[-3:]))
+    )
 
 
 def target_scale(run: Run) -> Finding | None:
@@ -127,6 +154,11 @@ def repeated_batches(run: Run) -> Finding | None:
         )
         fix = "Use a DistributedSampler, or give each rank its own shard and seed."
         return finding("repeated_batches", "warning", ranks[0][0], None, message, fix)
+    for step, seen in run.seen("resemblance_validation")[-1:]:
+        if seen["batches"][0] >= 4 and seen["batches"][1] == 1:
+            message = f"Validation scores the same batch {seen['batches'][0]} times, and no other."
+            fix = "Make the iterator once, and loop over it."
+            return finding("repeated_batches", "warning", step, "validation", message, fix)
     for step, seen in run.seen("repeats")[-1:]:
         if (found := _one_batch(run, seen) or _at_once(run, seen) or _each_epoch(seen)) is not None:
             evidence = {key: Dated(seen[key], [step]) for key in ("again", "later", "period")}

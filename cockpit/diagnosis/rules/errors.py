@@ -3,6 +3,7 @@
 import math
 
 from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.rules.flow import experiments
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run
 from cockpit.text import listed
@@ -48,6 +49,17 @@ def non_finite(run: Run) -> Finding | None:
     return finding(
         "non_finite", "error", run.first_nan, record["where"], message, _FIXES.get(kind), **evidence
     )
+
+
+def hidden_overflow(run: Run) -> Finding | None:
+    for step, seen in experiments(run, "overflow"):
+        if seen["operation"] is not None:
+            message = (
+                f"A {seen['operation']} overflows float16 in the forward pass. What comes after it "
+                "may turn the infinity into zeros, so that the loss stays finite and is wrong."
+            )
+            return finding("hidden_overflow", "warning", step, seen["where"], message)
+    return None
 
 
 def inplace_modification(run: Run) -> Finding | None:

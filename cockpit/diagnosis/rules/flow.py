@@ -1,4 +1,4 @@
-"""Information that flows where it may not."""
+"""Information that flows where it may not, or does not flow where it should."""
 
 from typing import Any
 
@@ -63,6 +63,36 @@ def padding_leaks(run: Run) -> Finding | None:
     matters = seen["told"] or seen["attends"] or len(lengths) > 1 or is_stalled
     severity = "warning" if matters else "info"
     return finding("padding_leaks", severity, step, None, message, change=seen["change"])
+
+
+def input_ignored(run: Run) -> Finding | None:
+    rounds = experiments(run, "distinct")
+    # A model that has learned may well give many inputs one answer, so the first round counts too.
+    if not rounds or not all(8 <= s["inputs"] >= 2 * s["outputs"] for _, s in rounds):
+        return None
+    if (state := progress(run)).span < 50 or not state.is_stalled(0.5):
+        return None
+    step, seen = rounds[0]
+    message = (
+        f"The output does not depend on the input, for many examples: {seen['inputs']} different "
+        f"ones get {counted(seen['outputs'], 'different output')}, bit for bit the same."
+    )
+    return finding("input_ignored", "warning", step, None, message, **seen)
+
+
+def order_ignored(run: Run) -> Finding | None:
+    rounds = experiments(run, "order")
+    if (
+        not rounds
+        or any(matters for _, matters in rounds)
+        or (len(rounds) < 2 and progress(run).span < 50)
+    ):
+        return None
+    message = (
+        "The model's attention cannot tell positions apart: it gives the same output for a "
+        "sequence in reverse, though the order of the data is not random."
+    )
+    return finding("order_ignored", "warning", rounds[0][0], None, message)
 
 
 def future_leakage(run: Run) -> Finding | None:

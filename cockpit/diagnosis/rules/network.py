@@ -13,7 +13,7 @@ from cockpit.diagnosis.run import Inspection, Run, median
 from cockpit.diagnosis.thresholds import VANISHING_RATIO, relative_norms
 from cockpit.text import listed
 
-_IDENTICAL = 0.95
+_IDENTICAL, _COLLAPSED = 0.95, 0.25
 # Half of a sound layer's units may be silent, and more once it has learned.
 _DEAD, _DEAD_AT_START, _DEAD_IF_STALLED = 0.95, 0.65, 0.75
 _SATURATED, _SATURATED_AT_START = 0.9, 0.5
@@ -54,6 +54,42 @@ def _identical_units(run: Run) -> Finding | None:
             evidence: dict[str, Any] = {"tensors": names, "identical_share": share}
             return finding("bad_init", "error", min(shares), names[0], message, **evidence)
     return None
+
+
+def zero_gradient(run: Run) -> Finding | None:
+    """The graph reaches these matrices, and what arrives has been zero at every inspection."""
+    seen, inspections = dict(run.before_nan("silent")), run.by_tensor("gradient_norms")
+    if len(inspections) < 12 or not all(inspection.step in seen for inspection in inspections):
+        return None
+    _, table, norms = inspections[-1]
+    rows = zip(table["names"], table["in_layer"], strict=True)
+    names = [n for n, in_layer in rows if in_layer and all(n in each for each in seen.values())]
+    if not names or not np.nansum(norms) > 0:
+        return None
+    message = (
+        f"The gradient of {listed(names)} is exactly zero at every inspected step, though the loss "
+        "is computed from them. A mask, a factor of zero or a softmax over one entry hides them."
+    )
+    return finding(
+        "zero_gradient", "warning", min(seen), layer_of(names[0]), message, tensors=names
+    )
+
+
+def weights_collapse(run: Run) -> Finding | None:
+    inspections, state = run.by_tensor("weight_norms"), progress(run)
+    if len(inspections) < 2 or state.span < 50 or not state.is_stalled(0.7):
+        return None
+    first, last = inspections[0].by_name(), inspections[-1]
+    pairs = zip(last.by_name().items(), last.matrices, strict=True)
+    left = median([norm / first[n] for (n, norm), is_matrix in pairs if is_matrix and first.get(n)])
+    if not left < _COLLAPSED:
+        return None
+    message = (
+        f"The weights have shrunk to {left:.1%} of their first size while the loss stalls: weight "
+        "decay, or another penalty, outweighs the gradient."
+    )
+    evidence = {"remaining": Dated(left, [last.step]), "keys": ["d2init", "mini_batch_loss"]}
+    return finding("weights_collapse", "warning", inspections[0].step, None, message, **evidence)
 
 
 def _histories(run: Run, share: str) -> dict[str, list[tuple[int, dict[str, Any]]]]:

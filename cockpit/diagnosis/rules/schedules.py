@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import PLATEAU, late_steps, leverage, progress
+from cockpit.diagnosis.progress import PLATEAU, held_out_losses, late_steps, leverage, progress
 from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run
 
@@ -17,7 +17,16 @@ _MOST_STAIRS, _SHORTEST_STAIR = 30, 8
 
 
 def scheduler_misconfigured(run: Run) -> Finding | None:
-    rules = (_restarted, _at_odds, _warm_up_in_stairs, _overrun, _collapsed, _unfinished)
+    rules = (
+        _restarted,
+        _at_odds,
+        _warm_up_in_stairs,
+        _overrun,
+        _too_fast,
+        _cut_while_improving,
+        _collapsed,
+        _unfinished,
+    )
     return next(filter(None, (rule(run) for rule in rules)), None)
 
 
@@ -122,6 +131,46 @@ def _overrun(run: Run) -> Finding | None:
         )
         return _finding(steps[alive[-1] + 1], message)
     return None
+
+
+def _too_fast(run: Run) -> Finding | None:
+    """One of unknown length has come down, and climbs again by degrees, as a cosine does."""
+    (steps, rates), records = run.rates, run.seen("schedule")
+    if not records or len(rates) < 20 or run.seen("resumed"):
+        return None
+    seen, is_low = records[-1][1], rates < _COLLAPSED * np.maximum.accumulate(rates)
+    climb = rates[is_low.argmax() :]
+    for scheduler in seen["schedulers"] if is_low.any() and climb.max() > 0.3 * rates.max() else ():
+        pace = scheduler["position"] / max(seen["updates"], 1)
+        if (
+            pace > 1.5
+            and np.diff(climb).max() < 0.2 * rates.max()
+            and "Cyclic" not in scheduler["kind"]
+        ):
+            message = (
+                f"The schedule is stepped {pace:.0f} times per update, and has run past its end: "
+                f"the rate was down at step {steps[is_low.argmax()]:.0f}, and rises again."
+            )
+            return _finding(steps[is_low.argmax()], message, pace=pace)
+    return None
+
+
+def _cut_while_improving(run: Run) -> Finding | None:
+    (steps, rates), held_out = run.rates, held_out_losses(run)
+    kinds = [s["kind"] for _, seen in run.seen("schedule")[-1:] for s in seen["schedulers"]]
+    cuts = steps[1:][np.diff(rates) < 0][:2]
+    if kinds != ["ReduceLROnPlateau"] or len(cuts) < 2:
+        return None
+    losses = held_out.between(-math.inf, cuts[1])
+    if len(losses) < 4 or not (losses[1:] < 0.995 * losses[:-1]).all():
+        return None
+    message = (
+        f"ReduceLROnPlateau cut the rate at steps {cuts[0]:.0f} and {cuts[1]:.0f}, though the "
+        f"held-out loss was still falling at every evaluation, to {losses[-1]:.3g}."
+    )
+    return _finding(
+        cuts[0], message, 'Step it once for each evaluation, with mode="max" for an accuracy.'
+    )
 
 
 def _unfinished(run: Run) -> Finding | None:

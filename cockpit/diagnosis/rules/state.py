@@ -43,12 +43,18 @@ def weights_overwritten(run: Run) -> Finding | None:
         if setback is not None:
             message += f". The loss goes back from {setback[0]:.3g} to {setback[1]:.3g}"
         message += "."
+        fix = None
         if step in resumes:
-            message += " The run resumed there, and did not get its weights back."
+            fix = (
+                "Load the model's state_dict() on resuming, and read what strict=False leaves out."
+            )
+            message += " The run resumed there, and they were not restored from the checkpoint."
         elif len(jumps) > 1:
             message += f" They jump at steps {listed(str(at) for at, _ in jumps)}."
         evidence = {"share": seen["share"], "back_to": seen["back_to"], "keys": ["mini_batch_loss"]}
-        return finding("weights_overwritten", "warning", step, seen["tensor"], message, **evidence)
+        return finding(
+            "weights_overwritten", "warning", step, seen["tensor"], message, fix, **evidence
+        )
     return None
 
 
@@ -134,6 +140,19 @@ def gradient_altered(run: Run) -> Finding | None:
         return None
     evidence = {"factor": Dated(factor, dict(applied)), "loss_scale": scale if scale > 1 else None}
     return finding("gradient_altered", "error", applied[0][0], None, message, fix, **evidence)
+
+
+def clipping_misplaced(run: Run) -> Finding | None:
+    # A bound that nothing reaches serves to read the norm.
+    seen = [pair for pair in run.before_nan("clipping") if pair[1]["max_norm"] < 1e3]
+    if len(seen) < 3 or any(clipping["in_time"] for _, clipping in seen):
+        return None
+    step, max_norm = seen[0][0], seen[0][1]["max_norm"]
+    message = (
+        f"Gradient clipping has no effect: the gradient is clipped to {max_norm:g} after the "
+        "optimizer's step, or before the backward pass."
+    )
+    return finding("clipping_misplaced", "warning", step, None, message, max_norm=max_norm)
 
 
 def optimizer_precision(run: Run) -> Finding | None:

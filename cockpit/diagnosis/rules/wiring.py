@@ -1,10 +1,12 @@
 """How the model is joined to its loss, and the mode that it runs in."""
 
+import numpy as np
+
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import mean_fits, progress
+from cockpit.diagnosis.progress import mean_fits, progress, update_ratios
 from cockpit.diagnosis.rules.flow import experiments
 from cockpit.diagnosis.rules.wording import Dated, finding, layers_of
-from cockpit.diagnosis.run import Run
+from cockpit.diagnosis.run import Run, median
 from cockpit.text import listed
 
 _KINDS = {"dropout": "dropout", "batch_norm": "batch normalisation"}
@@ -25,6 +27,20 @@ def double_softmax(run: Run) -> Finding | None:
 
 
 def not_log_probabilities(run: Run) -> Finding | None:
+    if len(hidden := [pair for pair in run.seen("terms") if pair[1].get("positive")]) >= 2:
+        step, seen = hidden[0][0], hidden[0][1]["positive"]
+        message = (
+            f"{seen['loss']} takes log-probabilities, and is given values up to "
+            f"{seen['largest']:.3g}: probabilities or raw logits."
+        )
+        return finding(
+            "not_log_probabilities",
+            "error",
+            step,
+            "loss",
+            message,
+            "Apply log_softmax to its first argument.",
+        )
     if (first := run.usually("not_log_probabilities")) is None:
         return None
     step, seen = first
@@ -36,6 +52,34 @@ def not_log_probabilities(run: Run) -> Finding | None:
         f"classes add up to {seen['total']:.3g}, and not to 1."
     )
     return finding("not_log_probabilities", "error", step, "loss", message, total=seen["total"])
+
+
+def target_range(run: Run) -> Finding | None:
+    if len(seen := run.seen("target_range")) < 2:
+        return None
+    step, (low, high) = seen[0]
+    message = (
+        f"The targets of a binary cross-entropy range from {low:.3g} to {high:.3g}, outside "
+        "[0, 1], so the loss has no floor."
+    )
+    return finding("target_range", "error", step, "target", message, min=low, max=high)
+
+
+def constant_loss(run: Run) -> Finding | None:
+    steps, losses = run.losses
+    # The surrogate of a policy gradient is zero at each step, and rightly so.
+    if len(losses) < 20 or not np.ptp(losses) < 1e-5 * abs(losses[0]) > 1e-7:
+        return None
+    moves = [seen["moved"] for _, seen in run.seen("update")]
+    if not (moves and all(moves[1:]) and median([*update_ratios(run, slice(24)).values()]) > 1e-5):
+        return None
+    if any(seen["later"] and seen["again"] == 1 for _, seen in run.seen("repeats")):
+        return None  # One batch may have converged.
+    message = (
+        f"The loss is {losses[0]:.5g} at every step, whatever the batch, while the weights move. "
+        "Its terms cancel, as when the model serves as its own reference or target."
+    )
+    return finding("constant_loss", "warning", steps[0], "loss", message, keys=["mini_batch_loss"])
 
 
 def loss_broadcast(run: Run) -> Finding | None:

@@ -24,8 +24,8 @@ FIXES = {
     "data_leakage": "Remove duplicates, then split once, and only then oversample or augment.",
     "target_leakage": "Drop the feature, unless it is truly known at the time of prediction.",
     "eval_mode": "Call model.train() before training, and again after each evaluation.",
-    "train_mode_in_eval": "Call model.eval() before evaluating, and give F.dropout "
-    "training=self.training.",
+    "train_mode_in_eval": "Call model.eval() before evaluating, give F.dropout "
+    "training=self.training, and fused attention a dropout_p of 0 unless self.training.",
     "zero_grad_missing": "Call optimizer.zero_grad() once after each optimizer.step().",
     "gradients_discarded": "Keep the order zero_grad(), backward(), step(). Under accumulation, "
     "clear only after the step.",
@@ -69,6 +69,15 @@ FIXES = {
     "param_groups.",
     "optimizer_precision": "Keep the weights in float32 and compute under autocast, or raise eps "
     "to 1e-4 or more.",
+    "clipping_misplaced": "Clip between backward() and optimizer.step().",
+    "weights_collapse": "Lower the weight decay, or decouple it from the gradient as AdamW does.",
+    "zero_gradient": "Check the polarity and the axes of the masks around that layer.",
+    "constant_loss": "Compare the model with a frozen copy or a fixed target, not with itself.",
+    "input_ignored": "Follow the input to the output: the position that is pooled, the masks, and "
+    "any factor of zero.",
+    "order_ignored": "Add a positional encoding that differs along the axis of time.",
+    "hidden_overflow": "Compute that operation in float32, or use bfloat16.",
+    "target_range": "Scale the targets into [0, 1]: divide masks by 255, and map -1 to 0.",
     "detached_term": "Add the term itself, not its detach(), item() or a new tensor of its value, "
     "and compute it outside no_grad().",
     "frozen_head": "Call requires_grad_(True) on it after freezing the rest; with PEFT, list it in "

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from cockpit import meter
-from cockpit.capture.backward import watch_optimizers, watching_backward
+from cockpit.capture.backward import OptimizerListener, watch_optimizers, watching_backward
 from cockpit.capture.wrappers import Modules, parameters_of, unwrap
 from cockpit.diagnosis import FindingError
 from cockpit.errors import reason_of
@@ -58,7 +58,7 @@ class _Flag(threading.local):
     is_set = False
 
 
-class Watcher:
+class Watcher(OptimizerListener):
     """Makes a run for each model that trains on a loss of its own.
 
     A run holds its model, so it *rests* when the program seems done with that: it is closed, and
