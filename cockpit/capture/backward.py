@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, wraps
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -115,7 +115,7 @@ def watching_backward(
     return _ENGINE.everywhere(watched) if everywhere else _ENGINE(watched)
 
 
-class OptimizerListener(Protocol):
+class OptimizerListener:
     def optimizer_step(self, optimizer: Any, has_closure: bool, is_over: bool) -> None: ...
 
     def clips(self, parameters: list[Tensor], max_norm: float) -> None:

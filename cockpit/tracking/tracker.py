@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cockpit.capture.backward import Backward, watch_optimizers, watching_backward
+from cockpit.capture.backward import (
+    Backward,
+    OptimizerListener,
+    watch_optimizers,
+    watching_backward,
+)
 from cockpit.capture.calls import Call
 from cockpit.capture.graph import in_backward_pass, leaves_of
 from cockpit.capture.micro_batch import Info
@@ -91,7 +96,7 @@ def _some_values(parameter: Tensor) -> Tensor:
     return stored_values(parameter.detach()).flatten()[:_WITNESSED]
 
 
-class Tracker:
+class Tracker(OptimizerListener):
     """Turns the user's blocks, passes and updates into the events of a `Listener`.
 
     Attributes:

@@ -12,7 +12,7 @@ from cockpit.checks.relation import explained_shares, is_window, likeness
 from cockpit.checks.row_hashes import hash_rows, some_columns
 from cockpit.errors import Skip
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_TARGETS = 1024, 512, 16
+_MOST_ROWS, _MOST_COLUMNS, _MOST_TARGETS = 1024, 512, 64
 _FEWEST_ROWS, _ROWS_PER_CLASS, _WORDS = 96, 10, 251
 
 
@@ -37,8 +37,7 @@ class Examples:
 
     def add_scored(self, inputs: Tensor, term: Criterion) -> None:
         target = term.target
-        is_one_a_row = len(target) == len(inputs) and target[:1].numel() <= _MOST_TARGETS
-        if is_one_a_row and (target.shape != inputs.shape or target[0].numel() == 1):
+        if len(target) == len(inputs) and target[0].numel() <= _MOST_TARGETS:
             self.add(inputs, target)
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
@@ -70,7 +69,8 @@ class Examples:
         columns = _as_columns(targets)
         if self.rows >= _ROWS_PER_CLASS * columns.shape[1] and columns.var(0).sum() > 0:
             found["likeness"], found["error"] = likeness(features, columns)
-        if self._shape and (features.shape[1] > 1 or has_others):
+        # Of several targets, as an autoencoder has, one feature cannot give away all.
+        if self._shape and targets.shape[1] == 1 and (features.shape[1] > 1 or has_others):
             with suppress(Skip):
                 found["best"] = self._best_column(features.double(), targets)
         return found | {"is_whole_input": not has_others}

@@ -131,11 +131,17 @@ def is_distribution(values: Tensor) -> bool:
     return bool(values.min() >= 0) and bool(((values.sum(-1) - 1).abs() < 1e-3).all())
 
 
+def _past_the_bias(graph: StepGraph, edge: Edge) -> Edge:
+    """A linear layer adds it in an operation of its own if its input is not contiguous."""
+    is_a_bias = edge.node.name() == "AddBackward0" and graph.weights[edge.node]
+    return graph.source(graph.data[edge.node][0]) if is_a_bias and graph.data[edge.node] else edge
+
+
 def not_log_probabilities(graph: StepGraph) -> dict[str, Any] | None:
     """The negative log-likelihood takes scores whose exponentials sum to 1 over the classes."""
     for node in _loss_nodes(graph):
         if LOSS_FUNCTIONS.get(node.name()) is NLL and (scores := saved(node, "self")) is not None:
-            source = graph.source(graph.data[node][0]).node
+            source = _past_the_bias(graph, graph.source(graph.data[node][0])).node
             some = wide(scores[:_ROWS_SUMMED])
             totals = some.logsumexp(min(1, scores.ndim - 1)).exp()
             if scores.ndim < 2 or not (totals - 1).abs().median() > 0.01:
@@ -160,7 +166,9 @@ def reshaped_for_the_loss(graph: StepGraph) -> dict[str, Any] | None:
             while edge.node.name() in RESHAPES and graph.data.get(edge.node):
                 edge = graph.data[edge.node][0]
             before, inner = edge.shape, math.prod(after[signed(node._saved_dim) :][1:])
-            is_linear = is_product(edge.node) and before[-1] == classes and inner > 1
+            is_linear = (
+                is_product(_past_the_bias(graph, edge).node) and before[-1] == classes and inner > 1
+            )
             is_conv = "Convolution" in edge.node.name() and before[1] == classes
             if is_linear or (is_conv and inner != math.prod(before[2:])):
                 return {"layer": list(before), "loss": list(after)}

@@ -4,13 +4,14 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, RandomSampler, dataloader
+from torch.utils.data import DataLoader, dataloader
 
 from cockpit.capture.wrappers import instances_of
 from cockpit.checks.row_hashes import Hashes
 
 # Further back than any loader has workers.
 _LONG_AGO, _FEWEST_BATCHES, _MOST_COMPARED, _FEWEST_MATCHES = 33, 40, 256, 8
+_OF_A_SHUFFLE = ("generator", "seed", "set_epoch")
 
 
 class Repeats:
@@ -84,7 +85,8 @@ def _loaders(rows: int) -> dict[str, Any]:
     shuffles = [
         length
         for length, sampler in samplers.items()
-        if isinstance(sampler, RandomSampler) or getattr(sampler, "shuffle", False) is True
+        if getattr(sampler, "shuffle", any(hasattr(sampler, name) for name in _OF_A_SHUFFLE))
+        is True
     ]
     running = [vars(i).get("_dataset") for i in instances_of(dataloader._BaseDataLoaderIter)]
     return {

@@ -81,6 +81,8 @@ class Sketch:
             nearest, neighbour, far = gaps[:, 0], gaps[:, _NEIGHBOUR - 1], gaps[:, -1]
             # Exact copies are counted by their hashes.
             is_near = (0.01 * neighbour < nearest) & (nearest < _NEAR * neighbour)
+            # Sparse rows have little but their zeros in these columns.
+            is_near &= (theirs[:512] != theirs[:512].mode(1, keepdim=True).values).sum(1) >= 8
             found["near"] = float((is_near & (neighbour > _EVEN * far)).float().mean())
         return found
 

@@ -125,7 +125,7 @@ class Tokens:
                 continue
             # A token that opens a document always follows the one that closes the last.
             before = self._before_holes.get(token, ())
-            if token in ends or (token == self._pad and self._ends_texts(token)):
+            if token in ends or (token == self._pad and not ends and self._ends_texts(token)):
                 return {"token": token, "times": times, "ends": True}
             if len(before) >= 3 or (before and token == ignore_index):
                 return {"token": token, "times": times, "ends": False}
@@ -135,13 +135,11 @@ class Tokens:
         """Whether the token that pads is also meant to end a text."""
         if self.totals["told"]:
             return True  # The mask counts it as real.
-        # Whole texts end alike, here without a token of their own for that. Id 0 only pads.
-        token, times = next(iter(self._last.most_common(1)), (None, 0))
-        is_common = token is not None and 0.8 * self._last.total() <= times < self._labels[token]
-        return pad != 0 and is_common and self._labels[token] - times > self._unpadded_rows()  # type: ignore[index]
-
-    def _unpadded_rows(self) -> int:
-        return self.totals["rows"] - self.totals["empty_rows"] - self._last.total()
+        # Id 0 is kept for padding. Another is borrowed, unless texts end in a token of their own.
+        token, times = next(iter(self._last.most_common(1)), (pad, 0))
+        unpadded = self.totals["rows"] - self.totals["empty_rows"] - self._last.total()
+        has_its_own = 0.8 * self._last.total() <= times >= self._labels[token] - unpadded
+        return pad != 0 and not has_its_own
 
 
 def _beside(

@@ -12,7 +12,7 @@ from cockpit.text import listed
 
 PHASES = ("validation", "test")
 # Of the held-out rows.
-_SHIFTED, _NEAR = 0.35, 0.1
+_SHIFTED, _SHIFTED_IF_SHORT, _NEAR = 0.35, 0.6, 0.15
 
 
 def _loss_covers_the_batch(run: Run) -> bool:
@@ -48,7 +48,9 @@ def _inexact_copies(run: Run, phase: str) -> Finding | None:
     for step, seen in run.seen(f"resemblance_{phase}"):
         if seen["rows"] < 16:
             continue
-        if (share := seen.get("shifted", 0)) >= _SHIFTED:
+        # Up to 40% of a text's rows hold 16 characters that open another, and 16% hold 24.
+        is_short = 16 <= (seen.get("window") or 0) < 24
+        if (share := seen.get("shifted", 0)) >= (_SHIFTED_IF_SHORT if is_short else _SHIFTED):
             message = (
                 f"The {phase} sequences overlap the training data at another offset: {share:.0%} "
                 f"of them hold the first {seen.get('window')} steps of a training sequence."

@@ -157,7 +157,9 @@ def _too_fast(run: Run) -> Finding | None:
 
 def _cut_while_improving(run: Run) -> Finding | None:
     (steps, rates), held_out = run.rates, held_out_losses(run)
-    kinds = [s["kind"] for _, seen in run.seen("schedule")[-1:] for s in seen["schedulers"]]
+    schedulers = [s for _, seen in run.seen("schedule")[-1:] for s in seen["schedulers"]]
+    # One that is stepped more often goes by another curve.
+    kinds = [s["kind"] for s in schedulers if s["position"] <= len(held_out.steps) + 1]
     cuts = steps[1:][np.diff(rates) < 0][:2]
     if kinds != ["ReduceLROnPlateau"] or len(cuts) < 2:
         return None
