@@ -109,7 +109,7 @@ FORMS: dict[str, Any] = {
     "micro_batches": _fields(kind=str, rows=list[_Count], weights=list[float]),
     "overwritten": _fields(tensor=str, share=float, back_to=int | None),
     "optimizer_reset": _fields(kind=str, is_new=bool),
-    "optimizer": _fields(kind=str, dtype=str, lost=dict[str, float]),
+    "optimizer": _fields(kind=str, dtype=str, decays=bool, lost=dict[str, float]),
     "schedule": _fields(
         updates=_Count, peak=float, schedulers=GenericAlias(list, _scheduler), final=(bool, False)
     ),

@@ -404,9 +404,9 @@ FAULTY = [
         ),
     ),
     (
-        "no_better_than_baseline",
+        "labels_unrelated",
         "random labels",
-        None,
+        "labels",
         dict(
             model=lambda: nn.Linear(64, 10),
             lossfunc=lambda o, y: F.cross_entropy(o, torch.randint_like(y, 10)),

@@ -13,6 +13,7 @@ from cockpit import Cockpit
 from cockpit.capture.criteria import criteria
 from cockpit.capture.graph import edge_of
 from cockpit.checks.preflight import check_baseline
+from cockpit.diagnosis.verdict import built_in_findings
 
 ROWS = 64
 CLASS_WEIGHTS = torch.tensor([1.0, 12.0, 4.0])
@@ -147,7 +148,10 @@ def test_the_floor_is_the_loss_of_a_perfect_prediction(name):
 )
 @pytest.mark.parametrize("data", ["learnable", "noise"])
 def test_only_a_run_that_cannot_learn_is_no_better_than_the_baseline(name, data):
-    codes = [finding.code for finding in train(*LOSSES[name], 400, data)[0].diagnose()]
+    found = built_in_findings(train(*LOSSES[name], 400, data)[0].history)
+    codes = [
+        finding.code for finding in found if finding.code != "labels_unrelated" or data != "noise"
+    ]
     assert codes == (["no_better_than_baseline"] if data == "noise" else [])
 
 

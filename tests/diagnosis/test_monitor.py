@@ -215,9 +215,13 @@ def test_hooks_do_not_follow_the_model_and_go_on_closing():
     assert not run.optimizer._optimizer_step_pre_hooks | run.optimizer._optimizer_step_post_hooks
 
 
-def test_a_sound_model_is_never_run_twice(sandboxes):
-    Training().train(12).findings()
+def test_a_sound_model_is_run_again_in_two_rounds_of_experiments_only(sandboxes):
+    run = Training().train(2)
     assert not sandboxes
+    first_round = len(run.train(10) and sandboxes)
+    assert 0 < first_round <= 5
+    run.train(400).findings()
+    assert len(sandboxes) == 2 * first_round
 
 
 def test_reviews_read_a_linear_number_of_rows(monkeypatch):

@@ -142,10 +142,11 @@ def test_logits_of_the_scored_positions_alone_are_not_taken_for_rows():
     ).ok
 
 
-def test_a_model_that_only_ever_returns_its_loss_is_told_why_mixing_is_skipped():
-    model = language_model(lambda m, x, y: required(m, x, y)[1])
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_model_that_only_ever_returns_its_loss_is_judged_by_its_last_layer(mixes):
+    model = language_model(lambda m, x, y: required(m, x, y)[1], mixes)
     result = check_sample_mixing(model, None, loader(X, Y))
-    assert result.status == "skipped" and "no prediction" in result.summary
+    assert result.status == ("error" if mixes else "passed"), result
 
 
 def test_a_lossfunc_that_fits_comes_before_the_models_loss():

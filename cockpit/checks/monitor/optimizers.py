@@ -26,7 +26,10 @@ def constants(optimizer: Any) -> dict[str, Any] | None:
     if not floats:
         return None
     dtype, group = max(floats, key=lambda pair: torch.finfo(pair[0]).eps)
-    found = {"kind": type(optimizer).__name__, "dtype": str(dtype).removeprefix("torch.")}
+    found: dict[str, Any] = {
+        "kind": type(optimizer).__name__,
+        "dtype": str(dtype).removeprefix("torch."),
+    }
     eps, betas, decay = (group.get(key) for key in ("eps", "betas", "weight_decay"))
     lost = {}
     if isinstance(eps, (int, float)):
@@ -38,6 +41,7 @@ def constants(optimizer: Any) -> dict[str, Any] | None:
         lost["beta2"] = betas[1], 1 - float(betas[1]) < torch.finfo(squares.dtype).eps / 4
     if decay and dtype.itemsize <= 2:
         lost["weight_decay"] = decay, _peak(optimizer, group) * decay < torch.finfo(dtype).eps / 4
+    found["decays"] = any(each.get("weight_decay") for _, each in floats)
     return found | {"lost": {name: float(v) for name, (v, is_lost) in lost.items() if is_lost}}
 
 

@@ -202,7 +202,11 @@ def uneven_accumulation(run: Run) -> Finding | None:
             "uneven_accumulation", "warning", step, "loss", message, ratio=Dated(ratio, dict(means))
         )
     count, total = len(first["rows"]), sum(first["weights"])
-    if first["kind"] == "classes" and abs(total * count - 1) < 0.02:
+    # An inspection may begin in the middle of a window, and then sees fewer.
+    is_twice = all(
+        len(s["rows"]) == count and abs(sum(s["weights"]) * count - 1) < 0.02 for _, s in means
+    )
+    if first["kind"] == "classes" and is_twice:
         message = (
             f"Under gradient accumulation the loss is divided twice by the {count} micro-batches, "
             f"so the gradient is {count} times too small."

@@ -82,7 +82,12 @@ def weights_collapse(run: Run) -> Finding | None:
     first, last = inspections[0].by_name(), inspections[-1]
     pairs = zip(last.by_name().items(), last.matrices, strict=True)
     left = median([norm / first[n] for (n, norm), is_matrix in pairs if is_matrix and first.get(n)])
-    if not left < _COLLAPSED:
+    # Without a penalty, they shrink where the inputs say nothing.
+    has_penalty = any(seen["decays"] for _, seen in run.seen("optimizer"))
+    has_penalty |= any(
+        seen["count"] > seen["without_gradient"] + 1 for _, seen in run.seen("terms")
+    )
+    if not (left < _COLLAPSED and has_penalty):
         return None
     message = (
         f"The weights have shrunk to {left:.1%} of their first size while the loss stalls: weight "
