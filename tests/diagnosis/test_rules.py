@@ -9,15 +9,17 @@ from torch import nn
 
 from cockpit import read_log
 from cockpit.dashboard.health import tensor_sizes
-from cockpit.diagnosis import Finding, cause_first, diagnose
+from cockpit.diagnosis import Finding, cause_first, checklist, diagnose
 from cockpit.diagnosis.finding import as_json, as_text
 from cockpit.diagnosis.rules.wording import FIXES
 from cockpit.diagnosis.schema import FORMS, has_form
 from cockpit.diagnosis.verdict import CODES
 from cockpit.log import Log
-from tests.diagnosis.programs import FAULTY, HEALTHY, sgd
+from tests.diagnosis import invariants, programs
+from tests.diagnosis.programs import sgd
 from tests.diagnosis.training import Training, mlp, validating
 
+FAULTY, HEALTHY = programs.FAULTY + invariants.BROKEN, programs.HEALTHY | invariants.KEPT
 ROOT = Path(__file__).parents[2]
 SHOWCASES = sorted((ROOT.parent / "shared" / "logs").glob("2020_*.json.gz"))
 ODD = [None, True, "x", -1, 0, 10**30, 1e308, -1e308, math.nan, math.inf, [], {}, [None], {"a": 1}]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cockpit.capture.calls import Call
 from cockpit.capture.trees import tensors_in
@@ -82,13 +81,16 @@ class HeldOut:
         def see(function: Any, *args: Any, **kwargs: Any) -> Any:
             loss = function(*args, **kwargs)
             if self._arguments is not None and not torch.compiler.is_compiling():
-                names = ("input", "target", "weight", "size_average", "ignore_index")
+                names = ("input", "target", "weight", "reduction", "ignore_index")
                 guard("evaluation", self._scored, dict(zip(names, args, strict=False)) | kwargs)
             return loss
 
         with ExitStack() as stack:
-            for name in ("cross_entropy", "nll_loss") if self._losses < _MOST_LOSSES else ():
-                stack.enter_context(patched(F, name, see))
+            # Below `torch.nn.functional`, whose functions a program may hold by name.
+            for name in (
+                ("cross_entropy_loss", "nll_loss_nd") if self._losses < _MOST_LOSSES else ()
+            ):
+                stack.enter_context(patched(torch._C._nn, name, see))
             try:
                 yield
             finally:

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from cockpit.capture.graph import CHECKPOINT, Edge, Node, inputs_of, leaf_of, walk
 from cockpit.checks.monitor.step_graph import StepGraph
@@ -44,7 +44,7 @@ def _noting(operator: Any, a: Any, b: Any) -> Any:
 def _checking(name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
     """These take log-probabilities along their last axis, and leave no node of their own."""
     result = function(*args, **kwargs)
-    scores = args[0] if args else kwargs.get("input", kwargs.get("log_probs"))
+    scores = args[0] if args else None
     if type(scores) is Tensor and type(result) is Tensor and (node := result.grad_fn) is not None:
         node.metadata[_LARGEST] = name, scores.detach().max()  # type: ignore[index]
     return result
@@ -77,7 +77,7 @@ class Terms:
         if self._is_wanted and self._watch is None:
             self._watch = stack = ExitStack()
             for name in ("kl_div", "ctc_loss"):
-                stack.enter_context(patched(F, name, partial(_checking, name), everywhere=True))
+                stack.enter_context(patched(torch, name, partial(_checking, name), everywhere=True))
             for name in _OPERATORS if self._has_sums else ():
                 stack.enter_context(patched(Tensor, name, _noting, everywhere=True))
 

@@ -78,6 +78,7 @@ class GradientTrail:
         self._witnesses: dict[nn.Parameter, Tensor] = {}
         self._passes = self._discarded = self._optimizer_steps = 0
         self._stepped_without_gradient = self._survived = self._is_reapplied = False
+        self._clears_midway = False  # between two of its passes
         self.survivors: set[nn.Parameter] = set()
         self._carried, self._stepped = set(carried), set[int]()
         self._pass, self._scale = Pass(None, False), 1.0
@@ -139,7 +140,7 @@ class GradientTrail:
         if moved and in_a_new_step:
             self.survivors = {p for p in moved if self._is_the_same(p)}
             # Where two models take turns, each is cleared only before its own pass.
-            is_whole = not cleared and len(self.survivors) == len(moved)
+            is_whole = not (cleared or self._clears_midway) and len(self.survivors) == len(moved)
             self._survived = is_whole or bool(self.survivors & self._carried)
         if moved or self._optimizer_steps or not self._witnesses:
             return True
@@ -147,7 +148,7 @@ class GradientTrail:
             if any(map(self._has_moved, self.weights)):
                 return True
             self._discarded += in_a_new_step or not self._pass.prepares(new)
-            self._terms = None
+            self._terms, self._clears_midway = None, True
         return self._passes >= _MOST_PASSES
 
     def result(self) -> dict[str, Any]:

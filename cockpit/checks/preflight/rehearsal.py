@@ -40,7 +40,6 @@ _CODES = frozenset(
         "input_ignored",
         "labels_ignored",
         "labels_misaligned",
-        "labels_unrelated",
         "loss_broadcast",
         "non_finite",
         "not_in_optimizer",
