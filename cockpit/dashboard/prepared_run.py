@@ -23,7 +23,7 @@ from cockpit.dashboard.wire import (
     settled_json,
     value_text,
 )
-from cockpit.diagnosis import diagnose
+from cockpit.diagnosis import Check, checklist, diagnose
 from cockpit.diagnosis.finding import MEASURED_AT
 from cockpit.instruments import Instrument, Readings
 from cockpit.instruments.charts import Heading
@@ -73,8 +73,38 @@ def diagnosed(log: Log) -> tuple[list[dict[str, Any]], str]:
     try:
         return [finding.as_dict() for finding in diagnose(log)], ""
     except Exception as error:  # The instruments are worth seeing all the same.
-        cause = one_line(f"{type(error).__name__}: {error}")
-        return list(log.findings), f"Diagnosis failed ({cause}); these were found in training."
+        remark = f"Diagnosis failed ({_cause(error)}); these were found in training."
+        return list(log.findings), remark
+
+
+def _cause(error: Exception) -> str:
+    return one_line(f"{type(error).__name__}: {error}")
+
+
+def checks_json(log: Log) -> Json:
+    """Every check, or a remark on why there are none. `log.findings` are those of `diagnosed`."""
+    try:
+        checks = checklist(log)
+    except Exception as error:  # The findings are worth seeing all the same.
+        return {"rows": [], "remark": f"The checks could not be listed ({_cause(error)})."}
+    faults = [f for f in log.findings[:MOST_FINDINGS] if f["severity"] != "info"]
+    return {"rows": [_check_json(check, faults) for check in checks], "remark": ""}
+
+
+def _check_json(check: Check, faults: Sequence[Mapping[str, Any]]) -> Json:
+    """A failed check leads to its finding, or to the cause that its finding is folded into."""
+
+    def accounts_for_it(finding: Mapping[str, Any]) -> bool:
+        symptoms = _take_list(dict(finding.get("evidence", {})), "symptoms", dict)
+        return any(each.get("code") in check.codes for each in (finding, *symptoms))
+
+    findings = filter(accounts_for_it, faults if check.status == "failed" else ())
+    return check._asdict() | {
+        # It may join the messages of a finding for each code.
+        "saw": one_line(check.saw, LONGEST_TEXT * len(check.codes)),
+        "codes": list(check.codes),
+        "findings": [{key: _text(f, key) for key in ("code", "where")} for f in findings],
+    }
 
 
 def finding_json(finding: Mapping[str, Any], available: Mapping[str, Sequence[str]]) -> Json:
@@ -261,6 +291,11 @@ class PreparedRun:
     def _layout(self) -> ViewLayout:
         return ViewLayout(self.readings())
 
+    @cached_property
+    def _checks(self) -> Json:
+        """Not in `head`, which every view and every compared run pays for."""
+        return checks_json(self.readings().log)
+
     def _names(self, view: str) -> list[str]:
         findings = self.head["findings"] if view == "overview" else []
         evidence = [name for finding in findings for name in finding["instruments"]]
@@ -284,6 +319,8 @@ class PreparedRun:
         return [*steps[:-1:stride], *steps[-1:]]
 
     def _tables(self, view: str, log: Log) -> Json:
+        if view == "overview":
+            return {"checks": self._checks}
         if view == "events":
             return {"events": events_json(log, self._most_events)}
         if view == "layers":

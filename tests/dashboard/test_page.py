@@ -5,7 +5,7 @@ import re
 import pytest
 
 from cockpit.dashboard import prepared_run, write_report
-from cockpit.diagnosis import Finding
+from cockpit.diagnosis import Check, Finding
 from tests.dashboard.network import Proxy, site_with
 from tests.dashboard.reading import (
     card,
@@ -228,6 +228,8 @@ def test_the_report_works_offline(page, training, tmp_path):
 def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
     finding = Finding(MARKUP, "error", 3, MARKUP, MARKUP, {MARKUP: MARKUP}, f"`{MARKUP}`")
     monkeypatch.setattr(prepared_run, "diagnose", lambda log: [finding])
+    check = Check(MARKUP, MARKUP, "failed", MARKUP, (MARKUP,))
+    monkeypatch.setattr(prepared_run, "checklist", lambda log: [check])
     name = "<img src=x onerror=alert(1)>"
     run = Training(tmp_path / "runs" / name, layers=("<b>a</b>", "&lt;", "\ud800", MARKUP))
     run.train(5, **{MARKUP: 1.0, "__proto__": 2.0})
@@ -241,6 +243,8 @@ def test_text_from_a_log_stays_text(page, tmp_path, served, monkeypatch, way):
     expect(page).to_have_title(f"{name} · Cockpit")
     expect(page.locator(".account > p").first).to_have_text(MARKUP)
     expect(page.locator(".account code")).to_have_text(MARKUP)
+    page.keyboard.press("c")
+    expect(page.locator(".checks tbody :is(th, p)")).to_have_text([MARKUP] * 3)
     for view in ("Overview", "Details", "Summary", "Events", "Layers"):
         open_view(page, view)
         expect(page.locator("#view")).to_contain_text(MARKUP)

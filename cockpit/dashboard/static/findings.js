@@ -21,13 +21,22 @@ export function openFinding(findings) {
     : (findings.find((finding) => identity(finding) === chosen) ?? findings[0]);
 }
 
+/** Open a finding, and take the reader there. */
+export function showFinding(finding, actions) {
+  chosen = identity(finding);
+  actions.render();
+  const head = document.querySelector('.finding-head[aria-expanded="true"]');
+  head?.focus();
+  head?.scrollIntoView();
+}
+
 export function titleOf(code) {
   const words = code.replace(/^lr_/, "learning_rate_").replaceAll("_", " ");
   return TITLES.get(code) ?? words.charAt(0).toUpperCase() + words.slice(1);
 }
 
 /** Backticks mark code. It stays text either way. */
-function prose(text) {
+export function prose(text) {
   const parts = text.split("`");
   return parts.length % 2
     ? parts.map((part, i) => (i % 2 ? element("code", {}, part) : part))

@@ -1,6 +1,7 @@
 // The page: it sends a request to its source, a server or a report's own data, and shows the state that comes back.
 
 import { dropToken } from "./address.js";
+import { toggleChecks } from "./checks.js";
 import { firstCompared } from "./compare.js";
 import { Deck } from "./deck.js";
 import { arrange, byId } from "./dom.js";
@@ -111,6 +112,7 @@ const source = report ? storedSource(report.textContent, listeners) : liveSource
 const keys = {
   ...top.keys,
   ...steps.keys,
+  c: toggleChecks,
   t: toggleTheme,
   "?": () => byId("shortcuts").showModal(),
 };

@@ -1,5 +1,6 @@
 // What each view is made of.
 
+import { checksNode } from "./checks.js";
 import { comparisonNodes } from "./compare.js";
 import { element } from "./dom.js";
 import { findingsNode, openFinding } from "./findings.js";
@@ -49,6 +50,7 @@ export function viewNodes(deck, state, request) {
   const hasFacts = ["overview", "summary"].includes(view) && head?.facts.length > 0;
   return [
     view === "overview" && findingsNode(deck, state, request),
+    sheet.checks && head.span && checksNode(deck, sheet.checks),
     hasFacts && deck.built("facts", head.facts, factsNode),
     view === "compare" && comparisonNodes(deck, state, request, theme),
     deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, request),
