@@ -188,15 +188,15 @@ def _summary(arguments: argparse.Namespace) -> None:
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
-    from cockpit.diagnosis import checklist, checks, diagnose
-    from cockpit.diagnosis.finding import as_json, as_text
+    from cockpit.diagnosis import checklist, diagnose
+    from cockpit.diagnosis.report import as_json, as_text, checks_as_text
 
     findings = diagnose(log := read_log(arguments.log))
     listed = checklist(log) if arguments.verbose else []
     if arguments.json:
-        print(as_json(findings, [check._asdict() for check in listed] or None))
+        print(as_json(findings, listed))
     else:
-        print(*([checks.as_text(listed)] if listed else []), as_text(findings), sep="\n\n")
+        print(*([checks_as_text(listed)] if listed else []), as_text(findings), sep="\n\n")
     return int(any(finding.severity == "error" for finding in findings))
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from cockpit import Cockpit
 from cockpit.data import load_digits
-from cockpit.diagnosis.finding import as_text
+from cockpit.diagnosis.report import as_text
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=60)

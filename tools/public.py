@@ -16,6 +16,8 @@ MODULES: dict[str, tuple[str, ...] | None] = {
     "cockpit.engines.layers": ("register_rule",),
     "cockpit.tracking.events": ("Events",),
     "cockpit.diagnosis": None,
+    "cockpit.diagnosis.report": ("as_text",),
+    "cockpit.diagnosis.sizes": ("tensor_sizes",),
     "cockpit.checks.preflight": None,
     "cockpit.probes": None,
     "cockpit.log": None,

@@ -1,6 +1,5 @@
 """The size of each layer's gradient and weights by step, as two heat maps and as a table."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from cockpit.dashboard.timeline import step_axis_with
 from cockpit.dashboard.wire import Json, Window
-from cockpit.diagnosis.run import Run
+from cockpit.diagnosis.sizes import tensor_sizes
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_run
 from cockpit.instruments import Axis, Chart, Instrument, NothingToShow, Points, Readings
 from cockpit.instruments.layers import (
@@ -25,24 +24,7 @@ from cockpit.instruments.layers import (
 from cockpit.instruments.marks import Array, Mark, Symbol
 from cockpit.instruments.palette import ORANGE, RED
 from cockpit.instruments.series import buckets
-from cockpit.log import Log
 from cockpit.text import listed, one_line, typeset
-
-KEYS = ("gradient_norms", "weight_norms", "update_ratios")
-
-
-def tensor_sizes(log: Log) -> dict[str, dict[str, dict[int, float]]]:
-    """`{key: {tensor: {step: value}}}`, on the steps that diagnosis inspected before any NaN."""
-    run = Run(log)
-    sizes: dict[str, dict[str, dict[int, float]]] = {key: {} for key in KEYS}
-    for key, by_tensor in sizes.items():
-        for inspection in run.by_tensor(key):
-            for name, value in inspection.by_name().items():
-                history = by_tensor.setdefault(name, {})
-                if not math.isnan(value):
-                    history[inspection.step] = value
-    return sizes
-
 
 Curves = Mapping[str, tuple[Array, Array]]
 Mask = NDArray[np.bool_]

@@ -1,15 +1,12 @@
 """Each check of a run: passed, failed or not possible, with what it saw."""
 
-from collections.abc import Callable, Iterable
-from itertools import groupby
-from textwrap import fill
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cockpit.diagnosis import sightings as saw
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.run import Run
 from cockpit.errors import Skip
-from cockpit.text import printable
 
 
 class Check(NamedTuple):
@@ -103,15 +100,3 @@ def checks_of(run: Run, findings: list[Finding]) -> list[Check]:
                 text += f". {own[0].message}"
             checks.append(Check(group, name, status, text, tuple(codes.split())))
     return checks
-
-
-def as_text(checks: Iterable[Check], width: int = 100) -> str:
-    """A block for each invariant."""
-    blocks = []
-    for group, members in groupby(checks, lambda check: check.group):
-        lines = [group]
-        for check in members:
-            lead, text = f"  {check.status:<14}", printable(f"{check.name}: {check.saw}")
-            lines.append(fill(text, width, initial_indent=lead, subsequent_indent=" " * len(lead)))
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)

@@ -1,14 +1,12 @@
-"""A finding, and findings as text for people and as JSON for programs."""
+"""A finding, and the error that it can raise."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cockpit.arguments import one_of
 from cockpit.log import plain
-from cockpit.log.values import spell_non_finite
-from cockpit.text import printable, tally
+from cockpit.text import printable
 
 SEVERITIES = ("error", "warning", "info")
 # In the evidence: for each number that is not from the finding's step, its step or [first, last].
@@ -71,21 +69,3 @@ class FindingError(RuntimeError):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
-
-
-def as_text(findings: Iterable[Finding]) -> str:
-    """A paragraph for each finding, then their count."""
-    listed = list(findings)
-    if not listed:
-        return "No findings."
-    return "\n\n".join([*map(str, listed), tally(finding.severity for finding in listed) + "."])
-
-
-def as_json(findings: Iterable[Finding], checks: list[dict[str, Any]] | None = None) -> str:
-    """A strict JSON array of objects, or with `checks` an object of two such arrays.
-
-    Non-finite numbers are spelled as in the log.
-    """
-    found = [finding.as_dict() for finding in findings]
-    whole = found if checks is None else {"findings": found, "checks": checks}
-    return json.dumps(spell_non_finite(whole), indent=2)

@@ -20,9 +20,19 @@ _NO_SEQUENCES = "the labels are not laid out along a sequence of the input"
 _NO_TENSORS = "no gradient was read by tensor, as of a sharded model"
 
 
+def _is_older(run: Run) -> bool:
+    return all("length" not in inputs for _, inputs in run.seen("inputs"))
+
+
+def _absent(run: Run, reason: str) -> Skip:
+    if not run.seen("inputs"):
+        return Skip(_NOT_INSPECTED)
+    return Skip("the log is of a release without this check" if _is_older(run) else reason)
+
+
 def _all(run: Run, key: str, reason: str) -> list[Any]:
     if not (seen := run.seen(key)):
-        raise Skip(reason if run.seen("inputs") else _NOT_INSPECTED)
+        raise _absent(run, reason)
     return [value for _, value in seen]
 
 
@@ -43,7 +53,7 @@ def _held_out(run: Run, kind: str) -> tuple[str, Any]:
 
 def neighbours(run: Run) -> str:
     seen = _experiment(run, "neighbours")
-    text = f"replacing the other examples of a batch of {seen['rows']} moves none of {seen['kept']}"
+    text = f"replacing the other examples of a batch of {seen['rows']} moves no output"
     return text + (", and two copies of one get one output" if experiments(run, "place") else "")
 
 
@@ -108,7 +118,7 @@ def ignored(run: Run) -> str:
     met = {label for seen in batches for label in seen["commonest"]}
     return (
         f"of {sum(seen['count'] for seen in batches) + left_out:,} labels, {left_out:,} are "
-        f"ignored; at least {len(met)} of the output's {batches[-1]['classes']} classes occur"
+        f"ignored; {len(met)} of the output's {batches[-1]['classes']} classes were met"
     )
 
 
@@ -210,8 +220,10 @@ def modes(run: Run) -> str:
 
 
 def _updates(run: Run) -> list[Any]:
-    if not (updates := [u for _, u in run.seen("update") if u["optimizer_steps"]]):
-        raise Skip(_NO_OPTIMIZER if run.seen("inputs") else _NOT_INSPECTED)
+    if not (updates := [u for _, u in run.seen("update") if u["optimizer_steps"]]) or _is_older(
+        run
+    ):
+        raise _absent(run, _NO_OPTIMIZER)
     return updates
 
 
@@ -226,7 +238,7 @@ def weights(run: Run) -> str:
 def gradient(run: Run) -> str:
     applied = _all(run, "applied", _NO_OPTIMIZER)
     factor, cosine = (median([seen[key] for seen in applied]) for key in ("factor", "cosine"))
-    text = f"the optimizer gets {factor:.3g} times the computed gradient"
+    text = f"the optimizer gets the computed gradient times {factor:#.3g}"
     bounds = [f", clipped to {seen['max_norm']:g}" for _, seen in run.seen("clipping")[-1:]]
     return f"{text}{''.join(bounds)}, at a cosine of {cosine:.3g}"
 
@@ -250,6 +262,7 @@ def schedule(run: Run) -> str:
     if not len(rates):
         raise Skip("the rate is not known; pass optimizer=")
     text = f"the rate goes from {rates[0]:.3g} to {rates[-1]:.3g}, and peaks at {rates.max():.3g}"
+    text = f"the rate is {rates[0]:.3g} throughout" if rates.min() == rates.max() else text
     for _, seen in run.seen("schedule")[-1:]:
         for each in seen["schedulers"]:
             length = f" of {each['length']:,}" if each["length"] else ""
@@ -290,10 +303,9 @@ def reached(run: Run) -> str:
 
 def head(run: Run) -> str:
     seen = _experiment(run, "head")
+    name = f"layer {seen['name']}" if seen["name"] else "it"
     state = "frozen" + ", as initialised" * seen["untrained"] if seen["frozen"] else "trainable"
-    return (
-        f"{seen['name'] or 'it'} is {state}; {seen['trainable']:.1%} of the weights are trainable"
-    )
+    return f"{name} is {state}; {seen['trainable']:.1%} of the weights are trainable"
 
 
 def precision(run: Run) -> str:
@@ -322,7 +334,9 @@ def units(run: Run) -> str:
     if not shares:
         raise Skip("no activation function was seen in the graph")
     worst = max(shares, key=shares.__getitem__)
-    return f"at most {shares[worst]:.0%} of a layer's are dead or saturated, after {worst}"
+    if not shares[worst]:
+        return "none is dead or saturated"
+    return f"the most are dead or saturated after layer {worst}: {shares[worst]:.0%}"
 
 
 def depth(run: Run) -> str:
@@ -352,8 +366,10 @@ def learning(run: Run) -> str:
     if math.isnan(state.to_baseline):
         raise Skip("a constant guess's loss is not known" + f"; {text}" * bool(state.span))
     text += f", {state.to_baseline:.2f} times that of a constant guess"
-    if state.span < PLATEAU and state.is_stalled(0.94):
-        raise Skip(f"the run is too short; {text}")
+    if state.is_stalled(0.94):
+        raise Skip(
+            f"{'the run is too short' if state.span < PLATEAU else 'it may yet fall'}; {text}"
+        )
     return text
 
 
@@ -362,4 +378,7 @@ def generalisation(run: Run) -> str:
     if len(values) < 5:
         raise Skip("fewer than five held-out losses were logged")
     best = f"{values.min():.3g} at step {steps[values.argmin()]:.0f}"
-    return f"the held-out loss is {values[-1]:.3g}, and was best with {best}"
+    text = f"the held-out loss is {values[-1]:.3g}, and was best with {best}"
+    if values[-1] > 1.5 * values.min() and progress(run).is_stalled(0.8):
+        raise Skip(f"the training loss is high as well; {text}")
+    return text

@@ -1,4 +1,5 @@
 """Programs that break an invariant, and sound ones that look as if they did."""
+# ruff: noqa: C408
 
 import copy
 from functools import cache

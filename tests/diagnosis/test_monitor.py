@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from cockpit import Cockpit, CockpitWarning, read_log
 from cockpit.checks.monitor import Monitor, NanCase, announcer
-from cockpit.dashboard.health import tensor_sizes
 from cockpit.diagnosis import Finding, FindingError, diagnose
+from cockpit.diagnosis.sizes import tensor_sizes
 from tests.diagnosis import programs
 from tests.diagnosis.training import Apply, Training, digits, mlp, validating
 

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from cockpit import read_log
-from cockpit.dashboard.health import tensor_sizes
 from cockpit.diagnosis import Finding, cause_first, checklist, diagnose
-from cockpit.diagnosis.finding import as_json, as_text
+from cockpit.diagnosis.report import as_json, as_text
 from cockpit.diagnosis.rules.wording import FIXES
 from cockpit.diagnosis.schema import FORMS, has_form
+from cockpit.diagnosis.sizes import tensor_sizes
 from cockpit.diagnosis.verdict import CODES
 from cockpit.log import Log
 from tests.diagnosis import invariants, programs

@@ -15,7 +15,7 @@ from torch import nn
 
 from cockpit import Cockpit, CockpitWarning, diagnose, read_log
 from cockpit import quantities as q
-from cockpit.dashboard.health import tensor_sizes
+from cockpit.diagnosis.sizes import tensor_sizes
 from tests.harness import assert_close
 from tests.measuring.loops import SIZE, Run, network, observed, plain_step
 from tests.measuring.test_loops import accumulating
