@@ -191,6 +191,18 @@ def _without_gradient(run: ProgramRun) -> int:
     return sum(p.grad is None for p in run.model.parameters() if p.requires_grad)
 
 
+def _with_zero_gradient(run: ProgramRun) -> int:
+    return sum(p.ndim > 1 and not p.grad.any() for p in run.model.parameters())
+
+
+def _overflow(run: ProgramRun) -> list[Effect]:
+    return [
+        Effect("losses not finite", sum(not math.isfinite(loss) for loss in run.losses), most=0),
+        Effect("rows whose features are wiped out", m.wiped_rows(run), 0.1),
+        _worse_than(run, _mended(run)),
+    ]
+
+
 def _stays_level(run: ProgramRun) -> Effect:
     third = len(run.losses) // 3
     ratio = fmean(run.losses[-third:]) / fmean(run.losses[-2 * third : -third])
@@ -266,6 +278,35 @@ FAULTS: dict[str, Callable[[ProgramRun], list[Effect]]] = {
     "detached_term": lambda r: [_departs_from(r, _mended(r))],
     "frozen_head": _frozen_head,
     "optimizer_precision": _underflow,
+    "clipping_misplaced": lambda r: [
+        Effect("distance from no clipping", m.distance(r, _rerun(r, step=ordinary)), most=0),
+        _departs_from(r, _mended(r)),
+    ],
+    "weights_collapse": lambda r: [
+        Effect("size of the weights left", m.size_left(r), most=0.25),
+        _worse_than(r, _mended(r)),
+    ],
+    "zero_gradient": lambda r: [
+        Effect("matrices with a gradient of zero", _with_zero_gradient(r), 1),
+        Effect("when mended", _with_zero_gradient(_mended(r)), most=0),
+    ],
+    "constant_loss": lambda r: [
+        Effect("range of the loss", max(r.losses) - min(r.losses), most=1e-6),
+        Effect("moved", m.distance(r, ProgramRun(r.program, r.seed)), 0.01),
+    ],
+    "input_ignored": lambda r: [
+        Effect("change by the input", m.change_by_the_input(r), most=1e-6),
+        _worse_than(r, _mended(r)),
+    ],
+    "order_ignored": lambda r: [
+        Effect("change by reversal", m.change_by_reversal(r), most=1e-5),
+        Effect("when mended", m.change_by_reversal(_mended(r)), 0.01),
+    ],
+    "hidden_overflow": _overflow,
+    "target_range": lambda r: [
+        Effect("targets outside 0..1", ((r.data.train[1] - 0.5).abs() > 0.5).sum().item(), 1),
+        Effect("lowest loss", min(r.losses), most=-1),
+    ],
 }
 
 # The other healthy cases are plain from the program's text.

@@ -253,6 +253,28 @@ def change_by_later_tokens(run: ProgramRun) -> float:
     return _relative_change(model(x)[:, :half], model(other)[:, :half])
 
 
+@torch.no_grad()
+def change_by_the_input(run: ProgramRun) -> float:
+    output = _in_eval_mode(run)(run.data.held_out[0][:32])
+    return _relative_change(output, output.roll(1, 0))
+
+
+@torch.no_grad()
+def change_by_reversal(run: ProgramRun) -> float:
+    model, x = _in_eval_mode(run), run.data.held_out[0][:32]
+    return _relative_change(model(x), model(x.flip(1)))
+
+
+@torch.no_grad()
+def wiped_rows(run: ProgramRun) -> float:
+    """The share of the rows for which the last layer of a sequence gets only zeros."""
+    return (run.model[:-1](run.data.held_out[0]) == 0).all(1).float().mean().item()
+
+
+def size_left(run: ProgramRun) -> float:
+    return (weights(run).norm() / weights(ProgramRun(run.program, run.seed)).norm()).item()
+
+
 def change_in_evaluation(run: ProgramRun) -> float:
     """Other rows, or another draw, change nothing in a sound evaluation."""
     model = copy.deepcopy(run.model)

@@ -29,6 +29,9 @@ ONLY_IN_TRAINING = {
     "weights_overwritten",
     "gradient_altered",
     "optimizer_reset",
+    "clipping_misplaced",
+    "weights_collapse",
+    "constant_loss",
 }
 
 

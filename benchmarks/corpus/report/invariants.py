@@ -17,6 +17,7 @@ from benchmarks.corpus.models import (
     PaddedEncoder,
     Recurrent,
     TimeConvolution,
+    Transformer,
     cnn,
     mlp,
     token_model,
@@ -393,4 +394,111 @@ _LEARNING = [
     ),
 ]
 
-FAULTY = [*_FLOW, *_LABELS, *_DATA, *_STATE, *_LEARNING]
+
+def clipped_before_the_backward_pass(run: ProgramRun) -> None:
+    loss = run.next_loss()
+    run.optimizer.zero_grad()
+    nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+    run.backward(loss)
+    run.optimizer.step()
+
+
+class ScaledBranch(nn.Module):
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale, self.branch = scale, mlp(32, 32, 32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.scale * self.branch(x)
+
+
+def with_branch(scale: float) -> nn.Module:
+    return mlp(9, 32, 1).insert(3, ScaledBranch(scale))
+
+
+def improvement_loss(output: Tensor, y: Tensor, earlier: Tensor) -> Tensor:
+    """The error should be smaller than that of an earlier prediction."""
+    return F.softplus((output - y).abs() - (earlier - y).abs()).mean()
+
+
+def with_pixels(kept: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Missing pixels are NaN, and are to be set to zero."""
+    return mlp(196, 64, 10).insert(0, Apply(lambda x: x.where(kept(x), 0)))
+
+
+class Positioned(Transformer):
+    def __init__(self, places: Tensor) -> None:
+        super().__init__(outputs=1)
+        self.places = places
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.encoder(self.embedding(tokens) + self.position[self.places]).mean(1))
+
+
+def with_unit_features(dtype: torch.dtype) -> nn.Module:
+    def norm(x: Tensor) -> Tensor:
+        x = (200 * x).to(dtype)
+        return 4 * x.float() / (x * x).sum(-1, keepdim=True).sqrt()
+
+    return mlp(196, 64, 10).insert(3, Apply(norm))
+
+
+def ink_masks(ink: float) -> Data:
+    return datasets.digit_halves().targets(lambda y: ink * (y > 0))
+
+
+_WITHOUT_EFFECT = [
+    faulty(
+        "clipping_misplaced.before_the_backward_pass",
+        TEXT_GPT,
+        step=clipped_before_the_backward_pass,
+    ),
+    faulty(
+        "zero_gradient.scale_rounded_down",
+        TABLE_REGRESSION.but(model=lambda: with_branch(8 / 16)),
+        model=lambda: with_branch(8 // 16),
+    ),
+    faulty(
+        "constant_loss.compared_with_itself",
+        INPAINTING.but(lossfunc=lambda out, y: improvement_loss(out, y, torch.zeros_like(y))),
+        lossfunc=lambda out, y: improvement_loss(out, y, out.detach()),
+    ),
+    faulty(
+        "input_ignored.mask_inverted",
+        FASHION_MLP.but(model=lambda: with_pixels(torch.isfinite)),
+        model=lambda: with_pixels(torch.isnan),
+    ),
+    faulty(
+        "order_ignored.every_position_zero",
+        LINE_CLASSIFIER.but(model=lambda: Positioned(torch.arange(datasets.CONTEXT))),
+        model=lambda: Positioned(torch.zeros(datasets.CONTEXT, dtype=torch.long)),
+    ),
+]
+
+_OUT_OF_RANGE = [
+    faulty(
+        "weights_collapse.decay_of_a_hundred",
+        TABLE_REGRESSION,
+        optimizer=adamw(3e-3, weight_decay=100),
+    ),
+    faulty(
+        "hidden_overflow.length_of_the_features",
+        FASHION_MLP.but(
+            model=lambda: with_unit_features(torch.float32),
+            step=steps.mixed_precision,
+            loss_scale=128.0,
+        ),
+        model=lambda: with_unit_features(torch.float16),
+    ),
+    faulty(
+        "target_range.masks_of_255",
+        INPAINTING.but(
+            data=lambda: ink_masks(1.0),
+            lossfunc=F.binary_cross_entropy_with_logits,
+            optimizer=adamw(3e-3),
+        ),
+        data=lambda: ink_masks(255.0),
+    ),
+]
+
+FAULTY = [*_FLOW, *_LABELS, *_DATA, *_STATE, *_LEARNING, *_WITHOUT_EFFECT, *_OUT_OF_RANGE]

@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from benchmarks.corpus import batches, datasets, steps
 from benchmarks.corpus.datasets import ALPHABET, CONTEXT, EOS, PAD, Data, Rows
 from benchmarks.corpus.models import (
+    Apply,
     LoRA,
     PaddedEncoder,
+    Recurrent,
     TimeConvolution,
     Transformer,
     mlp,
@@ -23,12 +25,14 @@ from benchmarks.corpus.models import (
 from benchmarks.corpus.program import Batch, adam, as_they_are, faulty, ordinary, sgd
 from benchmarks.corpus.recipes import (
     DIGITS_CNN,
+    DIGITS_LSTM,
     DIGITS_MLP,
     FASHION_CNN,
     FASHION_MLP,
     LINE_CLASSIFIER,
     PADDED_CLASSIFIER,
     PHRASE_GPT,
+    TABLE_CLASSIFIER,
     TEXT_CNN,
     TEXT_ENCODER,
     TEXT_GPT,
@@ -398,4 +402,91 @@ _LEARNING = [
     ),
 ]
 
-FAULTY = [*_FLOW, *_LABELS, *_DATA, *_STATE, *_LEARNING]
+
+def clipped_after_the_step(run: ProgramRun) -> None:
+    ordinary(run)
+    nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+
+
+class AttentionPooling(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim, self.score = dim, nn.Linear(32, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.score(x).softmax(self.dim) * x).sum(1)
+
+
+def pooled_by_attention(dim: int) -> nn.Module:
+    return token_model(Recurrent(nn.GRU), AttentionPooling(dim), outputs=1)
+
+
+def read_at(position: int) -> nn.Module:
+    """A recurrent classifier of lines that open with a start token."""
+    body = token_model(Recurrent(nn.GRU), Apply(lambda x: x[:, position]), outputs=1)
+    return body.insert(0, Apply(lambda tokens: F.pad(tokens, (1, 0))))
+
+
+def preference_loss(logits: Tensor, y: Tensor, is_own_reference: bool = False) -> Tensor:
+    """The right class is preferred to the next one, by more than a uniform reference does."""
+    margin = logits.gather(1, y[:, None]) - logits.gather(1, (y[:, None] + 1) % 10)
+    return -F.logsigmoid(margin - (margin.detach() if is_own_reference else 0)).mean()
+
+
+class WithoutPositions(Transformer):
+    def __init__(self) -> None:
+        super().__init__(outputs=1)
+        del self.position
+        self.position = 0
+
+
+def with_rms_norm(dtype: torch.dtype) -> nn.Module:
+    """Its features are as large as those of a pretrained language model."""
+
+    def norm(x: Tensor) -> Tensor:
+        x = (200 * x).to(dtype)
+        return (x * x.pow(2).mean(-1, keepdim=True).add(1e-3).rsqrt()).float()
+
+    return mlp(64, 64, 10).insert(3, Apply(norm))
+
+
+_AUTOCAST = DIGITS_MLP.but(step=steps.mixed_precision, loss_scale=128.0)
+_WITHOUT_EFFECT = [
+    faulty(
+        "clipping_misplaced.after_the_step",
+        DIGITS_LSTM.but(optimizer=sgd(1.0), step=steps.clipped),
+        step=clipped_after_the_step,
+    ),
+    faulty(
+        "zero_gradient.softmax_over_one_score",
+        LINE_CLASSIFIER.but(model=lambda: pooled_by_attention(1)),
+        model=lambda: pooled_by_attention(-1),
+    ),
+    faulty(
+        "constant_loss.own_reference",
+        _DIGITS_ADAM.but(lossfunc=preference_loss),
+        lossfunc=lambda logits, y: preference_loss(logits, y, is_own_reference=True),
+    ),
+    faulty(
+        "input_ignored.state_at_the_start_token",
+        LINE_CLASSIFIER.but(model=lambda: read_at(-1), optimizer=adam(1e-2)),
+        model=lambda: read_at(0),
+    ),
+    faulty("order_ignored.no_positions", LINE_CLASSIFIER, model=WithoutPositions),
+]
+
+_OUT_OF_RANGE = [
+    faulty("weights_collapse.coupled_decay", FASHION_MLP, optimizer=adam(1e-3, weight_decay=1.0)),
+    faulty(
+        "hidden_overflow.squares_of_a_norm",
+        _AUTOCAST.but(model=lambda: with_rms_norm(torch.float32)),
+        model=lambda: with_rms_norm(torch.float16),
+    ),
+    faulty(
+        "target_range.signs_for_labels",
+        TABLE_CLASSIFIER,
+        data=lambda: datasets.footwear().targets(lambda y: 2 * y - 1),
+    ),
+]
+
+FAULTY = [*_FLOW, *_LABELS, *_DATA, *_STATE, *_LEARNING, *_WITHOUT_EFFECT, *_OUT_OF_RANGE]
