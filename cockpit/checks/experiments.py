@@ -73,7 +73,7 @@ class ModuleCall(NamedTuple):
     """With a fingerprint of a part of its first input, of its further inputs, and of its output."""
 
     name: str
-    kind: str
+    module: nn.Module
     first: Tensor | None
     others: list[Tensor]
     output: Tensor | None
@@ -83,7 +83,7 @@ class _Trace(ModuleStack):
     def __init__(self, part: Part) -> None:
         super().__init__()
         self.calls: list[ModuleCall] = []
-        self._part, self._open = part, list[tuple[str, list[Tensor | None]]]()
+        self._part, self._open = part, list[tuple[nn.Module, list[Tensor | None]]]()
 
     def _print(self, tensor: Tensor) -> Tensor | None:
         if not is_plain(tensor) or (part := self._part(tensor)) is None:
@@ -95,13 +95,13 @@ class _Trace(ModuleStack):
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         super().enter(name, module, args, kwargs)
         given = tensors_in((args, kwargs), depth=3)[:4]
-        self._open.append((type(module).__name__, [*map(self._print, given)] or [None]))
+        self._open.append((module, [*map(self._print, given)] or [None]))
 
     def returned(self, output: Any) -> None:
-        kind, (first, *others) = self._open[-1]
+        module, (first, *others) = self._open[-1]
         result = next(map(self._print, tensors_in(output)), None)
         known = [other for other in others if other is not None]
-        self.calls.append(ModuleCall(self.running[-1], kind, first, known, result))
+        self.calls.append(ModuleCall(self.running[-1], module, first, known, result))
 
     def leave(self) -> None:
         super().leave()

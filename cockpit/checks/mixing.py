@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ def mixing(experiments: Experiments, axis: int | None, state: Iterable[Tensor]) 
     others = [t for place, t in enumerate(experiments.tensors) if place != experiments.main]
     if any(_holds_edges(t, x) for t in (*others, *state)):
         raise Skip(GRAPH)
+    if _is_context(experiments, axis or 0):
+        raise Skip("the outputs belong to the rows of another input, and this one is their context")
     if axis is None:
         _require_examples_first(experiments)
 
@@ -55,20 +58,24 @@ def mixing(experiments: Experiments, axis: int | None, state: Iterable[Tensor]) 
         return tensor.movedim(dims[0], 0)[::2] if dims else None
 
     origin = experiments.origin(edit, kept_rows)
-    if origin and _MIXES_BY_DESIGN.search(origin.kind):
-        raise Skip(f"{origin.name or 'the model'}, a {origin.kind}, mixes samples by design")
+    if origin is not None:
+        kind = type(origin.module).__name__
+        if any(map(_MIXES_BY_DESIGN.search, (kind, *origin.module._modules))):
+            raise Skip(f"{origin.name or 'the model'}, a {kind}, mixes samples by design")
     return found | {"where": origin and (origin.name or None)}
 
 
-def _moved_rows(experiments: Experiments, axis: int) -> tuple[int, Edit]:
-    x, before = experiments.input, experiments.plain
+def _moved_rows(experiments: Experiments, axis: int, place: int | None = None) -> tuple[int, Edit]:
+    """With a `place`, only that tensor of the batch is changed."""
+    x, before = experiments.tensors[experiments.main if place is None else place], experiments.plain
     if (size := x.shape[axis]) < 2:
         raise Skip("a batch holds one sample")
     if not (readings := _readings(before.shape, size, axis)):
         raise Skip(f"the output, of shape {tuple(before.shape)}, has no row for each sample")
-    edit = taking(experiments, axis, torch.arange(size) // 2 * 2)
-    if x.shape.count(size) > 1:  # A square mask could pass for a tensor with a row for each.
-        edit = _only(edit, experiments.main)
+    edit = taking(size, axis, torch.arange(size) // 2 * 2)
+    # A square mask could pass for a tensor with a row for each.
+    if place is not None or x.shape.count(size) > 1:
+        edit = _only(edit, experiments.main if place is None else place)
     after, counts = experiments.run(edit), []
     if after.shape != before.shape:
         raise Skip("the shape of the output depends on the data")
@@ -99,6 +106,8 @@ def order_matters(experiments: Experiments, axis: int) -> bool:
     x, time_axis, plain = experiments.input, 1 - axis, experiments.plain
     if x.ndim != 2 + x.is_floating_point() or not _is_ordered(x.movedim(time_axis, 0)):
         raise Skip("the input is no sequence whose order says something")
+    if _is_sorted(x.movedim(time_axis, 0)):
+        raise Skip("each row is sorted, as the members of a set often are")
 
     def reverse(_place: int, tensor: Tensor) -> Tensor:
         return tensor.flip(time_axis) if tensor.shape[:2] == x.shape[:2] else tensor
@@ -115,9 +124,8 @@ def _only(edit: Edit, chosen: int) -> Edit:
     return lambda place, tensor: edit(place, tensor) if place == chosen else tensor
 
 
-def taking(experiments: Experiments, axis: int, rows: Tensor) -> Edit:
-    """These examples, in each tensor of the batch that has an axis for them."""
-    size = experiments.input.shape[axis]
+def taking(size: int, axis: int, rows: Tensor) -> Edit:
+    """These examples, in each tensor of the batch that has an axis for all `size` of them."""
 
     def edit(_place: int, tensor: Tensor) -> Tensor:
         dims = [dim for dim in (axis, 0, 1) if tensor.shape[dim : dim + 1] == (size,)]
@@ -143,11 +151,23 @@ def _compares_pairs(experiments: Experiments, axis: int) -> bool:
     """As opposed to having as many classes as samples."""
     fewer = experiments.input.shape[axis] - 1
     try:
-        shape = experiments.run(taking(experiments, axis, torch.arange(fewer))).shape
+        shape = experiments.run(taking(fewer + 1, axis, torch.arange(fewer))).shape
     except Exception as error:
         raise_if_exhausted(error)
         return len(experiments.tensors) > 1
     return shape[:2] == (fewer, fewer)
+
+
+def _is_context(experiments: Experiments, axis: int) -> bool:
+    """As the support set of an episode is, for queries that stay apart."""
+    x = experiments.input
+    for place, other in enumerate(experiments.tensors):
+        is_alike = other.shape[1:] == x.shape[1:] and other.dtype == x.dtype
+        if place != experiments.main and is_alike and x.ndim > 1 and x.is_floating_point():
+            with suppress(Skip):
+                if not _moved_rows(experiments, axis, place)[0]:
+                    return True
+    return False
 
 
 def _holds_edges(tensor: Tensor, x: Tensor) -> bool:
@@ -192,6 +212,16 @@ def _is_ordered(x: Tensor) -> bool:
     return bool(near < 0.75 * far)
 
 
+def _is_sorted(x: Tensor) -> bool:
+    """Whether ids only rise, or only fall, along the first axis. The commonest may be padding."""
+    if x.is_floating_point():
+        return False
+    ids = x.cpu().long()
+    is_real = ids != ids.flatten().mode().values
+    steps = ids.diff(dim=0)[is_real[1:] & is_real[:-1]]
+    return bool((steps >= 0).all() or (steps <= 0).all())
+
+
 class Twins:
     """A batch of one example and its copy. Make it only where examples do not mix.
 
@@ -207,7 +237,7 @@ class Twins:
         if self._padding is not None:
             lengths = (~self._padding.mask).sum(1)
             self._row = int(lengths.where(lengths >= 2, 2**62).argmin())
-        self._edit = taking(experiments, axis, torch.tensor([self._row] * 2))
+        self._edit = taking(size, axis, torch.tensor([self._row] * 2))
         self.spread = min(spread_of(read(plain)) for read in _readings(plain.shape, size, axis))
         with experiments.model() as model:
             self._output, again = model(self._edit), model(self._edit)

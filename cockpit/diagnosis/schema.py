@@ -81,6 +81,7 @@ _resemblance = _fields(
     **dict.fromkeys(("shifted", "near", "column_shift"), (float, 0)),
     **_optional(
         moments=_fields(training=tuple[float, float], held_out=tuple[float, float]),
+        steps=tuple[float, float],
         window=_Count,
         probabilities=bool,
         tokens=_tokens,
@@ -107,7 +108,10 @@ FORMS: dict[str, Any] = {
     ),
     "applied": _fields(factor=float, cosine=float),
     "micro_batches": _fields(kind=str, rows=list[_Count], weights=list[float]),
-    "overwritten": _fields(tensor=str, share=float, back_to=int | None),
+    "overwritten": _fields(
+        tensor=str, share=float, back_to=int | None, new_optimizer=(bool, False)
+    ),
+    "averaged": bool,
     "optimizer_reset": _fields(kind=str, is_new=bool),
     "optimizer": _fields(kind=str, dtype=str, decays=bool, lost=dict[str, float]),
     "schedule": _fields(

@@ -7,8 +7,9 @@ import numpy as np
 
 from cockpit.diagnosis.progress import PLATEAU, held_out_losses, progress, update_ratios
 from cockpit.diagnosis.rules.flow import experiments
-from cockpit.diagnosis.rules.held_out import PHASES
+from cockpit.diagnosis.rules.held_out import PHASES, in_first_fold
 from cockpit.diagnosis.rules.labels import is_unrelated, unevenness
+from cockpit.diagnosis.rules.state import new_starts
 from cockpit.diagnosis.run import Run, median
 from cockpit.errors import Skip
 from cockpit.text import counted, listed, number
@@ -38,7 +39,10 @@ def _experiment(run: Run, name: str) -> Any:
 
 def _held_out(run: Run, kind: str) -> tuple[str, Any]:
     phase = next((phase for phase in PHASES if run.seen(f"{kind}_{phase}")), PHASES[0])
-    return phase, _last(run, f"{kind}_{phase}", _NO_EVALUATION)
+    _all(run, f"{kind}_{phase}", _NO_EVALUATION)
+    if not (seen := in_first_fold(run, f"{kind}_{phase}")):
+        raise Skip("training started anew before the held-out data could be compared")
+    return phase, seen[-1][1]
 
 
 def neighbours(run: Run) -> str:
@@ -166,7 +170,7 @@ def leakage(run: Run) -> str:
     phase, seen = _held_out(run, "overlap")
     text = f"{seen['shared']} of {seen['distinct']:,} {phase} examples are among "
     text += f"{seen['training_rows']:,} of training"
-    for _, more in run.seen(f"resemblance_{phase}")[-1:]:
+    for _, more in in_first_fold(run, f"resemblance_{phase}")[-1:]:
         shares = {"shifted": more.get("shifted"), "near": more.get("near")}
         text += "".join(f"; {v:.0%} are {k} copies" for k, v in shares.items() if v is not None)
     return text
@@ -217,9 +221,14 @@ def _updates(run: Run) -> list[Any]:
 
 def weights(run: Run) -> str:
     _updates(run)
+    if run.seen("averaged"):
+        return "the weights are set to averages of trained ones, as in federated learning"
     if jumps := run.seen("overwritten"):
         steps = listed(str(step) for step, _ in jumps)
-        return f"{jumps[0][1]['tensor']} jumps between updates at steps {steps}, at no cost in loss"
+        how = (
+            "with a fresh optimizer" if len(new_starts(run)) == len(jumps) else "at no cost in loss"
+        )
+        return f"{jumps[0][1]['tensor']} jumps between updates at steps {steps}, {how}"
     return "the first and the last weight matrix make no jump between two updates"
 
 

@@ -4,6 +4,7 @@ import math
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,31 @@ from cockpit.capture.wrappers import parameters_of
 _WATCHED, _MOST_RECORDS, _MOST_WAITS = 32, 16, 32
 # Clamping and decay by hand move the weights no further than an update does.
 _JUMP = 3.0
+_SAME, _ALONG, _ROUGHLY_ALONG = 0.01, 0.9999, 0.7
+
+
+class _Rounds:
+    """Notices weights that are set to an average of where training has led from one start.
+
+    Lookahead and Reptile do that after one stretch of updates, federated learning after several.
+    """
+
+    def __init__(self, start: list[float]) -> None:
+        self._start, self._moves, self._count = np.array(start), np.zeros(len(start)), 0
+        self.size, self.has_averaged = len(start), False
+
+    def add(self, left: list[float], now: list[float]) -> None:
+        moves, count = self._moves + (left - self._start), self._count + 1
+        taken, jump = now - self._start, math.dist(left, now)
+        length, trained = math.hypot(*taken), math.hypot(*moves)
+        if length < _SAME * jump:
+            self._moves, self._count = moves, count
+            return
+        # Clients may weigh differently. A running average points nearly the same way as its model.
+        least = _ALONG if count == 1 else _ROUGHLY_ALONG
+        is_partial = count > 1 or 0.05 * trained < min(jump, length)
+        self.has_averaged |= bool(is_partial and taken @ moves > least * length * trained)
+        self._start, self._moves, self._count = np.array(now), np.zeros(len(now)), 0
 
 
 class _Witness:
@@ -20,6 +46,7 @@ class _Witness:
     def __init__(self, name: str, parameter: nn.Parameter) -> None:
         self.name, self.parameter = name, parameter
         self.history: dict[int, list[float]] = {}
+        self.rounds: _Rounds | None = None
         self._view, self._address = parameter.detach(), 0
         self._left: Any = None  # by the last update
         self._found: Any = None  # before it
@@ -48,7 +75,12 @@ class _Witness:
             earlier, left, now = (
                 t.tolist() if torch.is_tensor(t) else t for t in (earlier, left, now)
             )
-        found = None if left is None or left == now else self._jump(earlier, left, now)
+        found = None
+        if self.rounds is None or left is None or not len(left) == len(now) == self.rounds.size:
+            self.rounds = _Rounds(now)
+        elif left != now and math.isfinite(sum(left) + sum(now)):
+            self.rounds.add(left, now)
+            found = self._jump(earlier, left, now)
         if is_inspected:
             self.history[step] = now
         return found
@@ -61,7 +93,7 @@ class _Witness:
         gaps = {
             s: math.dist(then, now) for s, then in self.history.items() if len(then) == len(now)
         }
-        back_to = next((step for step, gap in gaps.items() if gap < 0.01 * size), None)
+        back_to = next((step for step, gap in gaps.items() if gap < _SAME * size), None)
         # Pruning sets weights to zero, and clamping to a bound.
         if back_to is None and (len(changed) == 1 or not size > _JUMP * update):
             return None
@@ -74,7 +106,12 @@ class Continuity:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._witnesses = model, list[_Witness]()
-        self._records = {"overwritten": _MOST_RECORDS, "optimizer_reset": _MOST_RECORDS}
+        self._records = {
+            "overwritten": _MOST_RECORDS,
+            "optimizer_reset": _MOST_RECORDS,
+            "averaged": 1,
+        }
+        self._optimizers = weakref.WeakValueDictionary[int, Any]()
         # By the first of its weights, the last optimizer that had a state.
         self._earlier: dict[int, tuple[weakref.ref[Any], type, int]] = {}
         self._without_state: Any = None
@@ -94,7 +131,12 @@ class Continuity:
     def before_update(self, step: int, optimizer: Any, is_inspected: bool) -> dict[str, Any] | None:
         self._without_state = None if optimizer.state else optimizer
         jumps = [witness.before_update(step, is_inspected) for witness in self._witnesses]
-        return self._limited("overwritten", jumps[0] or jumps[-1]) if jumps else None
+        if is_new := id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+        if any(w.rounds and w.rounds.has_averaged for w in self._witnesses):
+            return self._limited("averaged", True)
+        jump = next(filter(None, jumps), None)
+        return self._limited("overwritten", jump and jump | {"new_optimizer": is_new})
 
     def after_update(self, optimizer: Any) -> dict[str, Any] | None:
         for witness in self._witnesses:
@@ -103,7 +145,7 @@ class Continuity:
         if self._without_state is None:
             return None
         self._without_state = None
-        if not any(optimizer.state.values()):
+        if not any(torch.is_tensor(state) or state for state in optimizer.state.values()):
             return None  # It keeps none.
         weights = list(parameters_of([optimizer]))
         key, kind = id(weights[0]), (type(optimizer), len(weights))

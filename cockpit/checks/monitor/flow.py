@@ -1,5 +1,6 @@
 """Experiments on a training batch, early in the run and once more when the model has grown."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -108,7 +109,7 @@ class Flow:
         if not seen:
             raise Skip("the labels are not tokens of the model's input")
         # To copy its source may be a translator's task, so the decoder's own input decides.
-        return max(seen, key=lambda found: found["ahead"] < found["offset"] or found["offset"] > 0)
+        return max(seen, key=lambda found: (found["ahead"] < found["offset"], found["offset"] > 0))
 
     def _neighbours(self) -> dict[str, Any]:
         require_own_statistics(self._call.module)
@@ -193,17 +194,26 @@ class _Operations(TorchFunctionMode):
         return seen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "").strip("_")
+        # A mask may be infinite on purpose. An operation in place hides what it was given.
+        may_overflow = name in _GROWING and self.overflow is None and _are_finite(args)
+        result = func(*args, **kwargs or {})
         is_square = name == "softmax" and result.ndim > 2 and result.shape[-1] == result.shape[-2]
         self.attends |= is_square or "attention" in name
         if isinstance(result, Tensor) and result.dtype == torch.float16:
             self.has_float16 = True
-            if self.overflow is None and name in _GROWING and result.isposinf().any():
+            if may_overflow and result.isposinf().any():
                 self.overflow = {
                     "where": next(reversed(self._running), None) or None,
                     "operation": name,
                 }
         return result
+
+
+def _are_finite(operands: Any) -> bool:
+    halves = [t for t in tensors_in(operands) if t.dtype == torch.float16]
+    numbers = [value for value in operands if type(value) is float]
+    return all(map(math.isfinite, numbers)) and all(t.isfinite().all() for t in halves)
 
 
 def _is_untrained(weight: Tensor, bias: Any) -> bool:

@@ -104,7 +104,7 @@ class Inspections:
             if not norm and p not in tensors.reached
         }
         pairs = zip(tensors.parameters, gradients, strict=True)
-        if silent := [tensors.names[p] for p, norm in pairs if norm == 0 and p in tensors.reached]:
+        if silent := [tensors.names[p] for p, norm in pairs if norm == 0 and p in tensors.wanted]:
             found["silent"] = silent
         if cut := self._guard("rerun", lambda: self._cut_off(tensors, missing, used)):
             found["cut_off"] = cut

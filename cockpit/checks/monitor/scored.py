@@ -43,11 +43,18 @@ class Scored:
 
     def _output(self, graph: StepGraph, term: Criterion | None) -> tuple[Edge, Any] | None:
         used = {edge for node in graph.nodes for edge in inputs_of(node)}
-        for edge, output in reversed(graph.outputs.items()):
-            has_classes = self._classes is None or self._classes in output.shape[1:]
-            if edge in used and len(output.shape) in (2, 3) and has_classes:
-                self.call = output.call
-                return edge, output.shape
+        scored = {
+            edge: output
+            for edge, output in graph.outputs.items()
+            if edge in used and len(output.shape) in (2, 3)
+            if self._classes is None or self._classes in output.shape[1:]
+        }
+        if scored:
+            self.call = [*scored.values()][-1].call
+            # Of several heads, the experiments watch the first.
+            own = (edge for edge, output in scored.items() if output.call is self.call)
+            edge = min(own, key=lambda edge: scored[edge].position)
+            return edge, scored[edge].shape
         # The model keeps its logits to itself.
         for node in reversed(graph.nodes) if term is not None and self._classes else ():
             if node.name() == "LogSoftmaxBackward0" and graph.data.get(node):

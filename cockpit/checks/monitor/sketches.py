@@ -11,7 +11,7 @@ from cockpit.checks.relation import distances
 from cockpit.checks.row_hashes import Hashes, hash_rows, some_columns
 from cockpit.checks.sequences import as_tokens
 
-_COLUMNS, _MOST_STEPS = 128, 2**15
+_COLUMNS, _MOST_STEPS, _BATCHES_STEPPED = 128, 2**15, 8
 # A near copy is this much closer than the neighbours, which in turn lie at much the same distance.
 # The second holds only in many dimensions. In few, close pairs come by chance.
 _NEAR, _NEIGHBOUR, _FAR_NEIGHBOUR, _EVEN = 0.35, 12, 48, 0.7
@@ -30,6 +30,7 @@ class Sketch:
         self._parts: list[Tensor] = []
         self._shape: torch.Size | None = None
         self._hashes: set[int] = set()
+        self._steps: list[float] = []  # mean squares of the changes along the second axis
         self._sums = torch.zeros(3, dtype=torch.float64)
 
     def add(self, inputs: Tensor) -> None:
@@ -40,6 +41,9 @@ class Sketch:
         self._sums += torch.tensor(
             [rows.numel(), rows.double().sum(), rows.double().square().sum()]
         )
+        if inputs.ndim in (2, 3) and inputs.shape[1] >= 4 and len(self._steps) < _BATCHES_STEPPED:
+            steps = inputs[:_COLUMNS, :_COLUMNS].detach().float().diff(dim=1)
+            self._steps.append(float(steps.nan_to_num(0, 0, 0).square().mean()))
         if inputs.shape[1:] != (self._shape or inputs.shape[1:]):
             self.rows += len(rows) * (not self._thins)
             return
@@ -68,6 +72,8 @@ class Sketch:
         found: dict[str, Any] = {
             "moments": {"training": self.moments(), "held_out": held_out.moments()}
         }
+        if self._steps and held_out._steps:
+            found["steps"] = [float(np.mean(each._steps)) ** 0.5 for each in (self, held_out)]
         if self._shape != held_out._shape:
             return found
         # Beyond what the two samples differ by anyway.

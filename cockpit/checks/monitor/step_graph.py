@@ -1,7 +1,7 @@
 """The user's graph, read before the backward pass frees what it saved."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from cockpit.capture.calls import Call, Output
 from cockpit.capture.criteria import Criterion, criteria
 from cockpit.capture.graph import CHECKPOINT, COMPILED, LEAF, RESHAPES, Edge, Node, inputs_of, walk
 from cockpit.capture.recorder import Recorder
+from cockpit.capture.terms import constant_factor
 
 REARRANGEMENTS = RESHAPES | {
     f"{name}Backward0" for name in ("T", "Transpose", "Permute", "Slice", "Select", "Expand")
@@ -108,9 +109,19 @@ class StepGraph:
                 depths[weight] = max(depths.get(weight, 0), self.depth[node])
         return depths
 
-    def reached(self) -> set[nn.Parameter]:
+    def switched_off(self) -> set[Node]:
+        """The terms of the loss whose factor is zero."""
+        products = (node for node in self.nodes if node.name().startswith("MulBackward"))
+        return {
+            node
+            for node in products
+            if Edge(node, 0).is_scalar and len(inputs_of(node)) == 1
+            if constant_factor(node, int(node.next_functions[0][0] is None), 1) == 0
+        }
+
+    def reached(self, without: Collection[Node] = ()) -> set[nn.Parameter]:
         """The parameters to which a gradient can flow. None passes a step function."""
-        steps = {node for node in self.nodes if node.name().startswith(_STEP_FUNCTIONS)}
+        steps = {n for n in self.nodes if n in without or n.name().startswith(_STEP_FUNCTIONS)}
         nodes = walk(self.tops, lambda edge: edge.node in steps) if steps else self.nodes
         return {node.variable for node in nodes if node.name() == LEAF}
 

@@ -31,6 +31,8 @@ class Tensors:
             self.names |= _names_of_strangers(model, strangers, graph)
         self.parameters = list(self.names)
         self.reached = graph.reached()
+        # A term may wait for its turn, or only keep DistributedDataParallel from waiting for it.
+        self.wanted = graph.reached(off) if (off := graph.switched_off()) else self.reached
         self.optimized, self.knows_optimizer = set(parameters_of(optimizers)), bool(optimizers)
         self.registered = registered
         self._depths = _depths_by_order(self.parameters) if graph.opaque else depths

@@ -16,7 +16,7 @@ from cockpit.checks.sequences import (
     padding_in,
 )
 
-_MOST_INPUTS, _OFTEN, _LONG_TAIL = 6, 8, 3
+_MOST_INPUTS, _OFTEN, _LONG_TAIL, _SPECIAL_IDS = 6, 8, 3, 3
 
 
 def alignments(tensors: list[Tensor], labels: Tensor, counted: Tensor) -> dict[int, Alignment]:
@@ -85,7 +85,9 @@ class Tokens:
         successors, real, counted = (t[:, :length] for t in (successors, real, counted))
         is_scored = counted.any(1)
         last = (counted * torch.arange(length)).argmax(1, keepdim=True)
-        tails = (real & (torch.arange(length) > last)).sum(1)[is_scored]
+        # A run of one token is padding, also where it is as long in every row.
+        is_new = successors != successors.roll(1, 1)
+        tails = (real & is_new & (torch.arange(length) > last)).sum(1)[is_scored]
         self.totals.update(
             rows=len(counted),
             empty_rows=int((~is_scored).sum()),
@@ -138,7 +140,9 @@ class Tokens:
         # Id 0 is kept for padding. Another is borrowed, unless texts end in a token of their own.
         token, times = next(iter(self._last.most_common(1)), (pad, 0))
         unpadded = self.totals["rows"] - self.totals["empty_rows"] - self._last.total()
-        has_its_own = 0.8 * self._last.total() <= times >= self._labels[token] - unpadded
+        # One that also ends each turn inside a text is known by its id, next to that of padding.
+        is_special = times >= self._labels[token] - unpadded or abs(token - pad) <= _SPECIAL_IDS
+        has_its_own = times >= 0.8 * self._last.total() and is_special
         return pad != 0 and not has_its_own
 
 

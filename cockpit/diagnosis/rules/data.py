@@ -136,6 +136,9 @@ def unshuffled_data(run: Run) -> Finding | None:
     )
     step, first = inspections[0]
     only_one_yet = within == 1 and len(pooled) == 1 and total >= 512 and first["classes"] > 2
+    # A contrastive loss puts each row's partner first, and has no weights for its "classes".
+    shapes = (shape for _, table in run.seen("tensors") for shape in table["shapes"])
+    only_one_yet = only_one_yet and any(first["classes"] in shape for shape in shapes)
     if not (sorted_by_class or only_one_yet):
         return None
     message = f"Each batch holds mostly one class: two of its labels agree {within:.0%} of the time"
@@ -171,6 +174,13 @@ def _is_a_classifier(run: Run) -> bool:
     return any(fit["kind"] == "classes" for _, fit in run.seen("fit"))
 
 
+def _is_weighted(run: Run) -> bool:
+    """The weights of a mean add up to the same in each batch, and those of a sum to its rows."""
+    fits = [(fit.get("weight", 1), max(fit["rows"], 1)) for _, fit in run.seen("fit")]
+    totals = ({f"{w:.3g}" for w, _ in fits}, {f"{w / rows:.3g}" for w, rows in fits})
+    return min(map(len, totals)) > len(fits) / 2
+
+
 def _one_batch(run: Run, seen: dict[str, Any]) -> tuple[str, str] | None:
     if not (seen["again"] > 0.99 and (seen["later"] or 0) > 0.99):
         return None
@@ -197,8 +207,8 @@ def _at_once(run: Run, seen: dict[str, Any]) -> tuple[str, str] | None:
     workers = (seen["loaders"] or {}).get("workers", 0)
     if seen["later"] is None or seen["reused"] or not seen["again"] >= max(0.25, 3 * seen["later"]):
         return None
-    # Epochs over one rollout look the same, but have no fixed classes.
-    if workers < 2 and not _is_a_classifier(run):
+    # Epochs over one rollout look the same, but have no classes, or weigh each by its return.
+    if workers < 2 and (_is_weighted(run) or not _is_a_classifier(run)):
         return None
     message = f"Batches repeat: {seen['again']:.0%} of the examples were in the batch just before"
     if workers < 2:

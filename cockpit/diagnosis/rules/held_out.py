@@ -5,12 +5,14 @@ from typing import Any
 
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import held_out_losses, mean_fits
+from cockpit.diagnosis.rules.state import new_starts
 from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run, median
 from cockpit.diagnosis.thresholds import leaked_share
 from cockpit.text import listed
 
 PHASES = ("validation", "test")
+_MOST_DRIFT = 5  # deviations
 # Of the held-out rows.
 _SHIFTED, _SHIFTED_IF_SHORT, _NEAR = 0.35, 0.6, 0.15
 
@@ -21,9 +23,16 @@ def _loss_covers_the_batch(run: Run) -> bool:
     return bool(fits and inputs) and fits[-1][1]["rows"] >= (inputs[-1][1]["rows"] or 0)
 
 
+def in_first_fold(run: Run, key: str) -> list[tuple[int, Any]]:
+    """The next fold rightly trains on what the first held out."""
+    end = min(new_starts(run), default=math.inf)
+    # What is written at that step may hold its batch already.
+    return [pair for pair in run.seen(key) if pair[0] < end]
+
+
 def data_leakage(run: Run) -> Finding | None:
     for phase in PHASES:
-        seen = run.seen(f"overlap_{phase}")
+        seen = in_first_fold(run, f"overlap_{phase}")
         # A session that resumed without its state knows fewer training rows.
         fullest = sorted(seen, key=lambda pair: -pair[1]["training_rows"])[:1]
         overlap = fullest[0][1] if fullest else None
@@ -45,7 +54,7 @@ def data_leakage(run: Run) -> Finding | None:
 
 
 def _inexact_copies(run: Run, phase: str) -> Finding | None:
-    for step, seen in run.seen(f"resemblance_{phase}"):
+    for step, seen in in_first_fold(run, f"resemblance_{phase}"):
         if seen["rows"] < 16:
             continue
         # Up to 40% of a text's rows hold 16 characters that open another, and 16% hold 24.
@@ -122,12 +131,20 @@ def _is_scored_worse(run: Run) -> bool | None:
     return median(ratios[:4]) > 1.25 if ratios else None
 
 
+def _is_a_later_period(run: Run, seen: dict[str, Any], std: float) -> bool:
+    """A series drifts to another level, while other preprocessing would change its steps too."""
+    ours, theirs = seen.get("steps") or (math.inf, 0)
+    return bool(run.seen("targets")) and ours < 0.7 * std and ours / 2.5 < theirs < 2.5 * ours
+
+
 def _other_inputs(run: Run, seen: dict[str, Any], phase: str) -> tuple[str, str] | None:
     if not (moments := seen.get("moments")) or not moments["training"][1] > 0:
         return None
     (mean, std), (held_mean, held_std) = moments["training"], moments["held_out"]
     factor = max(held_std / std, std / held_std) if held_std > 0 else math.inf
     offset, is_worse = abs(held_mean - mean) / std, _is_scored_worse(run)
+    if offset < _MOST_DRIFT and _is_a_later_period(run, seen, std):
+        return None
     # Augmentation, noise and drift change the inputs too, but do no such harm.
     is_gross, is_clear = factor > 2.5 or offset > 1.5, factor > 1.5 or offset > 0.5
     if factor > 10 or (is_clear if is_worse else is_gross and is_worse is None):

@@ -23,13 +23,20 @@ def _setback(run: Run, step: int) -> tuple[float, float] | None:
     return (then, now) if is_lost else None
 
 
+def new_starts(run: Run) -> list[int]:
+    """With other weights and a fresh optimizer, another fold, client or round begins."""
+    resumes, resets = dict(run.seen("resumed")), dict(run.seen("optimizer_reset"))
+    return [
+        step
+        for step, seen in run.seen("overwritten")
+        if step not in resumes and (step in resets or seen.get("new_optimizer"))
+    ]
+
+
 def weights_overwritten(run: Run) -> Finding | None:
-    resumes = dict(run.seen("resumed"))
-    # With a new optimizer, another fold, client or round begins.
-    new_starts = {
-        s for s, seen in run.seen("optimizer_reset") if seen["is_new"] and s not in resumes
-    }
-    jumps = [(s, seen) for s, seen in run.before_nan("overwritten") if s not in new_starts]
+    resumes, starts = dict(run.seen("resumed")), new_starts(run)
+    jumps = [] if run.seen("averaged") else run.before_nan("overwritten")
+    jumps = [(step, seen) for step, seen in jumps if step not in starts]
     jumps += [(step, seen) for step in resumes if (seen := _lost_at_a_resume(run, step))]
     returns = [pair for pair in jumps if pair[1]["back_to"] is not None]
     is_stuck = len(returns) >= 3 and progress(run).is_stalled(0.9)
@@ -86,7 +93,7 @@ def optimizer_reset(run: Run) -> Finding | None:
             )
             fix = "Save optimizer.state_dict() in the checkpoint, and load it after the weights."
             return finding("optimizer_reset", "warning", step, None, message, fix)
-    if len(resets) < 3:
+    if len(resets) < 3 or run.seen("averaged"):
         return None
     step, seen = resets[0]
     how = "is made anew" if seen["is_new"] else "has its state cleared"
@@ -146,6 +153,9 @@ def clipping_misplaced(run: Run) -> Finding | None:
     # A bound that nothing reaches serves to read the norm.
     seen = [pair for pair in run.before_nan("clipping") if pair[1]["max_norm"] < 1e3]
     if len(seen) < 3 or any(clipping["in_time"] for _, clipping in seen):
+        return None
+    # After one optimizer's step is before the next one's.
+    if any((update["optimizer_steps"] or 0) > 1 for _, update in run.seen("update")):
         return None
     step, max_norm = seen[0][0], seen[0][1]["max_norm"]
     message = (
