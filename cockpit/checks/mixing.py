@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cockpit.checks.experiments import Edit, Experiments, difference, spread_of
@@ -85,6 +86,32 @@ def _moved_rows(experiments: Experiments, axis: int, place: int | None = None) -
             raise Skip("changing a sample does not change the output")
         counts.append(int(experiments.moved(change[::2], spread_of(read(before))).sum()))
     return min(counts), edit
+
+
+def documents_mix(experiments: Experiments) -> bool:
+    """Where positions start again within a row, whether a later document sees the first."""
+    x, others = experiments.input, experiments.tensors
+    tables = (t.cpu() for t in others if t is not x and t.shape == x.shape[:2] and t.ndim == 2)
+    for positions in (t for t in tables if t.dtype in (torch.int32, torch.int64)):
+        restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0)
+        documents = F.pad(restarts, (1, 0)).cumsum(1)
+        # Padding has no positions that count up.
+        later = (documents > 0) & (positions > 0)
+        if later.any() and ((positions.diff() == 1) | (positions[:, 1:] == 0)).all():
+            break
+    else:
+        raise Skip("no row holds several documents with positions of their own")
+    is_changed = ((documents == 0) & (positions > 0)).to(x.device)
+
+    def edit(place: int, tensor: Tensor) -> Tensor:
+        chosen = is_changed.view(*is_changed.shape, *[1] * (x.ndim - 2))
+        return tensor.roll(1, 1).where(chosen, tensor) if place == experiments.main else tensor
+
+    before, after = (
+        t.reshape(*later.shape, -1) for t in (experiments.plain, experiments.run(edit))
+    )
+    change = difference(after, before)[later]
+    return bool(experiments.moved(change, spread_of(before.flatten(0, 1))).any())
 
 
 def distinct_outputs(experiments: Experiments, axis: int) -> dict[str, int]:

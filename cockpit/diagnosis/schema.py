@@ -50,7 +50,14 @@ _overlap = _fields(
     one_batch=bool,
 )
 _Weight = Annotated[float, msgspec.Meta(gt=0)]
-_scheduler = _fields(kind=str, optimizer=_Count, position=int, length=int | None, absolute=bool)
+_scheduler = _fields(
+    kind=str,
+    optimizer=_Count | None,
+    position=int,
+    length=int | None,
+    absolute=bool,
+    overridden=bool,
+)
 _loaders = _fields(workers=_Count, batches=_Count | None, shuffled=list[_Count], is_running=bool)
 _flow = _fields(
     skipped=dict[str, str],
@@ -62,6 +69,7 @@ _flow = _fields(
         neighbours=_fields(**_counts("rows", "kept", "moved"), where=str | None),
         place=float,
         order=bool,
+        documents=bool,
         distinct=_fields(**_counts("inputs", "outputs")),
         overflow=_fields(where=str | None, operation=str | None),
         padding=_fields(**_counts("cut", "length"), change=float, told=bool, attends=bool),
@@ -120,6 +128,8 @@ FORMS: dict[str, Any] = {
     "clipping": _fields(max_norm=float, in_time=bool),
     "target_range": tuple[float, float],
     "silent": list[str],
+    **_counts("unused_calls", "rows_scored"),
+    "replayed": _fields(rows=_Count),
     "resumed": bool,
     "loss_scale": float,
     "flow": _flow,

@@ -9,6 +9,7 @@ from cockpit.diagnosis.progress import PLATEAU, held_out_losses, progress, updat
 from cockpit.diagnosis.rules.flow import experiments
 from cockpit.diagnosis.rules.held_out import PHASES, in_first_fold
 from cockpit.diagnosis.rules.labels import is_unrelated, unevenness
+from cockpit.diagnosis.rules.schedules import records_of
 from cockpit.diagnosis.rules.state import new_starts
 from cockpit.diagnosis.run import Run, median
 from cockpit.errors import Skip
@@ -272,7 +273,7 @@ def schedule(run: Run) -> str:
         raise Skip("the rate is not known; pass optimizer=")
     text = f"the rate goes from {rates[0]:.3g} to {rates[-1]:.3g}, and peaks at {rates.max():.3g}"
     text = f"the rate is {rates[0]:.3g} throughout" if rates.min() == rates.max() else text
-    for _, seen in run.seen("schedule")[-1:]:
+    for _, seen in records_of(run)[-1:]:
         for each in seen["schedulers"]:
             length = f" of {each['length']:,}" if each["length"] else ""
             text += f"; {each['kind']} has taken {each['position']:,}{length} steps"

@@ -304,6 +304,42 @@ def time_first(run, _):
     ordinary(run, lambda: tokens(run.model(run.x[rows].T), run.y[rows].T))
 
 
+def packed(apart):
+    """Two documents in each row."""
+
+    class Packed(Decoder):
+        def forward(self, ids, positions):
+            x, second = self.words(ids) + self.code[positions], torch.arange(LENGTH) >= 12
+            hidden = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
+            hidden |= apart & (second != second[:, None])
+            return self.head(x + self.attention(x, x, x, attn_mask=hidden)[0])
+
+    def body(run, _):
+        rows, positions = torch.randint(1000, (32,)), torch.arange(LENGTH).expand(32, -1) % 12
+        ordinary(run, lambda: tokens(run.model(run.x[rows], positions), run.y[rows]))
+
+    return language(Packed, body=body)
+
+
+def backward_for_the_last_only(run, loss):
+    ordinary(run, lambda: [loss() / 2 for _ in range(2)][-1])
+
+
+def setting_the_rate(run, loss):
+    run.optimizer.param_groups[0]["lr"] = 0.01
+    ordinary(run, loss)
+
+
+def of_an_earlier(optimizer):
+    earlier = torch.optim.SGD(optimizer.param_groups[0]["params"], 0.1)
+    earlier.step()
+    return lr_scheduler.ExponentialLR(earlier, 0.9)
+
+
+def four_times(optimizer):
+    return Both(*[lr_scheduler.LambdaLR(optimizer, lambda n: max(0.1, 1 - n / 60))] * 4)
+
+
 def _mismatch(form, **program):
     return (
         "evaluation_mismatch",
@@ -319,6 +355,26 @@ def _schedule(form, schedule, steps=40):
 
 # As `FAULTY` of programs.py.
 BROKEN = [
+    ("samples_mix", "packed", None, packed(False)),
+    ("gradients_discarded", "never computed", None, dict(body=backward_for_the_last_only)),
+    (
+        "labels_ignored",
+        "all but one",
+        "labels",
+        dict(lossfunc=lambda o, y: F.cross_entropy(o[-1], y[-1])),
+    ),
+    _schedule("an earlier optimizer's", of_an_earlier),
+    _schedule("four times an update", four_times, 60),
+    (
+        "scheduler_misconfigured",
+        "overwritten",
+        None,
+        dict(
+            schedule=lambda o: lr_scheduler.LambdaLR(o, lambda n: 0.9**n),
+            body=setting_the_rate,
+            steps=60,
+        ),
+    ),
     ("samples_mix", "recurrent", "1", dict(model=across_the_batch)),
     ("samples_mix", "mean", "2", dict(model=lambda: mlp(Apply(lambda x: x - x.mean(0))))),
     (
@@ -497,6 +553,7 @@ BROKEN = [
 ]
 
 KEPT = {
+    "packed documents that stay apart": packed(True),
     "a causal model": language(),
     "a causal model, time first": language(TimeFirst, body=time_first),
     "padding that is ignored": padded(),

@@ -53,6 +53,25 @@ def test_what_a_resume_loses_is_named(lost, expected, tmp_path):
     assert all(finding.step == 40 for finding in findings)
 
 
+@pytest.mark.parametrize(("first_row", "expected"), [(0, ["repeated_batches"]), (12, [])])
+def test_data_that_starts_over_at_a_resume(first_row, expected, tmp_path):
+    first = Training(logpath=tmp_path / "run", shuffle=False).train(12)
+    saved = {part: getattr(first, part).state_dict() for part in ("model", "optimizer", "cockpit")}
+    second = Training(logpath=tmp_path / "run", shuffle=False, resume=True)
+    for part, state in saved.items():
+        getattr(second, part).load_state_dict(state)
+    second.step, second.losses = 12, [0] * first_row
+    assert codes(second.train(30).findings()) == expected
+
+
+def test_a_rate_that_leaps_at_a_resume():
+    log, rates = Log(), [0.99**step * (1 if step < 50 else 0.4) for step in range(60)]
+    log.add({"step": 0, "vitals": {"learning_rate": rates}})
+    assert diagnose(log) == []
+    log.add({"step": 50, "observations": {"resumed": True}})
+    assert [(f.code, f.step) for f in diagnose(log)] == [("scheduler_misconfigured", 50)]
+
+
 def trained_on(batches_of, shuffle=True, epochs=6):
     torch.manual_seed(0)
     loader = DataLoader(TensorDataset(*(t[:320] for t in digits()[:2])), 32, shuffle=shuffle)

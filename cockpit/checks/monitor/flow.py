@@ -19,6 +19,7 @@ from cockpit.checks.mixing import (
     GRAPH,
     Twins,
     distinct_outputs,
+    documents_mix,
     mixing,
     order_matters,
     require_own_statistics,
@@ -73,6 +74,7 @@ class Flow:
             self._try("place", self._place)
             self._try("padding", self._padding)
             self._try("order", self._order)
+        self._try("documents", lambda: documents_mix(self._experiments))
         self._try("distinct", lambda: distinct_outputs(self._experiments, self._axis))
         self._try("overflow", self._overflow)
         return self.found

@@ -46,6 +46,10 @@ class Lessons:
             self._ignore_index = graph.terms[0].ignore_index
             # Of several batches, nothing says to which the targets belong.
             is_alone = list(filter(self._calls.takes_batches, calls)) == [batch]
+            unused = self._calls.sizes[batch.first_size] - 1 if batch and is_alone else 0
+            # Their backward passes may have run outside a block.
+            if unused > 0 and self._tracker.is_cleared(self._tracker.parameters.trainable):
+                found["unused_calls"] = unused
             if batch and is_alone and (main := main_input(batch.arguments)) is not None:
                 self._rows.examples.add_scored(main, graph.terms[0])
                 has_others = len(batch_tensors(*batch.arguments)) > 1
@@ -62,6 +66,12 @@ class Lessons:
         if call and main is not None and scored.labels is not None and scored.counted is not None:
             self._tokens.add(tensors_in(call.arguments), main, scored.labels, scored.counted)
             found["tokens"] = self._tokens.record(end_tokens(self._calls.model), self._ignore_index)
+        if (
+            main is not None
+            and scored.counted is not None
+            and scored.counted.shape == main.shape[:1]
+        ):
+            found["rows_scored"] = int(scored.counted.sum()) if not scored.counted.all() else None
         if self._is_due:
             self._rounds = [max(at, 4 * steps) for at in self._rounds[1:]]
             found |= self._experiments(call, scored)

@@ -227,6 +227,7 @@ class Monitor(Listener):
             self._write(step.number, found)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
+        self._schedules.stepping.add(optimizer)
         self._schedules.updates += optimizer is next(iter(self.tracker.optimizers), None)
         if self._trail is not None and optimizer in self.tracker.optimizers:
             self._guard("update", self._trail.after_optimizer_step)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
-from cockpit.capture.wrappers import instances_of, unwrap_optimizer
+from cockpit.capture.wrappers import instances_of, parameters_of, unwrap_optimizer
 
 _MOST_SEARCHES = 3
 # These compute the rate afresh, and so discard what another scheduler has made of it.
@@ -58,6 +58,7 @@ class Schedules:
         self.updates, self._searches = 0, _MOST_SEARCHES
         self._found: list[weakref.ref[Any]] = []
         self._first_rates: list[float] = []
+        self.stepping: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def start_again(self) -> None:
         self._searches, self._found = _MOST_SEARCHES, []
@@ -65,36 +66,46 @@ class Schedules:
     def observe(self, optimizers: Collection[Any], may_search: bool) -> dict[str, Any] | None:
         if not (groups := [(o, group) for o in optimizers for group in o.param_groups]):
             return None
-        alive = (reference() for reference in self._found)
-        schedulers = [s for s in alive if s and unwrap_optimizer(s.optimizer) in optimizers]
-        # ReduceLROnPlateau leaves no mark, and shows only by what it does.
+        schedulers = [s for reference in self._found if (s := reference()) is not None]
+        # ReduceLROnPlateau leaves no mark, nor does a scheduler that holds another optimizer.
         rates = [float(group["lr"]) for _, group in groups if group.get("lr") is not None]
         self._first_rates = self._first_rates or rates
         is_scheduled = rates != self._first_rates or any("initial_lr" in g for _, g in groups)
-        if is_scheduled and not schedulers and may_search and self._searches:
+        is_time = is_scheduled or (self._searches == _MOST_SEARCHES and self.updates >= 8)
+        if is_time and not schedulers and may_search and self._searches:
             self._searches -= 1
             schedulers = _schedulers_of(optimizers)
             self._found = [weakref.ref(scheduler) for scheduler in schedulers]
+        places = {optimizer: place for place, optimizer in enumerate(optimizers)}
         described = [
             {
                 "kind": type(scheduler).__name__,
-                "optimizer": [*optimizers].index(unwrap_optimizer(scheduler.optimizer)),
+                "optimizer": places.get(optimizer),
                 "position": int(scheduler.last_epoch),
                 "length": _length(scheduler),
                 "absolute": isinstance(scheduler, _ABSOLUTE),
+                "overridden": _is_overridden(scheduler, optimizer),
             }
             for scheduler in schedulers
+            if (optimizer := unwrap_optimizer(scheduler.optimizer)) in places
+            or optimizer not in self.stepping
         ]
         peak = max(_peak(*pair) for pair in groups)
         return {"updates": self.updates, "peak": peak, "schedulers": described}
 
 
 def _schedulers_of(optimizers: Collection[Any]) -> list[Any]:
-    """Without those that another one drives."""
+    """Those of any optimizer of the same weights, without those that another one drives."""
     alive = (s for s in instances_of(lr_scheduler.LRScheduler) if "last_epoch" in vars(s))
-    own = [s for s in alive if unwrap_optimizer(getattr(s, "optimizer", None)) in optimizers]
+    weights = set(parameters_of(optimizers))
+    own = [s for s in alive if not weights.isdisjoint(parameters_of([s.optimizer]))]
     driven = {id(held) for scheduler in own for held in _held_by(scheduler)}
     return [scheduler for scheduler in own if id(scheduler) not in driven]
+
+
+def _is_overridden(scheduler: Any, optimizer: Any) -> bool:
+    pairs = zip(getattr(scheduler, "_last_lr", ()), optimizer.param_groups, strict=False)
+    return any(abs(float(own) - float(group["lr"])) > 0.01 * float(own) for own, group in pairs)
 
 
 def _held_by(scheduler: Any) -> Iterator[Any]:

@@ -71,6 +71,37 @@ class Repeats:
         }
 
 
+class Replay:
+    """Whether a resumed run begins its data again, before it had come to their end.
+
+    Args:
+        before: The hashes of the rows that were trained on, from the first.
+    """
+
+    def __init__(self, before: Hashes) -> None:
+        self._before, self._known = before, np.unique(before)
+        self._rows, self._size, self._finds_more = 0, 0, False
+        self._batches: int | None = None
+        # Where rows have come twice, an epoch was over, and the next may rightly begin.
+        self._is_alike = len(self._known) > 0.9 * len(before)
+
+    def add(self, hashes: Hashes) -> None:
+        if self._is_alike and self._rows < _FEWEST_MATCHES * len(hashes):
+            self._is_alike = np.array_equal(self._before[self._rows :][: len(hashes)], hashes)
+            self._rows, self._size = self._rows + len(hashes), len(hashes)
+        elif self._is_alike:
+            self._finds_more |= np.isin(hashes, self._known).mean() < 0.5
+
+    def observe(self) -> dict[str, Any] | None:
+        """Once it is sure. Rows that are new, or a longer loader, show that there were more."""
+        if not self._is_alike or not self._size or self._rows < _FEWEST_MATCHES * self._size:
+            return None
+        if self._batches is None:
+            self._batches = _loaders(self._size).get("batches") or 0
+        is_longer = (self._batches - 1) * self._size > len(self._before)
+        return {"rows": len(self._before)} if self._finds_more or is_longer else None
+
+
 def _loaders(rows: int) -> dict[str, Any]:
     """What the program's DataLoaders of this batch size were meant to deliver."""
     loaders = [

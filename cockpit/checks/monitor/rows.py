@@ -10,7 +10,7 @@ from cockpit.capture.calls import Call
 from cockpit.checks.monitor.examples import Examples
 from cockpit.checks.monitor.held_out import HeldOut, keywords_of
 from cockpit.checks.monitor.inputs import batch_tensors, main_input
-from cockpit.checks.monitor.repeats import Repeats
+from cockpit.checks.monitor.repeats import Repeats, Replay
 from cockpit.checks.monitor.sketches import Openings, Sketch
 from cockpit.checks.row_hashes import Hashes, hash_batch, overlap
 
@@ -52,6 +52,7 @@ class Rows:
         self._first_batches: set[bytes] = set()
         self._keywords: set[str] | None = None
         self._source: Any = None
+        self._replay: Replay | None = None
 
     @property
     def is_full_batch(self) -> bool:
@@ -108,6 +109,8 @@ class Rows:
     def _add(self, number: int, arguments: Any, hashes: Hashes, is_reused: bool) -> None:
         if len(self._first_batches) < 2:
             self._first_batches.add(hashes.tobytes())
+        if self._replay is not None:
+            self._replay.add(hashes)
         keywords = keywords_of(arguments)
         self._keywords = keywords if self._keywords is None else self._keywords & keywords
         is_known = self._repeats.add(number, hashes, is_reused)
@@ -118,6 +121,8 @@ class Rows:
     def observe(self) -> dict[str, Any]:
         """The observations that differ from the last ones."""
         found = {"repeats": self._repeats.observe(self._number)}
+        if self._replay is not None and (replayed := self._replay.observe()) is not None:
+            found["replayed"], self._replay = replayed, None
         if not (self.changed and self._training):
             return found
         self.changed = False
@@ -165,5 +170,6 @@ class Rows:
         hashes = state["hashes"].cpu().numpy().view(np.uint64)
         self.held, self.batches, self._repeats = [], 0, Repeats()
         self._training = [hashes] if len(hashes) else []
+        self._replay = Replay(hashes) if len(hashes) else None
         self._hashed, self._trained_on = len(hashes), state["trained_on"]
         self._reported, self.changed, self._number = {}, True, 0

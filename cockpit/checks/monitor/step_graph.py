@@ -1,6 +1,6 @@
 """The user's graph, read before the backward pass frees what it saved."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -29,12 +29,14 @@ class TrainingCalls(deque[Call]):
 
     Attributes:
         first_part: If the model is called by its parts, the one that gets the batch.
+        sizes: Of the inputs of all those that took a batch in training mode.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(maxlen=_PARTS_KEPT)
         self.model = model
         self.first_part: nn.Module | None = None
+        self.sizes: Counter[int] = Counter()
 
     def add(self, call: Call) -> None:
         self.append(call)
@@ -42,6 +44,11 @@ class TrainingCalls(deque[Call]):
             self.first_part = call.module if self.first_part is None else self.first_part
         elif len(self) > _CALLS_KEPT:
             self.popleft()
+        self.sizes[call.first_size] += call.module.training and self.takes_batches(call)
+
+    def clear(self) -> None:
+        super().clear()
+        self.sizes.clear()
 
     def takes_batches(self, call: Call) -> bool:
         return call.module is self.model or call.module is self.first_part

@@ -157,6 +157,14 @@ def repeated_batches(run: Run) -> Finding | None:
         )
         fix = "Use a DistributedSampler, or give each rank its own shard and seed."
         return finding("repeated_batches", "warning", ranks[0][0], None, message, fix)
+    for step, seen in run.seen("replayed")[:1]:
+        message = (
+            "The data starts over where the run resumed: its first batches repeat, in the same "
+            f"order, though the {seen['rows']:,} examples before were only a part of it."
+        )
+        fix = "Save the loader's position or the generator's state, or skip what was seen."
+        resumed = max((at for at, _ in run.seen("resumed") if at <= step), default=step)
+        return finding("repeated_batches", "warning", resumed, None, message, fix)
     for step, seen in run.seen("resemblance_validation")[-1:]:
         if seen["batches"][0] >= 4 and seen["batches"][1] == 1:
             message = f"Validation scores the same batch {seen['batches'][0]} times, and no other."

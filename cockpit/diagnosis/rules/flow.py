@@ -31,6 +31,14 @@ def samples_mix(run: Run) -> Finding | None:
     for step, seen in experiments(run, "neighbours"):
         if seen["moved"]:
             return neighbours_finding(step, seen)
+    for step, mixes in experiments(run, "documents"):
+        if mixes:
+            message = (
+                "Packed examples attend to each other: positions start again within a row, but "
+                "changing its first document moves the outputs of the later ones."
+            )
+            fix = "Use a block-diagonal mask, or an attention kernel that reads the boundaries."
+            return finding("samples_mix", "warning", step, None, message, fix)
     for step, change in experiments(run, "place"):
         if change > 0:
             message = (

@@ -59,7 +59,7 @@ def _misalignment(run: Run) -> tuple[int, str, str | None] | None:
 
 
 def labels_ignored(run: Run) -> Finding | None:
-    found = _none_count(run) or _unseen_tokens(run) or _ignored_class(run)
+    found = _none_count(run) or _one_row_counts(run) or _unseen_tokens(run) or _ignored_class(run)
     if found is None:
         return None
     severity, step, message, fix = found
@@ -79,6 +79,22 @@ def _none_count(run: Run) -> _Ignored | None:
         message = f"Every label is ignored in {len(empty)} of the inspected batches."
         return "error", empty[0], message, None
     return None
+
+
+def _one_row_counts(run: Run) -> _Ignored | None:
+    rows = {step: inputs["rows"] or 0 for step, inputs in run.seen("inputs")}
+    steps = [
+        step for step, count in run.seen("rows_scored") if count == 1 and rows.get(step, 0) >= 8
+    ]
+    if len(steps) < 6 or len(steps) < len(run.seen("rows_scored")) or run.seen("ignored"):
+        return None
+    message = f"The loss ignores all but one of the {rows[steps[0]]} examples of each batch."
+    return (
+        "warning",
+        steps[0],
+        message,
+        "Check the index into the output, and add up the loop's losses with +=.",
+    )
 
 
 def _unseen_tokens(run: Run) -> _Ignored | None:

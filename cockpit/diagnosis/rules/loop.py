@@ -11,6 +11,7 @@ from cockpit.diagnosis.run import Run, median
 from cockpit.text import listed
 
 _LOST, _LOST_IF_STALLED = 0.8, 0.6
+_ROUND_TO_NEAREST = ("SGD", "Adam", "AdamW", "RMSprop")
 
 
 def zero_grad_missing(run: Run) -> Finding | None:
@@ -32,6 +33,29 @@ def zero_grad_missing(run: Run) -> Finding | None:
 
 
 def gradients_discarded(run: Run) -> Finding | None:
+    return _cleared_unused(run) or _never_computed(run)
+
+
+def _never_computed(run: Run) -> Finding | None:
+    """A classifier's further passes are its micro-batches. Others may be for targets or rivals."""
+    seen, fits = run.before_nan("unused_calls"), dict(run.seen("fit"))
+    lost = [
+        (step, count)
+        for step, count in seen
+        if fits.get(step, {}).get("kind") == "classes"
+        and (count >= 3 or abs(fits[step].get("weight", 1) * (count + 1) - 1) < 0.01)
+    ]
+    if len(lost) < max(3, 0.8 * len(run.seen("inputs"))):
+        return None
+    message = (
+        f"Of {lost[0][1] + 1} batches that go through the model before an update, only the last "
+        "reaches a backward pass. The others are discarded."
+    )
+    fix = "Call backward() for each batch, inside the loop, and only step() after the last."
+    return finding("gradients_discarded", "error", lost[0][0], None, message, fix)
+
+
+def _cleared_unused(run: Run) -> Finding | None:
     updates = run.before_nan("update")
     # A step with a rate of zero looks like none, unless the optimizer is known.
     steps = stepped(run)
@@ -147,6 +171,8 @@ def _tensors_that_never_move(run: Run, steps: set[int]) -> Finding | None:
     inspections = [i for i in run.by_tensor("unchanged_shares", slice(60)) if i.step in steps]
     table, shares = inspections[-1].table, [inspection.by_name() for inspection in inspections]
     stills = [set(names) for _, names in run.before_nan("still")]
+    # Another optimizer may round at random, or carry what was lost over to later steps.
+    rounds = all(seen["kind"] in _ROUND_TO_NEAREST for _, seen in run.seen("optimizer"))
     stuck = {
         name: dtype
         for name, dtype, held in zip(
@@ -154,14 +180,14 @@ def _tensors_that_never_move(run: Run, steps: set[int]) -> Finding | None:
         )
         if _is_narrow(dtype)
         and held is not False
-        and all(name in still for still in stills)
-        and median([by_name.get(name, math.nan) for by_name in shares]) == 1
+        and (rounds or all(name in still for still in stills))
+        and median([by_name.get(name, math.nan) for by_name in shares]) >= 0.99
     }
     if not stuck or progress(run).span < 20:
         return None
     name, dtype = next(iter(stuck.items()))
     message = (
-        f"{listed(stuck)} never change, though they have gradients: each update is smaller than "
+        f"{listed(stuck)} hardly ever change, though they have gradients: an update is below "
         f"the spacing of {dtype} there, and is lost to rounding."
     )
     evidence = {"tensors": list(stuck), "dtype": dtype, "keys": ["update_ratio"]}

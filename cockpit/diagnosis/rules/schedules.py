@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import PLATEAU, held_out_losses, late_steps, leverage, progress
+from cockpit.diagnosis.progress import (
+    PLATEAU,
+    held_out_losses,
+    is_warming_up,
+    late_steps,
+    leverage,
+    progress,
+)
 from cockpit.diagnosis.rules.wording import Dated, finding
-from cockpit.diagnosis.run import Run
+from cockpit.diagnosis.run import Run, median, once_per_run
 
 _COLLAPSED = 0.02
 # Nobody means to warm up for so many epochs, one stair in each.
@@ -19,7 +26,10 @@ _MOST_STAIRS, _SHORTEST_STAIR = 30, 8
 def scheduler_misconfigured(run: Run) -> Finding | None:
     rules = (
         _restarted,
+        _jump_at_a_resume,
+        _of_another_optimizer,
         _at_odds,
+        _overridden,
         _warm_up_in_stairs,
         _overrun,
         _too_fast,
@@ -37,12 +47,21 @@ def _finding(step: float, message: str, fix: str | None = None, **evidence: Any)
     )
 
 
+@once_per_run
+def records_of(run: Run) -> list[tuple[int, dict[str, Any]]]:
+    """With the schedulers of the run's own optimizers only."""
+    return [
+        (step, seen | {"schedulers": [s for s in seen["schedulers"] if s["optimizer"] is not None]})
+        for step, seen in run.seen("schedule")
+    ]
+
+
 def _positions(seen: dict[str, Any]) -> list[int]:
     return [scheduler["position"] for scheduler in seen["schedulers"]]
 
 
 def _restarted(run: Run) -> Finding | None:
-    rates, records = run.rates, run.seen("schedule")
+    rates, records = run.rates, records_of(run)
     for step, _ in run.seen("resumed"):
         before, after = rates.between(-math.inf, step - 1), rates.between(step, math.inf)
         if min(len(before), len(after)) < 3:
@@ -67,9 +86,66 @@ def _restarted(run: Run) -> Finding | None:
     return None
 
 
+def _jump_at_a_resume(run: Run) -> Finding | None:
+    """A schedule that has moved at every step, and by little, leaps."""
+    for step, _ in run.seen("resumed"):
+        before, after = run.rates.between(step - 12, step - 1), run.rates.between(step, step + 2)
+        if len(before) < 12 or len(after) < 3 or not np.diff(before).all():
+            continue
+        usual = abs(np.diff(run.rates.between(-math.inf, step - 1))).max()
+        leap, late = abs(after - before[-1]).max(), abs(np.diff(before)).max()
+        # A warm restart has leapt before, or its scheduler says so.
+        kinds = "".join(s["kind"] for _, seen in records_of(run)[-1:] for s in seen["schedulers"])
+        if leap > max(10 * late, 1.5 * usual, 0.25 * before[-1]) and "Restart" not in kinds:
+            message = (
+                "The learning rate leaves its schedule where the run resumed: it jumps from "
+                f"{before[-1]:.3g} to {after[abs(after - before[-1]).argmax()]:.3g}."
+            )
+            fix = "Build the scheduler as before, then load its state_dict() and the optimizer's."
+            return _finding(step, message, fix)
+    return None
+
+
+def _of_another_optimizer(run: Run) -> Finding | None:
+    strays = [
+        (at, s)
+        for at, seen in run.seen("schedule")
+        for s in seen["schedulers"]
+        if s["optimizer"] is None
+    ]
+    if (
+        len({step for step, _ in strays}) < len(strays)
+        or len({s["position"] for _, s in strays}) < 2
+    ):
+        return None
+    step, scheduler = strays[0]
+    message = (
+        f"The scheduler, a {scheduler['kind']}, is stepped, but holds an earlier optimizer of the "
+        "same weights. The one that trains never gets its rates."
+    )
+    return _finding(step, message, "Build the scheduler after the optimizer that it is to drive.")
+
+
+def _overridden(run: Run) -> Finding | None:
+    # A warm-up by hand may come before the scheduler's turn.
+    records = [(step, seen) for step, seen in records_of(run) if not seen.get("final")][-4:]
+    if len(records) < 4 or progress(run).span < 50 or is_warming_up(run):
+        return None
+    schedulers = [seen["schedulers"] for _, seen in records]
+    if not all(each and all(s["overridden"] for s in each) for each in schedulers):
+        return None
+    if _positions(records[0][1]) == _positions(records[-1][1]):
+        return None
+    message = (
+        f"The learning rate is not the one that its scheduler, a {schedulers[-1][0]['kind']}, has "
+        "computed: other code overwrites it."
+    )
+    return _finding(records[0][0], message, "Set the rate either by hand or by a scheduler.")
+
+
 def _at_odds(run: Run) -> Finding | None:
     together = []
-    for (_, then), (step, now) in pairwise(run.seen("schedule")):
+    for (_, then), (step, now) in pairwise(records_of(run)):
         pairs = zip(then["schedulers"], now["schedulers"], strict=False)
         moving = [b for a, b in pairs if b["position"] > a["position"]]
         for absolute in (scheduler for scheduler in moving if scheduler["absolute"]):
@@ -88,7 +164,7 @@ def _at_odds(run: Run) -> Finding | None:
 
 
 def _warm_up_in_stairs(run: Run) -> Finding | None:
-    (steps, rates), records = run.rates, run.seen("schedule")
+    (steps, rates), records = run.rates, records_of(run)
     rises = np.flatnonzero(np.diff(rates) > 0) + 1
     if not records or len(rises) < 2 or (np.diff(rates) < 0).any():
         return None
@@ -111,7 +187,7 @@ def _warm_up_in_stairs(run: Run) -> Finding | None:
 
 def _overrun(run: Run) -> Finding | None:
     steps, rates = run.rates
-    for step, seen in run.seen("schedule"):
+    for step, seen in records_of(run):
         for scheduler in seen["schedulers"]:
             position, length = scheduler["position"], scheduler["length"]
             if length and position > 1.25 * length + 1:
@@ -134,30 +210,33 @@ def _overrun(run: Run) -> Finding | None:
 
 
 def _too_fast(run: Run) -> Finding | None:
-    """One of unknown length has come down, and climbs again by degrees, as a cosine does."""
-    (steps, rates), records = run.rates, run.seen("schedule")
-    if not records or len(rates) < 20 or run.seen("resumed"):
+    """One of unknown length is stepped several times for each update, and is over early."""
+    (steps, rates), records = run.rates, records_of(run)
+    if not records or len(rates) < 40 or run.seen("resumed"):
         return None
     seen, is_low = records[-1][1], rates < _COLLAPSED * np.maximum.accumulate(rates)
-    climb = rates[is_low.argmax() :]
-    for scheduler in seen["schedulers"] if is_low.any() and climb.max() > 0.3 * rates.max() else ():
-        pace = scheduler["position"] / max(seen["updates"], 1)
-        if (
-            pace > 1.5
-            and np.diff(climb).max() < 0.2 * rates.max()
-            and "Cyclic" not in scheduler["kind"]
-        ):
-            message = (
-                f"The schedule is stepped {pace:.0f} times per update, and has run past its end: "
-                f"the rate was down at step {steps[is_low.argmax()]:.0f}, and rises again."
-            )
-            return _finding(steps[is_low.argmax()], message, pace=pace)
-    return None
+    hasty = [s for s in seen["schedulers"] if s["position"] > 1.5 * seen["updates"] > 0]
+    if not hasty or "Cyclic" in hasty[0]["kind"]:
+        return None
+    climb, changes = rates[is_low.argmax() :], np.flatnonzero(np.diff(rates))
+    # By degrees, as a cosine does, and unlike a restart.
+    if is_low.any() and climb.max() > 0.3 * rates.max() > 1.5 * np.diff(climb).max(initial=0):
+        end, after = steps[is_low.argmax()], "rises again"
+    elif len(changes) >= 10 and changes[-1] < 0.6 * len(rates) and rates[-1] < 0.3 * rates.max():
+        end, after = steps[changes[-1] + 1], "has stayed there"
+    else:
+        return None
+    pace = hasty[0]["position"] / seen["updates"]
+    message = (
+        f"The schedule is stepped {pace:.0f} times per update, and has run past its end: the rate "
+        f"was down at step {end:.0f}, and {after}."
+    )
+    return _finding(end, message, pace=pace)
 
 
 def _cut_while_improving(run: Run) -> Finding | None:
     (steps, rates), held_out = run.rates, held_out_losses(run)
-    schedulers = [s for _, seen in run.seen("schedule")[-1:] for s in seen["schedulers"]]
+    schedulers = [s for _, seen in records_of(run)[-1:] for s in seen["schedulers"]]
     # One that is stepped more often goes by another curve.
     kinds = [s["kind"] for s in schedulers if s["position"] <= len(held_out.steps) + 1]
     cuts = steps[1:][np.diff(rates) < 0][:2]
@@ -177,11 +256,12 @@ def _cut_while_improving(run: Run) -> Finding | None:
 
 def _unfinished(run: Run) -> Finding | None:
     """Only the end of a run shows that its schedule was too long for it."""
-    records, state, rates = run.seen("schedule"), progress(run), run.rates.values
+    records, state, rates = records_of(run), progress(run), run.rates.values
     if not (records and records[-1][1].get("final") and state.span >= PLATEAU and len(rates)):
         return None
     seen = records[-1][1]
     updates, peak, first = seen["updates"], seen["peak"], run.rates.steps[0]
+    passes = median([update["passes"] for _, update in run.seen("update")])
     for scheduler in seen["schedulers"] if len(seen["schedulers"]) == 1 else ():
         kind, position, length = (scheduler[key] for key in ("kind", "position", "length"))
         # It was sized for this very run, in steps.
@@ -191,6 +271,12 @@ def _unfinished(run: Run) -> Finding | None:
                 f"times in {updates} updates, so the rate never follows it."
             )
             return _finding(first, message, position=position, length=length)
+        if length and passes >= 2 and abs(length / passes - position) < 0.1 * position:
+            message = (
+                f"The schedule, a {kind} of {length} steps, counts micro-batches, but is stepped "
+                f"once for every {passes:.0f}. The run ends after {position} of its steps."
+            )
+            return _finding(first, message, "Give it the number of updates.", length=length)
     is_rising = bool(seen["schedulers"]) and not (np.diff(rates) < 0).any()
     if is_rising and rates.max() < 0.1 * peak and state.is_stalled(0.85) and state.remaining > 0.5:
         how = "was never stepped" if not any(_positions(seen)) else "is longer than the run"
