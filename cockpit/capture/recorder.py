@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import get_ident
 from typing import Any
@@ -29,6 +29,7 @@ from cockpit.capture.graph import (
     anchor,
     in_backward_pass,
     inputs_of,
+    walk,
 )
 from cockpit.capture.hooks import Hook, Unseen
 from cockpit.capture.snapshot import CALLERS, Snapshot
@@ -148,13 +149,20 @@ class Recorder:
         label = self.label_of(edge.node)
         return None if label is None else label.loss
 
-    def before_backward(self) -> None:
+    def before_backward(self, roots: Sequence[Tensor]) -> None:
         """A call whose graph is gone by now was not for training, and so later ones like it."""
         recent, self._recent, self._last_without_graph = self._recent, {}, None
         followed = {kind: any(map(_is_alive, labels)) for kind, labels in recent.items()}
         if not any(followed.values()) or len(self._is_followed) > _MOST_KINDS:
             self._is_followed.clear()
             return
+        if new := [k for k in recent if followed[k] and not self._is_followed.get(k)]:
+            # A variable keeps the last of a loop's calls alive, whether or not it is in a loss.
+            tops = (Edge(root.grad_fn, 0) for root in roots if root.grad_fn is not None)
+            reached = set(filter(None, map(self.label_of, walk(tops))))
+            for kind in new if reached else ():
+                if not any(label() in reached for label in recent[kind]):
+                    followed[kind], self._recent[kind] = False, recent[kind]  # for a further pass
         for kind, is_followed in followed.items():
             self._is_followed[kind] = is_followed or self._is_followed.get(kind, False)
 
@@ -166,6 +174,7 @@ class Recorder:
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""
         self.deferral.end_step()
+        self._recent.clear()
         while self._labels:
             if (label := self._labels.pop()()) is not None:
                 label.outputs, label.values, label.loss = {}, {}, None

@@ -209,7 +209,7 @@ class Tracker:
             return run()  # for the gradient of an input
         with self.meter(FIXED), ExitStack() as stack:
             backward = Backward(roots, seeds, self.scaler)
-            self.recorder.before_backward()
+            self.recorder.before_backward(backward.roots)
             try:
                 self.footprint.before_backward(backward.roots)
             except Exception as error:
