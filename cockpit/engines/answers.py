@@ -18,7 +18,7 @@ from cockpit.engines.blocks import Piece
 from cockpit.engines.notes import Answer
 from cockpit.engines.planner import EngineChoice, Planner, release_large_observations
 from cockpit.engines.samples import Samples
-from cockpit.errors import Skip, exhaustion, without_frames
+from cockpit.errors import OutOfTime, Skip, exhaustion, without_frames
 from cockpit.memory import release_free_memory
 from cockpit.meter import SAMPLES, Meter
 from cockpit.vectors import Vector
@@ -79,6 +79,8 @@ class Engines:
         # Who served the curvature needs, and each parameter by name, when last asked.
         self.services: dict[str, EngineChoice] = {}
         self.parameter_services: dict[str, EngineChoice] = {}
+        # The last self-check was abandoned at its deadline.
+        self.is_check_too_long = False
 
 
 class Answers:
@@ -117,6 +119,7 @@ class Answers:
                 self.engines.parameter_services = self._samples.services()
             except Exception as error:
                 self._samples = self._lasting(error)
+            self.engines.is_check_too_long = isinstance(self._samples, OutOfTime)
         if isinstance(self._samples, Exception):
             raise self._samples
         return self._samples

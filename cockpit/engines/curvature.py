@@ -12,7 +12,8 @@ from cockpit.engines.answers import Answers, Need
 from cockpit.engines.hessian import Hessian, Rounds
 from cockpit.engines.notes import Answer, Note
 from cockpit.engines.planner import EngineChoice
-from cockpit.errors import Skip, raise_if_exhausted, reason_of
+from cockpit.engines.samples import Samples
+from cockpit.errors import OutOfTime, Skip, raise_if_exhausted, reason_of
 from cockpit.text import listed
 from cockpit.vectors import Vector, floats, wide
 
@@ -66,8 +67,10 @@ def _from_backpack(answers: Answers, kind: str) -> Answer:
     step, total, note = answers.step, answers.step.weights.zeros(), Note()
     extensions, has_penalty = dict[str | None, None](), False
     try:
-        for index, (batch, size) in enumerate(answers.samples.sizes.items()):
-            plan = answers.samples.plans[batch]
+        if (samples := _samples_in_time(answers)) is None:
+            raise Unsupported("it rests on the self-check, for which the budget has no time")
+        for index, (batch, size) in enumerate(samples.sizes.items()):
+            plan = samples.plans[batch]
             if plan.no_diagonal:
                 raise Unsupported(plan.no_diagonal)
             try:
@@ -89,6 +92,19 @@ def _from_backpack(answers: Answers, kind: str) -> Answer:
     why += ", plus the penalty's diagonal" * has_penalty
     answers.engines.services["diagonal"] = EngineChoice("backpack", why)
     return Answer(total, note | Note.of(estimate=kind == "diag_ggn_mc"))
+
+
+def _samples_in_time(answers: Answers) -> Samples | None:
+    """None if finding them takes too long and probes may stand in, which need no samples."""
+    engines = answers.engines
+    if engines.curvature != "auto" or engines.engine == "backpack":
+        return answers.samples
+    if engines.is_check_too_long and limits.current().deadline < math.inf:
+        return None
+    try:
+        return answers.samples
+    except OutOfTime:
+        return None
 
 
 def _by_products(answers: Answers) -> Answer:

@@ -181,9 +181,9 @@ class Budget:
         self._reserve -= seconds
 
     def charge(
-        self, spent: Mapping[Hashable, float], keys: Collection[str], overrun: OutOfTime | None
+        self, spent: Mapping[Hashable, float], keys: Collection[str], late: Mapping[str, OutOfTime]
     ) -> None:
-        """Book a step on which these quantities were worked on."""
+        """Book a step on which these quantities were worked on, and the `late` ones abandoned."""
         # Following an update into this step is a part of what that quantity costs.
         followers = {self._wallets[account_of(key)] for key in keys if key not in self.due}
         own = self._wallets_of(self.due.intersection(keys)) | followers
@@ -191,7 +191,11 @@ class Budget:
         if not bills:
             self._reserve -= sum(spent.values())
             return
-        payer = max(followers.intersection(bills) or bills, key=bills.__getitem__)
+        overrun = next(iter(late.values()), None)
+        # What another quantity got done with is not to blame, or that one would starve too.
+        cleared = self._wallets_of(key for key in keys if key not in late)
+        suspects = [wallet for wallet in bills if wallet not in cleared]
+        payer = max(followers.intersection(bills) or suspects or bills, key=bills.__getitem__)
         bills[payer] += sum(spent.values()) - sum(bills.values())
         for wallet, seconds in bills.items():
             wallet.balance, wallet.pledged = wallet.balance + wallet.pledged, 0.0
@@ -201,7 +205,7 @@ class Budget:
                 wallet.balance -= seconds
         if overrun is not None:
             named = self._wallets.get(overrun.account) if overrun.seconds else None
-            guilty = named if named in bills else max(bills, key=bills.__getitem__)
+            guilty = named if named in bills else max(suspects or bills, key=bills.__getitem__)
             guilty.cost = max(2 * bills[guilty], bills[guilty] + overrun.seconds, 1.5 * guilty.cost)
             guilty.runs, guilty.was_cut_short = guilty.runs + 1, True
         for key in self.due & self._two_steps & set(keys):
@@ -226,7 +230,8 @@ class Budget:
 
     def choose(self, allowed: Collection[str], wanted_now: Collection[str]) -> None:
         """Decide on the coming step. Work that is `wanted_now` gets an advance from the reserve."""
-        self._unreviewed, a_pass = 0.0, self._plain + self.operations * _PER_OPERATION
+        self._unreviewed = 0.0
+        a_pass = self._plain / self._cockpits + self.operations * _PER_OPERATION
         for wallet in self._wallets.values():
             if not wallet.runs:
                 wallet.cost = wallet.steps * a_pass + wallet.seconds
@@ -247,7 +252,7 @@ class Budget:
 
     def _advance(self, wallets: Collection[_Wallet]) -> bool:
         lacking = {wallet: max(wallet.cost - wallet.balance, 0.0) for wallet in wallets}
-        if self._reserve - sum(lacking.values()) < _KEPT_FROM_ADVANCES:
+        if self._reserve - sum(lacking.values()) < _KEPT_FROM_ADVANCES / self._cockpits:
             return False
         for wallet, seconds in lacking.items():
             self._pay(wallet, seconds)

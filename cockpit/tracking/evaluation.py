@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
+from cockpit.errors import OutOfTime
 from cockpit.log import plain
 from cockpit.log.records import decode
 from cockpit.meter import SAMPLES
@@ -94,6 +95,8 @@ def evaluate_step(
                     results.errors.pop(quantity.key, None)
                     results.measured.add(quantity.key)
                     break
+            if isinstance(error := results.errors[choice.key], OutOfTime):
+                results.skip(quantity.key, error)  # With more time, its fallback would serve.
     return results
 
 

@@ -72,7 +72,7 @@ class Scheduler:
         self._untried, self._unmeasured = set(self._budgeted), set(self._budgeted)
         # Of the present step.
         self._worked_on: set[str] = set()
-        self._overrun: OutOfTime | None = None
+        self._late: dict[str, OutOfTime] = {}
         self._choose()
 
     def is_budgeted(self, key: str) -> bool:
@@ -129,7 +129,7 @@ class Scheduler:
             self._retries.pop(key, None)
         for key, error in results.errors.items():
             if isinstance(cause := exhaustion(error), OutOfTime):
-                self._overrun = self._overrun or cause
+                self._late[key] = cause
             elif key in self._may_retry:
                 is_owed = isinstance(error, Skip) and error.expected
                 delay = 2 * self._retries[key].delay if key in self._retries else 1
@@ -154,7 +154,7 @@ class Scheduler:
         self._steps += 1
         if self._budgeted:
             self._settle(training, spent)
-        self._worked_on, self._overrun = set(), None
+        self._worked_on, self._late = set(), {}
         try:
             due = self.due(step)
         except Exception:
@@ -176,14 +176,14 @@ class Scheduler:
         chosen, once = self._worked_on & self._budgeted.keys(), spent.pop(meter.CHECK, 0.0)
         self._budget.share_among(self._meter.company)
         self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain)
-        if chosen and self._overrun is None:
+        if chosen and not self._late:
             self._budget.draw(once)
         elif chosen:  # It is still to be done.
             spent[meter.SAMPLES] = spent.get(meter.SAMPLES, 0.0) + once
         if chosen != self._worked_on:  # What the user asked for is not the budget's to pay.
             spent = self._budget.own_part(spent, chosen)
         if spent:
-            self._budget.charge(spent, chosen, self._overrun)
+            self._budget.charge(spent, chosen, self._late)
         self._untried -= chosen
         self._choose()
 

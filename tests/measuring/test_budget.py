@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from cockpit import Cockpit, limits, meter
 from cockpit import quantities as q
-from cockpit.capture import calls
+from cockpit.capture import calls, recorder
 from cockpit.diagnosis import Finding
-from cockpit.engines.layers import rules
+from cockpit.engines.layers import rules, sites
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.instruments.instrument import SeriesInstrument
 from cockpit.instruments.readings import Readings
@@ -103,6 +103,17 @@ def test_two_cockpits_in_one_loop_have_one_budget_between_them(clock, seconds):
     assert all(steps_of(cockpit, "dear") for cockpit in cockpits)
 
 
+def test_two_cockpits_in_a_slow_loop_each_get_their_first_values(clock):
+    models = network(), network()
+    cockpits = [Cockpit(m, quantities=[q.NormTest], strict=True, diagnosis=False) for m in models]
+    for step in range(6):
+        for model, cockpit in zip(models, cockpits, strict=True):
+            with cockpit(step):
+                model(torch.randn(4, 4)).square().sum().backward()
+                clock.seconds += 0.2
+    assert all(steps_of(cockpit, "norm_test") for cockpit in cockpits)
+
+
 def test_what_training_can_afford_is_shared_among_cheap_and_dear(clock):
     quantities = [Costly("cheap", 0.2), Costly("middling", 0.5), Costly("dear", 1)]
     cockpit, _ = run(clock, quantities, 1500)
@@ -184,6 +195,53 @@ def test_an_operation_that_is_repeated_for_each_sample_is_abandoned_in_time(cloc
         taken.append(clock.seconds - before)
     assert 1 < max(taken) <= 5
     assert not steps_of(cockpit, "norm_test")
+
+
+def test_a_graph_whose_nodes_are_too_many_to_take_apart_keeps_all_else(clock, monkeypatch):
+    class GraphNetwork(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = torch.nn.Parameter(torch.randn(20, 8))
+            self.second = torch.nn.Parameter(torch.randn(8, 3))
+
+        def forward(self, features, links):
+            return torch.spmm(links, torch.spmm(links, features @ self.first).relu() @ self.second)
+
+    def slowly(*arguments, pull=sites.pull):
+        clock.seconds += 0.1
+        return pull(*arguments)
+
+    monkeypatch.setattr(sites, "pull", slowly)
+    links = ((torch.rand(200, 200) < 0.02) + torch.eye(200)).to_sparse() / 5
+    features, labels, model = torch.randn(200, 20), torch.randint(3, (200,)), GraphNetwork()
+    cockpit = Cockpit(model, strict=True, diagnosis=False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for step in range(40):
+        optimizer.zero_grad()
+        with cockpit(step):
+            F.cross_entropy(model(features, links)[:100], labels[:100]).backward()
+            clock.seconds += 0.02
+        optimizer.step()
+    cockpit.close()
+    assert all(steps_of(cockpit, key)[-1] >= 30 for key in ("d2init", "trace", "max_ev"))
+    for key in ("alpha", "norm_test", "hist_2d", "tic_diag"):
+        assert "has not afforded it yet, as it takes more" in cockpit.notes[39][key]["skipped"]
+
+
+def test_what_is_abandoned_on_no_account_of_its_own_starves_no_other_quantity(clock):
+    class Sneaking(Costly):
+        def compute(self, step):
+            with cockpits[0]._engines.meter(meter.CHECK):
+                return super().compute(step)
+
+    model = network()
+    cockpits = [Cockpit(model, quantities=[Costly("cheap", 0.2), Sneaking("huge", 60)])]
+    for step in range(30):
+        with cockpits[0](step):
+            model(torch.randn(4, 4)).square().sum().backward()
+            clock.seconds += 1
+    assert steps_of(cockpits[0], "cheap")[-1] >= 20
+    assert not steps_of(cockpits[0], "huge")
 
 
 def test_iterations_stop_in_time_with_a_value(clock, monkeypatch):
@@ -297,6 +355,20 @@ def test_passes_that_no_backward_follows_take_no_snapshot(mode, monkeypatch):
     found = observed(acting, quantities=[q.NormTest, q.BatchSharpness], steps=range(4))
     found.check(keys=["norm_test", "batch_sharpness"])
     assert list(np.diff(counts[-4:])) == [1, 1, 1]
+
+
+def test_acting_is_passed_over_though_a_variable_holds_its_last_result(monkeypatch):
+    def acting(model, *arguments):
+        for _ in range(10):
+            held[:] = [model(torch.randn(1, 4))]
+        plain_step(model, *arguments)
+        counts.append(len(made))
+
+    held, made, counts, make = [], [], [], recorder.Call
+    monkeypatch.setattr(recorder, "Call", lambda *a, **k: made.append(0) or make(*a, **k))
+    options = {"quantities": [q.NormTest], "track_interval": 4, "diagnosis": False}
+    observed(acting, steps=range(5), **options).check(steps=[0, 4], keys=["norm_test"])
+    assert list(np.diff(counts[-5:-1])) == [1, 1, 1]
 
 
 def test_a_kind_of_pass_that_was_idle_is_measured_once_it_is_trained_on():
