@@ -20,6 +20,7 @@ from cockpit.capture.graph import (
     Leaves,
     Node,
     edge_of,
+    inputs_of,
     leading_to,
     operand,
     unpack_hooks,
@@ -28,6 +29,7 @@ from cockpit.capture.graph import (
 from cockpit.capture.groups import RowSource
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.precision import disagreeing
+from cockpit.capture.reader import routes_by_data
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.users_graph import UsersGraph, can_be_called_by_hand
@@ -121,7 +123,7 @@ def check(step: CapturedStep, again: Replay, engine: str) -> Plan:
     )
     if not 0 <= guess.source < len(size_candidates(batch)):
         plan.replayed_size, plan.provisional = guess.size, guess.source >= 0
-    plan.provisional |= batch.routed
+    plan.provisional |= batch.routed and _is_routed_among_the_weights(again)
     if guess.axes is None or guess.survey is None:
         alone = EngineChoice("autograd", "the batch has one sample")
         if batch.focus is not None and engine in ("auto", "layers"):
@@ -148,6 +150,14 @@ def check(step: CapturedStep, again: Replay, engine: str) -> Plan:
         plan.sites = guess.survey.sites
         _check_layers(step, again, plan, weights, guess.survey.unserved)
     return plan
+
+
+def _is_routed_among_the_weights(again: Replay) -> bool:
+    """A loss that only picks from the rows, as one that packs its tokens, changes no plan."""
+    rows = {row.edge for row in again.rows}
+    above = walk(again.tops, rows.__contains__)
+    has_weights = any(again.is_parameter(edge) for node in above for edge in inputs_of(node))
+    return has_weights or routes_by_data(walk(rows))
 
 
 def _check_layers(

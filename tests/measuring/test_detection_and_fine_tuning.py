@@ -4,8 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.utils.checkpoint import checkpoint
 
+from cockpit import Cockpit
+from cockpit.engines import planner
+from cockpit.quantities import NormTest
 from tests.harness import PAIR, Case, check_case
 from tests.measuring.cases.parts import Net
 
@@ -171,6 +175,36 @@ def test_supervised_fine_tuning():
         return -chances.sum(1) * len(ids) / (labels[:, 1:] >= 0).sum()
 
     check_case(lambda: _tuned(3, losses))
+
+
+def test_a_loss_that_packs_its_tokens_below_a_frozen_head_needs_one_self_check(monkeypatch):
+    def forward(m, ids, labels):
+        hidden, targets = m.block(m.table(ids)).flatten(0, 1), labels.flatten()
+        order = (targets < 0).to(torch.int8).argsort(stable=True)
+        return F.cross_entropy(hidden[order] @ m.head.weight.T, targets[order])
+
+    def batch():
+        ids = torch.randint(9, (3, 5))
+        return ids, ids.masked_fill(torch.arange(5) > torch.randint(5, (3, 1)), -100)
+
+    checks, check = [], planner.check
+    monkeypatch.setattr(planner, "check", lambda *a: checks.append(0) or check(*a))
+    head = nn.Linear(6, 9, bias=False).requires_grad_(False)
+    model = Net(forward, table=nn.Embedding(9, 6), block=nn.Linear(6, 6), head=head)
+    cockpit = Cockpit(model, quantities=[NormTest], track_interval=1, strict=True, diagnosis=False)
+    for step in range(4):
+        ids, labels = batch()
+        loss = model(ids, labels)
+        logits = model.head(model.block(model.table(ids))).transpose(1, 2)
+        losses = F.cross_entropy(logits, labels, reduction="none").sum(1)
+        weights = [p for p in model.parameters() if p.requires_grad]
+        gradients = (torch.autograd.grad(x, weights, retain_graph=True) for x in losses)
+        each = torch.stack(list(map(parameters_to_vector, gradients)))
+        with cockpit(step):
+            loss.backward()
+        expected = (each.var(0).sum() / 3).sqrt() / each.mean(0).norm()
+        assert cockpit.output[step]["norm_test"] == pytest.approx(float(expected))
+    assert len(checks) == 1
 
 
 def test_a_chosen_and_a_rejected_answer_are_one_sample():
