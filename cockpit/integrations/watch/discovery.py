@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,12 +15,17 @@ from cockpit.capture.graph import CHECKPOINT, leaf_of
 from cockpit.capture.parameters import is_spread, lasting_parameters
 from cockpit.capture.wrappers import Modules, optimizers_in, parameters_of, unwrap
 
+_WIDEST = 4
 HIDDEN = object()
 """Among the weights of a graph, it stands for those inside a reentrant checkpoint."""
 
 
-def weights_below(roots: Sequence[Any]) -> Iterator[Any]:
-    """The parameters that get a gradient, those nearest to the loss first."""
+def weights_below(roots: Sequence[Any], widest: int | None = None) -> Iterator[Any]:
+    """The parameters that get a gradient, those nearest to the loss first.
+
+    Args:
+        widest: Follow only so many operands of an operation.
+    """
     tops = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
     pending = deque(filter(None, tops))
     seen = set(pending)
@@ -29,10 +35,15 @@ def weights_below(roots: Sequence[Any]) -> Iterator[Any]:
             yield leaf
         elif node.name() == CHECKPOINT:
             yield HIDDEN
-        for operand, _ in node.next_functions:
+        for operand, _ in node.next_functions[:widest]:
             if operand is not None and operand not in seen:
                 seen.add(operand)
                 pending.append(operand)
+
+
+def a_last_weight(roots: Sequence[Any]) -> Any:
+    """One of the last layer, or None. A loss may join the hundreds of calls of an episode."""
+    return next(chain(weights_below(roots, _WIDEST), weights_below(roots)), None)
 
 
 class Trainee(NamedTuple):

@@ -19,7 +19,13 @@ from cockpit.diagnosis import FindingError
 from cockpit.errors import reason_of
 from cockpit.integrations.redirection import hide_redirection
 from cockpit.integrations.session import Session, warn
-from cockpit.integrations.watch.discovery import HIDDEN, Census, Trainee, weights_below
+from cockpit.integrations.watch.discovery import (
+    HIDDEN,
+    Census,
+    Trainee,
+    a_last_weight,
+    weights_below,
+)
 from cockpit.integrations.watch.first_calls import FirstCalls
 from cockpit.integrations.watch.run import Run, Site
 from cockpit.ranks import is_in_a_job
@@ -111,7 +117,7 @@ class Watcher:
             return run()  # one of Cockpit's own
         self._at_work.is_set = True
         try:
-            first = next(weights_below(roots), None)
+            first = a_last_weight(roots)
             site = _lines(), id(first), len(inputs)
             runs = [] if first is None else self._route(site, roots, inputs)
             for owner in [each for each in runs if each.takes(site, is_shared=len(runs) > 1)]:
