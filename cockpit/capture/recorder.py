@@ -40,6 +40,8 @@ from cockpit.meter import FIXED, SAMPLES, Meter
 
 Handle = Unseen | WatchedCompiledCall
 _MOST_KINDS = 4096
+# A record takes as long as a small policy's call, and an episode may have hundreds.
+_MOST_SINGLES = 32
 
 
 def _remove(handles: list[Handle]) -> None:
@@ -51,6 +53,12 @@ def _kind(module: nn.Module, args: Any, kwargs: Any) -> Any:
     first = args[0] if args else next(iter(kwargs.values()), None)
     shape = first.shape if type(first) is Tensor and not first.is_nested else None
     return module, module.training, shape
+
+
+def _is_single(kind: Any) -> bool:
+    """Whether a call of this kind seems to be on one state, with or without a batch axis."""
+    shape = kind[-1]
+    return shape is not None and (len(shape) == 1 or (len(shape) == 2 and shape[0] == 1))
 
 
 def _is_alive(label: weakref.ref[Label]) -> bool:
@@ -88,11 +96,11 @@ class Recorder:
         self._open: dict[int, tuple[nn.Module, Call | None, Any]] = {}  # by thread
         self._callers = CALLERS.setdefault(id(unwrap(model)), set())
         self._loss_state: Snapshot | None = None
-        self._saw_model = False
+        self._saw_model, self._singles = False, 0
         # Calls by their `_kind`: since the last backward pass, and what became of earlier ones.
         self._recent: dict[Any, list[weakref.ref[Label]]] = {}
         self._is_followed: dict[Any, bool] = {}
-        self._last_without_graph: Any = None
+        self._last_without_graph: dict[nn.Module, Any] = {}
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[Handle] = []
         self._part_handles: list[Handle] = []
@@ -112,6 +120,11 @@ class Recorder:
             if not _is_pytorchs(lossfunc):
                 self._handles.append(Unseen(lossfunc.register_forward_pre_hook(before)))
             self._handles.append(Unseen(lossfunc.register_forward_hook(after, with_kwargs=True)))
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether calls of the present step were passed over, as nothing was foreseen for it."""
+        return self._singles > _MOST_SINGLES
 
     def find_devices(self) -> list[torch.device]:
         return list({parameter.device for parameter in self.model.parameters()})
@@ -151,7 +164,7 @@ class Recorder:
 
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         """A call whose graph is gone by now was not for training, and so later ones like it."""
-        recent, self._recent, self._last_without_graph = self._recent, {}, None
+        recent, self._recent, self._last_without_graph = self._recent, {}, {}
         followed = {kind: any(map(_is_alive, labels)) for kind, labels in recent.items()}
         if not any(followed.values()) or len(self._is_followed) > _MOST_KINDS:
             self._is_followed.clear()
@@ -174,7 +187,7 @@ class Recorder:
     def end_step(self) -> None:
         """Let go of the step's batches, even if the user keeps its graph."""
         self.deferral.end_step()
-        self._recent.clear()
+        self._recent, self._singles = {}, 0
         while self._labels:
             if (label := self._labels.pop()()) is not None:
                 label.outputs, label.values, label.loss = {}, {}, None
@@ -253,13 +266,17 @@ class Recorder:
         if trains and not self._is_followed.get(kind, True):
             # As in acting or sampling. Should it be in the loss after all, a label will do.
             is_wanted, foreseen = self.armed or self.keeps_outputs, False
+        elif trains and not (self.armed or self.keeps_outputs) and _is_single(kind):
+            self._singles += 1
+            is_wanted = not self.has_gaps
         elif has_graph or self.evaluating:
             is_wanted = True
         else:  # One speaks for all that are like it, until the next step.
             if not (module.training or self._open.get(thread)):
                 self.calls_in_eval_mode[module] += 1
-            before, self._last_without_graph = self._last_without_graph, _kind(module, args, kwargs)
-            is_wanted = before != self._last_without_graph
+            present = _kind(module, args, kwargs)
+            is_wanted = self._last_without_graph.get(module) != present
+            self._last_without_graph[module] = present
         if is_wanted and not in_backward_pass():
             with self.meter(SAMPLES if foreseen else FIXED):
                 if (call := self._start_call(module, (args, kwargs), foreseen)) is not None:

@@ -30,6 +30,7 @@ _GAP = (
     "and enter `with cockpit(step):` for each"
 )
 _UNSEEN = "the model was found only at this step's backward pass"
+_UNFORESEEN = "the step's number was not foreseen, so not all of its many calls were recorded"
 _NEEDS_WHOLE_MODEL = (
     "the parameters are sharded, so only the loss, gradient norms, distances and update sizes "
     "can be had"
@@ -93,9 +94,10 @@ class Measurement(Listener):
             refused = [quantity.key for quantity in step.due if not quantity.works_on_shards]
             results.append(skipped(number, refused, Skip(_NEEDS_WHOLE_MODEL)))
             step.due = [quantity for quantity in step.due if quantity.works_on_shards]
-        if self._recorder.is_late:
+        if self._recorder.is_late or self._recorder.has_gaps:
+            reason = _UNSEEN if self._recorder.is_late else _UNFORESEEN
             unseen = [quantity.key for quantity in step.due if quantity.wants.replay]
-            results.append(skipped(number, unseen, Skip(_UNSEEN, expected=True)))
+            results.append(skipped(number, unseen, Skip(reason, expected=True)))
             step.due = [quantity for quantity in step.due if not quantity.wants.replay]
             step.pending, self._recorder.is_late = None, False
         self._recorder.armed = False

@@ -371,6 +371,37 @@ def test_acting_is_passed_over_though_a_variable_holds_its_last_result(monkeypat
     assert list(np.diff(counts[-5:-1])) == [1, 1, 1]
 
 
+def test_an_actor_and_a_critic_that_act_in_turn_are_recorded_once_each(monkeypatch):
+    made, make = [], recorder.Call
+    monkeypatch.setattr(recorder, "Call", lambda *a, **k: made.append(0) or make(*a, **k))
+    agent = torch.nn.ModuleList([network(), network()])
+    cockpit = Cockpit(agent, diagnosis=False)
+    with torch.no_grad():
+        for part in [*agent] * 10:
+            part(torch.randn(2, 4))
+    cockpit.close()
+    assert len(made) == 2
+
+
+def test_a_long_episode_is_recorded_whole_only_if_it_is_measured(monkeypatch):
+    made, make = [], recorder.Call
+    monkeypatch.setattr(recorder, "Call", lambda *a, **k: made.append(0) or make(*a, **k))
+    model, counts = network(), {}
+    cockpit = Cockpit(
+        model, quantities=[q.NormTest], track_interval=3, strict=True, diagnosis=False
+    )
+    for step in (0, 1, 2, 3, 4, 9, 10):
+        made.clear()
+        loss = torch.stack([model(state).log_softmax(0)[0] for state in torch.randn(40, 4)]).sum()
+        with cockpit(step):
+            loss.backward()
+        counts[step] = len(made)
+    assert counts == {0: 40, 1: 32, 2: 32, 3: 40, 4: 32, 9: 32, 10: 40}
+    assert steps_of(cockpit, "norm_test") == [0, 3, 10]
+    assert all(cockpit.notes[step]["norm_test"]["batch_size"] == 40 for step in (0, 3, 10))
+    assert "not foreseen" in cockpit.notes[9]["norm_test"]["skipped"]
+
+
 def test_a_kind_of_pass_that_was_idle_is_measured_once_it_is_trained_on():
     def changing(model, optimizer, block, x, y):
         model(x).argmax()
