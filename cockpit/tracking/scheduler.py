@@ -176,7 +176,7 @@ class Scheduler:
         chosen, once = self._worked_on & self._budgeted.keys(), spent.pop(meter.CHECK, 0.0)
         self._budget.share_among(self._meter.company)
         self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain)
-        if chosen and not self._late:
+        if chosen and all(error.account != meter.CHECK for error in self._late.values()):
             self._budget.draw(once)
         elif chosen:  # It is still to be done.
             spent[meter.SAMPLES] = spent.get(meter.SAMPLES, 0.0) + once

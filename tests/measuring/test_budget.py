@@ -11,6 +11,7 @@ from cockpit import Cockpit, limits, meter
 from cockpit import quantities as q
 from cockpit.capture import calls, recorder
 from cockpit.diagnosis import Finding
+from cockpit.engines import planner
 from cockpit.engines.layers import rules, sites
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.instruments.instrument import SeriesInstrument
@@ -242,6 +243,19 @@ def test_what_is_abandoned_on_no_account_of_its_own_starves_no_other_quantity(cl
             clock.seconds += 1
     assert steps_of(cockpits[0], "cheap")[-1] >= 20
     assert not steps_of(cockpits[0], "huge")
+
+
+def test_a_self_check_that_leaves_no_time_for_its_step_is_not_forecast_again(clock, monkeypatch):
+    def slowly(*arguments, check=planner.check):
+        for _ in range(35):
+            clock.seconds += 0.1
+            limits.check()
+        return check(*arguments)
+
+    monkeypatch.setattr(planner, "check", slowly)
+    cockpit, taken = run(clock, [Costly("dear", 1, needs=[q.SquaredNorms])], 100, 0.1)
+    assert taken[2] > 3.5
+    assert steps_of(cockpit, "dear")[0] > 2
 
 
 def test_iterations_stop_in_time_with_a_value(clock, monkeypatch):
