@@ -1,10 +1,11 @@
 """Work out how many samples a batch has, and where they are in the model's output."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from cockpit.capture.graph import Edge
+from cockpit.capture.graph import Edge, leaf_of, operand
 from cockpit.capture.micro_batch import MicroBatch
 from cockpit.capture.replay import Replay
 from cockpit.capture.step import CapturedStep
@@ -15,6 +16,7 @@ from cockpit.errors import Skip
 
 _STATED, _FIRST_AXIS, _SECOND_AXIS = range(3)
 _NO_SOURCE = -1
+_PICKS = ("IndexBackward", "IndexSelectBackward", "GatherBackward")
 # Ranks: the outputs have the samples where the input has, or on their last axis.
 _AS_THE_INPUT, _ON_FEATURES = 1, 5
 
@@ -128,6 +130,29 @@ def _is_a_rival(other: Guess, guess: Guess) -> bool:
     return sources == {_FIRST_AXIS, _SECOND_AXIS} and other.rank == _AS_THE_INPUT and other.size > 1
 
 
+def _require_tokens_in_place(replay: Replay, guess: Guess, axes: AxisReport) -> None:
+    """Runs of tokens that were sorted or picked keep apart too, but are not the samples."""
+    sizes = size_candidates(replay.batch)
+    tokens = sizes[_FIRST_AXIS] * sizes[_SECOND_AXIS]
+    if guess.source not in (_STATED, _FIRST_AXIS, _SECOND_AXIS) or tokens <= guess.size:
+        return
+    for node, layouts in axes.apart.items():
+        if node.name().startswith(_PICKS) and 0 in layouts:
+            source = operand(node, 0)
+            has_tokens = tokens in (source.shape[0], math.prod(source.shape[:2]))
+            is_in_runs = Edge(node, 0).shape[layouts[0].axis] != guess.size
+            if (
+                has_tokens
+                and is_in_runs
+                and source.node in axes.mixed
+                and leaf_of(source.node) is None
+            ):
+                raise Skip(
+                    "the model sorts or picks among the tokens of all samples before its last "
+                    "layer, which hides whose they are; leave that layer out with `parameters=`"
+                )
+
+
 def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -> Guess:
     """The first guess under which the model keeps the samples apart, or the one that does best."""
     guesses, stated = _guesses(replay), replay.batch.stated_size
@@ -157,6 +182,7 @@ def best_guess(step: CapturedStep, replay: Replay, generator: torch.Generator) -
         if tried and len(axes.mixed) >= mixed_at_first:
             continue
         mixed_at_first = mixed_at_first if tried else len(axes.mixed)
+        _require_tokens_in_place(replay, guess, axes)
         found = survey(replay, axes, guess.size)
         meet = bool(found.scrambled) and probe.samples_meet_in(
             found.scrambled, guess.size, guess.layouts

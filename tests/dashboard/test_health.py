@@ -106,7 +106,8 @@ def test_the_probe_and_the_drills_judge_the_same_norms_alike(norms, expected):
         parameter.grad = torch.full_like(parameter, norm)
     assert {layer.name: layer.status for layer in probes.gradients(model).problems} == expected
 
-    run = TrainingHistory(layer_norms=dict(zip(LAYERS, np.transpose(steps).tolist(), strict=True)))
+    by_layer = dict(zip(LAYERS, np.transpose(steps).tolist(), strict=True))
+    run = TrainingHistory(layer_norms=by_layer, reached=set(LAYERS))
     assert expected == {
         layer["layer_name"]: verdict
         for layer in run.gradient_stats()
@@ -120,7 +121,8 @@ def test_the_marks_do_not_depend_on_the_scale_of_the_loss(scale):
     steps = [[1e-5 * scale, scale, scale, scale * (1e3 if s >= 12 else 1)] for s in range(20)]
     log = with_norms(lambda step: [part for norm in steps[step] for part in (norm, 0)])
     assert marks(log) == {"fc1": [("vanishing", 0, 19)], "head": [("exploding", 12, 19)]}
-    run = TrainingHistory(layer_norms=dict(zip(LAYERS, np.transpose(steps).tolist(), strict=True)))
+    by_layer = dict(zip(LAYERS, np.transpose(steps).tolist(), strict=True))
+    run = TrainingHistory(layer_norms=by_layer, reached=set(LAYERS))
     verdicts = [(layer["is_vanishing"], layer["is_exploding"]) for layer in run.gradient_stats()]
     assert verdicts == [(True, False), (False, False), (False, False), (False, True)]
 

@@ -165,7 +165,12 @@ def by_class(x, y, *held_out):
 
 
 def leaking(rows):
-    return lambda x, y, hx, hy: (x[:200], y[:200], torch.cat([x[:rows], hx[rows:]]), hy)
+    return lambda x, y, hx, hy: (
+        x[:200],
+        y[:200],
+        torch.cat([x[:rows], hx[rows:]]),
+        torch.cat([y[:rows], hy[rows:]]),
+    )
 
 
 def one_batch(x, y, *_):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.checkpoint import checkpoint
 
-from cockpit import Cockpit
+from cockpit import Cockpit, CockpitWarning
 from cockpit.engines import planner
 from cockpit.quantities import NormTest
 from tests.harness import PAIR, Case, check_case
@@ -205,6 +205,22 @@ def test_a_loss_that_packs_its_tokens_below_a_frozen_head_needs_one_self_check(m
         expected = (each.var(0).sum() / 3).sqrt() / each.mean(0).norm()
         assert cockpit.output[step]["norm_test"] == pytest.approx(float(expected))
     assert len(checks) == 1
+
+
+@pytest.mark.parametrize("picks", [False, True])
+def test_runs_of_sorted_tokens_are_not_taken_for_samples(picks):
+    def forward(m, ids, labels):
+        hidden, targets = m.block(m.table(ids)).flatten(0, 1), labels.flatten()
+        order = (targets < 0).to(torch.int8).argsort(stable=True)[: 9 if picks else None]
+        return F.cross_entropy(m.head(hidden[order]), targets[order])
+
+    model = Net(forward, table=nn.Embedding(9, 6), block=nn.Linear(6, 6), head=nn.Linear(6, 9))
+    cockpit = Cockpit(model, quantities=[NormTest], track_interval=1, diagnosis=False)
+    ids = torch.randint(9, (3, 5))
+    loss = model(ids, ids.masked_fill(torch.arange(5) > torch.tensor([[0], [4], [2]]), -100))
+    with pytest.warns(CockpitWarning, match="leave that layer out"), cockpit(0):
+        loss.backward()
+    assert "norm_test" not in cockpit.output.get(0, {})
 
 
 def test_a_chosen_and_a_rejected_answer_are_one_sample():
