@@ -42,8 +42,8 @@ def tracking(path, **options):
     return CockpitCallback(path, 1, **{"quantities": quantities(), "strict": True} | options)
 
 
-def light(path, **options):
-    return CockpitCallback(path, 5, quantities="economy", **options)
+def light(path, interval=5, **options):
+    return CockpitCallback(path, interval, quantities="economy", **options)
 
 
 def fit(module, folder, *callbacks, valid=None, ckpt_path=None, **options):
@@ -170,8 +170,8 @@ class TwoPlayers(TwoOptimizers):
 @pytest.mark.parametrize("toggles", [True, False])
 def test_models_with_a_loss_each_get_a_log_each_which_a_checkpoint_continues(path, toggles):
     saver, module = ModelCheckpoint(path.parent), TwoPlayers(toggles)
-    fit(module, path.parent, saver, light(path), max_epochs=1)
-    trainer = fit(module, path.parent, callback := light(path), ckpt_path=saver.best_model_path)
+    fit(module, path.parent, saver, light(path, 4), max_epochs=1)
+    trainer = fit(module, path.parent, callback := light(path, 4), ckpt_path=saver.best_model_path)
     assert_identical(outcome(trainer)[:4], outcome(fit(TwoPlayers(toggles), path.parent))[:4])
     assert read_log(path).series("valid_loss").steps == [5, 10]
     logs = [callback.cockpits[name].history for name in ("net_0", "net_3")]
@@ -179,7 +179,7 @@ def test_models_with_a_loss_each_get_a_log_each_which_a_checkpoint_continues(pat
     first = 0 if toggles else 1
     assert logs[0].vitals["loss"] == ([*range(first, 10)], module.losses[0][first:])
     assert logs[1].vitals["loss"] == ([*range(10)], module.losses[1])
-    assert all(log.series("norm_test").steps for log in logs)
+    assert all({4, 8} <= set(log.series("norm_test").steps) for log in logs)
     assert not hooks_on(module)
 
 

@@ -67,10 +67,12 @@ class Run:
             return False
         return site not in self._unused
 
+    def is_cleared(self) -> bool:
+        return self._tracker.is_cleared(self.weights)
+
     def backward(self, site: Site, run: Callable[[], Any], roots: Any, *others: Any) -> Any:
         if self._doubted:
-            is_unused = self._tracker.is_cleared(self.weights)
-            (self._unused if is_unused else self._applied).update(self._doubted)
+            (self._unused if self.is_cleared() else self._applied).update(self._doubted)
             self._doubted.clear()
         if self._is_over(site, roots):
             self._next_step()

@@ -83,6 +83,7 @@ class Watcher(OptimizerListener):
         self._may_rest: dict[Run, tuple[nn.Module, int]] = {}
         self._lock, self._at_work = threading.RLock(), _Flag()
         self._started, self._searching, self._has_failed = meter.now(), 0.0, False
+        self._stepped_last, self._has_passed = set[int](), False
         self._installed = ExitStack()
         self._installed.callback(watch_optimizers(self))
         self._first_calls = FirstCalls(self._meet) if everywhere else None
@@ -120,15 +121,26 @@ class Watcher(OptimizerListener):
             first = a_last_weight(roots)
             site = _lines(), id(first), len(inputs)
             runs = [] if first is None else self._route(site, roots, inputs)
-            for owner in [each for each in runs if each.takes(site, is_shared=len(runs) > 1)]:
+            owners = [each for each in runs if each.takes(site, is_shared=len(runs) > 1)]
+            self._has_passed = True
+            for owner in self._whose_turn(owners) if len(owners) > 1 else owners:
                 run = partial(owner.backward, site, run, roots, seeds, inputs)
             return run()
         finally:
             self._at_work.is_set = False
 
+    def _whose_turn(self, owners: list[Run]) -> list[Run]:
+        """A loop over the optimizers makes each model's pass on the same line."""
+        waiting = [run for run in owners if self._stepped_last.isdisjoint(map(id, run.optimizers))]
+        return waiting if waiting and all(run.is_cleared() for run in waiting) else owners
+
     def optimizer_step(self, optimizer: Any, has_closure: bool, is_over: bool) -> None:
         if self._is_busy():
             return
+        if is_over:
+            if self._has_passed:
+                self._stepped_last, self._has_passed = set(), False
+            self._stepped_last.add(id(optimizer))
         if optimizer not in self._by_optimizer:
             held = set(parameters_of([optimizer]))
             owners = (run for run in list(self._runs) if not held.isdisjoint(run.weights))
