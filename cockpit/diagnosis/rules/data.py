@@ -5,11 +5,12 @@ from collections import Counter
 from typing import Any
 
 from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.progress import progress
 from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run, median
 from cockpit.diagnosis.thresholds import off_scale
 
-_DRIFT = 8
+_DRIFT, _HOPELESS = 8, 100
 
 
 def _typical(batches: list[dict[str, Any]]) -> dict[str, float]:
@@ -101,6 +102,15 @@ def target_scale(run: Run) -> Finding | None:
     # A model that scales its own output starts out at the right size.
     matches = size["rms"] / 5 <= predicted <= size["rms"] * 5
     if scale is None or matches or (scale == "small" and predicted < size["rms"]):
+        return None
+    # A model often copes with targets of a few dozen.
+    state = progress(run)
+    suffers = (
+        run.first_nan < math.inf
+        or state.remaining > 3
+        or (state.span >= 150 and state.is_stalled(0.5))
+    )
+    if scale == "large" and max(size["rms"], size["column_rms"]) < _HOPELESS and not suffers:
         return None
     message = f"{_describe('targets', size)} The first predictions have {predicted:.3g}."
     evidence = {
