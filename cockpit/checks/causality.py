@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cockpit.checks.experiments import Experiments, differ, difference, spread_of
-from cockpit.checks.sequences import Alignment
+from cockpit.checks.sequences import Alignment, batch_first
 from cockpit.errors import Skip
 
 _MOST_STATE_LAYERS = 8
@@ -50,6 +50,8 @@ def sight(
     if not len(places):
         return None
     found = {"offset": offset, "ahead": start - int(places[0]), "context": int(places[-1]) >= end}
+    if offset == 0 <= found["ahead"] and _masks_them_itself(experiments, place, axis, counted):
+        return None
     if found["ahead"] < max(offset, 1):
         return found | {"where": None, "bottleneck": False}
 
@@ -70,3 +72,17 @@ def sight(
     pairs = (zip([a.first, *a.others], [b.first, *b.others], strict=False) for a, b in calls)
     has_code = any(differ(*pair) for some in pairs for pair in some)
     return found | {"where": origin and (origin.name or None), "bottleneck": has_code}
+
+
+def _masks_them_itself(experiments: Experiments, place: int, axis: int, counted: Tensor) -> bool:
+    """Whether the tokens that are scored have no effect at all."""
+    source, scored = experiments.tensors[place], batch_first(counted, axis)
+    if scored.shape != source.shape:
+        return False
+
+    def edit(at: int, tensor: Tensor) -> Tensor:
+        return (
+            tensor.roll(1, axis).where(scored.to(tensor.device), tensor) if at == place else tensor
+        )
+
+    return torch.equal(experiments.run(edit), experiments.plain)

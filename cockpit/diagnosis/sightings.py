@@ -16,7 +16,7 @@ from cockpit.errors import Skip
 from cockpit.text import counted, listed, number
 
 _NOT_INSPECTED = "no step was inspected; that needs diagnosis=True"
-_NO_OPTIMIZER = "no step of an optimizer was seen; pass optimizer="
+_NO_UNITS = "no layer was seen to feed a known activation function directly"
 _NO_EVALUATION = "no pass was named with cockpit.evaluating(step)"
 _NO_SEQUENCES = "the labels are not laid out along a sequence of the input"
 _NO_TENSORS = "no gradient was read by tensor, as of a sharded model"
@@ -40,6 +40,12 @@ def _all(run: Run, key: str, reason: str) -> list[Any]:
 
 def _last(run: Run, key: str, reason: str) -> Any:
     return _all(run, key, reason)[-1]
+
+
+def _no_update(run: Run) -> str:
+    if run.seen("schedule"):
+        return "the optimizer's step does not follow a backward pass directly, or it was replaced"
+    return "no step of an optimizer was seen; pass optimizer="
 
 
 def _experiment(run: Run, name: str) -> Any:
@@ -70,7 +76,8 @@ def padding(run: Run) -> str:
 
 
 def distinct_outputs(run: Run) -> str:
-    seen = _experiment(run, "distinct")
+    if (seen := _experiment(run, "distinct"))["inputs"] < 2:
+        raise Skip("a batch holds no two different examples")
     return (
         f"{counted(seen['inputs'], 'different example')} get {counted(seen['outputs'], 'output')}"
     )
@@ -225,10 +232,9 @@ def modes(run: Run) -> str:
 
 
 def _updates(run: Run) -> list[Any]:
-    if not (updates := [u for _, u in run.seen("update") if u["optimizer_steps"]]) or _is_older(
-        run
-    ):
-        raise _absent(run, _NO_OPTIMIZER)
+    updates = [update for _, update in run.seen("update") if update["optimizer_steps"]]
+    if not updates or _is_older(run):
+        raise _absent(run, _no_update(run))
     return updates
 
 
@@ -246,7 +252,7 @@ def weights(run: Run) -> str:
 
 
 def gradient(run: Run) -> str:
-    applied = _all(run, "applied", _NO_OPTIMIZER)
+    applied = _all(run, "applied", _no_update(run))
     factor, cosine = (median([seen[key] for seen in applied]) for key in ("factor", "cosine"))
     text = f"the optimizer gets the computed gradient times {factor:#.3g}"
     bounds = [f", clipped to {seen['max_norm']:g}" for _, seen in run.seen("clipping")[-1:]]
@@ -270,7 +276,10 @@ def optimizer_state(run: Run) -> str:
 def schedule(run: Run) -> str:
     rates = run.rates.values
     if not len(rates):
-        raise Skip("the rate is not known; pass optimizer=")
+        is_known = run.seen("schedule")
+        raise Skip(
+            "the optimizer has no rate" if is_known else "the rate is not known; pass optimizer="
+        )
     text = f"the rate goes from {rates[0]:.3g} to {rates[-1]:.3g}, and peaks at {rates.max():.3g}"
     text = f"the rate is {rates[0]:.3g} throughout" if rates.min() == rates.max() else text
     for _, seen in records_of(run)[-1:]:
@@ -337,12 +346,12 @@ def sizes(run: Run) -> str:
 
 
 def units(run: Run) -> str:
-    layers = _last(run, "units", "no activation function was seen in the graph")
+    layers = _last(run, "units", _NO_UNITS)
     shares = {
         name: max(layer.get("dead", 0), layer.get("saturated", 0)) for name, layer in layers.items()
     }
     if not shares:
-        raise Skip("no activation function was seen in the graph")
+        raise Skip(_NO_UNITS)
     worst = max(shares, key=shares.__getitem__)
     if not shares[worst]:
         return "none is dead or saturated"

@@ -85,7 +85,7 @@ class Flow:
         except Exception as error:
             if exhaustion(error) is not None:
                 raise
-            lead = "" if isinstance(error, Skip) else "the model refuses the changed batch: "
+            lead = "" if isinstance(error, Skip) else "the model fails in the replay: "
             self.found["skipped"][name] = lead + reason_of(error)
 
     @contextmanager

@@ -28,6 +28,8 @@ from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.diagnosis.rules.wording import layer_of
 from cockpit.vectors import floats, norms
 
+_INSPECTIONS_OF_A_TURN = 12
+
 Observations = dict[str, Any]
 _LARGE = 500_000
 
@@ -59,7 +61,7 @@ class Inspections:
         self._table: Observations | None = None
         self._symmetric: set[str] | None = None
         self._used: dict[Call, set[int]] = {}
-        self.terms = Terms()
+        self.terms, self._count = Terms(), 0
 
     def before_backward(self, graph: StepGraph, optimizers: Any, scale: Any) -> Observations:
         if not self._sharded:
@@ -98,10 +100,13 @@ class Inspections:
         if identical := tensors.identical_units(self._symmetric):
             found["identical_units"] = identical
         self._symmetric = set(identical)
+        # A generator waits for several steps of its critic before its own first one.
+        self._count += 1
+        waiting = tensors.of_idle_optimizers if self._count <= _INSPECTIONS_OF_A_TURN else ()
         missing = {
             p: tensors.names[p]
             for p, norm in zip(tensors.parameters, gradients, strict=True)
-            if not norm and p not in tensors.reached
+            if not norm and p not in tensors.reached and p not in waiting
         }
         pairs = zip(tensors.parameters, gradients, strict=True)
         if silent := [tensors.names[p] for p, norm in pairs if norm == 0 and p in tensors.wanted]:

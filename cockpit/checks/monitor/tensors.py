@@ -34,6 +34,9 @@ class Tensors:
         # A term may wait for its turn, or only keep DistributedDataParallel from waiting for it.
         self.wanted = graph.reached(off) if (off := graph.switched_off()) else self.reached
         self.optimized, self.knows_optimizer = set(parameters_of(optimizers)), bool(optimizers)
+        held = [set(parameters_of([optimizer])) for optimizer in optimizers]
+        idle = [own for own in held if own.isdisjoint(self.reached)]
+        self.of_idle_optimizers = set[Any]().union(*idle) if len(idle) < len(held) else set()
         self.registered = registered
         self._depths = _depths_by_order(self.parameters) if graph.opaque else depths
         self._in_layers = {w for node, ws in graph.weights.items() if is_product(node) for w in ws}

@@ -44,6 +44,7 @@ class Tokens:
         self._pad: int | None = None
         # By token: how often it is a label, a row's last one, or real and ignored after one.
         self._labels, self._last, self._dropped = Counter[int](), Counter[int](), Counter[int]()
+        self._first = Counter[int]()
         # For one that is ignored between two labels, those before it.
         self._before_holes: dict[int, set[int]] = defaultdict(set)
 
@@ -82,6 +83,7 @@ class Tokens:
         successors, length = tokens[:, 1:], min(tokens.shape[1] - 1, counted.shape[1])
         real = successors >= 0 if padding is None else ~padding.mask[:, 1:]
         self._labels.update(labels[counted].tolist())
+        self._first.update(tokens[:, 0].tolist())
         successors, real, counted = (t[:, :length] for t in (successors, real, counted))
         is_scored = counted.any(1)
         last = (counted * torch.arange(length)).argmax(1, keepdim=True)
@@ -129,7 +131,8 @@ class Tokens:
             before = self._before_holes.get(token, ())
             if token in ends or (token == self._pad and not ends and self._ends_texts(token)):
                 return {"token": token, "times": times, "ends": True}
-            if len(before) >= 3 or (before and token == ignore_index):
+            opens_rows = self._first[token] >= 0.8 * self._first.total()
+            if not opens_rows and (len(before) >= 3 or (before and token == ignore_index)):
                 return {"token": token, "times": times, "ends": False}
         return None
 

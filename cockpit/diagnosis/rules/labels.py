@@ -205,8 +205,9 @@ def uneven_accumulation(run: Run) -> Finding | None:
     if len(means) < max(3, 0.8 * len(steps)):
         return None
     ratio, (step, first) = median([unevenness(seen) for _, seen in means]), means[0]
-    # Two passes of fixed sizes are two tasks, such as labelled and unlabelled examples.
-    is_split = len(first["rows"]) > 2 or len({tuple(seen["rows"]) for _, seen in means}) > 1
+    # Two passes, of which one has a fixed size, are two tasks: labelled and unlabelled examples.
+    sizes = zip(*(seen["rows"] for _, seen in means), strict=False)
+    is_split = len(first["rows"]) > 2 or all(len(set(each)) > 1 for each in sizes)
     if ratio >= _UNEVEN and is_split:
         step, worst = max(means, key=lambda pair: unevenness(pair[1]))
         message = (
