@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -34,6 +34,18 @@ _MOST_SOURCES = 3
 _GROWING = ("mul", "pow", "square", "sum", "var", "norm", "matmul", "bmm", "linear", "einsum")
 
 
+@contextmanager
+def _opened(model: nn.Module, call: Call) -> Iterator[Predict]:
+    with rerun(model, call) as again:
+        again.switch_to_eval()
+
+        def predict(edit: Edit, listener: ModuleListener) -> Any:
+            args, kwargs = edited((again.args, again.kwargs), edit)
+            return replace(again, args=args, kwargs=kwargs).call(listener)
+
+        yield predict
+
+
 class Flow:
     """One round of them.
 
@@ -53,7 +65,8 @@ class Flow:
         counted: Tensor | None,
         is_full_batch: bool,
     ) -> None:
-        self._model, self._call, self._aligned, self._counted = model, call, aligned, counted
+        self._call, self._aligned, self._counted = call, aligned, counted
+        self._opened = partial(_opened, model, call)
         self._is_full_batch, self._axis = is_full_batch, 0
         self._state = call.preserve()
         tensors, main = tensors_in(call.arguments), main_input(call.arguments)
@@ -87,17 +100,6 @@ class Flow:
                 raise
             lead = "" if isinstance(error, Skip) else "the model fails in the replay: "
             self.found["skipped"][name] = lead + reason_of(error)
-
-    @contextmanager
-    def _opened(self) -> Iterator[Predict]:
-        with rerun(self._model, self._call) as again:
-            again.switch_to_eval()
-
-            def predict(edit: Edit, listener: ModuleListener) -> Any:
-                args, kwargs = edited((again.args, again.kwargs), edit)
-                return replace(again, args=args, kwargs=kwargs).call(listener)
-
-            yield predict
 
     def _sight(self) -> dict[str, Any]:
         sources = [pair for pair in self._aligned.items() if not pair[1].is_scrambled]
