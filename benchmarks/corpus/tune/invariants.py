@@ -395,10 +395,12 @@ _LEARNING = [
     faulty("updates_lost.bfloat16_gains", _NORMED, **stored_as(torch.bfloat16, _NORMED)),
     faulty("optimizer_precision.half_adam", _HALF, optimizer=adam(2e-3)),
     # The data could be learnt, and no invariant is broken: only the stall is left to report.
+    faulty("weights_collapse.decay_for_momentum", DIGITS_MLP, optimizer=sgd(0.1, weight_decay=0.9)),
     faulty(
-        "no_better_than_baseline.decay_for_momentum",
-        DIGITS_MLP,
-        optimizer=sgd(0.1, weight_decay=0.9),
+        "no_better_than_baseline.linear_on_either_sign",
+        TABLE_CLASSIFIER,
+        data=lambda: datasets.footwear().inputs(lambda x: x * torch.randn(len(x), 1).sign()),
+        model=lambda: mlp(9, 1),
     ),
 ]
 

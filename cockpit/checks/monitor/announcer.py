@@ -22,6 +22,9 @@ _PATIENCE = {
     "frozen_head": 200,
     "zero_gradient": 200,
     "order_ignored": 60,
+    # Federated rounds show only at their first average.
+    "weights_overwritten": 100,
+    "optimizer_reset": 100,
     "lr_too_low": 200,
     "vanishing_gradients": 200,
     "lr_too_high": 100,
