@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
-from tests.diagnosis.programs import regression, regressor, sgd
+from tests.diagnosis.programs import regression, regressor, sgd, with_dropout
 from tests.diagnosis.training import Apply, mlp, ordinary, validating
 
 WORDS, LENGTH, PAD, EOS = 24, 24, 0, 1
@@ -340,6 +340,28 @@ def four_times(optimizer):
     return Both(*[lr_scheduler.LambdaLR(optimizer, lambda n: max(0.1, 1 - n / 60))] * 4)
 
 
+def conditioned(uses_it):
+    class Conditioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.time = mlp(), nn.Linear(1, 64)
+
+        def forward(self, x, time):
+            shift = self.time(time[:, None])
+            return self.net(x + shift if uses_it else x)
+
+    def body(run, _):
+        rows = torch.randint(1000, (32,))
+        ordinary(run, lambda: F.cross_entropy(run.model(run.x[rows], torch.rand(32)), run.y[rows]))
+
+    return dict(model=Conditioned, body=body, steps=85)
+
+
+def seeding_each_step(run, loss):
+    torch.manual_seed(0)
+    ordinary(run, loss)
+
+
 def _mismatch(form, **program):
     return (
         "evaluation_mismatch",
@@ -355,6 +377,38 @@ def _schedule(form, schedule, steps=40):
 
 # As `FAULTY` of programs.py.
 BROKEN = [
+    ("input_ignored", "the time", "input[1]", conditioned(False)),
+    (
+        "repeated_batches",
+        "masks",
+        None,
+        dict(model=with_dropout, body=seeding_each_step, shuffle=False),
+    ),
+    ("target_range", "ReLU on logits", "loss", dict(model=lambda: mlp().append(nn.ReLU()))),
+    (
+        "target_range",
+        "sigmoid",
+        "loss",
+        dict(
+            model=lambda: regressor().append(nn.Sigmoid()), lossfunc=F.mse_loss, data=regression()
+        ),
+    ),
+    (
+        "zero_gradient",
+        "one class",
+        "0",
+        dict(model=regressor, lossfunc=lambda o, y: F.cross_entropy(o, 0 * y), steps=20),
+    ),
+    (
+        "evaluation_mismatch",
+        "statistics",
+        None,
+        dict(
+            model=lambda: mlp(Apply(lambda x: x + 3), nn.BatchNorm1d(32, momentum=1e-4)),
+            evaluate=validating(),
+            steps=90,
+        ),
+    ),
     ("samples_mix", "packed", None, packed(False)),
     ("gradients_discarded", "never computed", None, dict(body=backward_for_the_last_only)),
     (
@@ -553,6 +607,7 @@ BROKEN = [
 ]
 
 KEPT = {
+    "a time that is used": conditioned(True),
     "packed documents that stay apart": packed(True),
     "a causal model": language(),
     "a causal model, time first": language(TimeFirst, body=time_first),

@@ -95,6 +95,12 @@ _TAKE_NO_PROBABILITIES = {
     "NllLossBackward0": "the negative log-likelihood",
     "NllLoss2DBackward0": "the negative log-likelihood",
 }
+_TAKE_LOGITS = ("LogSoftmaxBackward0", "BinaryCrossEntropyWithLogitsBackward0")
+_RANGES = {
+    "ReluBackward0": ("ReLU", 0, math.inf),
+    "SigmoidBackward0": ("sigmoid", 0, 1),
+    "TanhBackward0": ("tanh", -1, 1),
+}
 _MAKE_PROBABILITIES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 
@@ -135,6 +141,24 @@ def _past_the_bias(graph: StepGraph, edge: Edge) -> Edge:
     """A linear layer adds it in an operation of its own if its input is not contiguous."""
     is_a_bias = edge.node.name() == "AddBackward0" and graph.weights[edge.node]
     return graph.source(graph.data[edge.node][0]) if is_a_bias and graph.data[edge.node] else edge
+
+
+def bounded_output(graph: StepGraph) -> dict[str, Any] | None:
+    """The last activation keeps logits from going far, or a regression from its targets."""
+    if len(graph.terms) != 1:
+        return None
+    (term,) = graph.terms
+    for node in _loss_nodes(graph):
+        name, source = node.name(), graph.source(graph.data[node][0]).node.name()
+        if source not in _RANGES:
+            continue
+        activation, low, high = _RANGES[source]
+        if name in _TAKE_LOGITS and activation != "sigmoid" and term.kind in ("classes", "binary"):
+            return {"activation": activation, "outside": None}
+        if name in _DISTANCES:
+            outside = ((term.target < low - 0.05) | (term.target > high + 0.05)).float().mean()
+            return {"activation": activation, "outside": float(outside)} if outside > 0.1 else None
+    return None
 
 
 def not_log_probabilities(graph: StepGraph) -> dict[str, Any] | None:

@@ -12,9 +12,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cockpit.capture.calls import Call
-from cockpit.capture.trees import children, tensors_in
+from cockpit.capture.trees import children, named_arguments, tensors_in
 from cockpit.checks.causality import sight
-from cockpit.checks.experiments import Edit, Experiments, Predict, edited, unchanged
+from cockpit.checks.experiments import (
+    Edit,
+    Experiments,
+    Predict,
+    difference,
+    edited,
+    main_tensor,
+    spread_of,
+    unchanged,
+)
 from cockpit.checks.mixing import (
     GRAPH,
     Twins,
@@ -24,20 +33,22 @@ from cockpit.checks.mixing import (
     order_matters,
     require_own_statistics,
 )
-from cockpit.checks.monitor.inputs import main_input
+from cockpit.checks.monitor.inputs import features, main_input
+from cockpit.checks.monitor.scored import Scored
 from cockpit.checks.rerun import ModuleListener, ModuleStack, rerun
 from cockpit.checks.sequences import Alignment, as_tokens, padding_in
 from cockpit.errors import Skip, exhaustion, reason_of
 from cockpit.vectors import Vector, sample
 
-_MOST_SOURCES = 3
+_MOST_SOURCES, _LAST_TIME_STEP = 3, 1000
 _GROWING = ("mul", "pow", "square", "sum", "var", "norm", "matmul", "bmm", "linear", "einsum")
 
 
 @contextmanager
-def _opened(model: nn.Module, call: Call) -> Iterator[Predict]:
+def _opened(model: nn.Module, call: Call, evaluates: bool = True) -> Iterator[Predict]:
     with rerun(model, call) as again:
-        again.switch_to_eval()
+        if evaluates:
+            again.switch_to_eval()
 
         def predict(edit: Edit, listener: ModuleListener) -> Any:
             args, kwargs = edited((again.args, again.kwargs), edit)
@@ -62,10 +73,11 @@ class Flow:
         model: nn.Module,
         call: Call,
         aligned: dict[int, Alignment],
-        counted: Tensor | None,
+        scored: Scored,
         is_full_batch: bool,
     ) -> None:
-        self._call, self._aligned, self._counted = call, aligned, counted
+        self._call, self._aligned, self._counted = call, aligned, scored.counted
+        self._labels = scored.labels
         self._opened = partial(_opened, model, call)
         self._is_full_batch, self._axis = is_full_batch, 0
         self._state = call.preserve()
@@ -75,7 +87,8 @@ class Flow:
         self._experiments = Experiments(self._opened, tensors, [*map(id, tensors)].index(id(main)))
         self.found: dict[str, Any] = {"skipped": {}}
 
-    def run(self) -> dict[str, Any]:
+    def run(self, is_late: bool) -> dict[str, Any]:
+        """`is_late`: layers that started at zero, and running statistics, have had time to move."""
         self._try("head", self._head)
         self._try("sight", self._sight)
         self._try("neighbours", self._neighbours)
@@ -90,6 +103,9 @@ class Flow:
         self._try("documents", lambda: documents_mix(self._experiments))
         self._try("distinct", lambda: distinct_outputs(self._experiments, self._axis))
         self._try("overflow", self._overflow)
+        if is_late:
+            self._try("unused", self._unused)
+            self._try("modes", self._modes)
         return self.found
 
     def _try(self, name: str, experiment: Callable[[], Any]) -> None:
@@ -161,6 +177,42 @@ class Flow:
     def _operations(self) -> "_Operations":
         return _Operations.of(self._opened)
 
+    def _as_in_training(self, edit: Edit) -> Any:
+        with self._opened(evaluates=False) as predict, torch.no_grad():
+            return predict(edit, ModuleStack())
+
+    @cached_property
+    def _trained(self) -> Any:
+        return self._as_in_training(unchanged)
+
+    def _unused(self) -> list[str]:
+        """The further inputs whose rows can be swapped without a trace in any output."""
+        experiments = self._experiments
+        names = {id(tensor): name for name, tensor in named_arguments(*self._call.arguments)}
+        tried = [
+            tensor
+            for tensor in features(self._call.arguments)
+            if tensor is not experiments.input and _says_something(tensor, self._labels)
+        ]
+        if not tried or self._axis or experiments.plain.dtype.itemsize <= 2:
+            raise Skip("the model has no further input that varies, or too few bits to tell")
+        unused, before = [], tensors_in(self._trained)
+        for tensor in tried[:_MOST_SOURCES]:
+            place = [*map(id, experiments.tensors)].index(id(tensor))
+            after = self._as_in_training(lambda at, t, p=place: t.roll(1, 0) if at == p else t)  # type: ignore[misc]
+            if all(map(torch.equal, before, tensors_in(after))):
+                unused.append(names.get(id(tensor), "input"))
+        return unused
+
+    def _modes(self) -> float:
+        """How far the output in eval mode is from that in training, by how much that varies."""
+        ours, theirs = main_tensor(self._trained), self._experiments.plain
+        if ours.shape != theirs.shape or len(ours) < 2:
+            raise Skip("the two modes return different things")
+        return float(difference(ours.flatten(), theirs.flatten())) / spread_of(
+            ours.reshape(len(ours), -1)
+        )
+
     def _head(self) -> dict[str, Any]:
         prediction, last = self._experiments.plain, self._experiments.last_layer.found
         weight = None if last is None else getattr(last[1], "weight", None)
@@ -218,6 +270,16 @@ def _are_finite(operands: Any) -> bool:
     halves = [t for t in tensors_in(operands) if t.dtype == torch.float16]
     numbers = [value for value in operands if type(value) is float]
     return all(map(math.isfinite, numbers)) and all(t.isfinite().all() for t in halves)
+
+
+def _says_something(tensor: Tensor, labels: Tensor | None) -> bool:
+    """Unlike a mask, the targets, or the numbers of the examples."""
+    if tensor.equal(tensor.roll(1, 0)) or (tensor.ndim > 1 and len(tensor.unique()) <= 2):
+        return False
+    if tensor.is_floating_point() or tensor.ndim > 1:
+        return True
+    is_target = labels is not None and labels.shape == tensor.shape and labels.equal(tensor.cpu())
+    return not is_target and int(tensor.max()) <= _LAST_TIME_STEP
 
 
 def _is_untrained(weight: Tensor, bias: Any) -> bool:

@@ -22,14 +22,14 @@ def batch_tensors(args: Any, kwargs: Any) -> list[Tensor]:
     return [tensor for tensor in tensors if len(tensor) == len(tensors[0])]
 
 
-def _features(arguments: Any) -> list[Tensor]:
+def features(arguments: Any) -> list[Tensor]:
     named = [v for k, v in arguments[1].items() if not any(w in k for w in _NOT_FEATURES)]
     return batch_tensors(arguments[0], named)
 
 
 def main_input(arguments: Any) -> Tensor | None:
     """Of a call's arguments and keywords: the first that is no mask, target or step number."""
-    return max(_features(arguments), key=lambda tensor: tensor.ndim > 1, default=None)
+    return max(features(arguments), key=lambda tensor: tensor.ndim > 1, default=None)
 
 
 def batch_print(call: Call | None) -> int | None:
@@ -49,7 +49,7 @@ def observe_inputs(
     call: Call | None, graph: StepGraph, names: dict[Any, str], has_frozen: bool
 ) -> dict[str, Any]:
     """`first_layers` matters more than `batch`: a model may well scale its inputs itself."""
-    batch = None if call is None else next(iter(_features(call.arguments)), None)
+    batch = None if call is None else next(iter(features(call.arguments)), None)
     is_numeric = batch is not None and batch.is_floating_point() and not _holds_ids(batch, graph)
     layers: dict[str, Any] = {}
     for node, weights in graph.weights.items():

@@ -12,6 +12,7 @@ from cockpit.capture.trees import tensors_in
 from cockpit.checks.moments import is_plain
 from cockpit.checks.monitor.fit import (
     Fit,
+    bounded_output,
     broadcast_over_the_batch,
     not_log_probabilities,
     probabilities_as_logits,
@@ -134,6 +135,7 @@ class Inspections:
         return {
             "probabilities_as_logits": probabilities_as_logits(graph),
             "not_log_probabilities": not_log_probabilities(graph),
+            "bounded": bounded_output(graph),
             "reshaped": reshaped_for_the_loss(graph),
             "broadcast": broadcast_over_the_batch(graph),
             **self._fit.observe(graph, 1.0 if scale is None else float(scale) or math.nan),

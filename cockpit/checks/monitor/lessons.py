@@ -1,5 +1,6 @@
 """What an inspected batch teaches: its labels, and what the model can see of them."""
 
+import zlib
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,14 +14,25 @@ from cockpit.checks.monitor.scored import Scored
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.tokens import Tokens, end_tokens
 from cockpit.errors import reason_of
+from cockpit.randomness import RandomState
 from cockpit.tracking.tracker import Tracker
 
 _BATCHES_READ = 9
 # After so many steps. Layers that start at zero hide all influence at first, and 16 bits hide much.
 _EXPERIMENTS_AT = (2, 64)
 # What a round of them costs, in plain steps.
-_COST = 2.5
+_COST = 3.0
 _CHECKS = ("head", "sight", "neighbours", "place", "padding", "order", "distinct", "overflow")
+
+
+def _seed_of(call: Call) -> int | None:
+    """A number for the random state that the call began with, if it or the loss drew from that."""
+    state = call.random
+    if state.matches(RandomState(state.accelerators, torch_only=True)):
+        return None
+    return zlib.crc32(
+        b"".join(t.numpy().tobytes() for t in (state.cpu, *state.accelerators.values()))
+    )
 
 
 class Lessons:
@@ -42,6 +54,8 @@ class Lessons:
         if self._batches_left or self._is_due:
             self.scored = Scored(graph, self._guard, stack)
             self._is_whole = len({call.module for call in calls}) == 1
+        if batch is not None and self._batches_left:
+            found["dropout_seed"] = _seed_of(batch)
         if len(graph.terms) == 1:
             self._ignore_index = graph.terms[0].ignore_index
             # Of several batches, nothing says to which the targets belong.
@@ -74,10 +88,10 @@ class Lessons:
             found["rows_scored"] = int(scored.counted.sum()) if not scored.counted.all() else None
         if self._is_due:
             self._rounds = [max(at, 4 * steps) for at in self._rounds[1:]]
-            found |= self._experiments(call, scored)
+            found |= self._experiments(call, scored, steps)
         return found
 
-    def _experiments(self, call: Call | None, scored: Scored) -> dict[str, Any]:
+    def _experiments(self, call: Call | None, scored: Scored, steps: int) -> dict[str, Any]:
         if self._tracker.parameters.sharded:
             return self._skipped("the model is sharded")
         if call is None or not self._is_whole:
@@ -85,8 +99,8 @@ class Lessons:
         try:
             self._tracker.footprint.require_room_for_a_rerun()
             aligned, is_full_batch = self._tokens.aligned, self._rows.is_full_batch
-            flow = Flow(self._calls.model, call, aligned, scored.counted, is_full_batch)
-            return {"flow": flow.run()}
+            flow = Flow(self._calls.model, call, aligned, scored, is_full_batch)
+            return {"flow": flow.run(is_late=steps >= _EXPERIMENTS_AT[-1])}
         except Exception as error:  # Many a sound model cannot be run twice.
             return self._skipped(reason_of(error))
 

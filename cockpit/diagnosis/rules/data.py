@@ -167,6 +167,13 @@ def repeated_batches(run: Run) -> Finding | None:
         )
         fix = "Use a DistributedSampler, or give each rank its own shard and seed."
         return finding("repeated_batches", "warning", ranks[0][0], None, message, fix)
+    seeds = run.seen("dropout_seed")
+    if len(seeds) >= 6 and len({seed for _, seed in seeds[1:]}) == 1:
+        message = (
+            "Every step draws the same random numbers, so dropout masks and noise repeat: the "
+            "generator is seeded again in the loop."
+        )
+        return finding("repeated_batches", "warning", seeds[0][0], None, message, "Seed it once.")
     for step, seen in run.seen("replayed")[:1]:
         message = (
             "The data starts over where the run resumed: its first batches repeat, in the same "

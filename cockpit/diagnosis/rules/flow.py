@@ -6,7 +6,7 @@ from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import progress
 from cockpit.diagnosis.rules.wording import finding
 from cockpit.diagnosis.run import Run
-from cockpit.text import counted
+from cockpit.text import counted, listed
 
 # Of the difference between the outputs of two examples.
 _PADDING_MATTERS = 0.05
@@ -74,6 +74,20 @@ def padding_leaks(run: Run) -> Finding | None:
 
 
 def input_ignored(run: Run) -> Finding | None:
+    for step, unused in experiments(run, "unused")[-1:]:
+        if unused:
+            message = (
+                f"The model ignores {listed(unused)}: swapping its rows between the examples "
+                "changes no output by a single bit."
+            )
+            return finding(
+                "input_ignored",
+                "warning",
+                step,
+                unused[0],
+                message,
+                "Pass it on to the layers that need it.",
+            )
     rounds = experiments(run, "distinct")
     # A model that has learned may well give many inputs one answer, so the first round counts too.
     if not rounds or not all(8 <= s["inputs"] >= 2 * s["outputs"] for _, s in rounds):

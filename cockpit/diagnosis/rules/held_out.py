@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import held_out_losses, mean_fits
+from cockpit.diagnosis.progress import held_out_losses, mean_fits, progress
+from cockpit.diagnosis.rules.flow import experiments
 from cockpit.diagnosis.rules.state import new_starts
 from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Run, median
@@ -87,6 +88,29 @@ def evaluation_mismatch(run: Run) -> Finding | None:
                 return finding(
                     "evaluation_mismatch", "warning", min(step, first), phase, message, fix
                 )
+    return _other_function(run)
+
+
+def _other_function(run: Run) -> Finding | None:
+    """Slow running statistics catch up in time, so the last held-out loss must still show it."""
+    values, state = held_out_losses(run).values, progress(run)
+    for step, gap in experiments(run, "modes")[-1:]:
+        if (
+            gap > 0.8
+            and len(values) >= 3
+            and _is_scored_worse(run)
+            and values[-1] > 1.5 * state.late > 0
+            and not state.is_stalled(0.8)
+        ):
+            message = (
+                "In eval mode the model computes something else than in training: on one training "
+                f"batch the outputs differ by {gap:.0%} of what two examples do."
+            )
+            fix = (
+                "Check BatchNorm's running statistics, whose momentum weighs the new batch in "
+                "PyTorch, the scaling of dropout, and each branch on self.training."
+            )
+            return finding("evaluation_mismatch", "warning", step, None, message, fix, gap=gap)
     return None
 
 

@@ -61,10 +61,10 @@ def zero_gradient(run: Run) -> Finding | None:
     seen, inspections = dict(run.before_nan("silent")), run.by_tensor("gradient_norms")
     if len(inspections) < 12 or not all(inspection.step in seen for inspection in inspections):
         return None
-    _, table, norms = inspections[-1]
+    table = inspections[-1].table
     rows = zip(table["names"], table["in_layer"], strict=True)
     names = [n for n, in_layer in rows if in_layer and all(n in each for each in seen.values())]
-    if not names or not np.nansum(norms) > 0:
+    if not names:
         return None
     message = (
         f"The gradient of {listed(names)} is exactly zero at every inspected step, though the loss "

@@ -56,13 +56,28 @@ def not_log_probabilities(run: Run) -> Finding | None:
 
 def target_range(run: Run) -> Finding | None:
     if len(seen := run.seen("target_range")) < 2:
-        return None
+        return _out_of_reach(run)
     step, (low, high) = seen[0]
     message = (
         f"The targets of a binary cross-entropy range from {low:.3g} to {high:.3g}, outside "
         "[0, 1], so the loss has no floor."
     )
     return finding("target_range", "error", step, "target", message, min=low, max=high)
+
+
+def _out_of_reach(run: Run) -> Finding | None:
+    if (first := run.usually("bounded")) is None or len(run.seen("bounded")) < 3:
+        return None
+    step, activation, outside = first[0], first[1]["activation"], first[1]["outside"]
+    message = f"The output layer ends in a {activation}, "
+    if outside is None:
+        message += "which bounds the logits: the loss cannot fall far, and some get no gradient."
+    else:
+        message += f"and {outside:.0%} of the targets lie outside its range."
+    fix = f"Remove that {activation}" + (
+        "." if outside is None else ", or scale the targets to fit."
+    )
+    return finding("target_range", "warning", step, "loss", message, fix, outside=outside)
 
 
 def constant_loss(run: Run) -> Finding | None:
