@@ -1,5 +1,6 @@
 """Share the process with the program's other threads."""
 
+import gc
 import sys
 import threading
 import traceback
@@ -18,6 +19,7 @@ _SERVICES = frozenset(
     | {"IPython", "ipykernel", "zmq", "tornado", "debugpy", "pydevd", "execnet"}
 )
 _SERVICE_THREADS = ("cockpit", "QueueFeederThread")
+_COLLECTOR = threading.RLock()
 _JOINS = ("join", "_wait_for_tstate_lock")
 
 
@@ -26,9 +28,21 @@ def _only_serves(thread: threading.Thread) -> bool:
     return thread.name.startswith(_SERVICE_THREADS) or type(thread).__name__ == "_RefreshThread"
 
 
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 deadlocks if the collector frees a `threading.local` during this call."""
+    with _COLLECTOR:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if collects:
+                gc.enable()
+
+
 def other_threads() -> dict[int, list[FrameType]]:
     """By thread, the frames of those that run the program's code, or may at any moment."""
-    found, tops = {}, sys._current_frames()
+    found, tops = {}, _current_frames()
     del tops[threading.get_ident()]  # This frame would hold itself, and its callers' tensors.
     serving = {thread.ident for thread in threading.enumerate() if _only_serves(thread)}
     for thread in tops.keys() - serving:

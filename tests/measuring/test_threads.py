@@ -3,6 +3,8 @@
 import asyncio
 import queue
 import random
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -254,3 +256,20 @@ def test_blocks_of_two_threads_may_end_in_any_order():
         left.set()
     assert (first.history.vitals["loss"].values, second.result()) == ([1], [2])
     assert torch.autograd._engine_run_backward is engine
+
+
+def test_a_collection_while_the_threads_are_read_does_not_deadlock():
+    program = """
+import gc, threading
+from cockpit.threads import other_threads
+
+for threshold in range(1, 40):
+    gc.collect()
+    gc.set_threshold(threshold)
+    cycle = [threading.local()]
+    cycle.append(cycle)
+    del cycle
+    other_threads()
+assert gc.isenabled()
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
