@@ -79,6 +79,7 @@ _flow = _fields(
 )
 _tokens = _fields(
     **_counts("real", "counted", "padding", "untagged", "rows", "empty_rows", "cut_rows"),
+    source=_Count | None,
     offset=int | None,
     scrambled=bool,
     pad=int | None,

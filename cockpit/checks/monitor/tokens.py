@@ -40,7 +40,7 @@ class Tokens:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.aligned: dict[int, Alignment] = {}
-        self._offsets: Counter[tuple[int, bool]] = Counter()
+        self._offsets: Counter[tuple[int | None, int, bool]] = Counter()
         self._pad: int | None = None
         # By token: how often it is a label, a row's last one, or real and ignored after one.
         self._labels, self._last, self._dropped = Counter[int](), Counter[int](), Counter[int]()
@@ -56,7 +56,7 @@ class Tokens:
             return
         padding = padding_in(tokens, tensors)
         if aligned is not None:
-            self._offsets[aligned.offset, aligned.is_scrambled] += 1
+            self._offsets[place, aligned.offset, aligned.is_scrambled] += 1
             ours, counts = (aligned.layout.by_position(t)[..., 0] for t in (labels, counted))
             padding = padding if padding and padding.time_axis == aligned.time_axis else None
             if padding is not None:  # The first of a run may end the sequence.
@@ -111,11 +111,12 @@ class Tokens:
     def record(self, ends: set[int], ignore_index: int | None) -> dict[str, Any] | None:
         if not self.totals["real"]:
             return None
-        offset, is_scrambled = max(
-            self._offsets, key=self._offsets.__getitem__, default=(None, False)
+        source, offset, is_scrambled = max(
+            self._offsets, key=self._offsets.__getitem__, default=(None, None, False)
         )
         keys = ("real", "counted", "padding", "untagged", "rows", "empty_rows", "cut_rows")
         return {key: self.totals[key] for key in keys} | {
+            "source": source,
             "offset": offset,
             "scrambled": is_scrambled,
             "pad": self._pad if self._pad is not None and 0 <= self._pad < 2**31 else None,

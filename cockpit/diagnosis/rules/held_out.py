@@ -125,7 +125,7 @@ def _other_loss(run: Run, seen: dict[str, Any]) -> tuple[str, str] | None:
             return message, "Pass the same arguments in both."
     if ours is None or theirs is None:
         return None
-    if ours["offset"] == 1 and theirs["offset"] not in (1, None):
+    if ours["source"] == theirs["source"] and ours["offset"] == 1 != theirs["offset"]:
         message = (
             "Evaluation shifts the labels otherwise than training: it scores each position against "
             f"the token {theirs['offset']} places on, and training against the next."
