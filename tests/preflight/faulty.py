@@ -221,7 +221,7 @@ def cannot_overfit__softplus_on_signed_targets():
 
 
 @case
-def cannot_overfit__tanh_on_logits():
+def target_range__tanh_on_logits():
     return classifier(mlp(64, 32, 10).append(nn.Tanh()))
 
 
