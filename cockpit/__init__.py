@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cockpit.advice import advise
     from cockpit.checks.preflight import preflight
     from cockpit.cockpit import Cockpit
     from cockpit.diagnosis import Finding, FindingError, diagnose
@@ -21,6 +22,7 @@ __all__ = [
     "FindingError",
     "Log",
     "LogError",
+    "advise",
     "diagnose",
     "preflight",
     "read_log",
@@ -36,6 +38,7 @@ _HOMES = {
     "FindingError": "cockpit.diagnosis",
     "Log": "cockpit.log",
     "LogError": "cockpit.log",
+    "advise": "cockpit.advice",
     "diagnose": "cockpit.diagnosis",
     "preflight": "cockpit.checks.preflight",
     "read_log": "cockpit.log",

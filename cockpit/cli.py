@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import re
 import sys
@@ -100,6 +101,10 @@ def _parser() -> _Parser:
     diagnose.add_argument("-v", "--verbose", action="store_true", help=purpose)
     diagnose.set_defaults(status_on_error=2)
 
+    purpose = "say whether to change the learning rate or the batch size, and by what factor"
+    advise = command("advise", _advise, purpose, takes_log=True)
+    advise.add_argument("--json", action="store_true", help="print the advice as JSON")
+
     purpose = "show a log, or a folder of runs, in the browser as it grows"
     web.add_serve_arguments(command("serve", web.serve_command, purpose))
     purpose = "write the dashboard of a log as one file that works offline"
@@ -188,6 +193,7 @@ def _summary(arguments: argparse.Namespace) -> None:
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
+    from cockpit import advice
     from cockpit.diagnosis import checklist, diagnose
     from cockpit.diagnosis.report import as_json, as_text, checks_as_text
 
@@ -197,7 +203,17 @@ def _diagnose(arguments: argparse.Namespace) -> int:
         print(as_json(findings, listed))
     else:
         print(*([checks_as_text(listed)] if listed else []), as_text(findings), sep="\n\n")
+        known = {k: own for k, own in advice.advise(log).items() if own["verdict"] != "unknown"}
+        if known:
+            print(f"\n{advice.as_text(known)}")
     return int(any(finding.severity == "error" for finding in findings))
+
+
+def _advise(arguments: argparse.Namespace) -> None:
+    from cockpit.advice import advise, as_text
+
+    advice = advise(arguments.log)
+    print(json.dumps(advice, indent=2) if arguments.json else as_text(advice))
 
 
 def _drill(arguments: argparse.Namespace) -> None:

@@ -18,6 +18,7 @@ MODULES: dict[str, tuple[str, ...] | None] = {
     "cockpit.diagnosis": None,
     "cockpit.diagnosis.report": ("as_text",),
     "cockpit.diagnosis.sizes": ("tensor_sizes",),
+    "cockpit.advice": None,
     "cockpit.checks.preflight": None,
     "cockpit.probes": None,
     "cockpit.log": None,

@@ -158,7 +158,7 @@ def diagnose(log: Log | str | os.PathLike[str], rules: Iterable[Rule] = ()) -> l
     Raises:
         LogError: The log cannot be read.
     """
-    rules, log = checked_rules(rules), _opened(log, "diagnose")
+    rules, log = checked_rules(rules), opened_log(log, "diagnose")
     own = [*recorded_findings(log), *(f for rule in rules for f in findings_of(rule, log))]
     return cause_first({(f.code, f.where): f for f in (*built_in_findings(log), *own)}.values())
 
@@ -172,12 +172,12 @@ def checklist(log: Log | str | os.PathLike[str]) -> list[Check]:
     Raises:
         LogError: The log cannot be read.
     """
-    run = Run(_opened(log, "checklist"))
+    run = Run(opened_log(log, "checklist"))
     with np.errstate(all="ignore"):
         return checks_of(run, _apply_rules(run))
 
 
-def _opened(log: Any, caller: str) -> Log:
+def opened_log(log: Any, caller: str) -> Log:
     opened = read_log(log) if isinstance(log, (str, os.PathLike)) else log
     if not isinstance(opened, Log):
         raise TypeError(f"{caller} takes a Log or a path, got {type(log).__name__}")
