@@ -34,6 +34,8 @@ from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.measurement import TRAINING_ENDED, Measurement
 from cockpit.tracking.rank_agreement import RankAgreement
 from cockpit.tracking.scheduler import Scheduler
+from cockpit.tracking.setting_values import own_settings
+from cockpit.tracking.settings import Settings
 from cockpit.tracking.tracker import Tracker
 from cockpit.tracking.updates import SavedUpdate
 from cockpit.tracking.vitals import Backlog, Vitals
@@ -90,6 +92,7 @@ class Cockpit:
         sinks: Where values go as well, such as "tensorboard", "wandb", "mlflow" or a logger.
         distributed: By default, the ranks of a running torch.distributed job share one batch and
             one log. False measures this process alone; a process group names the ranks.
+        settings: What else tells this run from others, such as `{"dropout": 0.1}`, for the log.
 
     Attributes:
         events: Typed helpers that record the run's history.
@@ -118,6 +121,7 @@ class Cockpit:
         detail: bool | None = None,
         sinks: Any = (),
         distributed: Any = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         wrapped, lossfunc = _split_target(target)
         model = without_ddp(wrapped)
@@ -136,6 +140,7 @@ class Cockpit:
         self._rules = check_options(rules, on_finding)
         if on_finding is not None and not diagnosis:
             raise ValueError("on_finding= needs diagnosis=True")
+        own = own_settings(settings)
         detailed, outlets = detail_wanted(detail), Sinks(sinks)
         self._ranks = ranks = join_job(wrapped, distributed)
 
@@ -162,6 +167,8 @@ class Cockpit:
             self._agreement.batch_print = self._monitor.batch_print
         for listener in filter(None, (self._vitals, self._monitor, self._measurement)):
             tracker.listen(listener)
+        self._settings = Settings(tracker, self._engines, ranks.size, own)
+        tracker.listen(self._settings)
         counted = weakref.proxy(recorder)  # The events outlive the model, as the backlog does.
         self.events = Events(sink.add, lambda: counted.calls, ranks.rank, detailed)
         # A run that is never closed, or ends in an exception, keeps its last steps.
@@ -366,6 +373,7 @@ class Cockpit:
         with self._agreement.closing(is_open or on_shards or bool(backlog.own), TRAINING_ENDED):
             if is_open:
                 self._tracker.end_step()
+            self._settings.finish()
             self._measurement.finish()
             backlog.merge()
 

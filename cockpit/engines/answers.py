@@ -81,6 +81,8 @@ class Engines:
         self.parameter_services: dict[str, EngineChoice] = {}
         # The last self-check was abandoned at its deadline.
         self.is_check_too_long = False
+        # The last step whose samples were told apart, and how many this rank had.
+        self.counted: tuple[int, int] | None = None
 
 
 class Answers:
@@ -117,6 +119,7 @@ class Answers:
                 gather = partial(Samples, self.step, self.engines.planner)
                 self._samples = self.ranks.section("samples", gather)
                 self.engines.parameter_services = self._samples.services()
+                self.engines.counted = self.step.number, self._samples.own_count
             except Exception as error:
                 self._samples = self._lasting(error)
             self.engines.is_check_too_long = isinstance(self._samples, OutOfTime)

@@ -37,6 +37,8 @@ def add_watch_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sink", dest="sinks", action="append", choices=trackers, help=purpose)
     purpose = "measure only"
     add("--no-diagnosis", dest="diagnosis", action="store_false", default=None, help=purpose)
+    purpose = "what tells this run from others, for the log; may be repeated"
+    add("--setting", action="append", type=_setting, metavar="NAME=VALUE", help=purpose)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     purpose = "a Python file, or a command that starts one, such as torchrun"
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help=purpose)
@@ -54,10 +56,22 @@ def _share(text: str) -> float:
     return share
 
 
+def _setting(text: str) -> tuple[str, Any]:
+    name, is_given, value = text.partition("=")
+    if not (name and is_given):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as dropout=0.1, not {text!r}")
+    try:
+        return name, json.loads(value)
+    except (ValueError, RecursionError):
+        return name, value
+
+
 def watch_command(arguments: argparse.Namespace) -> int:
     command, name = _command(arguments.module, arguments.program)
     folder = writable_folder(arguments.output or Path(DEFAULT_FOLDER, name))
     options = {key: value for key in _OPTIONS if (value := getattr(arguments, key)) is not None}
+    if arguments.setting:
+        options["settings"] = dict(arguments.setting)
     if "sinks" in options:
         from cockpit.sinks import Sinks
 

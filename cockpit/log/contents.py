@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cockpit.log.columns import Column, Table, spread_columns
 from cockpit.log.records import Record, header, is_header
+from cockpit.log.settings import settings_by_step
 from cockpit.log.vitals import from_other_records
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Log:
         self.meta: dict[str, Any] = header([])
         self.path = path
         self._vitals: dict[str, Column] = {}
+        self._settings: Table = {}
         self._ahead: list[Record] = []
         self._postponed: dict[str, frozenset[int]] = {}
         self._finding_records: list[tuple[int, dict[str, Any]]] = []
@@ -90,6 +92,8 @@ class Log:
         for key, values in record.get("vitals", {}).items():
             known = ((at, value) for at, value in enumerate(values, step) if value is not None)
             self._vitals.setdefault(key, {}).update(known)
+        if record.get("settings"):
+            self._settings[step] = self._settings.get(step, {}) | record["settings"]
         if "event" in record:
             data = record.get("data", {})
             self.events.append({"step": step, "event": record["event"], "data": data})
@@ -116,6 +120,19 @@ class Log:
             key: Series(steps := sorted(column), [column[step] for step in steps])
             for key, column in columns.items()
         }
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the run was at its end: `optimizers`, `batch_size`, the user's `own`, and so on.
+
+        What is not known is left out. An older log gives what its other records show.
+        """
+        return {key: value for row in self.settings_by_step.values() for key, value in row.items()}
+
+    @property
+    def settings_by_step(self) -> Table:
+        """`{step: {key: value}}`: each setting where it was first seen, and where it changed."""
+        return settings_by_step(self, dict(self._settings))
 
     def parameters_at(self, step: int) -> list[dict[str, Any]]:
         """The tensors that a list at `step` describes. Empty where the log does not name them."""
@@ -217,7 +234,7 @@ class Log:
             key: frozenset(step for step in steps if step < first)
             for key, steps in self._postponed.items()
         }
-        for table in [*tables, self._parameter_changes, *self._vitals.values()]:
+        for table in [*tables, self._settings, self._parameter_changes, *self._vitals.values()]:
             for step in [step for step in table if step >= first]:
                 del table[step]
         self._ahead = [record for record in self._ahead if record["step"] < first]

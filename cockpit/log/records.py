@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 _STEP_FIELDS = frozenset(
     {"values", "notes", "metrics", "event", "parameters", "resume", "observations", "finding"}
-    | {"vitals"}
+    | {"vitals", "settings"}
 )
 _KINDS = {
     dict: "an object",
@@ -111,7 +111,7 @@ def _integer(number: Any, what: str) -> int:
 
 
 def _check_fields(record: Record, raw: Record) -> None:
-    for field in ("values", "notes", "metrics", "observations", "finding", "vitals"):
+    for field in ("values", "notes", "metrics", "observations", "finding", "vitals", "settings"):
         if field in raw:
             _expect(raw[field], dict, f'"{field}"')
     for field in ("resume", "ahead"):

@@ -132,12 +132,21 @@ class ProblemRun:
                 quantities=self.quantities,
                 optimizer=optimizer,
                 resume=resumed,
-                **self.cockpit_options,
+                **{**self.cockpit_options, "settings": self._own_settings()},
             )
         except (TypeError, ValueError):
             if file and not resumed:
                 log_of(file).unlink(missing_ok=True)
             raise
+
+    def _own_settings(self) -> Any:
+        """What the steps do not show. Cockpit refuses a user's that are no dict."""
+        settings, given = self.settings, self.cockpit_options.get("settings")
+        if given is not None and not isinstance(given, Mapping):
+            return given
+        own = {"problem": settings.testproblem, "seed": settings.random_seed}
+        own |= {"l2_reg": settings.l2_reg, "num_epochs": settings.num_epochs}
+        return own | dict(given or {})
 
     def _training_params(self) -> dict[str, Any]:
         return {
