@@ -12,6 +12,7 @@ from cockpit.display.charts import BELOW_AXES, draw_chart, left_margin, stroke
 from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines, page_legend_lines
 from cockpit.display.sheet import Box, Sheet
 from cockpit.display.style import CAPTION, GRID, HEADING, NOTE, READOUT, RUN_NAME, TITLE
+from cockpit.display.tables import draw_table, table_height
 from cockpit.instruments.charts import Notice, Panel, Row, Screen
 from cockpit.instruments.findings import MOST_LISTED
 from cockpit.instruments.marks import Points
@@ -98,6 +99,9 @@ def draw_page(figure: Figure, screen: Screen) -> None:
     top = page.top + _BANNER
     draw_notices(sheet, screen.notices, replace(page, top=top), _TEXT_WIDTH)
     top += notices_height(screen.notices, _TEXT_WIDTH)
+    for table in screen.tables:
+        draw_table(sheet, table, replace(page, top=top), _TEXT_WIDTH)
+        top += table_height(table, _TEXT_WIDTH)
     for line in page_legend_lines(screen.legend, _TEXT_WIDTH):
         draw_legend(sheet, [line], page.left, top + 8)
         top += _LEGEND_LINE
@@ -118,6 +122,7 @@ def _fixed_height(screen: Screen) -> float:
     rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
     legend = _LEGEND_LINE * len(page_legend_lines(screen.legend, _TEXT_WIDTH))
     notices = notices_height(screen.notices, _TEXT_WIDTH)
+    notices += sum(table_height(table, _TEXT_WIDTH) for table in screen.tables)
     return _MARGIN + _BANNER + notices + legend + rows + _FOOTNOTE * len(_footnote_lines(screen))
 
 

@@ -105,9 +105,20 @@ class Notice:
     is_shown: bool = True
 
 
+@dataclass(frozen=True)
+class Table:
+    """Plain text in columns, of which the `numeric` ones after the first are flush right."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+    numeric: int = 0
+    notes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Screen:
-    """A page of panels. Its `legend` holds for all of them, and its `notices` stand above them."""
+    """A page of panels, under its `notices` and `tables`. Its `legend` holds for all panels."""
 
     name: str
     title: str
@@ -116,6 +127,7 @@ class Screen:
     footnotes: tuple[str, ...] = ()
     legend: tuple[Line | Points, ...] = ()
     notices: tuple[Notice, ...] = ()
+    tables: tuple[Table, ...] = ()
 
     @property
     def panels(self) -> list[Panel]:
