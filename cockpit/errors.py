@@ -22,6 +22,13 @@ class Skip(RuntimeError):
         self.expected = expected
 
 
+class Inapplicable(Skip):
+    """The model has nothing that the quantity is about, so the log does not mention it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, expected=True)
+
+
 class OutOfTime(Skip):
     """Work of Cockpit's own choosing was abandoned, with at least `seconds` still to go."""
 

@@ -103,13 +103,21 @@ def _runs(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def _attend(causal_from: int | None, scale: float, kept: Any, *tensors: Tensor) -> list[Tensor]:
-    query, key, value, *masks = tensors
+def attention_scores(
+    causal_from: int | None, scale: float, query: Tensor, key: Tensor, *masks: Tensor
+) -> Tensor:
+    """The input of the softmax. `causal_from` is the position of the first query."""
     scores = (wide(query) * scale) @ wide(key).mT
     if causal_from is not None:
-        masks.append(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(causal_from))
+        masks += (scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(causal_from),)
     for mask in masks:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores
+
+
+def _attend(causal_from: int | None, scale: float, kept: Any, *tensors: Tensor) -> list[Tensor]:
+    query, key, value, *masks = tensors
+    scores = attention_scores(causal_from, scale, query, key, *masks)
     weights = torch._safe_softmax(scores, -1) if len(tensors) > 3 else scores.softmax(-1)
     if kept is not None:
         weights = weights * kept[0] / kept[1]

@@ -53,6 +53,9 @@ _BY_NAME = {
     "activations:std": "It should be alike across layers, and neither fade nor grow with depth.",
     "activations:dead": "Units that are silent on the whole batch pass no gradient.",
     "activations:saturated": "Units in the flat tails of their activation pass little gradient.",
+    "attention_logits": "It should level off: growth beyond about 1,000 comes before a divergence.",
+    "layers:attention": "The largest logit of each layer: where one runs away, normalise its "
+    "queries and keys.",
     "layers:gradient": "A row per layer: its colour should stay within a few orders of magnitude "
     "of the others.",
     "layers:weight": "Rows should change slowly: one that keeps growing is running away, and one "

@@ -154,7 +154,8 @@ _TIMELINE = Timeline()
 # The overview shows the first six that have data, and that the open finding does not show.
 _AT_A_GLANCE = (
     *("gauge:mini_batch_loss", "gauge:train_accuracy", "layers:gradient", "gauge:grad_norm"),
-    *("gauge:learning_rate", "gauge:alpha", "layers:weight", "gauge:d2init"),
+    *("gauge:learning_rate", "gauge:attention_logits", "gauge:alpha", "layers:weight"),
+    "gauge:d2init",
 )
 # These show one step, which the slider chooses.
 _MOMENTARY = (GradientHistogram, JointHistogram, SpectrumGauge, TopSamplesGauge, GradientTestsGauge)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -35,6 +35,8 @@ class Need:
     wants: ClassVar[CaptureNeeds] = CaptureNeeds()
     # Whether it is skipped once the loss or the gradient is NaN or infinite.
     finite_only: ClassVar[bool] = True
+    # For a need that only some models have an answer to: whether this graph's may.
+    applies_to: ClassVar[Callable[[Sequence[Any]], bool] | None] = None
 
     @property
     def account(self) -> Hashable:

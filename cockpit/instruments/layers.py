@@ -1,7 +1,7 @@
 """Instruments on many tensors or layers: lines while they are few, else a heat map."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -114,6 +114,17 @@ def tensor_stretches(run: Readings, key: str) -> Iterator[Stretch]:
             yield steps, run.tensor_names(steps[0], count), table
 
 
+def keyed_stretches(
+    run: Readings, key: str, by_name: Callable[[object], dict[str, float]]
+) -> Iterator[Stretch]:
+    """The same for a key that names its layers. `by_name` reads one of its values."""
+    steps, logged = run.column(key)
+    entries = zip(steps, map(by_name, logged), strict=True)
+    for names, group in groupby(entries, lambda entry: list(entry[1])):
+        at, rows = zip(*group, strict=True)
+        yield at, names, np.array([list(row.values()) for row in rows], dtype=float)
+
+
 class ActivationGauge(Instrument):
     """One statistic of each layer's output: "mean", "std", "dead" or "saturated"."""
 
@@ -126,20 +137,13 @@ class ActivationGauge(Instrument):
         return any(self._by_layer(layers) for layers in run.column("activations")[1])
 
     def prepare(self, run: Readings) -> Chart:
-        if not (layers := named_series(run, self._stretches(run))):
+        if not (layers := named_series(run, keyed_stretches(run, "activations", self._by_layer))):
             raise self.unreadable(f"the {self.statistic} of each layer")
         axis = self.axis
         if axis.ticks == "percent" and not any(series.values.any() for series in layers.values()):
             axis = replace(axis, limits=(-0.05, 1.0))
         chart = layer_chart(run, layers, axis)
         return replace(chart, readout=next(iter(layers))) if len(layers) == 1 else chart
-
-    def _stretches(self, run: Readings) -> Iterator[Stretch]:
-        steps, logged = run.column("activations")
-        entries = zip(steps, map(self._by_layer, logged), strict=True)
-        for names, group in groupby(entries, lambda entry: list(entry[1])):
-            at, rows = zip(*group, strict=True)
-            yield at, names, np.array([list(row.values()) for row in rows], dtype=float)
 
     def _by_layer(self, layers: object) -> dict[str, float]:
         if not isinstance(layers, dict):

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from cockpit.instruments import curvature, noise
+from cockpit.instruments.attention import AttentionByLayerGauge, AttentionGauge
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Heading, Panel, Row, Screen
 from cockpit.instruments.findings import notices
@@ -40,6 +41,7 @@ _PRIMARY = (
     (GRADIENT_NORM, JointHistogram(), curvature.TICGauge()),
 )
 _LEARNING_RATE, _LOSS, _ACCURACY = LearningRateGauge(), LossGauge(), AccuracyGauge()
+_ATTENTION, _ATTENTION_BY_LAYER = AttentionGauge(), AttentionByLayerGauge()
 _NOISE = {
     "MeanGSNR": noise.MEAN_GSNR,
     "CABS": noise.CABS,
@@ -134,9 +136,14 @@ def _primary(run: Readings) -> list[Slots]:
     )
     plan = [Slots(row, (1, 1, 1), () if i else columns) for i, row in enumerate(_PRIMARY)]
     performance = (_LOSS, _ACCURACY) if _ACCURACY.is_relevant(run) else (_LOSS,)
-    headings = (Heading("Hyperparameters", INK), Heading("Performance", INK, len(performance)))
-    widths = (1, 1, 1) if len(performance) == 2 else (1, 2)
-    return [*plan, Slots((_LEARNING_RATE, *performance), widths, headings)]
+    headings: tuple[Heading, ...] = (
+        Heading("Hyperparameters", INK),
+        Heading("Performance", INK, len(performance)),
+    )
+    last: list[Instrument] = [_LEARNING_RATE, *performance]
+    if _ATTENTION.has_data(run):
+        last, headings = [*last, _ATTENTION], (*headings, Heading("Attention", PURPLE))
+    return [*plan, Slots(last, (1, 2) if len(last) == 2 else (1,) * len(last), headings)]
 
 
 def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[Slots], list[str]]:
@@ -156,6 +163,7 @@ def _secondary(run: Readings, own: Sequence[Instrument]) -> tuple[list[Slots], l
         (Heading("Trajectory", BLUE), tracked([_TRAJECTORY])),
         (Heading("Per tensor", BLUE), [*norms, *updates, *traces]),
         (Heading("Activations", INK), activations or tracked(_ACTIVATIONS[:1])),
+        (Heading("Attention", PURPLE), tracked([_ATTENTION_BY_LAYER])),
     ]
     plan = [Slots(row, (1,) * len(row), tuple(over)) for row, over in flow(groups, _ROW_LENGTH)]
     footnotes = _absences(run, own)
@@ -197,7 +205,7 @@ def unclaimed_instruments(run: Readings, own: Sequence[Instrument] = ()) -> list
 
 def _without_instrument(keys: list[str], run: Readings, own: Sequence[Instrument]) -> list[str]:
     standing: list[Instrument] = [_LOSS, _ACCURACY, _TRAJECTORY, *_OPTIONAL.values(), *own]
-    standing += [instrument for row in _PRIMARY for instrument in row]
+    standing += [_ATTENTION, *(instrument for row in _PRIMARY for instrument in row)]
     claimed = {key for i in standing for key in i.keys} | set(_LEARNING_RATE.shown_keys(run))
     return [key for key in keys if key not in claimed and not _BOOKKEEPING.fullmatch(key)]
 
@@ -206,6 +214,8 @@ def _absences(run: Readings, own: Sequence[Instrument]) -> list[str]:
     absent = {name: i.keys[0] for name, i in _OPTIONAL.items() if i.keys[0] not in run}
     others = _without_instrument(run.skipped_keys, run, own)[:_MOST_UNCLAIMED]
     absent |= {key: key for key in others}
+    if _ATTENTION.keys[0] in run.skipped_keys:  # A model without attention misses nothing.
+        absent["AttentionLogits"] = _ATTENTION.keys[0]
     reasons = {name: run.skip_reason(key) for name, key in absent.items()}
     notes = [f"{name} was skipped: {reason}" for name, reason in reasons.items() if reason]
     if untracked := [name for name, reason in reasons.items() if not reason]:

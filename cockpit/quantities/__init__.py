@@ -16,6 +16,7 @@ from cockpit.quantities.alpha import Alpha
 from cockpit.quantities.base import Entries, Quantity, Step, TwoStepQuantity, UpdateQuantity
 from cockpit.quantities.basic import (
     Activations,
+    AttentionLogits,
     Distance,
     GradNorm,
     Loss,
@@ -51,6 +52,7 @@ __all__ = [
     "CABS",
     "Activations",
     "Alpha",
+    "AttentionLogits",
     "BatchSharpness",
     "BatchSize",
     "Direction",

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from cockpit.engines.activations import LayerOutputs
+from cockpit.engines.attention import LargestLogits
 from cockpit.engines.needs import Distances
 from cockpit.quantities.base import Quantity, Step, UpdateQuantity
 from cockpit.vectors import Vector
@@ -93,3 +94,17 @@ class Activations(Quantity):
 
     def compute(self, step: Step) -> dict[str, dict[str, float]]:
         return step[LayerOutputs]
+
+
+class AttentionLogits(Quantity):
+    """Per attention layer, the largest input of the softmax: max (q · k × scale + mask).
+
+    Its growth precedes one kind of divergence (Wortsman et al., 2023, arXiv 2309.14322). A model
+    that trains no attention has neither values nor notes.
+    """
+
+    key = "attention_logits"
+    needs = (LargestLogits,)
+
+    def compute(self, step: Step) -> dict[str, float]:
+        return step[LargestLogits]

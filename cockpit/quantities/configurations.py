@@ -5,7 +5,15 @@ from collections.abc import Iterable
 from cockpit.arguments import one_of
 from cockpit.quantities.alpha import Alpha
 from cockpit.quantities.base import Quantity
-from cockpit.quantities.basic import Distance, GradNorm, Loss, Time, UpdateRatio, UpdateSize
+from cockpit.quantities.basic import (
+    AttentionLogits,
+    Distance,
+    GradNorm,
+    Loss,
+    Time,
+    UpdateRatio,
+    UpdateSize,
+)
 from cockpit.quantities.curvature import HessMaxEV, HessTrace, TICDiag, TICTrace
 from cockpit.quantities.histograms import GradHist1d, GradHist2d
 from cockpit.quantities.noise import InnerTest, MeanGSNR, NoiseScale, NormTest, OrthoTest
@@ -28,6 +36,7 @@ def configuration(name: str, schedule: Schedule | int | None = None) -> list[Qua
         found += [HessTrace(schedule), TICDiag(schedule, fallback=TICTrace())]
     if level >= 2:
         found += [HessMaxEV(schedule), GradHist2d(schedule), MeanGSNR(schedule)]
+        found += [AttentionLogits(schedule)]
     return found
 
 

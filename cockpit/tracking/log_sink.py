@@ -9,6 +9,7 @@ from typing import Any
 
 from cockpit.errors import (
     CockpitWarning,
+    Inapplicable,
     OutOfMemory,
     OutOfTime,
     Skip,
@@ -37,7 +38,8 @@ class Results:
             without_frames(error)  # They hold what has to be freed.
         self.errors[key] = error = lack or error
         postponed = {"postponed": True} if isinstance(error, OutOfTime) else {}
-        self.notes[key] = {"skipped": reason_of(error), **postponed}
+        if not isinstance(error, Inapplicable):
+            self.notes[key] = {"skipped": reason_of(error), **postponed}
 
     @property
     def failures(self) -> dict[str, Exception]:

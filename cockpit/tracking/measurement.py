@@ -19,6 +19,7 @@ from cockpit.tracking.evaluation import (
 )
 from cockpit.tracking.log_sink import Results
 from cockpit.tracking.rank_agreement import RankAgreement
+from cockpit.tracking.relevance import Relevance
 from cockpit.tracking.scheduler import Scheduler
 from cockpit.tracking.tracked_step import TrackedStep
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
@@ -49,6 +50,7 @@ class Measurement(Listener):
         self._parameters, self._recorder = tracker.parameters, tracker.recorder
         self._sink, self._agreement, self._ranks = tracker.sink, agreement, agreement.ranks
         self._updates = UpdateWatch(tracker.parameters)
+        self._relevance = Relevance(scheduler.quantities, scheduler.idle)
         self._open: TrackedStep | None = None
         # What was logged of the last step, by step and key.
         self._measured: list[tuple[int, str]] | None = None
@@ -115,6 +117,9 @@ class Measurement(Listener):
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
         self._is_scaled = backward.scale is not None
         self._remember_the_start()
+        self._relevance.review(backward.roots, self._parameters.by_name)
+        if self._open is not None and not step.passes:
+            self._open.due = [q for q in self._open.due if q.key not in self._scheduler.idle]
         captured = self._open and self._open.admit(backward.roots, not step.last)
         if self._recorder.armed and not (captured and captured.wanted.replay):
             self._recorder.drop_outputs(of_losses_too=True)

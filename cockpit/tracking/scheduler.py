@@ -6,11 +6,12 @@ import statistics
 from collections import deque
 from collections.abc import Hashable, Iterable
 from functools import partial
+from itertools import filterfalse
 from typing import NamedTuple
 
 from cockpit import meter
 from cockpit.arguments import whole_number
-from cockpit.errors import OutOfTime, Skip, exhaustion
+from cockpit.errors import Inapplicable, OutOfTime, Skip, exhaustion
 from cockpit.limits import Limits
 from cockpit.quantities.base import Quantity
 from cockpit.schedules import linear
@@ -49,6 +50,7 @@ class Scheduler:
     Attributes:
         plain: The seconds of a step without Cockpit, or 0 while that is unknown.
         training: Those of all steps so far.
+        idle: The keys of quantities that have nothing to measure in this model. None is due.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Scheduler:
         self._times: deque[float] = deque(maxlen=9)
         self._ended_at: float | None = None
         self._retries: dict[str, _Retry] = {}
+        self.idle, self._ever_measured = set[str](), set[str]()
         self._untried, self._unmeasured = set(self._budgeted), set(self._budgeted)
         # Of the present step.
         self._worked_on: set[str] = set()
@@ -108,7 +111,8 @@ class Scheduler:
             return Due()
         owed = self._owed()
         asked = (key for key, s in self._schedules.items() if id(s) in on_time or key in owed)
-        return Due(tuple(asked), tuple(self._budget.due), self._budget.seconds)
+        awake = partial(filterfalse, self.idle.__contains__)
+        return Due(tuple(awake(asked)), tuple(awake(self._budget.due)), self._budget.seconds)
 
     def limits(self, step: int, keys: Iterable[str], seconds: float) -> Limits:
         """For work on these quantities. What the user asked for is done, however long it takes."""
@@ -134,11 +138,14 @@ class Scheduler:
     def note(self, results: Results) -> None:
         """Learn what became of the work."""
         self._unmeasured -= results.measured
+        self._ever_measured |= results.measured
         for key in results.measured:
             self._retries.pop(key, None)
         for key, error in results.errors.items():
             if isinstance(cause := exhaustion(error), OutOfTime):
                 self._late[key] = cause
+            elif isinstance(error, Inapplicable) and key not in self._ever_measured:
+                self.idle.add(key)
             elif key in self._may_retry:
                 is_owed = isinstance(error, Skip) and error.expected
                 delay = 2 * self._retries[key].delay if key in self._retries else 1
@@ -174,7 +181,7 @@ class Scheduler:
     def postponed(self) -> dict[str, str]:
         """By key, why the budget has not let a quantity be measured yet."""
         reasons = {}
-        for key in (key for key in self._budgeted if key in self._unmeasured):
+        for key in (key for key in self._budgeted if key in self._unmeasured - self.idle):
             reasons[key] = (
                 f"{self._budget.obstacle(key)}; pass `track_interval`, or give it a "
                 f"schedule as in {type(self._budgeted[key]).__name__}(100)"
@@ -199,7 +206,7 @@ class Scheduler:
     def _choose(self) -> None:
         if self._budget.needs_a_review or self._owed():
             resting = {key for key, retry in self._retries.items() if retry.at > self._steps}
-            allowed = [key for key in self._budgeted if key not in resting]
+            allowed = [key for key in self._budgeted if key not in resting | self.idle]
             self._budget.choose(allowed, self._untried | self._owed())
 
     def _owed(self) -> set[str]:

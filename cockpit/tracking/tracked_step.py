@@ -69,7 +69,7 @@ class TrackedStep:
     def admit(self, roots: Sequence[Tensor], accumulates: bool) -> CapturedStep | None:
         """What captures a backward pass, if there is memory for anything. Nothing is copied
         before the step's first graph has shown how much that takes."""
-        if self.captured is not None and self._refusals is None:
+        if self.captured is not None and self._refusals is None and self._admitted:
             self._refusals = self._footprint.refusals(self._admitted, roots, accumulates)
             self.captured.wanted = self.wanted
         return self.captured if self.captured is not None and self._admitted else None
