@@ -93,6 +93,9 @@ class Measurement(Listener):
         self._by_name = now
         self._agreement.compare_replicas(number, tracked=bool(step.due))
         results = self._settle_update(step, replaced)
+        if self._parameters.sharded or self._recorder.is_late:
+            # No skip is noted for what may turn out to have nothing to measure.
+            step.due = [q for q in step.due if q.key not in self._relevance.undecided]
         if self._parameters.sharded:
             refused = [quantity.key for quantity in step.due if not quantity.works_on_shards]
             results.append(skipped(number, refused, Skip(_NEEDS_WHOLE_MODEL)))

@@ -84,6 +84,11 @@ def simple(path, quantities, make=t.cnn, steps=range(t.STEPS), interval=1, **opt
     return {"output": cockpit.output, "notes": cockpit.notes}
 
 
+@scenario
+def attending(path):
+    return simple(path, [q.AttentionLogits], t.attentive)
+
+
 class FailsOnOneRank(q.Quantity):
     key = "flaky"
     needs = (q.HessianProducts,)

@@ -223,3 +223,10 @@ def test_the_example_fills_the_panel(tmp_path):
     torchrun("examples/14_distributed.py", "--steps=7", f"--out={tmp_path}")
     assert empty_instruments(read_log(tmp_path / "digits")).keys() <= {"Accuracy"}
     assert is_drawn(tmp_path / "digits__primary.png")
+
+
+def test_attention_logits_are_the_largest_of_any_rank(job):
+    steps, logits = job.log("attending").series("attention_logits")
+    expected = one_process(joined, t.attentive).series("attention_logits")
+    assert steps == expected.steps == list(range(t.STEPS))
+    assert_same(dict(enumerate(logits)), dict(enumerate(expected.values)), "logits")

@@ -70,6 +70,11 @@ def every_quantity():
     return [*others, q.GradHist2d(per_tensor=True), *(k for k in further if k.key not in known)]
 
 
+def attentive():
+    layers = (nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True) for _ in range(2))
+    return nn.Sequential(nn.Flatten(1, 2), *layers, nn.Flatten(), nn.Linear(16, 3))
+
+
 def train(model, optimizer, cockpit, micro_batches, loss_of=cross_entropy, steps=range(STEPS)):
     """`micro_batches(step)` lists them; the loss is the mean of theirs."""
     for step in steps:
