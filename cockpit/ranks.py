@@ -3,18 +3,22 @@
 Every message names what it is for and how deep in nested sections it was sent. All ranks see all
 messages of a round, so all notice at once when the names differ. They then stop talking, unwind to
 the shallowest section named, and meet again at its end.
+
+A message may also be a request for something that the ranks hold in parts. Whatever the others
+were sending, they serve it and then send theirs again. So the ranks need not ask in one order.
 """
 
 import gc
 import pickle
 import time
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,23 +26,49 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cockpit.errors import Skip, reason_of
+from cockpit.vectors import Vector, wide
 
 # A message up to this size, with its length, takes one round.
 _FIRST_ROUND = 512
 _LENGTH = 8
-_TIMEOUT = timedelta(minutes=30)
 # All ranks make their Cockpits in the same order, so this numbers them alike.
 _opened: Counter[tuple[int, ...]] = Counter()
+
+
+class Transfer(NamedTuple):
+    """Contiguous tensors on the CPU, each with the rank that it goes to or comes from."""
+
+    sends: list[tuple[int, Tensor]]
+    receives: list[tuple[int, Tensor]]
+    finish: Callable[[], None]
+
+
+class Shared(Protocol):
+    def transfer(self, wish: Any, askers: list[int]) -> Transfer:
+        """This rank's part in a request that these ranks have made."""
+
+
+def _timeout_of(group: Any) -> timedelta:
+    """PyTorch keeps it with each of the group's back ends."""
+    try:
+        return min(group._get_backend(device).options._timeout for device in group._device_types)
+    except (AttributeError, RuntimeError, ValueError):
+        return dist.default_pg_timeout
 
 
 class Link:
     """Collectives on the CPU, through gloo, among the members of a process group.
 
     It is a channel of Cockpit's own, so that it never interleaves with the user's.
+
+    Attributes:
+        members: Their numbers in the whole job.
+        sent: The bytes that this rank has addressed to others. A sum counts as a ring sends it.
     """
 
     def __init__(self, group: Any) -> None:
-        members = tuple(dist.get_process_group_ranks(group))
+        self.members = members = tuple(dist.get_process_group_ranks(group))
+        self.sent, self._timeout = 0, _timeout_of(group)
         self.rank, self.size = dist.get_rank(group), len(members)
         _opened[members] += 1
         name = f"cockpit/{zlib.crc32(repr(members).encode())}/{_opened[members]}"
@@ -49,9 +79,13 @@ class Link:
     def is_open(self) -> bool:
         return self._gloo is not None
 
+    def patience(self, seconds: float) -> float:
+        """A rank that never comes is waiting for this one elsewhere, and must not time out."""
+        return min(seconds, self._timeout.total_seconds() / 2)
+
     def meet(self, occasion: str, patience: float) -> bool:
         """Whether every rank arrives in time. All that ask, however late, get the same answer."""
-        verdict, deadline = f"{occasion}/verdict", time.monotonic() + patience
+        verdict, deadline = f"{occasion}/verdict", time.monotonic() + self.patience(patience)
         is_last = self._store.add(f"{occasion}/arrived", 1) == self.size
         while not (is_last or self._store.check([verdict])) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -59,7 +93,7 @@ class Link:
 
     def open(self) -> None:
         store = dist.PrefixStore("gloo", self._store)
-        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
 
     def gather(self, message: Any) -> list[Any]:
         """Every rank's message, by rank."""
@@ -76,11 +110,27 @@ class Link:
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         self._gloo.allreduce([values], options).wait()
+        self.sent += 2 * values.nbytes * (self.size - 1) // self.size
+
+    def carry(self, transfers: Sequence[Transfer]) -> None:
+        """Two ranks list what passes between them in the same order."""
+        sends = [pair for transfer in transfers for pair in transfer.sends]
+        receives = [pair for transfer in transfers for pair in transfer.receives]
+        works = []
+        for start, pairs in ((self._gloo.recv, receives), (self._gloo.send, sends)):
+            tags = Counter[int]()
+            for rank, tensor in pairs:
+                tags[rank] += 1
+                works += [start([tensor], rank, tags[rank])] if tensor.numel() else []
+        for work in works:
+            work.wait(self._timeout)
+        self.sent += sum(tensor.nbytes for _, tensor in sends)
 
     def _gather_bytes(self, packet: bytes, size: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(packet[:size].ljust(size, b"\0")), dtype=torch.uint8)
         received = [torch.empty_like(own) for _ in range(self.size)]
         self._gloo.allgather([received], [own]).wait()
+        self.sent += size * (self.size - 1)
         return [tensor.numpy().tobytes() for tensor in received]
 
 
@@ -92,6 +142,15 @@ _OUT_OF_STEP = "the ranks did not do the same work; a quantity must treat them a
 class _Failure(NamedTuple):
     reason: str
     expected: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        return cls(reason_of(error), isinstance(error, Skip) and error.expected)
+
+
+class _Request(NamedTuple):
+    name: Hashable
+    wish: Hashable
 
 
 class _Message(NamedTuple):
@@ -107,12 +166,14 @@ class Ranks:
     Attributes:
         partial: Other ranks hold a part of the batch, and are out of reach.
         drifted: The ranks' weights differed when they were last compared.
+        shared: What other ranks may ask for, by a name that all ranks give it.
     """
 
     def __init__(self, link: Link | None = None) -> None:
         self.link, self.partial, self.drifted = link, False, False
         self.rank = link.rank if link else 0
-        self._depth = 0
+        self.shared: WeakValueDictionary[Hashable, Shared] = WeakValueDictionary()
+        self._depth = self._last_name = 0
         # Nothing is sent until the section at this depth ends, for this reason.
         self._abandoned: tuple[int, Skip] | None = None
 
@@ -192,13 +253,22 @@ class Ranks:
             return values
         return torch.cat([torch.from_numpy(part) for part in self.gather(topic, values.numpy)])
 
+    def new_name(self) -> int:
+        """For something `shared`. All ranks ask for it together."""
+        self._last_name = 1 + self.merge("name", self._last_name, max)
+        return self._last_name
+
+    def request(self, name: Hashable, wish: Hashable) -> None:
+        """Every rank takes its part in the transfer, at whichever message it sends next."""
+        self._exchange("request", partial(_Request, name, wish), ends_section=False)
+
     def _exchange(self, topic: Hashable, compute: Callable[[], Any], ends_section: bool) -> list:
         own_error: Exception | None = None
         try:
             content = compute()
         except Exception as error:
             own_error = error
-            content = _Failure(reason_of(error), isinstance(error, Skip) and error.expected)
+            content = _Failure.of(error)
         message = _Message(topic, self._depth, ends_section, content)
         while True:
             if self._abandoned is not None:
@@ -207,12 +277,39 @@ class Ranks:
                 self._abandoned = None
             with self._connection() as link:
                 messages = link.gather(message)
-            if all(other[:3] == message[:3] for other in messages):
+            kinds = {type(other.content) for other in messages}
+            if _Request in kinds and _Failure not in kinds:
+                self._serve(messages)
+                if isinstance(content, _Request) and self._abandoned is None:
+                    break
+            elif all(other[:3] == message[:3] for other in messages):
                 break
-            self._abandon(messages)
+            else:
+                self._abandon(messages)
         if (failure := _first_failure(messages)) is not None:
             raise failure from own_error
         return [other.content for other in messages]
+
+    def _serve(self, messages: list[_Message]) -> None:
+        askers = defaultdict(list)
+        for rank, message in enumerate(messages):
+            if isinstance(message.content, _Request):
+                askers[message.content].append(rank)
+        transfers, failure = [], None
+        try:
+            transfers = [
+                self.shared[name].transfer(wish, some) for (name, wish), some in askers.items()
+            ]
+        except Exception as error:
+            failure = _Failure.of(error)
+        # Nothing moves before every rank has its buffers.
+        with self._connection() as link:
+            if not any(failures := link.gather(failure)):
+                link.carry(transfers)
+                for transfer in transfers:
+                    transfer.finish()
+                return
+        self._abandon([m._replace(content=f) for m, f in zip(messages, failures, strict=True)])
 
     def _abandon(self, messages: list[_Message]) -> None:
         depth = min(message.depth for message in messages)
@@ -233,6 +330,27 @@ class Ranks:
         except RuntimeError as error:
             self.go_alone()
             raise Skip(f"the connection to the other ranks is lost ({reason_of(error)})") from error
+
+
+class Sum:
+    """A vector that is added up over all ranks. `self[position]` is the tensor to add to."""
+
+    def __init__(self, topic: Hashable, like: Vector, ranks: Ranks) -> None:
+        self._topic, self._ranks = topic, ranks
+        self._vector = like.like(wide(part.new_zeros(part.shape)) for part in like)
+
+    def __getitem__(self, position: int) -> Tensor:
+        return self._vector[position]
+
+    def total(self) -> Vector:
+        self._ranks.total(self._topic, self._vector)
+        return self._vector
+
+    def mean(self) -> Vector:
+        total = self.total()
+        if self._ranks.size > 1:
+            torch._foreach_div_(total, self._ranks.size)
+        return total
 
 
 def _first_failure(messages: list[_Message]) -> Skip | None:
@@ -311,7 +429,8 @@ def connect(ranks: Ranks, model: nn.Module) -> str | None:
     if join is not None and join.enable:
         obstacle = "under `Join` the ranks take different numbers of steps"
     elif not ranks.link.meet("first step", PATIENCE):
-        obstacle = f"not every rank entered `with cockpit(step):` within {PATIENCE:g} s"
+        seconds = ranks.link.patience(PATIENCE)
+        obstacle = f"not every rank entered `with cockpit(step):` within {seconds:g} s"
     else:
         try:
             ranks.link.open()

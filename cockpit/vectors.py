@@ -132,9 +132,45 @@ def floats(scalars: Iterable[Any]) -> list[Any]:
 class Vector(tuple[Tensor, ...]):
     """One tensor per tracked parameter, in the order of the log's header. Do not change them."""
 
+    def like(self, tensors: Iterable[Tensor]) -> "Vector":
+        """Another vector, of tensors that are cut among the ranks as these are."""
+        return Vector(tensors)
+
+    def part_of(self, wholes: Iterable[Tensor]) -> "Vector":
+        """The same from whole tensors, which are equal on all ranks."""
+        return Vector(wholes)
+
+    @property
+    def outline(self) -> Sequence[Tensor]:
+        """Tensors with the shapes, dtypes and devices of the whole ones. Do not read them."""
+        return self
+
+    def shared(self) -> "Vector":
+        """Itself, from which each rank may now ask for `whole` tensors."""
+        return self
+
+    def whole(self, position: int) -> Tensor:
+        return self[position]
+
+    def gathered(self) -> "Vector":
+        """With all its tensors whole."""
+        return self
+
+    def summed(self, numbers: Iterable[Any]) -> list[float]:
+        """For each tensor a sum over its elements, from that over those which this rank holds."""
+        return floats(numbers)
+
+    def whole_norms(self, norms: list[float]) -> list[float]:
+        """The same for norms."""
+        return norms
+
+    def flat_dot(self, a: Tensor, b: Tensor) -> Any:
+        """The inner product of two vectors like this one, each flattened into one tensor."""
+        return dot(a, b)
+
     @cached_property
     def squared_norms(self) -> list[float]:
-        return floats(dot(tensor, tensor) for tensor in self)
+        return self.summed(dot(tensor, tensor) for tensor in self)
 
     @property
     def norms(self) -> list[float]:
@@ -150,25 +186,25 @@ class Vector(tuple[Tensor, ...]):
 
     @cached_property
     def size(self) -> int:
-        return sum(tensor.numel() for tensor in self)
+        return sum(tensor.numel() for tensor in self.outline)
 
     def dots(self, other: Iterable[Tensor]) -> list[float]:
-        return floats(dot(a, b) for a, b in zip(self, other, strict=True))
+        return self.summed(dot(a, b) for a, b in zip(self, other, strict=True))
 
     def dot(self, other: Iterable[Tensor]) -> float:
         return sum(self.dots(other))
 
     def total(self) -> float:
-        return sum(floats(tensor.sum() for tensor in self))
+        return sum(self.summed(tensor.sum() for tensor in self))
 
     def scaled(self, factor: float) -> "Vector":
-        return Vector(tensor * factor for tensor in self)
+        return self.like(tensor * factor for tensor in self)
 
     def times(self, other: Iterable[Tensor]) -> "Vector":
-        return Vector(a * b for a, b in zip(self, other, strict=True))
+        return self.like(a * b for a, b in zip(self, other, strict=True))
 
     def plus(self, other: Iterable[Tensor], factor: float = 1.0) -> "Vector":
-        return Vector(wide(a).add(b, alpha=factor) for a, b in zip(self, other, strict=True))
+        return self.like(wide(a).add(b, alpha=factor) for a, b in zip(self, other, strict=True))
 
     def zeros(self) -> "Vector":
-        return Vector(wide(torch.zeros_like(tensor)) for tensor in self)
+        return self.like(wide(torch.zeros_like(tensor)) for tensor in self)

@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cockpit.capture.fsdp import FSDP_GATE, is_released
 from cockpit.capture.reachable import is_trusted
+from cockpit.capture.trees import tensors_in
 from cockpit.errors import Skip
 
 # A node's saved tensors are attributes that differ by operation, so it has no useful type.
@@ -190,7 +192,18 @@ def saved(node: Node, name: str) -> Tensor | None:
         tensor = None if unpack_hooks(node) else getattr(node, f"_saved_{name}", None)
     except RuntimeError:
         return None
-    return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_nested else None
+    is_readable = isinstance(tensor, Tensor) and not (tensor.is_nested or is_released(tensor))
+    return tensor.detach() if is_readable else None  # type: ignore[union-attr]
+
+
+def uses_released_memory(node: Node) -> bool:
+    if unpack_hooks(node):
+        return False
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        kept = node.saved_tensors  # type: ignore[attr-defined]
+    else:
+        kept = [getattr(node, name.removeprefix("_raw")) for name in _saved_names(node.__class__)]
+    return any(map(is_released, tensors_in(kept)))
 
 
 def signed(value: int) -> int:
@@ -225,6 +238,8 @@ def leading_to(nodes: Sequence[Node], is_end: Callable[[Edge], bool]) -> list[No
 
 def call_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One operation's backward formula: a gradient per operand, in that operand's shape."""
+    if node.name() == FSDP_GATE:
+        return list(gradients)
     if node.name() in (COMPILED, CHECKPOINT):
         raise Skip(
             "the loss depends on compiled code that is no call of the model; compile the model "
@@ -391,7 +406,12 @@ class Chain(NamedTuple):
 def follow(edge: Edge, stop: Callable[[Edge], bool]) -> tuple[Chain, Edge]:
     """The longest chain that ends at `edge`, and the edge at which it starts."""
     links = []
-    while not stop(edge) and (link := (in_place := _conversion(edge)) or _rearrangement(edge)):
-        links.append((link, in_place is None))
-        edge = operand(edge.node, 0)
+    while not stop(edge):
+        if edge.node.name() == FSDP_GATE:
+            edge = operand(edge.node, edge.slot)
+        elif link := (in_place := _conversion(edge)) or _rearrangement(edge):
+            links.append((link, in_place is None))
+            edge = operand(edge.node, 0)
+        else:
+            break
     return Chain(edge.shape, links[::-1]), edge

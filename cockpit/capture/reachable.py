@@ -40,6 +40,7 @@ from torch import Tensor, nn
 from torch._library.custom_ops import OPDEFS
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from cockpit.capture.fsdp import FSDP2
 from cockpit.capture.trees import slots_of
 from cockpit.errors import Skip
 
@@ -474,6 +475,8 @@ class Reachable:
     def _visit_object(self, value: Any) -> None:
         kind: Any = type(value)
         home = str(kind.__module__)
+        if home.startswith(FSDP2):
+            return  # None of its code runs in a sandbox.
         if issubclass(kind, (tuple, frozenset, MappingProxyType)):
             if len(value) <= self._longest:
                 self._follow(list(value.values()) if kind is MappingProxyType else value)

@@ -109,6 +109,10 @@ def _keeps_order(index: Tensor | None) -> bool:
     return torch.equal(index.flatten().long(), torch.arange(index.numel(), device=index.device))
 
 
+def picks_by_index(node: Node) -> bool:
+    return node.name().startswith((*_BY_INDICES, *_BY_INDEX))
+
+
 def _may_move_samples(node: Node) -> bool:
     name, source = node.name(), node.next_functions[0][0] if node.next_functions else None
     if source is not None and leaf_of(source) is not None:

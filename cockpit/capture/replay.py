@@ -15,6 +15,7 @@ from cockpit import limits
 from cockpit.capture.backward_code import hooks_sandboxed
 from cockpit.capture.calls import Call, Output, autocast
 from cockpit.capture.differences import by_differences
+from cockpit.capture.fsdp import is_fsdp
 from cockpit.capture.graph import (
     OR_A_CLOSURE,
     Edge,
@@ -36,6 +37,7 @@ from cockpit.capture.sandbox import Sandbox, around_modules, is_the_users
 from cockpit.capture.segments import Segment, is_worth_it
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
+from cockpit.capture.streaming import Digest, digested, hollow
 from cockpit.capture.trees import lengths_in, map_tensors, tensors_in
 from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, raise_if_exhausted, reason_of, without_frames
@@ -66,12 +68,10 @@ class Replay(Leaves):
 
     def __init__(self, step: CapturedStep, batch: MicroBatch, second_order: bool) -> None:
         self.batch, self.second_order = batch, second_order
-        self.stand_ins = dict(step.untracked_weights)
-        self.weights: list[Tensor] = [
-            nn.Parameter(weight, position in batch.sketches)
-            for position, weight in enumerate(step.weights)
-        ]
-        self.stand_ins.update(zip(map(id, step.parameters), self.weights, strict=True))
+        self.weights, self.stand_ins = step.stand_ins(batch.sketches)
+        # What is kept of each weight's gradient as it arrives, if not all of it.
+        self.digest: Digest | None = None
+        self.is_lean = False  # `gradient` has no values
         for parameter, weight in zip(step.parameters, self.weights, strict=True):
             vars(weight).update(vars(parameter))
         self.active = sorted(batch.sketches)
@@ -157,8 +157,11 @@ class Replay(Leaves):
         wanted = self.rows if rows else []
         inputs: list[Any] = [self.weights[i] for i in self.active]
         inputs += [GradientEdge(*row.edge) for row in wanted]
-        found = self.grad(outputs, inputs, seeds, retain_graph=not last, create_graph=create_graph)
-        by_weight = zip(self.active, found, strict=False)
+        with digested(self.digest, {i: self.weights[i] for i in self.active}) as digests:
+            found = self.grad(
+                outputs, inputs, seeds, retain_graph=not last, create_graph=create_graph
+            )
+        by_weight = digests.items() if self.digest else zip(self.active, found, strict=False)
         by_row = zip(wanted, found[len(self.active) :], strict=True)
         return (
             {i: g.to_dense() for i, g in by_weight if g is not None},
@@ -286,7 +289,9 @@ def from_objective(replay: Replay, user_hooks: bool = False) -> bool:
         if user_hooks:
             state = Snapshot([call.module, _hooks_inside(call)], hooks=True) | state
         with replay.running(state, call, user_hooks) as sandbox:
-            if user_hooks:  # Those on the module itself are around the call.
+            if user_hooks or is_fsdp(
+                call.module
+            ):  # Those on the module itself are around the call.
                 sandbox.drop_hooks(sandbox.copies(call.module))
             args, kwargs = value.arguments_of(call, sandbox)
             with autocast(call.autocast):
@@ -358,6 +363,7 @@ def replay(
     differenced: Collection[type] = (),
     forward_only: bool = False,
     one_pass: bool = False,
+    lean: bool = False,
     during_backward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
     during_forward: Callable[[Replay], AbstractContextManager[Any]] = nullcontext,
 ) -> Replay:
@@ -367,6 +373,7 @@ def replay(
     half-precision gradients from vanishing. With `forward_only`, a caller that checks the gradient
     itself saves the backward pass, unless it takes one to choose a route or to find other masks.
     With `one_pass`, that backward pass is all that is wanted: graph and gradient are not kept.
+    With `lean`, the caller does not read the gradient's values, so a sharded step drops them.
     """
     failure: Exception = Skip("nothing to replay")
     for route, is_recorded, has_hooks in _routes(step, batch, second_order):
@@ -379,7 +386,9 @@ def replay(
             attempt.forget_modules()
             if forward_only and same_loss and not batch.closure and not batch.may_be_resampled:
                 return attempt
-            with during_backward(attempt):
+            attempt.is_lean = lean and step.is_sharded
+            digest = hollow if attempt.is_lean else None
+            with during_backward(attempt), replaced(attempt, "digest", digest):
                 _check(attempt, step, same_loss, second_order, is_recorded, one_pass)
         except Exception as error:
             raise_if_exhausted(failure := without_frames(error))

@@ -20,6 +20,7 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
 
+from cockpit.capture.fsdp import is_fsdps, keep_casting
 from cockpit.capture.hooks import Hook
 from cockpit.capture.operators import Operators
 from cockpit.capture.reachable import FORWARD_HOOKS
@@ -160,6 +161,7 @@ class Sandbox:
 
     def _disarm(self, module: nn.Module, state: dict[str, Any]) -> None:
         self.drop_hooks(module, self._user_hooks)
+        keep_casting(module)
         state.pop("_compiled_call_impl", None)
         state[_SANDBOXED] = True  # which a shallow copy of the module inherits
         if self._trains:
@@ -195,7 +197,7 @@ def _computes_a_weight(hook: Any) -> bool:
 
 
 def is_the_users(hook: Any) -> bool:
-    return not (isinstance(hook, Hook) or _computes_a_weight(hook))
+    return not (isinstance(hook, Hook) or _computes_a_weight(hook) or is_fsdps(hook))
 
 
 def _unfused(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from cockpit import limits
+from cockpit.capture.fsdp import is_released
 from cockpit.capture.reachable import (
     ATOMS,
     GENERATORS,
@@ -68,7 +69,7 @@ def _is_unchanged(leaf: Any, saved: Any) -> bool:
 
 def _has_the_values(now: Tensor, then: Tensor) -> bool:
     try:
-        return now.dtype == then.dtype and torch.equal(now, then)
+        return now.dtype == then.dtype and not is_released(now) and torch.equal(now, then)
     except Exception:
         return False  # Sparse and meta tensors, among others, cannot be compared.
 
@@ -95,7 +96,8 @@ def _is_copied(leaf: Any) -> bool:
     if not is_a(leaf, Tensor):
         return is_a(leaf, np.ndarray)
     is_quantised = is_a(leaf, nn.Parameter) and type(leaf) is not nn.Parameter
-    return not (is_lazy(leaf) or is_quantised or (leaf.requires_grad and leaf.is_leaf))
+    learns = leaf.requires_grad and leaf.is_leaf
+    return not (is_lazy(leaf) or is_quantised or learns or is_released(leaf))
 
 
 class Snapshot:

@@ -1,6 +1,6 @@
 """Gather a tracked step: its weights, its gradient and its micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -25,14 +25,7 @@ from cockpit.capture.groups import Group, RowSource, find_pairing
 from cockpit.capture.hooks import hook_first
 from cockpit.capture.micro_batch import Info, MicroBatch
 from cockpit.capture.objective import ObjectiveBuilder
-from cockpit.capture.parameters import (
-    TrackedParameters,
-    is_flattened,
-    is_spread,
-    local_part,
-    part_count,
-    require_reduced_gradients,
-)
+from cockpit.capture.parameters import TrackedParameters, local_part
 from cockpit.capture.precision import sketch
 from cockpit.capture.reachable import is_trusted
 from cockpit.capture.reader import GraphReader, read_loss_parts, routes_by_data
@@ -43,7 +36,7 @@ from cockpit.capture.terms import summands
 from cockpit.errors import CockpitWarning, Skip, exhaustion, raise_if_exhausted
 from cockpit.meter import SAMPLES, STEP
 from cockpit.randomness import randomness_kept
-from cockpit.ranks import Ranks
+from cockpit.ranks import Ranks, Sum
 from cockpit.vectors import Vector, wide
 
 _MANY_CALLS = 4
@@ -101,6 +94,9 @@ def _shape_of(nodes: list[Node], reader: GraphReader) -> tuple[tuple[Any, ...], 
 class CapturedStep:
     """Everything that engines read. It stays valid after the optimizer has moved the weights."""
 
+    # Whether a rank can hold only a few tensors of a gradient at a time.
+    is_sharded = False
+
     def __init__(
         self,
         number: int,
@@ -112,6 +108,8 @@ class CapturedStep:
     ) -> None:
         self.number, self.ranks = number, ranks
         self.names, self.parameters = list(tracked.by_name), list(tracked.by_name.values())
+        # What stands for them in the user's graph.
+        self.leaves: list[Tensor] = list(self.parameters)
         self.initial, self.covers_model = tracked.initial_weights, tracked.covers_model
         self.model, self.devices = recorder.model, recorder.find_devices()
         self.batches: list[MicroBatch] = []
@@ -151,13 +149,38 @@ class CapturedStep:
             if p.requires_grad and id(p) not in tracked and not nn.parameter.is_lazy(p)
         }
 
+    def stand_ins(self, active: Collection[int]) -> tuple[list[Tensor], dict[int, Tensor]]:
+        """A replay's tracked weights, and by the id of each parameter what takes its place."""
+        weights: list[Tensor] = [nn.Parameter(w, i in active) for i, w in enumerate(self.weights)]
+        by_id = dict(zip(map(id, self.parameters), weights, strict=True))
+        return weights, self.untracked_weights | by_id
+
+    def whole_weights(self) -> Vector:
+        return self.weights
+
+    def operands(self, vector: Vector) -> Sequence[Tensor]:
+        """Its tensors, as a pass through a replay takes them."""
+        return vector
+
+    def in_turns(self, positions: list[int]) -> Iterator[list[int]]:
+        """As many parameters at a time as a backward pass may give whole gradients for."""
+        yield positions
+
+    def new_sum(self, topic: str) -> Sum:
+        return Sum(topic, self.weights, self.ranks)
+
+    def release(self) -> None:
+        """Let go of what other ranks have sent."""
+
     def forget(self) -> None:
         self.batches, self.weights, self.problem, self._sums = [], Vector(), None, {}
 
     def moved(self, start: Vector) -> Vector:
         """How far the parameters are from there."""
         pairs = zip(self.parameters, start, strict=True)
-        return Vector(wide(local_part(now)).to(then.device) - then for now, then in pairs)
+        return self.weights.like(
+            wide(local_part(now)).to(then.device) - then for now, then in pairs
+        )
 
     def take_gradient(self) -> Vector:
         """The gradient of L, before clipping and without whatever was in `.grad` already."""
@@ -172,10 +195,6 @@ class CapturedStep:
         ]
         self.ranks.average("gradient", gradient)
         return Vector(gradient)
-
-    def whole_norms(self, norms: list[float]) -> list[float]:
-        """The norm of each tensor, from that of the part of it which this rank holds."""
-        return norms
 
     @contextmanager
     def backward(self, info: Info, last: bool, backward: Backward) -> Iterator[None]:
@@ -227,21 +246,21 @@ class CapturedStep:
         batch.observed = None
         if edges and self.wanted.sample_gradients:
             stack.enter_context(self._observer.observe(self, batch, scalar, edges, last))
-        for position, parameter in enumerate(self.parameters):
-            if parameter.requires_grad and parameter not in self.applied:
-                stack.enter_context(hook_first(parameter, partial(self._add, batch, position)))
+        for position, leaf in enumerate(self.leaves):
+            if leaf.requires_grad and self.parameters[position] not in self.applied:
+                stack.enter_context(hook_first(leaf, partial(self._add, batch, position)))
 
     def _read_graph(
         self, root: Edge, nodes: list[Node], info: Info
     ) -> tuple[MicroBatch, dict[RowSource, Edge] | None]:
         """The batch that this loss belongs to and, if engines can watch it, its rows' edges."""
-        reader = GraphReader(self._recorder, self.parameters)
+        reader = GraphReader(self._recorder, self.leaves)
         head = walk([root], reader.is_output)
         edges = [root, *(edge for node in head for edge in inputs_of(node))]
         calls = {output.call for output in map(reader.output_at, edges) if output is not None}
         batch = self._batch_of(calls) or MicroBatch(info)
         first_pass = not batch.signature
-        batch.routed |= routes_by_data(set(nodes).difference(head))
+        batch.routed |= self._routes_by_data(set(nodes).difference(head))
         batch.loss_shapes |= {edge.shape for edge in edges}
         modes = batch.routed, tuple(module.training for module in self.model.modules())
         terms = summands(root, 1.0, reader.is_output)
@@ -285,6 +304,9 @@ class CapturedStep:
         is_watchable = first_pass and not batch.problem and not batch.functions
         return batch, builder.edges if is_watchable else None
 
+    def _routes_by_data(self, nodes: set[Node]) -> bool:
+        return routes_by_data(nodes)
+
     def _batch_of(self, calls: set[Call]) -> MicroBatch | None:
         """A second loss on the same forward pass is about the same samples."""
         return next((b for b in self.batches if not calls.isdisjoint(b.objective.inputs)), None)
@@ -306,70 +328,3 @@ class CapturedStep:
             self._sums[position] = gradient.to(dtype, memory_format=layout, copy=True)
         if self.wanted.replay:
             batch.sketches[position] = batch.sketches.get(position, 0) + sketch(gradient)
-
-
-class ShardedStep(CapturedStep):
-    """No hook sees the reduced gradient, so it is what the backward passes add to `.grad`."""
-
-    _before: list[Tensor] | None = None
-    _gradient: Vector | Exception = Skip("no backward pass has ended")
-
-    def whole_norms(self, norms: list[float]) -> list[float]:
-        if is_flattened(self.model):
-            raise Skip("FSDP1 hides where its parameters' parts belong; use fully_shard (FSDP2)")
-        meshes = {p.device_mesh.size() for p in self.parameters if is_spread(p)}  # type: ignore[attr-defined]
-        if any(self.ranks.size % size for size in meshes):
-            raise Skip("other ranks hold parts of the parameters, and are out of reach")
-        by_rank = self.ranks.gather("norms of shards", lambda: norms)
-        # Each part is held by as many ranks as there are copies of it.
-        shares = [part_count(parameter) / self.ranks.size for parameter in self.parameters]
-        pairs = zip(shares, zip(*by_rank, strict=True), strict=True)
-        return [(share * sum(norm * norm for norm in parts)) ** 0.5 for share, parts in pairs]
-
-    def forget(self) -> None:
-        super().forget()
-        self._before = None
-
-    def take_gradient(self) -> Vector:
-        gradient = self.ranks.agree("gradient of shards", self._own_gradient)
-        pairs = zip(self.parameters, gradient, strict=True)
-        self.ranks.average("gradient", [g for parameter, g in pairs if not is_spread(parameter)])
-        return gradient
-
-    @contextmanager
-    def backward(self, info: Info, last: bool, backward: Backward) -> Iterator[None]:
-        with super().backward(info, last, backward):
-            yield
-        # At once, since clipping may follow inside the block.
-        try:
-            with self.working():
-                self._gradient = self._added_gradient()
-        except Exception as error:
-            self._gradient = error
-
-    def _prepare(self, backward: Backward, info: Info, last: bool, stack: ExitStack) -> None:
-        if any(part_count(root) > 1 for root in backward.roots):
-            raise Skip("each rank holds only a part of the loss")
-        self.batches.append(MicroBatch(info, loss=self._begin(backward)))
-        if self._before is None:
-            self._before = [gradient.clone() for gradient in self._present_gradients()]
-
-    def _present_gradients(self) -> Iterator[Tensor]:
-        for name, parameter in zip(self.names, self.parameters, strict=True):
-            gradient: Any = parameter.grad
-            if gradient is None:
-                yield wide(local_part(parameter).new_zeros(()))
-            elif is_spread(parameter) and gradient.placements != parameter.placements:  # type: ignore[attr-defined]
-                raise Skip(f"the gradient of {name} is not reduced across the ranks")
-            else:
-                yield wide(local_part(gradient).to_dense())
-
-    def _added_gradient(self) -> Vector:
-        require_reduced_gradients(self.model)
-        triples = zip(self._present_gradients(), self._before or (), self.weights, strict=True)
-        return Vector((now - then).expand_as(w) / self.scale for now, then, w in triples)
-
-    def _own_gradient(self) -> Vector:
-        if isinstance(self._gradient, Exception):
-            raise self._gradient
-        return self._gradient

@@ -176,6 +176,7 @@ class Answers:
         self._answers.clear()
         self._gradient, self._rested = None, True
         release_large_observations(self.step)
+        self.step.release()
         release_free_memory(self.step.weights)
 
     def _lasting(self, error: Exception) -> Exception:

@@ -14,8 +14,9 @@ from cockpit.engines.notes import Answer, Note
 from cockpit.engines.planner import EngineChoice
 from cockpit.engines.samples import Samples
 from cockpit.errors import OutOfTime, Skip, raise_if_exhausted, reason_of
+from cockpit.ranks import Sum
 from cockpit.text import listed
-from cockpit.vectors import Vector, floats, wide
+from cockpit.vectors import Vector, wide
 
 CURVATURE = CaptureNeeds(replay=True, curvature=True)
 # Where BackPACK cannot help, a model this small gets its diagonal from one product per element.
@@ -47,9 +48,9 @@ class HessianDiagonal(Need):
         kind = "diag_h" if choice == "auto" else choice
         try:
             # If BackPACK fails on one rank, all take the other route.
-            found = answers.ranks.section("diagonal", partial(_from_backpack, answers, kind))
-            answers.ranks.average("diagonal", found.value)
-            return found
+            total = answers.step.new_sum("diagonal")
+            note = answers.ranks.section("diagonal", partial(_from_backpack, answers, kind, total))
+            return Answer(total.mean(), note)
         except Skip as refusal:
             raise_if_exhausted(refusal)
             if engine == "backpack" or answers.step.weights.size > _BY_PRODUCTS.get(choice, 0):
@@ -60,11 +61,11 @@ class HessianDiagonal(Need):
         return _by_products(answers)
 
 
-def _from_backpack(answers: Answers, kind: str) -> Answer:
+def _from_backpack(answers: Answers, kind: str, total: Sum) -> Note:
     from cockpit.engines.backpack.diagonal import diagonal
     from cockpit.engines.backpack.twin import Unsupported, UnsupportedBatch
 
-    step, total, note = answers.step, answers.step.weights.zeros(), Note()
+    step, note = answers.step, Note()
     extensions, has_penalty = dict[str | None, None](), False
     try:
         if (samples := _samples_in_time(answers)) is None:
@@ -91,7 +92,7 @@ def _from_backpack(answers: Answers, kind: str) -> Answer:
     why = f"BackPACK's {listed(filter(None, extensions))}"
     why += ", plus the penalty's diagonal" * has_penalty
     answers.engines.services["diagonal"] = EngineChoice("backpack", why)
-    return Answer(total, note | Note.of(estimate=kind == "diag_ggn_mc"))
+    return note | Note.of(estimate=kind == "diag_ggn_mc")
 
 
 def _samples_in_time(answers: Answers) -> Samples | None:
@@ -109,14 +110,14 @@ def _samples_in_time(answers: Answers) -> Samples | None:
 
 def _by_products(answers: Answers) -> Answer:
     hessian, note = answers[HessianProducts()]
-    zeros = answers.step.weights.zeros()
-    unit, found = (Vector(part.contiguous().clone() for part in zeros) for _ in range(2))
+    weights = answers.step.weights
+    unit, found = (Vector(wide(w.new_zeros(w.shape)) for w in weights.outline) for _ in range(2))
     for position, part in enumerate(unit):
         for element in limits.paced(range(part.numel()), part.numel()):
             part.view(-1)[element] = 1
             found[position].view(-1)[element] = hessian(unit)[position].reshape(-1)[element]
             part.view(-1)[element] = 0
-    return Answer(found, note)
+    return Answer(weights.part_of(found), note)
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class HessianTrace(Need):
                 why = str(refusal).partition(";")[0]
             else:
                 engines.services["trace"] = engines.services["diagonal"]
-                return Answer(floats(part.sum() for part in diagonal), note)
+                return Answer(diagonal.summed(part.sum() for part in diagonal), note)
         found, probes = _hutchinson(answers, self.probes)
         engines.services["trace"] = EngineChoice("autograd", f"{probes} Hutchinson probes: {why}")
         return found
@@ -162,8 +163,10 @@ def _hutchinson(answers: Answers, probes: int | None) -> tuple[Answer, int]:
         del signs, product
         (may_be_rough, is_late), n = rounds.next(), rounds.count
         if n >= (probes or _FEWEST_PROBES):
-            means = [total / n for total in floats(part.sum() for part in sums)]
-            stderr = math.sqrt(2 * max(squares - Vector(sums).squared_norm / n, 0) / (n * (n - 1)))
+            means = [total / n for total in sums.summed(part.sum() for part in sums)]
+            stderr = math.sqrt(
+                2 * max(squares - sums.like(sums).squared_norm / n, 0) / (n * (n - 1))
+            )
             share = _ROUGH * (1 if n < 12 else 2) if may_be_rough else _FINE
             will_do = stderr <= share * abs(sum(means))
             if probes or will_do or is_late or n == _MOST_PROBES:
@@ -171,5 +174,5 @@ def _hutchinson(answers: Answers, probes: int | None) -> tuple[Answer, int]:
 
 
 def random_signs(like: Vector, generator: torch.Generator) -> Vector:
-    bits = (torch.randint(2, p.shape, generator=generator, dtype=torch.int8) for p in like)
-    return Vector(wide((2 * b - 1).to(p)) for b, p in zip(bits, like, strict=True))
+    bits = (torch.randint(2, p.shape, generator=generator, dtype=torch.int8) for p in like.outline)
+    return like.part_of(wide((2 * b - 1).to(p)) for b, p in zip(bits, like.outline, strict=True))

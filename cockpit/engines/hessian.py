@@ -23,8 +23,9 @@ from cockpit.capture.graph import (
 from cockpit.capture.precision import HALF_PRECISION
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
+from cockpit.capture.streaming import added_at_once
 from cockpit.errors import Skip
-from cockpit.ranks import Ranks
+from cockpit.ranks import Ranks, Sum
 from cockpit.vectors import Vector
 
 # Micro-batches beyond this many activations are replayed for each product, one at a time.
@@ -110,7 +111,10 @@ class Hessian:
         try:
             next(self._replays(), None)
             if functions:  # An operator may refuse only when it is asked.
-                self._product(Vector(map(torch.ones_like, step.weights.zeros())), False, count=1)
+                ones = step.weights.like(map(torch.ones_like, step.weights.zeros()))
+                product = self._product(ones, False, count=1)
+                if step.is_sharded:  # The other ranks may yet ask for their parts.
+                    product.total()
         except NoSecondDerivative as refusal:
             if not functions:
                 raise
@@ -121,20 +125,22 @@ class Hessian:
     def __call__(self, direction: Vector, *, diagonal_only: bool = False) -> Vector:
         """With `diagonal_only`, it is another matrix that has the same diagonal."""
         self._require_one_direction(direction)
-        total = self._product(direction, diagonal_only)
-        self._step.ranks.average("Hessian product", total)
-        return total
+        if type(direction) is not type(weights := self._step.weights):  # whole, among shards
+            return self(weights.part_of(direction), diagonal_only=diagonal_only).gathered()
+        return self._product(direction, diagonal_only).mean()
 
-    def _product(self, direction: Vector, diagonal_only: bool, count: int | None = None) -> Vector:
-        total = direction.zeros()
+    def _product(self, direction: Vector, diagonal_only: bool, count: int | None = None) -> Sum:
+        total, along = self._step.new_sum("Hessian product"), self._step.operands(direction)
         for again, cross_terms in islice(self._replays(), count):
             curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
             if not curved:
                 continue
             outputs = [again.gradient[i] for i in curved]
-            seeds = [direction[i].to(again.gradient[i].dtype) for i in curved]
+            seeds = [along[i].to(again.gradient[i].dtype) for i in curved]
             try:
-                with cross_terms.left_out() if diagonal_only else ExitStack():
+                with cross_terms.left_out() if diagonal_only else ExitStack() as stack:
+                    if again.is_lean:
+                        stack.enter_context(added_at_once(total, again, again.loss, outputs))
                     products, _ = again.differentiate(outputs, seeds, rows=False)
             except RuntimeError as error:
                 if isinstance(error, Skip) or not any(
@@ -150,7 +156,8 @@ class Hessian:
 
     def _require_one_direction(self, direction: Vector) -> None:
         if (ranks := self._step.ranks).link is not None:
-            marks = ranks.gather("direction", lambda: (direction.total(), direction.norm))
+            own = direction.total(), direction.norm
+            marks = ranks.gather("direction", lambda: own)
             if any(math.dist(mark, marks[0]) > 1e-4 * marks[0][1] for mark in marks):
                 raise Skip("the ranks multiply the Hessian with different vectors")
 
@@ -163,6 +170,7 @@ class Hessian:
         terms, count = CrossTerms(), len(self._batches)
         options: dict[str, Any] = {
             "second_order": True,
+            "lean": True,
             "differenced": self._differenced,
             "during_backward": terms.finding,
         }

@@ -11,7 +11,7 @@ from cockpit import limits
 from cockpit.engines.hessian import Rounds
 from cockpit.errors import Skip
 from cockpit.ranks import Ranks
-from cockpit.vectors import Vector, dot, wide
+from cockpit.vectors import Vector, wide
 
 Operator = Callable[[Vector], Vector]
 # The basis holds about this many values at most; then the iteration restarts.
@@ -46,7 +46,9 @@ class Lanczos:
     def __init__(self, operator: Operator, like: Vector, ranks: Ranks) -> None:
         self._operator, self._like, self._ranks = operator, like, ranks
         values = min(_BASIS_VALUES, limits.current().room / 16)
-        length = max(SHORTEST_BASIS, min(_LONGEST_BASIS, int(values // like.size)))
+        length = max(
+            SHORTEST_BASIS, min(_LONGEST_BASIS, int(values // max(sum(map(torch.numel, like)), 1)))
+        )
         self._longest = ranks.merge("basis", length, min)
         self._basis: list[Tensor] = []
 
@@ -54,6 +56,7 @@ class Lanczos:
         """One product for each item."""
         self._basis = basis = [self._flat(start).div_(start.norm)]
         del start
+        dot = self._like.flat_dot
         diagonal: list[float] = []
         beside: list[float] = []
         while True:
@@ -70,7 +73,7 @@ class Lanczos:
             values, vectors = torch.linalg.eigh(main.diag() + lower.diag(-1))
             rounding = 50 * torch.finfo(following.dtype).eps * float(values.abs().max())
             yield Ritz(values.tolist(), vectors, remainder)
-            if remainder <= rounding or len(diagonal) == len(following):
+            if remainder <= rounding or len(diagonal) == self._like.size:
                 return
             beside.append(remainder)
             basis.append(following.div_(remainder))
@@ -104,4 +107,4 @@ class Lanczos:
 
     def _split(self, flat: Tensor) -> Vector:
         parts = zip(flat.split([like.numel() for like in self._like]), self._like, strict=True)
-        return Vector(part.view(like.shape).to(like.device) for part, like in parts)
+        return self._like.like(part.view(like.shape).to(like.device) for part, like in parts)

@@ -20,6 +20,7 @@ from cockpit.engines.notes import Answer, Note
 from cockpit.engines.samples import sample_losses
 from cockpit.errors import OutOfMemory, Skip
 from cockpit.meter import SAMPLES
+from cockpit.ranks import Sum
 from cockpit.vectors import Vector, distance, floats, sample, wide
 
 
@@ -34,7 +35,7 @@ class InitialWeights(Need):
         pairs = list(zip(starts, answers.step.weights, strict=True))
         if any(start.shape != now.shape for start, now in pairs):
             raise OutOfMemory("only a sample of the initial weights could be kept")
-        weights = Vector(start.to(now.device) for start, now in pairs)
+        weights = answers.step.weights.like(start.to(now.device) for start, now in pairs)
         return Answer(weights, Note.of(partial=not from_the_start))
 
 
@@ -49,6 +50,7 @@ class Distances(InitialWeights):
             factor = (now.numel() / part.numel()) ** 0.5 if part is not now else 1.0
             found.append(factor * distance(part, start))
             is_estimate |= factor > 1
+        found = answers.step.weights.whole_norms(found)
         return Answer(found, Note.of(partial=not from_the_start, estimate=is_estimate))
 
 
@@ -96,7 +98,7 @@ class MeanGradient(Need):
 
 def _per_sample_sums(answers: Answers) -> dict[Any, Tensor]:
     """A running sum per sample on each device that holds parameters."""
-    by_device = {weight.device: weight for weight in answers.step.weights}
+    by_device = {weight.device: weight for weight in answers.step.weights.outline}
     return {at: wide(w.new_zeros(answers.samples.own_count)) for at, w in by_device.items()}
 
 
@@ -151,15 +153,15 @@ class Projections(Statistic):
 
     def start(self, answers: Answers) -> tuple[Vector, dict[Any, Tensor], float | None]:
         if self.direction:
-            return self.direction.vector, _per_sample_sums(answers), None
+            return self.direction.vector.shared(), _per_sample_sums(answers), None
         step = answers.step
         is_sum = step.ranks.size == len(step.batches) == 1 and step.batches[0].observed
         scale = step.scale if is_sum else None
-        return answers[MeanGradient()].value, _per_sample_sums(answers), scale
+        return answers[MeanGradient()].value.shared(), _per_sample_sums(answers), scale
 
     def add(self, state: Any, position: int, rows: slice, piece: Block) -> None:
         vector, sums, scale = state
-        flat = wide(vector[position]).reshape(-1)[piece.columns]
+        flat = wide(vector.whole(position)).reshape(-1)[piece.columns]
         is_sum = scale is not None and piece.count == sums[flat.device].shape[0]
         found = piece.project_on_sum(flat, scale) if is_sum else piece.project(flat)
         sums[found.device][rows].add_(found)
@@ -177,16 +179,16 @@ class SecondMoment(Statistic):
     needs_rows = True
     account = "SecondMoment"
 
-    def start(self, answers: Answers) -> Vector:
-        return Vector(wide(w.new_zeros(w.shape)) for w in answers.step.weights)
+    def start(self, answers: Answers) -> Sum:
+        return answers.step.new_sum("second moment")
 
-    def add(self, state: Vector, position: int, rows: slice, piece: Piece) -> None:
+    def add(self, state: Sum, position: int, rows: slice, piece: Piece) -> None:
         state[position].view(-1)[piece.columns].add_(piece.squares())
 
-    def finish(self, state: Vector, answers: Answers) -> Answer:
+    def finish(self, state: Sum, answers: Answers) -> Answer:
         factor = answers.samples.factor**2 / answers.samples.count
-        answers.ranks.total("second moment", state)
-        moment = Vector(part.mul_(factor) for part in state)
+        moment = state.total()
+        torch._foreach_mul_(moment, factor)
         _require_squares_to_fit(answers, moment.total())
         return Answer(moment)
 
@@ -217,7 +219,7 @@ class _Drawer:
     def __init__(self, answers: Answers, limit: int | None, per_tensor: bool) -> None:
         self._weights, self._factor = answers.step.weights, answers.samples.factor
         self._phases = random.Random(answers.seed("elements"))
-        sizes = [w.numel() if per_tensor else self._weights.size for w in self._weights]
+        sizes = [w.numel() if per_tensor else self._weights.size for w in self._weights.outline]
         totals = [size * answers.samples.count for size in sizes]
         self.shares = [
             1.0 if limit is None or total <= max(exact_values(), limit) else limit / total
@@ -226,7 +228,7 @@ class _Drawer:
         self.note = Note.of(estimate=min(self.shares) < 1)
 
     def draws(self, position: int, piece: Piece, with_weights: bool) -> Iterator[Draw]:
-        weights = self._weights[position].reshape(-1)[piece.columns] if with_weights else None
+        weights = self._weights.whole(position).reshape(-1)[piece.columns] if with_weights else None
         share = self.shares[position]
         count = math.ceil(share * piece.count * piece.size)
         found = piece.elements() if share == 1 else piece.draw(count, self._phases.random())
@@ -290,7 +292,7 @@ class Peaks(Statistic):
     needs_rows = True
 
     def start(self, answers: Answers) -> list[Tensor]:
-        return [wide(weight.new_zeros(())) for weight in answers.step.weights]
+        return [wide(weight.new_zeros(())) for weight in answers.step.weights.outline]
 
     def add(self, state: list[Tensor], position: int, rows: slice, piece: Piece) -> None:
         state[position] = torch.maximum(state[position], piece.peak())

@@ -28,7 +28,7 @@ from cockpit.capture.graph import (
 )
 from cockpit.capture.groups import RowSource
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.precision import disagreeing
+from cockpit.capture.precision import disagreeing, sketch
 from cockpit.capture.reader import routes_by_data
 from cockpit.capture.replay import Replay, replay
 from cockpit.capture.step import CapturedStep
@@ -175,7 +175,7 @@ def _check_layers(
             try:
                 block = tap.block(position)
                 found = None if block is None else block.weighted_sum(weights)
-                gaps[position] = _gap(found, expected.pop(position, None))
+                gaps[position] = _gap(again, found, expected.pop(position, None))
             except Exception as error:
                 raise_if_exhausted(error)
                 refused[position] = f"its rule raised {reason_of(error)}"
@@ -203,7 +203,7 @@ def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tens
         raise_if_exhausted(error)
         cause = reason_of(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise Skip(f"BackPACK cannot handle this model ({cause}); {advice}") from error
-    gaps = {position: _gap(sums.get(position), expected.get(position)) for position in again.active}
+    gaps = {at: _gap(again, sums.get(at), expected.get(at)) for at in again.active}
     if wrong := disagreeing(gaps, again.tolerance):
         raise Skip(
             f"BackPACK's per-sample gradients of {step.names[wrong[0]]} are missing or wrong, as "
@@ -213,8 +213,10 @@ def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tens
     plan.services = dict.fromkeys(again.active, EngineChoice("backpack", "BatchGrad"))
 
 
-def _gap(found: Tensor | None, expected: Tensor | None) -> tuple[float, float]:
+def _gap(again: Replay, found: Tensor | None, expected: Tensor | None) -> tuple[float, float]:
     """The largest error, and the largest element."""
+    if again.digest and found is not None:
+        found = again.digest(found)
     if expected is None:
         return (0.0 if found is None else float(found.abs().max())), 0.0
     expected = wide(expected).flatten()
@@ -250,8 +252,9 @@ class Planner:
 
         @cache
         def whole() -> Replay:
-            again = replay(step, batch)
+            again = replay(step, batch, lean=True)
             again.gradient.clear()  # as large as the model, and not needed here
+            again.digest = sketch if step.is_sharded else None
             return again
 
         account, plans = SAMPLES if self._plans else CHECK, {}

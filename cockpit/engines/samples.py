@@ -87,21 +87,20 @@ class Samples:
         may_be = any(batch.may_be_resampled for batch in self._couplings)
         if not self.ranks.merge("may be resampled", may_be, or_):
             return None
-        total = self._step.weights.zeros()
+        total = self._step.new_sum("replayed gradient")
         for batch in (batch for batch in self._step.batches if batch.sketches):
             for position, gradient in self._replay(batch).gradient.items():
                 total[position].add_(gradient, alpha=1 / self._step.scale)
         if not self.ranks.merge("resampled", self._resampled, or_):
             return None
-        self.ranks.average("replayed gradient", total)
-        return total
+        return total.mean()
 
     def blocks(self) -> Iterator[tuple[int, slice, Block]]:
         """Every tracked parameter for every sample, once."""
         start, offsets = 0, self._penalty_shares
         for batch in self._couplings:
             for position, rows, block in self._shares(batch):
-                weight = self._step.weights[position]
+                weight = self._step.weights.outline[position]
                 if not weight.numel():
                     continue
                 block = block or zero_block(rows.stop - rows.start, weight)
@@ -116,13 +115,15 @@ class Samples:
         for batch in self._couplings:
             if not any(self.plans[part].has_penalty for part in batch.parts):
                 continue
-            penalty = autograd.penalty_gradient(self._replay(batch), self._step.scale)
+            penalty = autograd.penalty_gradient(self._replay(batch, lean=True), self._step.scale)
             for position, part in penalty.items():
                 if part.any():
                     shares[position] = wide(part).flatten() / self.count + shares.get(position, 0)
         penalised = sorted(self.ranks.merge("penalised", set(shares), or_))
         for position in set(penalised).difference(shares):
-            shares[position] = wide(torch.zeros_like(self._step.weights[position])).flatten()
+            shares[position] = wide(
+                torch.zeros_like(self._step.weights.outline[position])
+            ).flatten()
         self.ranks.total("penalty", [shares[position] for position in penalised])
         return shares
 
@@ -161,9 +162,10 @@ class Samples:
             )
             if slow:
                 samples = torch.arange(size)[:, None] if members is None else members
-                yield from autograd.sample_shares(
-                    again, plan.row_layouts, plan.norms, samples, slow
-                )
+                for some in self._step.in_turns(slow):
+                    yield from autograd.sample_shares(
+                        again, plan.row_layouts, plan.norms, samples, some
+                    )
         for position in fast:
             block = tap.block(position)
             yield position, everyone, block if members is None else block and pooled(block, members)
@@ -186,7 +188,7 @@ class Samples:
                 return stack.pop_all()
 
         one_pass = not any(plan.needs_live_graph or plan.is_single for plan in plans.values())
-        again = self._replay(batch, during_backward=tapping, one_pass=one_pass)
+        again = self._replay(batch, during_backward=tapping, one_pass=one_pass, lean=True)
         return {part: (tap, again.of(part)) for part, tap in taps.items()}
 
     def _replay(self, batch: MicroBatch, **options: Any) -> Replay:

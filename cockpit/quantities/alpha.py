@@ -23,6 +23,7 @@ class Alpha(TwoStepQuantity):
     """
 
     key = "alpha"
+    works_on_shards = True
     needs = (SampleLosses,)
 
     @cached_property

@@ -37,12 +37,15 @@ class Step:
         ranks: The processes that share the batch. Answers are merged over them already.
     """
 
-    def __init__(self, answers: Answers, optimizers: Iterable[Any], per_sample: bool) -> None:
+    def __init__(
+        self, answers: Answers, optimizers: Iterable[Any], per_sample: bool, on_shards: bool = False
+    ) -> None:
         self.number, self._optimizers = answers.step.number, list(optimizers)
         several = len(self._optimizers) > 1
         self.optimizer: Any = self._optimizers if several else next(iter(self._optimizers), None)
         self.ranks, self.accumulated_note = answers.ranks, Note()
         self._answers, self._per_sample = answers, per_sample
+        self._on_shards, self._gathered = on_shards, dict[int, Any]()
 
     def __getitem__(self, need: Need | type[Need]) -> Any:
         need, captured = as_need(need), self._answers.step.wanted
@@ -50,7 +53,13 @@ class Step:
             raise TypeError(f"{type(need).__name__} is missing from the quantity's `needs`")
         value, note = self._answers[need]
         self.accumulated_note |= note
-        return value
+        return self.shown(value) if isinstance(value, Vector) else value
+
+    def shown(self, vector: Vector) -> Vector:
+        """Under FSDP2, whole unless the quantity `works_on_shards`."""
+        if not (self._on_shards or id(vector) in self._gathered):
+            self._gathered[id(vector)] = vector, vector.gathered()
+        return vector if self._on_shards else self._gathered[id(vector)][1]
 
     @property
     def loss(self) -> float:
@@ -62,7 +71,7 @@ class Step:
     @property
     def grad(self) -> Vector:
         """g, before any clipping."""
-        return self[MeanGradient] if self._per_sample else self._answers.gradient
+        return self[MeanGradient] if self._per_sample else self.shown(self._answers.gradient)
 
     @property
     def batch_size(self) -> int:
@@ -72,7 +81,7 @@ class Step:
     @property
     def weights(self) -> Vector:
         """θ, as it was at the backward pass."""
-        return self._answers.step.weights
+        return self.shown(self._answers.step.weights)
 
     @property
     def names(self) -> list[str]:
@@ -86,8 +95,8 @@ class Step:
         return step.covers_model and optimized <= set(map(id, step.parameters))
 
     def whole_norms(self, norms: list[float]) -> list[float]:
-        """Under FSDP2 a vector holds this rank's shards. These are the norms over all ranks."""
-        return self._answers.step.whole_norms(norms)
+        """For a quantity that `works_on_shards`: the tensors' norms, from those of its shards."""
+        return self._answers.step.weights.whole_norms(norms) if self._on_shards else norms
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers on the CPU that depend on the step and the purpose alone."""
@@ -154,7 +163,7 @@ class Quantity:
     schedule: Schedule | None = None
     # Computed in this one's place where this one is skipped.
     fallback: "Quantity | None" = None
-    # Whether it is right where vectors hold only this rank's shards, as under FSDP2.
+    # Whether it takes vectors that hold only this rank's shards. Otherwise it gets whole ones.
     works_on_shards = False
 
     def __init__(self, schedule: Schedule | int | None = None) -> None:

@@ -47,7 +47,7 @@ class GradNorm(Quantity):
     works_on_shards = True
 
     def compute(self, step: Step) -> list[float]:
-        return step.whole_norms(step.grad.norms)
+        return step.grad.norms
 
 
 class Distance(Quantity):
@@ -58,7 +58,7 @@ class Distance(Quantity):
     needs = (Distances,)
 
     def compute(self, step: Step) -> list[float]:
-        return step.whole_norms(step[Distances])
+        return step[Distances]
 
 
 class UpdateSize(UpdateQuantity):
@@ -68,7 +68,7 @@ class UpdateSize(UpdateQuantity):
     works_on_shards = True
 
     def compute_update(self, step: Step, update: Vector) -> list[float]:
-        return step.whole_norms(update.norms)
+        return update.norms
 
 
 class UpdateRatio(UpdateQuantity):
@@ -78,7 +78,7 @@ class UpdateRatio(UpdateQuantity):
     works_on_shards = True
 
     def compute_update(self, step: Step, update: Vector) -> list[float]:
-        pairs = zip(*map(step.whole_norms, (update.norms, step.weights.norms)), strict=True)
+        pairs = zip(update.norms, step.weights.norms, strict=True)
         return [moved / size if size else moved and moved * math.inf for moved, size in pairs]
 
 
@@ -90,6 +90,7 @@ class Activations(Quantity):
     """
 
     key = "activations"
+    works_on_shards = True
     needs = (LayerOutputs,)
 
     def compute(self, step: Step) -> dict[str, dict[str, float]]:

@@ -10,6 +10,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from cockpit import limits
 from cockpit.arguments import whole_number
+from cockpit.capture.parameters import local_part
 from cockpit.engines.curvature import (
     HessianDiagonal,
     HessianProducts,
@@ -22,12 +23,14 @@ from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, Step
 from cockpit.quantities.noise import squared_length
 from cockpit.schedules import Schedule
-from cockpit.vectors import Vector, floats, wide
+from cockpit.vectors import wide
 
 _DAMPING = 1e-7
 
 
 class _FromTrace(Quantity):
+    works_on_shards = True
+
     def __init__(
         self, schedule: Schedule | int | None = None, *, probes: int | None = None
     ) -> None:
@@ -73,6 +76,7 @@ class TICDiag(Quantity):
     """
 
     key = "tic_diag"
+    works_on_shards = True
     needs = (HessianDiagonal, SecondMoment)
 
     def __init__(
@@ -83,10 +87,11 @@ class TICDiag(Quantity):
 
     def compute(self, step: Step) -> float:
         pairs = zip(step[HessianDiagonal], step[SecondMoment], strict=True)
-        return sum(floats((m / (h + _DAMPING)).sum() for h, m in pairs))
+        return sum(step.weights.summed((m / (h + _DAMPING)).sum() for h, m in pairs))
 
 
 class _TopEigenvalue(Quantity):
+    works_on_shards = True
     needs = (HessianProducts,)
 
     def __init__(self, schedule: Schedule | int | None = None, *, tolerance: float = 0.01) -> None:
@@ -98,10 +103,12 @@ class _TopEigenvalue(Quantity):
 
     def _top(self, step: Step, operator: Operator) -> float:
         generator = step.generator(self.key)
-        start = Vector(
-            torch.randn(w.shape, generator=generator).to(w) for w in step.weights.zeros()
+        start = step.weights.part_of(
+            torch.randn(w.shape, generator=generator).to(wide(w.new_zeros(())))
+            for w in step.weights.outline
         )
-        if [part.shape for part in self._eigenvector] == [part.shape for part in start]:
+        is_known = [part.shape for part in self._eigenvector] == [part.shape for part in start]
+        if step.ranks.merge("eigenvector", is_known, min):
             # The noise lets another direction win, if it has overtaken the last one.
             earlier = (old.to(new) for old, new in zip(self._eigenvector, start, strict=True))
             start = start.plus(earlier, start.norm)
@@ -166,7 +173,7 @@ def _adam_share(group: dict[str, Any], state: dict[str, Any]) -> Tensor | float:
     if not state:
         return 0.0  # it has had no gradient so far
     (beta1, beta2), t = map(float, group["betas"]), float(state["step"])
-    second_moment = wide(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
+    second_moment = wide(local_part(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]))
     preconditioner = (1 - beta1**t) * ((second_moment / (1 - beta2**t)).sqrt() + group["eps"])
     return float(group["lr"]) * (1 - beta1) / (2 + 2 * beta1) / preconditioner
 
@@ -175,6 +182,7 @@ class BatchSharpness(Quantity):
     """gᵀHg / ‖g‖², which settles near 2/lr under plain SGD (Andreyev and Beneventano, 2024)."""
 
     key = "batch_sharpness"
+    works_on_shards = True
     needs = (HessianProducts,)
 
     def compute(self, step: Step) -> float:
@@ -193,6 +201,7 @@ class HessSpectrum(Quantity):
     """
 
     key = "spectrum"
+    works_on_shards = True
     needs = (HessianProducts,)
 
     def __init__(

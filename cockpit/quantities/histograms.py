@@ -127,6 +127,8 @@ Edges = list[list[float]]
 class _Histogram(Quantity):
     """The gradient on the first axis and, if there is a second, the parameter on that."""
 
+    works_on_shards = True
+
     def __init__(
         self,
         schedule: Schedule | int | None,
@@ -160,14 +162,14 @@ class _Histogram(Quantity):
 
     def _overall(self, step: Step) -> tuple[list, Edges]:
         if self._exact:
-            edges = self._edges(max(step[Peaks]), step.weights)
+            edges = self._edges(step, max(step[Peaks]), step.weights)
             counts = self._count_per_tensor(step, [edges] * len(step.weights))
             return self._listed(torch.stack(list(counts.values())).sum(0)), edges
         while True:
             drawn = self._draws
             draws = step[self._elements()]
             peak = step.ranks.merge("peak", _peak(draw.gradients for draw in draws), max)
-            edges = self._edges(peak, step.weights)
+            edges = self._edges(step, peak, step.weights)
             total = self._count(draws, edges)
             step.ranks.total("counts", [total])
             if (size := step.weights.size * step.batch_size) <= exact_values():
@@ -186,10 +188,12 @@ class _Histogram(Quantity):
         limit = None if self._exact else round(_DRAWS_PER_BIN * self._cells / 2)
         return step[Counts(count, limit, self._with_weights)]
 
-    def _edges(self, gradient_peak: float, weights: Sequence[Tensor]) -> Edges:
+    def _edges(self, step: Step, gradient_peak: float, weights: Sequence[Tensor]) -> Edges:
         ranges: list[Range] = [self._ranges[0] or range_for(gradient_peak)]
         if self._with_weights:
-            ranges.append(self._ranges[1] or range_for(_peak(weights)))
+            ranges.append(
+                self._ranges[1] or range_for(step.ranks.merge("peak", _peak(weights), max))
+            )
         return [edges_of(limits, bins) for limits, bins in zip(ranges, self._bins, strict=True)]
 
     def _count(self, draws: Iterable[Draw], edges: Edges) -> Tensor:
@@ -268,13 +272,13 @@ class GradHist2d(_Histogram):
         found = {"": self._overall(step)}
         if self._per_tensor:
             pairs = zip(step[Peaks], step.weights, strict=True)
-            edges = [self._edges(peak, [weight]) for peak, weight in pairs]
+            edges = [self._edges(step, peak, [weight]) for peak, weight in pairs]
             for i, counts in self._count_per_tensor(step, edges).items():
                 found[f"param_{i}_"] = self._listed(counts), edges[i]
         entries = Entries()
         for prefix, (listed, (x_edges, y_edges)) in found.items():
             entries[f"{prefix}hist_2d"] = listed
             entries[f"{prefix}x_edges"], entries[f"{prefix}y_edges"] = x_edges, y_edges
-        small = (w.numel() * step.batch_size <= exact_values() for w in step.weights)
+        small = (w.numel() * step.batch_size <= exact_values() for w in step.weights.outline)
         entries.exact = frozenset(f"param_{i}_hist_2d" for i, fits in enumerate(small) if fits)
         return entries

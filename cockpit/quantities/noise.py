@@ -13,7 +13,7 @@ from cockpit.errors import Skip
 from cockpit.quantities.base import Quantity, Step
 from cockpit.quantities.signal_filter import Batch, Belief, Estimate, Shape, observe
 from cockpit.schedules import Schedule
-from cockpit.vectors import Vector, floats
+from cockpit.vectors import Vector
 
 
 def squared_length(step: Step) -> float:
@@ -32,6 +32,7 @@ class NormTest(Quantity):
     """Radius of the gradient's noise ball: √[(Σ‖gₙ‖²/‖g‖² − B) / (B(B−1))] (Byrd et al., 2012)."""
 
     key = "norm_test"
+    works_on_shards = True
     needs = (SquaredNorms,)
 
     def compute(self, step: Step) -> float:
@@ -42,6 +43,7 @@ class InnerTest(Quantity):
     """Noise along the gradient: √[(Σ(gₙ·g)²/‖g‖⁴ − B) / (B(B−1))] (Bollapragada et al., 2017)."""
 
     key = "inner_product_test"
+    works_on_shards = True
     needs = (Projections,)
 
     def compute(self, step: Step) -> float:
@@ -53,6 +55,7 @@ class OrthoTest(Quantity):
     """Noise across the gradient: √[Σ(‖gₙ‖²/‖g‖² − (gₙ·g)²/‖g‖⁴) / (B(B−1))]."""
 
     key = "orthogonality_test"
+    works_on_shards = True
     needs = (SquaredNorms, Projections)
 
     def compute(self, step: Step) -> float:
@@ -66,6 +69,7 @@ class _SignalToNoise(Quantity):
         an absolute one swamps small gradients.
     """
 
+    works_on_shards = True
     needs = (SecondMoment,)
 
     def __init__(
@@ -78,17 +82,20 @@ class _SignalToNoise(Quantity):
 
     def _mean_ratio(self, step: Step, correction: float) -> float:
         """The mean of gⱼ² / (correction · (mⱼ − gⱼ²) + ε)."""
-        for name, g, square in zip(step.names, step.grad, step.grad.squared_norms, strict=True):
+        gradient, moment = step.grad, step[SecondMoment]
+        for name, g, square in zip(
+            step.names, gradient.outline, gradient.squared_norms, strict=True
+        ):
             # A ratio counts as much in a layer whose gradient has vanished as in any other.
             if self.epsilon is None and squares_vanish(square, Vector([g]), step.batch_size):
                 raise Skip(f"the squared gradient of {name} is too small for its dtype")
-        sums = []
-        for g, m in zip(step.grad, step[SecondMoment], strict=True):
+        sums, totals = [], moment.summed(m.sum() for m in moment)
+        for g, m, total, whole in zip(gradient, moment, totals, moment.outline, strict=True):
             signal = g.square()
-            epsilon = 1e-5 * m.mean() if self.epsilon is None else self.epsilon
+            epsilon = 1e-5 * total / max(whole.numel(), 1) if self.epsilon is None else self.epsilon
             noise = (m - signal).clamp_(min=0).mul_(correction).add_(epsilon)
             sums.append(torch.where(signal == 0, 0, signal / noise).sum())
-        return sum(floats(sums)) / step.grad.size
+        return sum(gradient.summed(sums)) / gradient.size
 
 
 class MeanGSNR(_SignalToNoise):
@@ -116,6 +123,7 @@ class CABS(Quantity):
     """A batch size for plain SGD: lr · Σ(m − g²) / L (Balles et al., 2017)."""
 
     key = "cabs"
+    works_on_shards = True
     needs = (SecondMoment,)
 
     def compute(self, step: Step) -> float:
@@ -123,7 +131,7 @@ class CABS(Quantity):
         if step.loss <= 0:
             raise Skip("it divides by the loss, which must be positive")
         rates = [float(group["lr"]) for group, _ in step.optimizer_settings()]
-        moments = floats(m.sum() for m in step[SecondMoment])
+        moments = step.weights.summed(m.sum() for m in step[SecondMoment])
         triples = zip(rates, moments, step.grad.squared_norms, strict=True)
         return sum(rate * max(m - square, 0) for rate, m, square in triples) / step.loss
 
@@ -140,6 +148,7 @@ class NoiseScale(Quantity):
     """
 
     key = "noise_scale"
+    works_on_shards = True
     needs = (SquaredNorms, Projections)
 
     def __init__(self, schedule: Schedule | int | None = None, *, smoothing: float = 0.9) -> None:
@@ -183,6 +192,7 @@ class SampleInfluence(Quantity):
     """
 
     key = "top_samples"
+    works_on_shards = True
     needs = (SquaredNorms, SampleIds)
 
     def __init__(self, schedule: Schedule | int | None = None, *, count: int = 5) -> None:

@@ -51,7 +51,8 @@ class PendingUpdate(NamedTuple):
 @contextmanager
 def _view(answers: Answers, quantity: Quantity, optimizers: Optimizers) -> Iterator[Step]:
     with answers.engines.meter(account_of(quantity.key)):
-        view, ranks = Step(answers, optimizers, quantity.wants.sample_gradients), answers.ranks
+        per_sample, ranks = quantity.wants.sample_gradients, answers.ranks
+        view = Step(answers, optimizers, per_sample, quantity.works_on_shards)
         if quantity.key not in WHOLE_WITHOUT_SAMPLES:
             view.accumulated_note = Note.of(partial=ranks.partial, estimate=ranks.drifted)
         yield view
@@ -107,11 +108,10 @@ def evaluate_update(
     for quantity in quantities:
         with _view(answers, quantity, optimizers) as view:
             if isinstance(quantity, UpdateQuantity):
-                compute = partial(quantity.compute_update, view, update.vector)
-                _enter(results, quantity.key, view, compute)
+                _enter(results, quantity.key, view, partial(_of_update, quantity, view, update))
             elif isinstance(quantity, TwoStepQuantity):
                 try:
-                    measure = partial(quantity.measure, view, update)
+                    measure = partial(_one_end, quantity, view, update)
                     measured = answers.ranks.section(quantity.key, measure)
                 except Exception as error:
                     results.skip(quantity.key, error)
@@ -136,6 +136,15 @@ def evaluate_pending(
     return results
 
 
+def _of_update(quantity: UpdateQuantity, view: Step, update: Direction) -> Any:
+    return quantity.compute_update(view, view.shown(update.vector))
+
+
+def _one_end(quantity: TwoStepQuantity, view: Step, update: Direction) -> Any:
+    vector = view.shown(update.vector)
+    return quantity.measure(view, update if vector is update.vector else Direction(vector))
+
+
 def _both_ends(quantity: TwoStepQuantity, view: Step, start: Start, pending: PendingUpdate) -> Any:
-    end = quantity.measure(view, pending.update)
-    return quantity.combine(start.measured, end, pending.update.vector)
+    end = _one_end(quantity, view, pending.update)
+    return quantity.combine(start.measured, end, view.shown(pending.update.vector))

@@ -192,6 +192,8 @@ class Footprint:
         need += (
             weight_bytes(self._parameters.trainable) - weights + 3 * self._frozen + _SMALL_THINGS
         )
+        if self._parameters.sharded:  # A few whole tensors pass through at a time.
+            need += 8 * max((4 * p.numel() for p in self._model.parameters()), default=0)
         need += min(8 * total, 2 * _SCRATCH) if accumulates else 0
         first_order = 3 * weights + 2 * total + 2 * largest + min(_SCRATCH, 512 * weights)
         graph = (1 if is_checkpointed else 4) * total + min(_SCRATCH, 16 * total)

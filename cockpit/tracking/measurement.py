@@ -6,7 +6,8 @@ from typing import Any
 
 from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
-from cockpit.capture.step import CapturedStep, ShardedStep
+from cockpit.capture.sharded_step import ShardedStep
+from cockpit.capture.step import CapturedStep
 from cockpit.capture.wrappers import learning_rates
 from cockpit.engines.answers import Engines
 from cockpit.errors import OutOfMemory, Skip
@@ -32,10 +33,6 @@ _GAP = (
 )
 _UNSEEN = "the model was found only at this step's backward pass"
 _UNFORESEEN = "the step's number was not foreseen, so not all of its many calls were recorded"
-_NEEDS_WHOLE_MODEL = (
-    "the parameters are sharded, so only the loss, gradient norms, distances and update sizes "
-    "can be had"
-)
 # After so many steps, the log says what the budget has not afforded.
 _FIRST_ACCOUNT = 8
 
@@ -93,13 +90,9 @@ class Measurement(Listener):
         self._by_name = now
         self._agreement.compare_replicas(number, tracked=bool(step.due))
         results = self._settle_update(step, replaced)
-        if self._parameters.sharded or self._recorder.is_late:
+        if self._recorder.is_late:
             # No skip is noted for what may turn out to have nothing to measure.
             step.due = [q for q in step.due if q.key not in self._relevance.undecided]
-        if self._parameters.sharded:
-            refused = [quantity.key for quantity in step.due if not quantity.works_on_shards]
-            results.append(skipped(number, refused, Skip(_NEEDS_WHOLE_MODEL)))
-            step.due = [quantity for quantity in step.due if quantity.works_on_shards]
         if self._recorder.is_late or self._recorder.has_gaps:
             reason = _UNSEEN if self._recorder.is_late else _UNFORESEEN
             unseen = [quantity.key for quantity in step.due if quantity.wants.replay]
@@ -173,7 +166,7 @@ class Measurement(Listener):
         # A GradScaler may skip the first updates, and the optimizer has no state until then.
         is_whole = self._steps > 0 and (self._has_updated or not self._is_scaled)
         self._footprint.end_step(is_whole, is_expected)
-        self._recorder.armed = foreseen and not self._parameters.sharded
+        self._recorder.armed = foreseen
         if foreseen:
             self._recorder.room = self._footprint.room_for_a_call()
         self._steps += 1
@@ -217,7 +210,7 @@ class Measurement(Listener):
 
     def _arm_for_any_step(self) -> None:
         """Its number is not known yet."""
-        self._recorder.armed = self._scheduler.may_replay and not self._parameters.sharded
+        self._recorder.armed = self._scheduler.may_replay
         self._recorder.room = self._footprint.room_for_a_call()
 
     def _report(self, *all_results: Results) -> None:

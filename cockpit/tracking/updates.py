@@ -80,7 +80,7 @@ class UpdateWatch:
             at_backward = self._of_copy(step.weights)
             # Decay by hand moves them too, but it starts from where the last update ended.
             if self._resting_before != at_backward != self._fingerprint():
-                self._start = Vector(local_part(p).clone() for p in step.parameters)
+                self._start = step.weights.like(local_part(p).clone() for p in step.parameters)
                 self.is_displaced = True
                 return True
         return False
@@ -163,7 +163,7 @@ class AwaitedUpdate:
         if captured.ranks.size != self._rank_count:
             raise Skip("the other ranks are out of reach")
         update = self._watch.update()
-        if if_moved and not any(captured.whole_norms(update.norms)):
+        if if_moved and not any(update.norms):
             raise Skip("training ended before the update", expected=True)
         displaced = self._watch.is_displaced
         refused = [q for q in self._quantities if displaced and isinstance(q, TwoStepQuantity)]

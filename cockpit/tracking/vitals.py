@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from cockpit.capture.backward import Backward
+from cockpit.capture.fsdp import is_flattened, loss_weight
 from cockpit.capture.hooks import hook_first
-from cockpit.capture.parameters import is_flattened, local_part, part_count
+from cockpit.capture.parameters import local_part, part_count
 from cockpit.capture.wrappers import learning_rates
 from cockpit.errors import Skip
 from cockpit.log.vitals import as_float32, as_records, rate_key
@@ -121,6 +122,8 @@ class Vitals(Listener):
             return
         if self._read_gradients(step, hooked) or not step.has_ended:
             if backward.starts_at_a_loss and (loss := backward.loss) is not None:
+                if self._tracker.parameters.sharded:
+                    loss = loss * loss_weight(self._tracker.recorder.model)
                 self._loss = loss if self._loss is None else self._loss + loss
             self.backlog.own[step.number] = self._loss, self.square, backward.scale
             self.backlog.rows.setdefault(step.number, {})

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from cockpit.capture.fsdp import is_flattened, is_spread
 from cockpit.capture.graph import leaves_of
-from cockpit.capture.parameters import is_flattened, is_spread
 from cockpit.capture.reachable import is_a
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Copies, Snapshot

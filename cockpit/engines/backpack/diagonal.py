@@ -61,7 +61,7 @@ def diagonal(
     Raises:
         Unsupported: Where BackPACK would fail, or be wrong without a warning.
     """
-    trace = Trace()
+    trace, weights = Trace(), step.whole_weights()
     again = replay(step, batch, forward_only=True, during_forward=trace.following)
     terms = terms_of(again.loss, trace.operations)
     of_samples = [term for term in terms if has_samples(term[0], again)]
@@ -70,7 +70,7 @@ def diagonal(
     work = None
     if of_samples:
         loss = twin_loss(*of_samples[0], trace.operations, batch_size)
-        work = _Work(Twin(trace.operations, loss.prediction, step.weights, batch_size), loss, kind)
+        work = _Work(Twin(trace.operations, loss.prediction, weights, batch_size), loss, kind)
         if is_a_choice:
             work.require_speed()
     values, found = penalty([term for term in terms if term not in of_samples], again, seed)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from cockpit.capture.fsdp import is_spread
 from cockpit.capture.graph import CHECKPOINT, leaf_of
-from cockpit.capture.parameters import is_spread, lasting_parameters
+from cockpit.capture.parameters import lasting_parameters
 from cockpit.capture.wrappers import Modules, optimizers_in, parameters_of, unwrap
 
 _WIDEST = 4
