@@ -186,42 +186,17 @@ def resumed(path):
         dist.broadcast_object_list(states)
 
 
-def sharded_model(mesh_shape):
-    model = t.seeded(t.cnn)
-    names = ("copies", "shards")[-len(mesh_shape) :]
-    mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=names)
+def sharded_model():
+    model, mesh = t.seeded(t.cnn), init_device_mesh("cpu", (2,))
     for part in (model[0], model[3], model):
         fully_shard(part, mesh=mesh)
     return model
 
 
-def sharded_run(path, tracked, mesh_shape, **options):
-    model = sharded_model(mesh_shape)
-    optimizer = t.adam(model)
-    cockpit = Cockpit(model, path, 1, optimizer=optimizer, **options) if tracked else None
-
-    def loss_of(model, x, y):
-        loss_of.calls += 1
-        model.set_requires_gradient_sync(loss_of.calls % 2 == 0)
-        return t.cross_entropy(model, x, y)
-
-    loss_of.calls = 0
-    t.train(model, optimizer, cockpit, accumulated, loss_of)
-    if cockpit:
-        cockpit.close()
-    return [parameter.to_local() for parameter in model.parameters()]
-
-
-def sharded(path, mesh_shape):
-    untouched = sharded_run(path, False, mesh_shape)
-    weights = sharded_run(path, True, mesh_shape, quantities=t.every_quantity())
-    return {"identical": all(map(torch.equal, weights, untouched))}
-
-
 @scenario
 def sharded_resumed(path):
     """A part of the model goes on from each rank's own state, and then from rank 0's."""
-    model = sharded_model((2,))
+    model = sharded_model()
     optimizer, states = t.adam(model), [None]
     options = {"quantities": [q.Distance], "parameters": [model[3], "5.*"], "resume": True}
     for step in range(t.STEPS):
@@ -233,12 +208,6 @@ def sharded_resumed(path):
         cockpit.close()
         if step:
             dist.broadcast_object_list(states)
-
-
-SCENARIOS |= {
-    "sharded": partial(sharded, mesh_shape=(2,)),
-    "replicated_shards": partial(sharded, mesh_shape=(2, 1)),
-}
 
 
 def main(folder, names):

@@ -52,7 +52,7 @@ class Transformer(nn.Module):
         x = self.words(ids) + self.places[: ids.shape[1]]
         for block in self.blocks:
             x = self.call(block, x)
-        return self.head(x).mT
+        return self.head(x).mT.clone()
 
 
 class Recurrent(nn.Module):
@@ -292,7 +292,14 @@ EXACT = {
     },
 }
 
-BFLOAT16 = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)}
+in_bfloat16 = partial(
+    Case,
+    dtype=torch.float32,
+    sharding={"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)},
+    units=lambda model: [model[0], model[3], model[5]],
+    sizes=(8,),
+    options=PROBES,
+)
 
 
 def dropped():
@@ -331,16 +338,13 @@ def unrepeatable():
 OTHERS = {
     "defaults": language(
         checkpointed(False),
-        dtype=torch.float32,
         quantities=lambda: "full",
         options={"track_interval": None},
         steps=12,
     ),
     "dropout": Case(dropped, fits=False),
-    "bfloat16": Case(dtype=torch.float32, sharding=BFLOAT16, sizes=(8,), options=PROBES),
-    "bfloat16, too large": Case(
-        dtype=torch.float32, sharding=BFLOAT16, sizes=(8,), options=PROBES, fits=False
-    ),
+    "bfloat16": in_bfloat16(),
+    "bfloat16, too large": in_bfloat16(fits=False),
     "penalty": Case(loss_of=on_the_shards, quantities=lambda: [q.GradNorm, q.NormTest]),
     "failing": Case(
         fits=False, quantities=lambda: [FailsOnOneRank, q.Parameters, q.NormTest], steps=3

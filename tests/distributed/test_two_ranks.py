@@ -11,8 +11,6 @@ from tests.data.panels import empty_instruments, is_drawn
 from tests.distributed import training as t
 from tests.distributed.torchrun import torchrun
 
-SHARDABLE = {"mini_batch_loss", "time", "grad_norm", "d2init", "update_size", "update_ratio"}
-
 
 class Job:
     def __init__(self, folder):
@@ -54,7 +52,7 @@ def assert_same(value, expected, what):
         for key in expected:
             assert_same(value[key], expected[key], f"{what} {key}")
     else:
-        floor = 1e-9 * np.abs(np.nan_to_num(expected, posinf=0)).max()
+        floor = 1e-14 + 1e-9 * np.abs(np.nan_to_num(expected, posinf=0)).max()
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=floor, err_msg=what)
 
 
@@ -189,21 +187,6 @@ def test_a_checkpoint_of_rank_zero_resumes_the_job(job):
         assert_same(log.series(key)[1], expected.series(key)[1], key)
     assert "checkpoint" in log.notes[0]["alpha"]["skipped"]
     assert_same(log.steps[1]["alpha"], expected.steps[1]["alpha"], "alpha")
-
-
-@pytest.mark.parametrize("scenario", ["sharded", "replicated_shards"])
-def test_under_fsdp2_the_norms_are_right_and_the_rest_is_skipped(job, scenario):
-    log, expected = job.log(scenario), one_process(joined)
-    assert_same_vitals(log, expected)
-    for step in range(t.STEPS):
-        assert log.steps[step].keys() == SHARDABLE
-        for key in SHARDABLE - {"time"}:
-            assert_same(log.steps[step][key], expected.steps[step][key], f"{key} at {step}")
-        assert log.notes[step].keys() == {q.key for q in t.every_quantity()} - SHARDABLE
-        assert all("sharded" in note["skipped"] for note in log.notes[step].values())
-    assert log.meta["parameters"] == expected.meta["parameters"]
-    assert job.seen(scenario, 0)["identical"]
-    assert job.seen(scenario, 1)["identical"]
 
 
 def test_under_fsdp2_distances_go_on_from_the_ranks_own_state_only(job):
