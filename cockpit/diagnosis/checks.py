@@ -72,7 +72,7 @@ _CHECKS: dict[str, dict[str, tuple[Callable[[Run], str], str]]] = {
         "a fixed output layer": (saw.head, "frozen_head"),
         "losses to rounding": (saw.precision, "updates_lost optimizer_precision hidden_overflow"),
         "weights that vanish": (saw.sizes, "weights_collapse"),
-        "silent units": (saw.units, "dead_units saturated_units"),
+        "silent units": (saw.units, "dead_units saturated_units attention_growth"),
         "gradients that fade with depth": (saw.depth, "vanishing_gradients"),
     },
     "The run makes progress": {

@@ -13,6 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 # hold only where the fault `is_suspected` on other grounds, and else are ten times as far out.
 EXPLODING_FACTOR, VANISHING_RATIO = 10.0, 1e-3
 
+# Attention logits beyond 1e3 to 1e4 come before a divergence (Wortsman et al., arXiv 2309.14322).
+RISKY_LOGIT = 1e3
+
 # Beside a layer that explodes, a healthy one must not seem to vanish.
 _LARGEST_REFERENCE = 10.0
 

@@ -23,7 +23,7 @@ OWN_RULE = "own_rule"
 _UNEXPLAINED = "no_better_than_baseline"
 _NO_PROGRESS = ("lr_too_low", "no_better_than_baseline", "cannot_overfit")
 _STALL = (*_NO_PROGRESS, "constant_loss", "zero_gradient", "input_ignored")
-_UNITS = ("dead_units", "saturated_units", "vanishing_gradients")
+_UNITS = ("dead_units", "saturated_units", "vanishing_gradients", "attention_growth")
 _ANY_CURVE = ("lr_too_high", *_UNITS, *_STALL)
 
 # Causes come before their symptoms: the structure of the step, the data, the network, the rate.
@@ -68,6 +68,7 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "non_finite": (*_UNITS, *_STALL, "not_updating", "gradients_discarded", "updates_lost"),
     "detached_term": (),
     "weights_collapse": (*_UNITS, *_STALL),
+    "attention_growth": ("non_finite", *_STALL, "vanishing_gradients", "updates_lost"),
     "saturated_units": ("vanishing_gradients", *_STALL, "updates_lost"),
     "vanishing_gradients": ("dead_units", "saturated_units", *_STALL, "updates_lost"),
     "dead_units": (*_STALL, "updates_lost"),

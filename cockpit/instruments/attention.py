@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cockpit.diagnosis.thresholds import RISKY_LOGIT
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Chart
 from cockpit.instruments.instrument import Instrument
@@ -14,7 +15,7 @@ from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series
 from cockpit.text import one_line, typeset
 
-_RISKY, _LONGEST_NAME = 1000.0, 24
+_LONGEST_NAME = 24
 _AXIS = Axis("logit")
 
 
@@ -34,8 +35,8 @@ class AttentionGauge(Instrument):
         chart = self._chart(run, layers, overall)
         has_lines = not any(isinstance(mark, Heatmap) for mark in chart.marks)
         # Far below the line, it would flatten the curves.
-        if has_lines and (overall.values > _RISKY / 10).any():
-            chart.marks = (Rule(_RISKY, label="risk of divergence"), *chart.marks)
+        if has_lines and (overall.values > RISKY_LOGIT / 10).any():
+            chart.marks = (Rule(RISKY_LOGIT, label="risk of divergence"), *chart.marks)
         return replace(chart, readout=f"{typeset(now[name])} in {one_line(name, _LONGEST_NAME)}")
 
     def _chart(self, run: Readings, layers: dict[str, Series], overall: Series) -> Chart:

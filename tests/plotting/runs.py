@@ -209,3 +209,27 @@ def budgeted_run():
             log.add({"step": step + 5, "values": {"tic_diag": curved["tic_diag"]}})
     log.add({"step": 999, "notes": dict.fromkeys(("max_ev", "tic_diag"), POSTPONED)})
     return log
+
+
+def spiky_run(steps, causes, **evidence):
+    """Vitals with a spike, and its event, at each step of `causes`."""
+    log, at = Log(), np.arange(steps)
+    log.add(header([{"name": "fc.weight", "shape": [4, 4]}]))
+    usual = 0.3 + 2 / (1 + at / 40) * (1 + 0.1 * np.sin(at))
+    loss = (usual * np.where(np.isin(at, list(causes)), 3, 1)).tolist()
+    columns = {"loss": loss, "grad_norm": [value**2 for value in loss]}
+    log.add({"step": 0, "vitals": {**columns, "learning_rate": [0.1] * steps}})
+    for step, cause in causes.items():
+        data = {"cause": cause, "why": f"The loss tripled at step {step}.", "rank": 0}
+        data |= {"loss": loss[step], "usual_loss": float(usual[step])}
+        log.add({"step": step, "event": "spike", "data": data | evidence})
+    return log
+
+
+def with_attention(log, layers, last, first=2.0):
+    """The logits of the second layer go from `first` to `last`, and the others stay."""
+    steps = np.linspace(0, log.vitals["loss"][0][-1], 12).astype(int).tolist()
+    for step, logit in zip(steps, np.geomspace(first, last, 12).tolist(), strict=True):
+        logits = {f"blocks.{i}.attention": logit if i == 1 else 5.0 + i for i in range(layers)}
+        log.add({"step": step, "values": {"attention_logits": logits}})
+    return log

@@ -1,6 +1,7 @@
 """The built-in rules. Each reads a `Run` and gives one finding or None."""
 
 from cockpit.diagnosis.rules import (
+    attention,
     data,
     errors,
     flow,
@@ -32,6 +33,7 @@ RULES = (
     *(data.input_scale, data.target_scale, data.unshuffled_data, data.repeated_batches),
     *(held_out.data_leakage, held_out.evaluation_mismatch),
     *(network.bad_init, network.dead_units, network.saturated_units, network.vanishing_gradients),
+    attention.attention_growth,
     *(rates.lr_too_high, rates.lr_too_low, schedules.scheduler_misconfigured),
     *(learning.overfitting, learning.no_better_than_baseline),
 )

@@ -18,6 +18,8 @@ FIXES = {
     "dead_units": "Initialise the layer's bias at zero, or use LeakyReLU.",
     "saturated_units": "Initialise with smaller weights and zero biases, or normalise the layer's "
     "input.",
+    "attention_growth": "Normalise the queries and keys of each head with LayerNorm or RMSNorm, "
+    "or lower the learning rate.",
     "bad_init": "Initialise the weights at random. Of two factors, only one may start at zero.",
     "overfitting": "Stop at the best step, add data or augmentation, or regularise with weight "
     "decay or dropout.",
