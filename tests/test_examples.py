@@ -185,3 +185,12 @@ def test_the_language_model_refuses_an_unusable_text(run, tmp_path, content, cau
     (tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=cause):
         run("07_distilgpt2.py", "--tiny --text text.txt")
+
+
+@pytest.mark.slow
+def test_the_comparison_example_names_the_weight_decay(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["18", "--steps", "40", "--out", str(tmp_path)])
+    runpy.run_path(str(EXAMPLES / "18_compare.py"), run_name="__main__")
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "weight_decay 0.1 10" in printed and "Weight norm of layer" in printed
+    assert is_drawn(tmp_path / "comparison.png")

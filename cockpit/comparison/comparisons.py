@@ -4,10 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from cockpit.comparison.differences import Differences, differences
 from cockpit.comparison.discovery import find_runs
-from cockpit.comparison.overlays import log_of, styled
+from cockpit.comparison.overlays import Contender, log_of, styled
 from cockpit.comparison.results_table import (
     SPREAD,
     TITLES,
@@ -31,6 +33,7 @@ from cockpit.comparison.settings import (
 )
 from cockpit.display.files import save_screen
 from cockpit.instruments import Readings, Screen
+from cockpit.instruments.charts import Table
 from cockpit.log.export import write_table
 from cockpit.log.paths import StrPath
 from cockpit.text import printable, table
@@ -38,7 +41,7 @@ from cockpit.text import printable, table
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """The runs on one problem. Printing it gives the table of final results.
+    """The runs on one problem. Printing it gives the final results, and what differs.
 
     Attributes:
         problem: Empty for mere logs.
@@ -52,18 +55,29 @@ class Comparison:
     selection: Selection
 
     def __str__(self) -> str:
-        return _format_table(self)
+        return "\n\n".join([_format_table(self), *map(_as_text, self.differences.tables)])
 
     @property
     def chosen(self) -> tuple[Setting, ...]:
         """The best setting of each optimizer on validation data, the best optimizer first."""
         return self.selection.chosen
 
+    @cached_property
+    def differences(self) -> Differences:
+        """The settings that differ, and how each shown setting parts from the first."""
+        return differences(self._contenders)
+
+    @cached_property
+    def _contenders(self) -> list[Contender]:
+        """Only now are runners' logs read."""
+        return styled(self.shown, lambda run: Readings(log_of(run)))
+
     def screen(self, show_log_iter: bool = False, discard: int | None = None) -> Screen:
-        """The overlaid instruments, as data for a back end. Only now are runners' logs read."""
-        contenders = styled(self.shown, lambda run: Readings(log_of(run), discard, show_log_iter))
+        """What differs and the overlaid instruments, as data for a back end."""
+        logs = {run: r.log for c in self._contenders for run, r in c.readings.items()}
+        contenders = styled(self.shown, lambda run: Readings(logs[run], discard, show_log_iter))
         return comparison_screen(
-            self.problem, self.settings, self.shown, self.selection, contenders
+            self.problem, self.settings, self.shown, self.selection, contenders, self.differences
         )
 
     def save(self, file: StrPath, show_log_iter: bool = False, discard: int | None = None) -> Path:
@@ -125,6 +139,12 @@ def _format_table(comparison: Comparison) -> str:
     results = table([["Run", "Seeds", *(TITLES[key] for key in keys)], *rows], widest=48)
     blocks = [printable(headline), results, "\n".join(map(printable, notes))]
     return "\n\n".join(filter(None, blocks))
+
+
+def _as_text(found: Table) -> str:
+    rows = [found.columns, *found.rows] if found.rows else []
+    lines = table(rows, right=range(1, found.numeric + 1), widest=80).splitlines()
+    return "\n".join([found.title, *(f"  {printable(line)}" for line in (*lines, *found.notes))])
 
 
 def _old_values(setting: Setting, keys: list[str]) -> list[str]:

@@ -1,10 +1,14 @@
 """Which overlays stand where on the page of a comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from cockpit.comparison import gauges
+from cockpit.comparison.differences import Differences
+from cockpit.comparison.gaps import Gap
 from cockpit.comparison.overlays import (
     Contender,
     alpha_panel,
@@ -21,15 +25,12 @@ from cockpit.instruments import (
     Points,
     Screen,
     SeriesInstrument,
-    curvature,
-    noise,
-    total_norm,
 )
-from cockpit.instruments.charts import Heading, Row
+from cockpit.instruments.charts import Heading, Milestones, Row
 from cockpit.instruments.marks import Mark
 from cockpit.instruments.palette import BLUE, GREEN, INK, PURPLE
-from cockpit.instruments.performance import GRADIENT_NORM, VitalGauge
-from cockpit.instruments.screens import flow, long_remarks, unclaimed_instruments
+from cockpit.instruments.performance import GRADIENT_NORM
+from cockpit.instruments.screens import flow, long_remarks
 from cockpit.instruments.settling import settle
 
 
@@ -77,24 +78,6 @@ def _best_by_rate(settings: Sequence[Setting], key: str) -> dict[float, Setting]
 
 
 _ROW_LENGTH = 4
-_MOST_OF_THE_USERS = 8
-
-_MINI_BATCH_LOSS = VitalGauge("loss", "mini_batch_loss", "Mini-batch loss")
-_LEARNING_RATE = VitalGauge("learning_rate", "learning_rate", "Learning rate")
-_DISTANCE = SeriesInstrument("d2init", "Distance from start", label="‖θ − θ₀‖", reduce=total_norm)
-_UPDATE_SIZE = SeriesInstrument("update_size", "Update size", label="‖u‖", reduce=total_norm)
-_NOISE = (
-    SeriesInstrument("norm_test", "Norm test", label="noise / ‖g‖"),
-    SeriesInstrument("inner_product_test", "Inner product test", label="noise / ‖g‖"),
-    SeriesInstrument("orthogonality_test", "Orthogonality test", label="noise / ‖g‖"),
-    *(noise.NOISE_SCALE, noise.MEAN_GSNR, noise.CABS, noise.EARLY_STOPPING),
-)
-_CURVATURE = (
-    *(curvature.TOP_EIGENVALUE, curvature.TRACE),
-    SeriesInstrument("tic_diag", "TIC (diagonal)"),
-    SeriesInstrument("tic_trace", "TIC (trace)"),
-    *(curvature.BATCH_SHARPNESS, curvature.STABILITY),
-)
 
 
 def comparison_screen(
@@ -103,13 +86,14 @@ def comparison_screen(
     shown: Sequence[Setting],
     selection: Selection,
     contenders: Sequence[Contender],
+    found: Differences,
 ) -> Screen:
-    """Every instrument for which some run has data."""
+    """The tables of what differs, and every instrument for which some run has data."""
     with np.errstate(all="ignore"):
         tuning = tuning_panel(settings, selection.key, contenders)
         groups = [
             (heading, [settle([panel])[0] for panel in panels if panel is not None])
-            for heading, panels in _groups(contenders, tuning)
+            for heading, panels in _groups(contenders, tuning, found)
         ]
     rows = [
         Row(tuple(panels), (1,) * len(panels), tuple(headings))
@@ -125,11 +109,12 @@ def comparison_screen(
             *long_remarks(p for r in rows for p in r.panels),
         ),
         tuple(contender.legend_key for contender in contenders),
+        tables=found.tables,
     )
 
 
 def _groups(
-    contenders: Sequence[Contender], tuning: Panel | None
+    contenders: Sequence[Contender], tuning: Panel | None, found: Differences
 ) -> list[tuple[Heading, list[Panel | None]]]:
     def overlaid(*instruments: SeriesInstrument) -> list[Panel | None]:
         return [series_panel(instrument, contenders) for instrument in instruments]
@@ -138,34 +123,52 @@ def _groups(
         return metric_panel(key, contenders)
 
     performance = [
-        *overlaid(_MINI_BATCH_LOSS),
+        _with_partings(series_panel(gauges.MINI_BATCH_LOSS, contenders), found),
         metric("train_loss"),
         metric("valid_loss"),
         metric("valid_accuracy") or metric("train_accuracy"),
         metric("test_accuracy") or metric("test_loss"),
     ]
-    step_size = [alpha_panel(contenders), *overlaid(_DISTANCE, _UPDATE_SIZE)]
-    step_size.append(series_panel(_LEARNING_RATE, contenders, smooth=False))
-    gradients = [*overlaid(GRADIENT_NORM), histogram_panel(contenders), *overlaid(*_NOISE)]
+    step_size = [alpha_panel(contenders), *overlaid(gauges.DISTANCE, gauges.UPDATE_SIZE)]
+    step_size.append(series_panel(gauges.LEARNING_RATE, contenders, smooth=False))
+    gradients = [*overlaid(GRADIENT_NORM), histogram_panel(contenders), *overlaid(*gauges.NOISE)]
+    layers = [gauges.WEIGHT_NORM, *_layers_that_differ(found)]
+    runs = [readings for contender in contenders for readings in contender.readings.values()]
     return [
         (Heading("Performance", INK), performance),
+        (Heading("Weights and layers", INK), [series_panel(g, contenders, False) for g in layers]),
         (Heading("Step size", BLUE), step_size),
         (Heading("Gradients", GREEN), gradients),
-        (Heading("Curvature", PURPLE), overlaid(*_CURVATURE)),
-        (Heading("Your own", INK), overlaid(*_users_own(contenders))),
+        (Heading("Curvature", PURPLE), overlaid(*gauges.CURVATURE)),
+        (Heading("Your own", INK), overlaid(*gauges.users_own(runs))),
         (Heading("Tuning", INK), [tuning]),
     ]
 
 
-def _users_own(contenders: Sequence[Contender]) -> list[SeriesInstrument]:
-    found = {
-        instrument.title: instrument
-        for contender in contenders
-        for readings in contender.readings.values()
-        for instrument in unclaimed_instruments(readings)
-        if isinstance(instrument, SeriesInstrument)
-    }
-    return list(found.values())[:_MOST_OF_THE_USERS]
+def _with_partings(panel: Panel | None, found: Differences) -> Panel | None:
+    if panel is None or not panel.charts:
+        return panel
+    marks = []
+    for contrast in found.contrasts:
+        first, apart = contrast.parting.first_difference, contrast.parting.separation
+        at = partial(Milestones, color=contrast.color, across=True)
+        if first is not None and contrast.parting.starts_alike:
+            marks.append(at(np.array([first.step]), "first difference", symbol="diamond"))
+        if apart is not None:
+            marks.append(at(np.array([apart.step]), "beyond the noise", symbol="down"))
+    return replace(panel, charts=(replace(panel.charts[0], milestones=marks),))
+
+
+def _layers_that_differ(found: Differences) -> list[SeriesInstrument]:
+    """They fill the row of the weights' norm. The last place is a gradient's, if one differs."""
+
+    def ranked(gaps: Iterable[Gap]) -> list[SeriesInstrument]:
+        by_size = sorted(gaps, key=lambda gap: -gap.size)
+        return list({gap.title: gap.gauge for gap in by_size}.values())
+
+    weights = ranked(gap for contrast in found.contrasts for gap in contrast.weights)
+    gradients = ranked(gap for contrast in found.contrasts for gap in contrast.gradients)
+    return [*weights[: _ROW_LENGTH - 1 - bool(gradients)], *gradients][: _ROW_LENGTH - 1]
 
 
 def _footnotes(

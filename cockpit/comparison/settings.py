@@ -101,7 +101,7 @@ def described(settings: Sequence[Setting], everyone: Sequence[Setting]) -> list[
     def choices(name: str, optimizer: str | None) -> list[Any]:
         peers = (s for s in everyone if s.hyperparameters and optimizer in (None, s.name))
         values = (peer.hyperparameters.get(name) for peer in peers)
-        return list({_canonical(value): value for value in values}.values())
+        return list({canonical(value): value for value in values}.values())
 
     def description(setting: Setting) -> str:
         parts = []
@@ -109,7 +109,7 @@ def described(settings: Sequence[Setting], everyone: Sequence[Setting]) -> list[
             is_shared = name in OF_THE_RUN or name.startswith("lr_sched")
             values = choices(name, None if is_shared else setting.name)
             if name in _RATE_NAMES or len(values) > 1:
-                parts.append(f"{name}={_distinct_text(value, values)}")
+                parts.append(f"{name}={distinct_text(value, values)}")
         return ", ".join(parts)
 
     return [replace(setting, description=description(setting)) for setting in settings]
@@ -124,10 +124,10 @@ def by_name(settings: Sequence[Setting]) -> dict[str, list[Setting]]:
 
 
 def _identity(run: Run) -> tuple[str, str]:
-    return run.name, _canonical(run.hyperparameters)
+    return run.name, canonical(run.hyperparameters)
 
 
-def _canonical(value: Any) -> str:
+def canonical(value: Any) -> str:
     """The same text for 0 and 0.0, and for any order of keys."""
     return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
 
@@ -151,20 +151,20 @@ def _tree(run: Run) -> Path:
 
 def _value_order(setting: Setting) -> list[tuple[str, float, str]]:
     return [
-        (name, value, "") if isinstance(value, int | float) else (name, 0.0, _canonical(value))
+        (name, value, "") if isinstance(value, int | float) else (name, 0.0, canonical(value))
         for name, value in sorted(setting.hyperparameters.items())
     ]
 
 
-def _distinct_text(value: Any, others: Sequence[Any]) -> str:
+def distinct_text(value: Any, others: Sequence[Any]) -> str:
     """Three digits, or as many as it takes to tell a number from the others.
 
     A long list, such as a schedule's factors, is known by its ends and a number.
     """
     if isinstance(value, list) and len(str(value)) > _LONGEST_LIST:
-        ends = " … ".join(_distinct_text(end, ()) for end in (value[0], value[-1]))
-        lists = dict.fromkeys(_canonical(other) for other in others if isinstance(other, list))
-        number = f"#{list(lists).index(_canonical(value)) + 1}" if len(lists) > 1 else ""
+        ends = " … ".join(distinct_text(end, ()) for end in (value[0], value[-1]))
+        lists = dict.fromkeys(canonical(other) for other in others if isinstance(other, list))
+        number = f"#{list(lists).index(canonical(value)) + 1}" if len(lists) > 1 else ""
         return f"[{ends}]{number}"
     if not isinstance(value, float):
         return str(value)

@@ -68,6 +68,7 @@ _BY_TITLE = {
     "Alpha": _BY_NAME["alpha"],
     "Distance from start": "How far each run has travelled: one that goes flat has stopped.",
     "Update size": "How far one step moves the parameters of each run.",
+    "Weight norm": "Weight decay pulls it down, and a high learning rate pushes it up.",
     "Learning rate": _BY_NAME["learning_rate"],
     "Gradient norm": _BY_NAME["grad_norm"],
     "Gradient elements": _BY_NAME["hist_1d"],
@@ -111,4 +112,6 @@ def caption_of(name: str) -> str:
 
 
 def caption_of_overlay(title: str) -> str:
+    if re.match("(Weight|Gradient) norm of ", title):
+        return "One of the layers in which the runs differ most."
     return _BY_TITLE.get(title, OWN)

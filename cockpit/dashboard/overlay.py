@@ -5,13 +5,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cockpit.comparison import Setting
+from cockpit.comparison.differences import differences
 from cockpit.comparison.discovery import outcome
 from cockpit.comparison.overlays import STYLES, Contender
 from cockpit.comparison.screen import comparison_screen
 from cockpit.comparison.settings import select
 from cockpit.dashboard.captions import caption_of_overlay
-from cockpit.dashboard.wire import Json, Window, panel_json, row_json, style_json
+from cockpit.dashboard.wire import LONGEST_TEXT, Json, Window, panel_json, row_json, style_json
 from cockpit.instruments import Readings, Screen
+from cockpit.instruments.charts import Table
+from cockpit.text import one_line
 
 
 class Overlaid(NamedTuple):
@@ -29,7 +32,8 @@ def overlay_json(shown: Sequence[Overlaid], rivals: Sequence[Setting], log_steps
     names = iter(panels)
     rows = [row_json([next(names) for _ in r.panels], r.widths, r.headings) for r in screen.rows]
     legend = [style_json(k) | {"place": s.place} for k, s in zip(screen.legend, shown, strict=True)]
-    return {"rows": rows, "panels": panels, "legend": legend, "footnotes": [screen.footnotes[0]]}
+    sheet = {"rows": rows, "panels": panels, "legend": legend, "footnotes": [screen.footnotes[0]]}
+    return sheet | {"differences": list(map(_table, screen.tables))}
 
 
 def zoomed_overlay_json(shown: Sequence[Overlaid], window: Window, log_steps: bool) -> Json:
@@ -41,7 +45,9 @@ def _screen(
 ) -> Screen:
     contenders = [_contender(overlaid, window, log_steps) for overlaid in shown]
     settings = [contender.setting for contender in contenders]
-    return comparison_screen("", rivals, settings, select(rivals), contenders)
+    # Of the whole runs, so that a zoom keeps the same layers.
+    whole = contenders if window is None else [_contender(each, None, log_steps) for each in shown]
+    return comparison_screen("", rivals, settings, select(rivals), contenders, differences(whole))
 
 
 def _contender(overlaid: Overlaid, window: Window | None, log_steps: bool) -> Contender:
@@ -56,6 +62,16 @@ def _contender(overlaid: Overlaid, window: Window | None, log_steps: bool) -> Co
         readings[drawn] = (whole.between(*window) if window else whole).on_log_steps(log_steps)
     setting = replace(overlaid.setting, runs=tuple(readings))
     return Contender(setting, readings, *STYLES[overlaid.place])
+
+
+def _table(table: Table) -> Json:
+    return {
+        "title": table.title,
+        "columns": list(map(one_line, table.columns)),
+        "rows": [list(map(one_line, row)) for row in table.rows],
+        "numeric": table.numeric,
+        "notes": [one_line(note, LONGEST_TEXT) for note in table.notes],
+    }
 
 
 def _panels(screen: Screen) -> Json:

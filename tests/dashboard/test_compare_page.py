@@ -3,6 +3,7 @@
 import pytest
 
 from cockpit.dashboard import write_report
+from tests.comparison.test_differences import train
 from tests.comparison.trees import result
 from tests.dashboard.reading import card, expect, figure, listing, rows_of
 from tests.dashboard.sweeps import ACCURACIES, RANKED, save_run, save_sweep
@@ -73,3 +74,19 @@ def test_a_report_says_which_run_of_a_sweep_it_is(page, tmp_path):
     page.goto(write_report(log, tmp_path / "report.html").as_uri())
     expect(page.locator("h1")).to_have_text("toy Adam seed 3: lr=0.01, num_epochs=4")
     expect(page).to_have_title("toy Adam seed 3: lr=0.01, num_epochs=4 · Cockpit")
+
+
+def test_the_page_says_what_differs_and_follows_the_choice(page, tmp_path, served):
+    markup = "<img src=x onerror=alert(1)>"
+    train(tmp_path / "a", 0.1)
+    train(tmp_path / "b", 10, settings={markup: markup})
+    page.goto(served(tmp_path).url + "#view=compare")
+    assert rows_of(page, "Settings that differ") == [
+        ["weight_decay, group 0", "0.1", "10"],
+        [markup, "-", markup],
+    ]
+    assert "They part at step 1:" in rows_of(page, "Where the runs part")[0][1]
+    assert "Weight norm of layer 0" in [row[0] for row in rows_of(page, "What differs most")]
+    assert len(figure(page, "overlay:Weight norm of layer 0")["data"]) >= 2
+    box(page, "b").uncheck()
+    expect(page.locator(".differences")).to_have_count(0)

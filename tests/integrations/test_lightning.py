@@ -420,3 +420,14 @@ def test_two_processes_log_what_one_logs_on_the_joined_batches(tmp_path):
         saved = [e["step"] for e in events(log, "checkpoint")]
         assert log.series("valid_loss").steps == saved == [2, 4]
         assert log.findings == []
+
+
+def test_the_log_has_the_trainers_settings(path):
+    callback = CockpitCallback(path, quantities=[], settings={"depth": 2})
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.2, "precision": "bf16-mixed"}
+    trainer = fit(Classifier().float(), path.parent, callback, **options)
+    settings = read_log(path).settings
+    keys = "batch_size", "accumulation", "clipping", "precision", "own"
+    rows = trainer.train_dataloader.batch_size
+    assert [settings[key] for key in keys] == [rows, 2, 0.2, "bfloat16", {"depth": 2}]
+    assert settings["optimizers"][0]["kind"] == type(trainer.optimizers[0]).__name__

@@ -332,3 +332,14 @@ def test_two_processes_log_what_one_logs_on_the_joined_batches(path):
     assert_same_values(log, summed_by_hand(bert().double(), rows=20), 1e-6)
     assert [e["step"] for e in events(log, "checkpoint")] == [3, 6] and log.findings == []
     assert (path.parent / "checkpoint-3" / "cockpit.pt").exists()
+
+
+def test_the_log_has_the_trainers_settings(path):
+    callback = CockpitCallback(path, quantities=[], settings={"depth": 1})
+    train(llama().float(), path.parent, callback, weight_decay=0.3, warmup_steps=2, bf16=True)
+    settings = read_log(path).settings
+    keys = "batch_size", "accumulation", "clipping", "precision", "own"
+    assert [settings[key] for key in keys] == [4, 2, CLIP, "bfloat16", {"depth": 1}]
+    groups = settings["optimizers"][0]["groups"]
+    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(LR, 0.3), (LR, 0)]
+    assert settings["versions"]["transformers"] == hf.__version__

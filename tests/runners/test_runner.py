@@ -239,3 +239,11 @@ def test_evaluations_and_training_losses_are_events():
     losses = result["minibatch_train_losses"]
     means = [(3 * e + 2, e, pytest.approx(sum(losses[3 * e :][:3]) / 3)) for e in range(2)]
     assert column("training_loss", "loss") == means
+
+
+def test_the_log_has_the_settings_of_the_run(tmp_path):
+    options = {"l2_reg": 0.5, "random_seed": 7, "cockpit_options": {"settings": {"note": "a"}}}
+    run(sgd_runner(), tiny_problem(), tmp_path, **options)
+    settings = read_log(next(tmp_path.rglob("*__log.json"))).settings
+    own = {"problem": "tiny", "seed": 7, "l2_reg": 0.5, "num_epochs": 2, "note": "a"}
+    assert (settings["own"], settings["batch_size"]) == (own, 8)

@@ -256,3 +256,16 @@ def test_the_steps_inside_a_framework_are_found(start, tmp_path, name):
     assert log.vitals["loss"].steps == list(range(9))
     assert log.series("norm_test").steps == [int("compiled" in name), 2, 4, 6, 8]
     assert log.series("alpha").steps[-3:] == [2, 4, 6]
+
+
+@pytest.mark.slow
+def test_the_log_has_the_settings_and_not_the_scripts_arguments(start, tmp_path):
+    own = "--setting", "dropout=0.1", "--setting", "data=a=b"
+    options = "-o", "out", "--no-diagnosis", "--quantities", "economy", *own
+    script = "train.py", "--key=SECRET"
+    assert finished(start(TRAINING + "train()", *WATCH, *options, *script))[0] == 0
+    (file,) = (tmp_path / "out").glob("*.json")
+    settings = read_log(file).settings
+    assert (settings["own"], settings["batch_size"]) == ({"dropout": 0.1, "data": "a=b"}, 8)
+    assert settings["optimizers"][0]["groups"][0]["lr"] == 0.1
+    assert "SECRET" not in file.read_text()

@@ -1,4 +1,4 @@
-// The table of the view "compare", and the choice of the settings that are overlaid.
+// The tables of the view "compare", and the choice of the settings that are overlaid.
 
 import { element } from "./dom.js";
 import { titleOf } from "./findings.js";
@@ -42,8 +42,16 @@ function remarksOn({ runs, trouble }, details) {
   ];
 }
 
+/** Their rows come in an order that means something. One without rows has only its note. */
+function differenceNode(deck, table) {
+  const columns = table.rows.length ? table.columns : [];
+  const node = listing(deck, table.title, { ...table, columns, isFixed: true });
+  node.classList.add("differences");
+  return node;
+}
+
 export function comparisonNodes(deck, { sheet }, request, theme) {
-  const { standings, runs: details, legend: keys = [] } = sheet;
+  const { standings, runs: details, legend: keys = [], differences = [] } = sheet;
   const compared = standing(request.compared ?? [], standings.rows);
   const count = compared.filter(Boolean).length;
   const cellsOf = (row) => {
@@ -76,6 +84,7 @@ export function comparisonNodes(deck, { sheet }, request, theme) {
   };
   return [
     listing(deck, "runs", data, cellsOf),
+    ...differences.map((table) => differenceNode(deck, table)),
     keys.length > 0 &&
       deck.built("run keys", [keys, theme], () =>
         element(
