@@ -26,7 +26,10 @@ from cockpit.capture.parameters import local_part
 from cockpit.threads import Patch, patched, replaced
 from cockpit.vectors import wide
 
-_CLIPS = "_clip_grads_with_norm_"
+_CLIPPERS = (
+    (clip_grad._clip_grads_with_norm_, "clips", "max_norm"),
+    (clip_grad.clip_grad_value_, "clamps", "clip_value"),
+)
 _SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
 
 
@@ -121,6 +124,9 @@ class OptimizerListener:
     def clips(self, parameters: list[Tensor], max_norm: float) -> None:
         """The program clips their gradient by its norm."""
 
+    def clamps(self, parameters: list[Tensor], limit: float) -> None:
+        """It clips each element of their gradient."""
+
 
 class _Watch:
     """The hooks on every optimizer and scaler of the process, for as long as anybody listens."""
@@ -166,14 +172,17 @@ def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
     return labelled
 
 
-def _telling(clip: Callable[..., Any]) -> Callable[..., Any]:
+def _telling(clip: Callable[..., Any], event: str, limit: str) -> Callable[..., Any]:
+    """`limit` is the name of its second argument."""
+
     @wraps(clip)
-    def told(parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and type(parameters) is list:
+    def told(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (args or limit in kwargs):
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             for reference in _Watch.listeners:
                 if (listener := reference()) is not None:
-                    listener.clips(parameters, max_norm)
-        return clip(parameters, max_norm, *args, **kwargs)
+                    getattr(listener, event)(parameters, args[0] if args else kwargs[limit])
+        return clip(parameters, *args, **kwargs)
 
     return told
 
@@ -193,8 +202,11 @@ def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
             enter(register_optimizer_step_pre_hook(_before_step))
             enter(register_optimizer_step_post_hook(_after_step))
             enter(replaced(scaler, "scale", _labelling(scaler.scale)))
-            # Programs import `clip_grad_norm_` by name, so the function below it is wrapped.
-            enter(replaced(clip_grad, _CLIPS, _telling(getattr(clip_grad, _CLIPS))))
+            # Programs import these by name, so what their `no_grad` wrappers call is replaced.
+            for function, *what in _CLIPPERS:
+                for cell in function.__closure__ or ():
+                    if cell.cell_contents is getattr(function, "__wrapped__", None):
+                        enter(replaced(cell, "cell_contents", _telling(cell.cell_contents, *what)))
             enter(patched(torch.jit._recursive, "create_script_module", _without_hooks, True))
         _Watch.listeners += (reference,)
     return weakref.finalize(listener, _stop_watching, reference)

@@ -155,7 +155,7 @@ def _with_partings(panel: Panel | None, found: Differences) -> Panel | None:
         if first is not None and contrast.parting.starts_alike:
             marks.append(at(np.array([first.step]), "first difference", symbol="diamond"))
         if apart is not None:
-            marks.append(at(np.array([apart.step]), "beyond the noise", symbol="down"))
+            marks.append(at(np.array([apart.step]), "beyond the noise", symbol="square"))
     return replace(panel, charts=(replace(panel.charts[0], milestones=marks),))
 
 

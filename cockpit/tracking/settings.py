@@ -48,7 +48,7 @@ class Settings(Listener):
         self._step: TrainingStep | None = None
         self._batches: list[Batch] = []
         self._stated: int | None = None
-        self._clipping: float | str | None = None
+        self._limits: dict[str, float | str] = {}
         self._start(0)
         if own and not tracker.sink.resumed:  # There may never be a step to measure.
             self._write(0, {"own": own})
@@ -77,7 +77,7 @@ class Settings(Listener):
             self._write(number, self._fixed | {"versions": _versions()})
         else:
             self._settle(self._step)
-        self._step, self._batches, self._stated, self._clipping = step, [], None, None
+        self._step, self._batches, self._stated, self._limits = step, [], None, {}
         if self._trainable is not (trainable := self._tracker.parameters.trainable):
             self._trainable = trainable
             self._write(number, _weights(self._model))
@@ -100,10 +100,16 @@ class Settings(Listener):
             self._write(step.number, found)
 
     def clips(self, step: TrainingStep, max_norm: float) -> None:
-        if isinstance(max_norm, torch.Tensor) and not max_norm.is_cpu:
-            self._clipping = "<Tensor>"
-        elif max_norm < math.inf:  # An infinite limit only asks for the norm.
-            self._clipping = float(max_norm)
+        self._note_limit("clipping", max_norm)
+
+    def clamps(self, step: TrainingStep, limit: float) -> None:
+        self._note_limit("value_clipping", limit)
+
+    def _note_limit(self, key: str, limit: Any) -> None:
+        if isinstance(limit, torch.Tensor) and not limit.is_cpu:
+            self._limits[key] = "<Tensor>"
+        elif limit < math.inf:  # An infinite limit only asks for the norm.
+            self._limits[key] = float(limit)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
         is_new = self._optimizers.add([*self._tracker.optimizers, optimizer], step.number)
@@ -142,7 +148,7 @@ class Settings(Listener):
                 self._write(since, {key: value})
 
     def _observed(self, step: TrainingStep) -> dict[str, Any]:
-        seen: dict[str, Any] = {"clipping": self._clipping}
+        seen: dict[str, Any] = {"clipping": None, "value_clipping": None} | self._limits
         if not self._batches:
             return seen | ({"batch_size": self._stated} if self._stated else {})
         sizes = [(*(*shape, 0, 0)[:2], listed) for shape, listed in self._batches]

@@ -81,6 +81,9 @@ class Listener:
     def clips(self, step: TrainingStep, max_norm: float) -> None:
         """The gradient of some of the model's parameters is clipped by its norm."""
 
+    def clamps(self, step: TrainingStep, limit: float) -> None:
+        """Or element by element."""
+
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         """An optimizer that holds some of the model's parameters is about to step."""
 
@@ -169,8 +172,14 @@ class Tracker(OptimizerListener):
                 self._tell("before_update", step, optimizer, has_closure)
 
     def clips(self, parameters: list[Tensor], max_norm: float) -> None:
+        self._tell_of_clipping("clips", parameters, max_norm)
+
+    def clamps(self, parameters: list[Tensor], limit: float) -> None:
+        self._tell_of_clipping("clamps", parameters, limit)
+
+    def _tell_of_clipping(self, event: str, parameters: list[Tensor], limit: float) -> None:
         if self.step is not None and any(map(self.parameters.trainable.__contains__, parameters)):
-            self._tell("clips", self.step, max_norm)
+            self._tell(event, self.step, limit)
 
     def close(self) -> None:
         self._stop_watching()

@@ -77,8 +77,22 @@ def test_the_log_says_what_the_run_was(tmp_path, options, is_named):
         **{"batch_size": 8, "input_shape": [4], "accumulation": 3, "clipping": 2.0, "ranks": 1},
         **{"precision": "float32", "weights_dtype": "float32", "loss_scaling": False},
         **{"model": "Sequential", "device": "cpu", "trainable": 38, "frozen": 6},
-        "own": {"width": 6},
+        **{"value_clipping": None, "own": {"width": 6}},
     }
+
+
+def test_each_way_to_clip_is_seen_and_still_clips():
+    model, utils, clip_by_value = network(), nn.utils, nn.utils.clip_grad_value_
+    cockpit = Cockpit(model, **QUIET)
+    with cockpit(0):
+        model(torch.ones(1, 4)).sum().backward()
+    clip_by_value(model.parameters(), clip_value=0.25)
+    utils.clip_grads_with_norm_(model.parameters(), 2, total_norm=torch.tensor(4.0))
+    utils.clip_grad_norm_(network()[0].weight, 7)  # of another model
+    cockpit.close()
+    settings = cockpit.history.settings
+    assert (settings["clipping"], settings["value_clipping"]) == (2, 0.25)
+    assert model[2].bias.grad.tolist() == pytest.approx([0.125, 0.125])
 
 
 def test_the_first_update_is_enough(tmp_path):

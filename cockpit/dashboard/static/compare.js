@@ -1,6 +1,6 @@
 // The tables of the view "compare", and the choice of the settings that are overlaid.
 
-import { element } from "./dom.js";
+import { arrange, element } from "./dom.js";
 import { titleOf } from "./findings.js";
 import { legendKey, swatch } from "./legend.js";
 import { listing } from "./listing.js";
@@ -42,11 +42,19 @@ function remarksOn({ runs, trouble }, details) {
   ];
 }
 
-/** Their rows come in an order that means something. One without rows has only its note. */
-function differenceNode(deck, table) {
-  const columns = table.rows.length ? table.columns : [];
-  const node = listing(deck, table.title, { ...table, columns, isFixed: true });
-  node.classList.add("differences");
+/** Their rows come in an order that means something. A table without rows has only its note. */
+function differencesNode(deck, tables) {
+  const { node } = deck.keep("differences", () => {
+    const node = element("div.differences");
+    return { node, remove: () => node.remove() };
+  });
+  const nodeOf = (table) =>
+    listing(deck, table.title, {
+      ...table,
+      columns: table.rows.length ? table.columns : [],
+      isFixed: true,
+    });
+  arrange(node, tables.map(nodeOf));
   return node;
 }
 
@@ -84,7 +92,7 @@ export function comparisonNodes(deck, { sheet }, request, theme) {
   };
   return [
     listing(deck, "runs", data, cellsOf),
-    ...differences.map((table) => differenceNode(deck, table)),
+    differences.length > 0 && differencesNode(deck, differences),
     keys.length > 0 &&
       deck.built("run keys", [keys, theme], () =>
         element(
