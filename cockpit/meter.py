@@ -3,8 +3,8 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Hashable
+from weakref import WeakSet
 
 from cockpit.errors import OutOfTime
 
@@ -14,19 +14,19 @@ STEP, SAMPLES = "step", "samples"
 CHECK = "check"
 # What tracking less often would not save: recording, the vitals and diagnosis.
 FIXED = "fixed"
+# Loading Cockpit into a watched script, and finding its models.
+START = "start"
 # The user's own code, where Cockpit's work surrounds it. It is not booked.
 USER = "user"
 
-
-def now() -> float:
-    return time.perf_counter()
+now: Callable[[], float] = time.perf_counter
 
 
 class _Ledger:
-    """What the meters of one thread have booked, and how often each was read."""
+    """What the meters of one thread have booked, and which was read last."""
 
     def __init__(self) -> None:
-        self.seconds, self.takes = 0.0, WeakKeyDictionary["Meter", int]()
+        self.seconds, self.meters, self.last_taker = 0.0, WeakSet["Meter"](), 0
 
 
 class _Thread(threading.local):
@@ -44,6 +44,7 @@ class Meter:
         total: The seconds by account, as of the last `take`.
         by_all: Those between the last two, together with what other Cockpits took in that time.
         company: How many Cockpits train in turn with this one, as in a GAN, itself included.
+        hooked_calls: Of modules, for a reader to clear. Calling their hooks lies outside the meter.
     """
 
     def __init__(self) -> None:
@@ -52,8 +53,9 @@ class Meter:
         self._open: list[Hashable] = [USER]
         self._next: Hashable = FIXED
         self._since, self.by_all, self.company = 0.0, 0.0, 1
-        self._ledger = _THREAD.ledger
-        self._ledger.takes[self], self._mark = 0, self._ledger.seconds
+        self._ledger, self.hooked_calls = _THREAD.ledger, 0
+        self._ledger.meters.add(self)
+        self._takes, self._mark = 0, self._ledger.seconds
         self._takes_before = dict[int, int]()
 
     def __call__(self, account: Hashable) -> "Meter":
@@ -61,7 +63,10 @@ class Meter:
         return self
 
     def __enter__(self) -> None:
-        self._book()
+        if self._open[-1] is USER:
+            self._since = now()
+        else:
+            self._book()
         self._open.append(self._next)
 
     def __exit__(self, _kind: object, error: object, _frames: object) -> None:
@@ -70,11 +75,16 @@ class Meter:
         if isinstance(error, OutOfTime) and error.account is None:
             error.account = account
 
+    def add(self, account: Hashable, seconds: float) -> None:
+        """Book work that was done before it was known whose it is."""
+        self._spent[account] += seconds
+        self._ledger.seconds += seconds
+
     @property
     def untaken(self) -> float:
-        """The seconds since the last `take`."""
+        """The seconds for steps since the last `take`."""
         self._book()
-        return sum(self._spent.values())
+        return sum(self._spent.values()) - self._spent.get(START, 0.0)
 
     @property
     def is_running(self) -> bool:
@@ -89,9 +99,10 @@ class Meter:
             self.total[account] += seconds
         ledger = self._ledger
         self.by_all, self._mark = ledger.seconds - self._mark, ledger.seconds
-        ledger.takes[self] += 1
-        if len(ledger.takes) > 1:
-            before, takes = self._takes_before, {id(m): n for m, n in ledger.takes.items()}
+        self._takes += 1
+        if ledger.last_taker != id(self):  # Otherwise no other has had a turn.
+            ledger.last_taker = id(self)
+            before, takes = self._takes_before, {id(m): m._takes for m in ledger.meters}
             in_turn = sum(before.get(key, count) != count for key, count in takes.items())
             self.company, self._takes_before = max(self.company, in_turn), takes
         return spent

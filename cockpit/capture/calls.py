@@ -60,7 +60,7 @@ class Deferral:
 
     def end_step(self) -> None:
         """Before the step's replays: would a snapshot be the same now as it was at each call?"""
-        if calls := list(self._calls):
+        if calls := self._calls and list(self._calls):
             states = (call.state for call in calls if not call.is_deferred)
             self._is_harmless = not self.is_asked and all(s and s.is_current() for s in states)
             self.is_asked, self._calls = False, weakref.WeakSet()
@@ -99,10 +99,11 @@ class Call:
         self.first_size = 0  # the elements of the first tensor
         self.source: weakref.ref[Tensor] | None = None  # that tensor, or what it is a view of
         args, kwargs = arguments
-        if kwargs or not all(map(torch.is_tensor, args)):
+        self._is_flat = not kwargs and all(map(torch.is_tensor, args))
+        if self._is_flat:  # the same, at a fraction of the cost that every step pays
+            self.arguments: Any = tuple(map(self._detach, args)), {}
+        else:
             self.arguments = map_tensors(arguments, self._detach)
-        else:  # the same, at a fraction of the cost that every step pays
-            self.arguments = tuple(map(self._detach, args)), {}
         self.state: Snapshot | None = None
         # Compiled kernels, cuDNN's RNNs and lazy initialisation draw other numbers than a replay.
         self.draws_differently = False
@@ -160,7 +161,12 @@ class Call:
 
     @property
     def input_shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(tensor.shape) for tensor in tensors_in(self.arguments) if tensor.ndim]
+        args, kwargs = self.arguments
+        return [
+            tuple(t.shape)
+            for t in (args if self._is_flat else tensors_in((args, kwargs)))
+            if t.ndim
+        ]
 
 
 class Output(NamedTuple):

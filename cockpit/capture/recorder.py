@@ -42,6 +42,7 @@ Handle = Unseen | WatchedCompiledCall
 _MOST_KINDS = 4096
 # A record takes as long as a small policy's call, and an episode may have hundreds.
 _MOST_SINGLES = 32
+_alive = weakref.ReferenceType.__call__
 
 
 def _remove(handles: list[Handle]) -> None:
@@ -59,10 +60,6 @@ def _is_single(kind: Any) -> bool:
     """Whether a call of this kind seems to be on one state, with or without a batch axis."""
     shape = kind[-1]
     return shape is not None and (len(shape) == 1 or (len(shape) == 2 and shape[0] == 1))
-
-
-def _is_alive(label: weakref.ref[Label]) -> bool:
-    return label() is not None
 
 
 def _is_pytorchs(lossfunc: nn.Module) -> bool:
@@ -165,7 +162,7 @@ class Recorder:
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         """A call whose graph is gone by now was not for training, and so later ones like it."""
         recent, self._recent, self._last_without_graph = self._recent, {}, {}
-        followed = {kind: any(map(_is_alive, labels)) for kind, labels in recent.items()}
+        followed = {kind: any(map(_alive, labels)) for kind, labels in recent.items()}
         if not any(followed.values()) or len(self._is_followed) > _MOST_KINDS:
             self._is_followed.clear()
             return
@@ -240,28 +237,31 @@ class Recorder:
         return any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers())))
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self.model and torch.is_grad_enabled():
+        self.meter.hooked_calls += 1
+        if self._part_handles and module is self.model and torch.is_grad_enabled():
             _remove(self._part_handles)
         if module is self.model or module in self._wrappers:
             self._before_compiled(module, args, kwargs)
-        elif get_ident() not in self._open:
-            if torch.is_grad_enabled() and not in_backward_pass():
+        elif (thread := get_ident()) not in self._open:
+            if (has_graph := torch.is_grad_enabled()) and not in_backward_pass():
                 self._called_parts.add(module)
-            self._open_call(module, args, kwargs)
+            self._open_call(module, args, kwargs, thread, has_graph)
 
     def _before_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # The hooks on the parts stay: taking them away would make the model compile again.
-        self._saw_model |= torch.is_grad_enabled()
-        outer = self._open.get(get_ident())
+        thread, has_graph = get_ident(), torch.is_grad_enabled()
+        self._saw_model |= has_graph
+        outer = self._open.get(thread)
         self.calls += outer is None and not in_backward_pass()
         # A KeyboardInterrupt skips the hook that closes a call, so the same module reopens it.
         if outer is None or outer[0] is module or unwrap(outer[0]) is not unwrap(module):
-            self._open_call(module, args, kwargs)
+            self._open_call(module, args, kwargs, thread, has_graph)
 
-    def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._callers.add(thread := get_ident())
-        call, has_graph = None, torch.is_grad_enabled()
-        trains, foreseen = has_graph and not self.evaluating, has_graph and self.armed
+    def _open_call(
+        self, module: nn.Module, args: Any, kwargs: Any, thread: int, has_graph: bool
+    ) -> None:
+        self._callers.add(thread)
+        call, trains, foreseen = None, has_graph and not self.evaluating, has_graph and self.armed
         kind = _kind(module, args, kwargs) if trains else None
         if trains and not self._is_followed.get(kind, True):
             # As in acting or sampling. Should it be in the loss after all, a label will do.
@@ -305,9 +305,9 @@ class Recorder:
         return call
 
     def _after(self, module: nn.Module, _args: Any, result: Any) -> None:
-        if self._open.get(get_ident(), (None,))[0] is not module:
+        if self._open.get(thread := get_ident(), (None,))[0] is not module:
             return
-        _, call, kind = self._open.pop(get_ident())
+        _, call, kind = self._open.pop(thread)
         if call is None:
             return
         with self.meter(FIXED):
@@ -315,12 +315,12 @@ class Recorder:
                 call.state.note_changes()
             labels = self._label_outputs(call, result)
             if kind is not None and len(self._recent) < _MOST_KINDS:
-                self._recent[kind] = [*filter(_is_alive, self._recent.get(kind, ())[-8:]), *labels]
+                self._recent[kind] = [*filter(_alive, self._recent.get(kind, ())[-8:]), *labels]
             self.tell("after_call", call, kind is not None)
 
     def _label_outputs(self, call: Call, result: Any) -> list[weakref.ref[Label]]:
         labels = []
-        passed_through = {edge.node for edge in call.edges if edge is not None}
+        passed_through = {edge.node for edge in call.edges if edge} if any(call.edges) else ()
         for index, tensor in enumerate(tensors_in(result)):
             if tensor.grad_fn is None or tensor.is_nested:
                 continue

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from cockpit import meter
 from cockpit.integrations.watch.journal import Journal
 
 VARIABLE = "COCKPIT_WATCH"
@@ -53,9 +54,10 @@ def start() -> None:
 
     def watch() -> None:
         try:
+            started = meter.now()
             from cockpit.integrations.watch.folder import Folder
 
-            Folder(Path(order["folder"]), order["options"], journal)
+            Folder(Path(order["folder"]), order["options"], journal, loading=meter.now() - started)
         except Exception as error:
             print(f"cockpit: cannot watch this process: {error}", file=sys.stderr)
 

@@ -26,9 +26,13 @@ _KEPT_FROM_ADVANCES, _LEAST = 2.5, 0.01
 _STEPS, _SECONDS = 1000, 100.0
 _MEASUREMENTS, _OF_CURVATURE = 38, 10
 _COPYING_PER_BYTE, _PER_OPERATION = 5e-9, 2e-5
-# Of each step, in hooks and context managers that lie outside the meter.
-_UNSEEN = 1e-4
-_SECONDS_BETWEEN_REVIEWS = 0.025
+# Outside the meter, in hooks and context managers and in the caches that a step finds cold: up to
+# as much as the fixed costs, and so much for each call of a module that has hooks.
+_UNSEEN, _UNSEEN_PER_CALL = 3e-4, 1e-5
+# A slow disk must not leave a short run without measurements.
+_MOST_FOR_STARTING = 3.0
+# Seconds of training between reviews. Late in a run, without so much income, they come more rarely.
+_BETWEEN_REVIEWS, _BETWEEN_IDLE_REVIEWS, _WORTH_A_REVIEW = 0.025, 0.25, 0.002
 
 
 def checked_share(budget: object) -> float | None:
@@ -164,8 +168,9 @@ class Budget:
                 min(part * self._reserve, self._reserve),
             )
 
-    def earn(self, training: float, fixed: float, plain: float) -> None:
-        income = self._share * training - fixed - _UNSEEN
+    def earn(self, training: float, fixed: float, plain: float, hooked_calls: int) -> None:
+        unseen = min(fixed, _UNSEEN) + hooked_calls * _UNSEEN_PER_CALL
+        income = self._share * training - fixed - unseen
         self._net += income - _LEAST * training
         self._progress += max(1 / _STEPS, plain / _SECONDS)
         self._plain, self._unreviewed = plain, self._unreviewed + training
@@ -179,6 +184,9 @@ class Budget:
     def draw(self, seconds: float) -> None:
         """For work that will not come again."""
         self._reserve -= seconds
+
+    def draw_for_starting(self, seconds: float) -> None:
+        self.draw(seconds if self._is_strict else min(seconds, _MOST_FOR_STARTING))
 
     def charge(
         self, spent: Mapping[Hashable, float], keys: Collection[str], late: Mapping[str, OutOfTime]
@@ -225,8 +233,9 @@ class Budget:
 
     @property
     def needs_a_review(self) -> bool:
-        is_early = self._progress < 0.01
-        return bool(self.due) or is_early or self._unreviewed >= _SECONDS_BETWEEN_REVIEWS
+        is_idle = self._progress >= 1 and self._income < _WORTH_A_REVIEW
+        interval = _BETWEEN_IDLE_REVIEWS if is_idle else _BETWEEN_REVIEWS
+        return bool(self.due) or self._progress < 0.01 or self._unreviewed >= interval
 
     def choose(self, allowed: Collection[str], wanted_now: Collection[str]) -> None:
         """Decide on the coming step. Work that is `wanted_now` gets an advance from the reserve."""

@@ -8,7 +8,7 @@ from cockpit.engines.answers import Engines
 from cockpit.engines.curvature import HessianDiagonal, HessianTrace
 from cockpit.engines.planner import EngineChoice
 from cockpit.log import Log
-from cockpit.meter import CHECK, FIXED, SAMPLES, STEP
+from cockpit.meter import CHECK, FIXED, SAMPLES, START, STEP
 from cockpit.quantities.base import Quantity, as_need
 from cockpit.text import counted, duration, listed, size, table
 from cockpit.tracking.budget import account_of
@@ -51,6 +51,7 @@ def _table(title: str, rows: dict[str, EngineChoice]) -> str:
 _SHARED: dict[Hashable, str] = {
     FIXED: "every step: recording, the vitals and diagnosis",
     STEP: "tracked steps: copies of the weights, the gradient and the update",
+    START: "once: loading Cockpit, and finding the model",
     CHECK: "once: the self-check",
     SAMPLES: "tracked steps: reading the graph, and the per-sample gradients",
 }

@@ -36,6 +36,9 @@ class Due(NamedTuple):
     seconds: float = 0.0
 
 
+_NOTHING = Due()
+
+
 class _Retry(NamedTuple):
     """After a skip. The delay doubles, so what always fails soon costs nothing."""
 
@@ -108,7 +111,7 @@ class Scheduler:
     def due(self, step: int) -> Due:
         on_time = [key for key, schedule in self._distinct.items() if schedule(step)]
         if not (on_time or self._retries or self._budget.due):
-            return Due()
+            return _NOTHING
         owed = self._owed()
         asked = (key for key, s in self._schedules.items() if id(s) in on_time or key in owed)
         awake = partial(filterfalse, self.idle.__contains__)
@@ -165,7 +168,7 @@ class Scheduler:
         if before is not None:
             self._times.append(training)
             self.plain, self.training = statistics.median_low(self._times), self.training + training
-        for key in self._worked_on & self._owed():
+        for key in self._worked_on & self._owed() if self._worked_on else ():
             self._retries[key] = self._retries[key]._replace(is_owed=False)
         self._steps += 1
         if self._budgeted:
@@ -191,7 +194,10 @@ class Scheduler:
     def _settle(self, training: float, spent: dict[Hashable, float]) -> None:
         chosen, once = self._worked_on & self._budgeted.keys(), spent.pop(meter.CHECK, 0.0)
         self._budget.share_among(self._meter.company)
-        self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain)
+        calls, self._meter.hooked_calls = self._meter.hooked_calls, 0
+        self._budget.earn(training, spent.pop(meter.FIXED, 0.0), self.plain, calls)
+        if meter.START in spent:
+            self._budget.draw_for_starting(spent.pop(meter.START))
         if chosen and all(error.account != meter.CHECK for error in self._late.values()):
             self._budget.draw(once)
         elif chosen:  # It is still to be done.
@@ -204,7 +210,7 @@ class Scheduler:
         self._choose()
 
     def _choose(self) -> None:
-        if self._budget.needs_a_review or self._owed():
+        if self._budget.needs_a_review or (self._retries and self._owed()):
             resting = {key for key, retry in self._retries.items() if retry.at > self._steps}
             allowed = [key for key in self._budgeted if key not in resting | self.idle]
             self._budget.choose(allowed, self._untried | self._owed())

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cockpit import Cockpit, limits, meter
+from cockpit import Cockpit, limits, meter, watch
 from cockpit import quantities as q
 from cockpit.capture import calls, recorder
 from cockpit.diagnosis import Finding
@@ -16,6 +16,8 @@ from cockpit.engines.layers import rules, sites
 from cockpit.errors import CockpitWarning, Skip
 from cockpit.instruments.instrument import SeriesInstrument
 from cockpit.instruments.readings import Readings
+from cockpit.integrations.watch import watcher
+from cockpit.tracking.budget import Budget
 from tests.measuring.loops import Run, network, observed, plain_step
 
 
@@ -102,6 +104,78 @@ def test_two_cockpits_in_one_loop_have_one_budget_between_them(clock, seconds):
     assert np.all(np.cumsum(taken) <= 0.1 * seconds * np.arange(1, 1001) + 10)
     assert sum(taken) >= 0.05 * seconds * 1000
     assert all(steps_of(cockpit, "dear") for cockpit in cockpits)
+
+
+def watched_run(clock, monkeypatch, folder, steps, finding, routing, budget=None):
+    """The same under `watch`, which takes so long to find the model and to route each pass."""
+
+    def delay(name, seconds):
+        def delayed(*arguments, work=getattr(watcher, name)):
+            clock.seconds += seconds
+            return work(*arguments)
+
+        monkeypatch.setattr(watcher, name, delayed)
+
+    delay("Census", finding)
+    delay("a_last_weight", routing)
+    model, taken = network(), []
+    options = {"budget": budget, "strict": True, "diagnosis": False}
+    with watch(folder, quantities=[Costly("dear", 0.2)], **options) as watching:
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(steps):
+            before = clock.seconds
+            optimizer.zero_grad()
+            model(torch.randn(4, 4)).square().mean().backward()
+            optimizer.step()
+            taken.append(clock.seconds - before)
+            clock.seconds += 0.5
+        (cockpit,) = watching.cockpits.values()
+    return cockpit, np.array(taken)
+
+
+@pytest.mark.parametrize(("finding", "routing"), [(2.5, 0), (0, 0.025)])
+def test_the_budget_pays_for_watching(clock, monkeypatch, tmp_path, finding, routing):
+    cockpit, taken = watched_run(clock, monkeypatch, tmp_path, 100, finding, routing, budget=0.1)
+    assert 2.5 + 1 < taken.sum() <= 0.1 * 100 * 0.5
+    text = cockpit.explain()
+    assert f"Cockpit took {taken.sum():.2f} s beside" in text
+    assert ("2.50 s  once: loading Cockpit" in text) == bool(finding)
+
+
+def test_a_slow_start_leaves_enough_for_first_values(clock, monkeypatch, tmp_path):
+    cockpit, _ = watched_run(clock, monkeypatch, tmp_path, 4, finding=30, routing=0)
+    assert steps_of(cockpit, "dear")[0] == 0
+
+
+def test_the_hooks_of_calls_that_are_passed_over_are_paid_for(clock):
+    def first_value(calls):
+        model = torch.nn.Linear(1, 1)
+        options = {"budget": 0.1, "diagnosis": False}
+        cockpit = Cockpit(model, quantities=[Costly("dear", 0.001)], **options)
+        for step in range(40):
+            with torch.no_grad():
+                for _ in range(calls):
+                    model(torch.ones(1))
+            with cockpit(step):
+                model(torch.ones(2, 1)).sum().backward()
+                clock.seconds += 0.01
+        return next(iter(steps_of(cockpit, "dear")), None)
+
+    assert first_value(0) < 30
+    assert first_value(100) is None
+
+
+def test_a_budget_with_nothing_to_share_out_is_reviewed_rarely():
+    def reviews(fixed):
+        budget, count = Budget(None, [Costly("dear", 1)], 0), 0
+        for step in range(3000):
+            budget.earn(0.005, fixed, 0.005, 0)
+            if step > 1000 and budget.needs_a_review:
+                budget.choose([], ())
+                count += 1
+        return count
+
+    assert 30 <= reviews(fixed=0.001) < reviews(fixed=0) / 5
 
 
 def test_two_cockpits_in_a_slow_loop_each_get_their_first_values(clock):

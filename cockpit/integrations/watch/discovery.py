@@ -5,14 +5,14 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cockpit.capture.fsdp import is_spread
-from cockpit.capture.graph import CHECKPOINT, leaf_of
+from cockpit.capture.graph import CHECKPOINT, LEAF
 from cockpit.capture.parameters import lasting_parameters
 from cockpit.capture.wrappers import Modules, optimizers_in, parameters_of, unwrap
 
@@ -32,9 +32,9 @@ def weights_below(roots: Sequence[Any], widest: int | None = None) -> Iterator[A
     seen = set(pending)
     while pending:
         node = pending.popleft()
-        if isinstance(leaf := leaf_of(node), nn.Parameter):
-            yield leaf
-        elif node.name() == CHECKPOINT:
+        if (name := node.name()) == LEAF and isinstance(node.variable, nn.Parameter):
+            yield node.variable
+        elif name == CHECKPOINT:
             yield HIDDEN
         for operand, _ in node.next_functions[:widest]:
             if operand is not None and operand not in seen:
@@ -45,6 +45,12 @@ def weights_below(roots: Sequence[Any], widest: int | None = None) -> Iterator[A
 def a_last_weight(roots: Sequence[Any]) -> Any:
     """One of the last layer, or None. A loss may join the hundreds of calls of an episode."""
     return next(chain(weights_below(roots, _WIDEST), weights_below(roots)), None)
+
+
+def _instances_of(*kinds: type) -> list[Any]:
+    """There are millions of objects, so no line of Python runs for each."""
+    objects = gc.get_objects()
+    return list(compress(objects, map(issubclass, map(type, objects), repeat(kinds))))
 
 
 class Trainee(NamedTuple):
@@ -66,9 +72,7 @@ class Census:
 
     def __init__(self) -> None:
         gc.collect()  # What the program has dropped must not pass for a part of it.
-        found = [
-            each for each in gc.get_objects() if issubclass(type(each), (nn.Module, Optimizer))
-        ]
+        found = _instances_of(nn.Module, Optimizer)
         # Another thread may be in the middle of making one.
         modules = [m for m in found if isinstance(m, nn.Module) and "_modules" in vars(m)]
         made = [o for o in found if isinstance(o, Optimizer) and hasattr(o, "param_groups")]

@@ -33,18 +33,24 @@ class Folder:
 
     Args:
         is_midway: The program may have made its optimizers already.
+        loading: The seconds that it took to import Cockpit.
     """
 
     _active: "Folder | None" = None
 
     def __init__(
-        self, path: Path, options: dict[str, Any], journal: Journal, is_midway: bool = False
+        self,
+        path: Path,
+        options: dict[str, Any],
+        journal: Journal,
+        is_midway: bool = False,
+        loading: float = 0.0,
     ) -> None:
         if Folder._active is not None:
             Folder._active.close()
         self._path, self._options, self._journal = path, options, journal
         self._names, self._pid = set[str](), os.getpid()
-        self._watcher: Watcher | None = Watcher(self)
+        self._watcher: Watcher | None = Watcher(self, loading=loading)
         if is_midway:
             self._watcher.expect_those_that_exist()
         self._console = logging.StreamHandler(sys.stderr)

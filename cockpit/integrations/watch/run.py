@@ -1,8 +1,8 @@
 """One model's steps, told from its backward passes and its updates."""
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,10 +13,11 @@ from cockpit.capture.wrappers import learning_rates, parameters_of
 from cockpit.integrations.session import Session
 from cockpit.integrations.watch.discovery import Trainee
 from cockpit.log.vitals import as_records, rate_key
+from cockpit.meter import FIXED
 from cockpit.vectors import floats
 
-Site = Hashable
-"""Where a backward pass comes from: the lines that led to it, and the last layer."""
+Site = int
+"""Where a backward pass comes from: a hash of the lines that led to it, and the last layer."""
 
 # After so many passes whose gradient was cleared unused, no update is waited for any more.
 _MOST_DISCARDED = 32
@@ -38,7 +39,7 @@ class Run:
         self.session, self.number, self.name = session, number, trainee.name
         self._tracker = session.current._tracker
         self._tracker.recorder.is_late, self._tracker.is_guided = is_late, False
-        self.is_sharded = self._tracker.parameters.sharded
+        self.meter, self.is_sharded = self._tracker.meter, self._tracker.parameters.sharded
         self.weights = set(trainee.selection or lasting_parameters(trainee.model).values())
         self.optimizers = weakref.WeakKeyDictionary[Optimizer, None]()
         self.optimizers.update(dict.fromkeys(trainee.optimizers))
@@ -50,7 +51,7 @@ class Run:
         # The sites of this step's passes, and of those in the steps before.
         self._sites: list[Site] = []
         self._earlier: deque[tuple[Site, int]] = deque(maxlen=_STEPS_REMEMBERED)
-        self._counts = Counter[Site]()
+        self._counts = dict[Site, int]()
         # Sites whose gradient was applied, whose gradient is cleared unused, and those in doubt.
         self._applied, self._unused, self._doubted = set[Site](), set[Site](), set[Site]()
         self._evaluated, self._evaluated_at, self._was_evaluated = 0, number, False
@@ -71,15 +72,17 @@ class Run:
         return self._tracker.is_cleared(self.weights)
 
     def backward(self, site: Site, run: Callable[[], Any], roots: Any, *others: Any) -> Any:
-        if self._doubted:
-            (self._unused if self.is_cleared() else self._applied).update(self._doubted)
-            self._doubted.clear()
-        if self._is_over(site, roots):
-            self._next_step()
-        self._note_evaluation()
-        self.passes += 1
-        self._counts[site] += 1
-        with self.session.block(self.number, self._is_last(site)):
+        with self.meter(FIXED):
+            if self._doubted:
+                (self._unused if self.is_cleared() else self._applied).update(self._doubted)
+                self._doubted.clear()
+            if self._is_over(site, roots):
+                self._next_step()
+            self._note_evaluation()
+            self.passes += 1
+            self._counts[site] = self._counts.get(site, 0) + 1
+            block = self.session.block(self.number, self._is_last(site))
+        with block:
             result = self._tracker.backward(run, roots, *others)
         assert self._tracker.step is not None
         if self._tracker.step.role == "replaces" and self._sites:
@@ -169,7 +172,7 @@ class Run:
 
     def _is_last(self, site: Site) -> bool:
         """If it is not foreseen, the step ends at its update all the same, with more to replay."""
-        counts = [count for last, count in self._earlier if last == site]
+        counts = [count for last, count in set(self._earlier) if last == site]
         return bool(counts) and self._earlier[-1][0] == site and self._counts[site] >= max(counts)
 
     def _end_step(self) -> None:
@@ -180,7 +183,7 @@ class Run:
     def _next_step(self) -> None:
         if self._sites:
             self._earlier.append((self._sites[-1], self._counts[self._sites[-1]]))
-        self.number, self._sites, self._counts = self.number + 1, [], Counter()
+        self.number, self._sites, self._counts = self.number + 1, [], {}
         self.stepped.clear()
 
     def _change_to(self, optimizer: Optimizer) -> None:

@@ -48,10 +48,11 @@ class Logs(Protocol):
 
 
 def _lines() -> tuple[Any, ...]:
-    frame, lines = sys._getframe(1), list[Any]()
-    while frame is not None and len(lines) < 2 * _LINES_OF_A_SITE:
-        lines += id(frame.f_code), frame.f_lineno
-        frame = frame.f_back  # type: ignore[assignment]
+    frame, lines = sys._getframe(2), []
+    for _ in range(_LINES_OF_A_SITE):
+        lines.append((id(frame.f_code), frame.f_lineno))
+        if (frame := frame.f_back) is None:  # type: ignore[assignment]
+            break
     return tuple(lines)
 
 
@@ -73,9 +74,10 @@ class Watcher(OptimizerListener):
     Args:
         everywhere: Whether it sees all passes of the process. Otherwise the caller hands it those
             of models that outlive it, and no run rests.
+        loading: The seconds that it took to import Cockpit, which the first run pays.
     """
 
-    def __init__(self, logs: Logs, everywhere: bool = True) -> None:
+    def __init__(self, logs: Logs, everywhere: bool = True, loading: float = 0.0) -> None:
         self._logs, self._runs, self._everywhere = logs, dict[Run, ExitStack](), everywhere
         self._routes: dict[Site, list[Run]] = {}
         self._by_optimizer = weakref.WeakKeyDictionary[Optimizer, Run | None]()
@@ -84,6 +86,7 @@ class Watcher(OptimizerListener):
         self._lock, self._at_work = threading.RLock(), _Flag()
         self._started, self._searching, self._has_failed = meter.now(), 0.0, False
         self._stepped_last, self._has_passed = set[int](), False
+        self._starting = loading  # the seconds that no run has paid for yet
         self._installed = ExitStack()
         self._installed.callback(watch_optimizers(self))
         self._first_calls = FirstCalls(self._meet) if everywhere else None
@@ -118,13 +121,18 @@ class Watcher(OptimizerListener):
             return run()  # one of Cockpit's own
         self._at_work.is_set = True
         try:
-            first = a_last_weight(roots)
-            site = _lines(), id(first), len(inputs)
+            started, starting, first = meter.now(), self._starting, a_last_weight(roots)
+            site = hash((_lines(), id(first), len(inputs)))
             runs = [] if first is None else self._route(site, roots, inputs)
             owners = [each for each in runs if each.takes(site, is_shared=len(runs) > 1)]
             self._has_passed = True
             for owner in self._whose_turn(owners) if len(owners) > 1 else owners:
                 run = partial(owner.backward, site, run, roots, seeds, inputs)
+            if runs:
+                runs[0].meter.add(meter.FIXED, meter.now() - started - (self._starting - starting))
+            if owners and self._starting:
+                owners[0].meter.add(meter.START, self._starting)
+                self._starting = 0.0
             return run()
         finally:
             self._at_work.is_set = False
@@ -141,13 +149,15 @@ class Watcher(OptimizerListener):
             if self._has_passed:
                 self._stepped_last, self._has_passed = set(), False
             self._stepped_last.add(id(optimizer))
-        if optimizer not in self._by_optimizer:
+        try:
+            run = self._by_optimizer[optimizer]
+        except KeyError:
             held = set(parameters_of([optimizer]))
             owners = (run for run in list(self._runs) if not held.isdisjoint(run.weights))
-            self._by_optimizer[optimizer] = next(owners, None)
-            if self._by_optimizer[optimizer] is None and any(map(_is_a_weight, held)):
+            run = self._by_optimizer[optimizer] = next(owners, None)
+            if run is None and any(map(_is_a_weight, held)):
                 self._routes.clear()  # A pass that seemed to be known reaches a further model.
-        if (run := self._by_optimizer[optimizer]) is not None:
+        if run is not None:
             self._at_work.is_set = True
             try:
                 run.after_update(optimizer) if is_over else run.before_update(
@@ -166,17 +176,19 @@ class Watcher(OptimizerListener):
                 self._try_to_discover(weights, is_late=False)
 
     def _try_to_discover(self, reached: dict[Any, None], is_late: bool) -> None:
+        started = meter.now()
         try:
             self._discover(reached, is_late)
         except Exception as error:
             if not self._has_failed:
                 self._has_failed = True
                 warn(f"Cockpit leaves a model unwatched: {reason_of(error)}")
+        self._starting += meter.now() - started
 
     def _route(self, site: Site, roots: Sequence[Any], inputs: Sequence[Any]) -> list[Run]:
         """The runs whose weights the pass reaches."""
         runs = self._routes.get(site)
-        if runs is not None and not any(run.has_two_models() for run in runs):
+        if runs is not None and not any(map(Run.has_two_models, runs)):
             return runs
         with self._lock:
             reached = dict.fromkeys(
