@@ -120,7 +120,7 @@ def _parser() -> _Parser:
     runs.add_run_arguments(command("run", runs.run_command, purpose))
     purpose = "train test problems over optimizers, grids and seeds"
     runs.add_sweep_arguments(command("sweep", runs.sweep_command, purpose))
-    purpose = "overlay the instruments of several runs, and tabulate their final results"
+    purpose = "overlay the instruments of several runs, and say what differs between them"
     _add_compare_arguments(command("compare", _compare, purpose))
     return parser
 
@@ -132,7 +132,7 @@ def _add_compare_arguments(compare: _Parser) -> None:
     picture = compare.add_mutually_exclusive_group()
     purpose = "a .png, .pdf or .svg (default: %(default)s); several problems get one each"
     _add_output(picture, "FILE", purpose, default="comparison.png")
-    picture.add_argument("--no-plot", action="store_true", help="print the table only")
+    picture.add_argument("--no-plot", action="store_true", help="print the tables only")
     compare.add_argument(
         "--csv", type=expand_home, metavar="FILE.csv", help="also write a row for every setting"
     )

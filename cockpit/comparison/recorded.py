@@ -1,5 +1,6 @@
 """The settings that the logs of several runs record, as text, and those of them that differ."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -30,7 +31,7 @@ def differing_settings(sides: Sequence[Mapping[Run, Readings]]) -> dict[str, lis
     runs = [[_histories(run, readings) for run, readings in side.items()] for side in sides]
     every = [histories for side in runs for histories in side]
     _spell_out_groups(every)
-    names = sorted({n: None for h in every for n in h}, key=lambda name: _SECTIONS.index(name[0]))
+    names = sorted(set().union(*every), key=_order)
     found: dict[str, list[str]] = {}
     for section, key in names:
         name = section, key
@@ -53,10 +54,24 @@ def is_recorded(readings: Readings) -> bool:
     return "versions" in readings.log.settings
 
 
+def _order(name: Name) -> tuple[int, bool, str]:
+    section, key = name
+    return _SECTIONS.index(section), key != "optimizer", key
+
+
+def _normalised(value: Any) -> Any:
+    """With sorted keys, and 3 for 3.0, at any depth."""
+
+    def number(text: str) -> float:
+        return int(found) if (found := float(text)).is_integer() and abs(found) < 1e15 else found
+
+    return json.loads(json.dumps(value, sort_keys=True), parse_float=number)
+
+
 def _histories(run: Run, readings: Readings) -> dict[Name, History]:
     found: dict[Name, History] = {}
     for step, row in readings.log.settings_by_step.items():
-        for name, value in _named(row):
+        for name, value in _named(_normalised(row)):
             history = found.setdefault(name, [])
             if history and name[1] in _OF_ONE_STEP and step - history[-1][0] < _STEADY:
                 step, _ = history.pop()
@@ -65,7 +80,7 @@ def _histories(run: Run, readings: Readings) -> dict[Name, History]:
     if run.hyperparameters:  # A result file says what was asked for, also where there is no log.
         found[_OPTIMIZER, "optimizer"] = [(0, run.name)]
         sections = {key: section for section, key in reversed(found)}
-        for key, value in run.hyperparameters.items():
+        for key, value in _normalised(dict(run.hyperparameters)).items():
             section = _RUN if key == "batch_size" else _OWN if key in _OF_A_RUNNER else _OPTIMIZER
             found[sections.get(key, section), key] = [(0, value)]
     if steps := readings.vital("loss").steps[-1:].tolist():
@@ -129,8 +144,6 @@ def _text(history: History, others: Sequence[Any]) -> str:
     def text(value: Any) -> str:
         if value is None:
             return "none"
-        if type(value) is float and value.is_integer() and abs(value) < 1e15:
-            value = int(value)
         if type(value) is int:
             return f"{value:,}"
         return distinct_text(value, [float(x) if type(x) is int else x for x in others])

@@ -241,6 +241,12 @@ def test_settings_by_name_with_their_changes(tmp_path):
     }
 
 
+def test_the_spelling_of_json_is_no_difference(tmp_path):
+    write(tmp_path / "a", settings(input_shape=[4], own={"stages": [{"a": 1, "b": 2}]}))
+    write(tmp_path / "b", settings(input_shape=[4.0], own={"stages": [{"b": 2.0, "a": 1}]}))
+    assert differences(tmp_path).settings == {}
+
+
 def test_what_an_older_log_does_not_know_is_no_difference(tmp_path):
     write(tmp_path / "a", settings(clipping=1.0, batch_size=8))
     write(tmp_path / "old", {"step": 0, "observations": {"inputs": {"rows": 16}}})
