@@ -204,9 +204,10 @@ def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
             enter(replaced(scaler, "scale", _labelling(scaler.scale)))
             # Programs import these by name, so what their `no_grad` wrappers call is replaced.
             for function, *what in _CLIPPERS:
+                inner: Any = getattr(function, "__wrapped__", None)
                 for cell in function.__closure__ or ():
-                    if cell.cell_contents is getattr(function, "__wrapped__", None):
-                        enter(replaced(cell, "cell_contents", _telling(cell.cell_contents, *what)))
+                    if cell.cell_contents is inner:
+                        enter(replaced(cell, "cell_contents", _telling(inner, *what)))
             enter(patched(torch.jit._recursive, "create_script_module", _without_hooks, True))
         _Watch.listeners += (reference,)
     return weakref.finalize(listener, _stop_watching, reference)

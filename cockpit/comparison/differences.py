@@ -206,4 +206,5 @@ def _row(gap: Gap, prefix: str) -> tuple[str, ...]:
     mark, (first, last) = "~" * gap.is_estimate, gap.steps
     steps = f"{first:,}" if first == last else f"{first:,} to {last:,}"
     values = (mark + number(value) for value in (gap.reference, gap.value))
-    return prefix + one_line(gap.title, _LONGEST_NAME), *values, number(gap.factor), steps
+    title = one_line(gap.title, _LONGEST_NAME) + " (few values)" * gap.is_doubtful
+    return prefix + title, *values, number(gap.factor), steps

@@ -29,6 +29,7 @@ class Gap:
     Attributes:
         size: The logarithm of the factor between them, or for alpha their difference.
         is_estimate: Some of the values are not exact.
+        is_doubtful: There are too few values to know their noise.
     """
 
     gauge: SeriesInstrument
@@ -37,6 +38,7 @@ class Gap:
     steps: tuple[int, int]
     size: float
     is_estimate: bool
+    is_doubtful: bool
 
     @property
     def title(self) -> str:
@@ -50,7 +52,7 @@ class Gap:
 
 
 def quantity_gaps(own: Sequence[Readings], reference: Sequence[Readings]) -> list[Gap]:
-    """Those beyond the noise and the spread of the seeds, the largest first."""
+    """Those beyond the noise and the spread of the seeds, the largest first, the doubtful last."""
     whole = [gauges.MINI_BATCH_LOSS, GRADIENT_NORM, gauges.WEIGHT_NORM, gauges.DISTANCE]
     whole += [gauges.UPDATE_SIZE, gauges.ALPHA, *gauges.NOISE, *gauges.CURVATURE]
     return _ranked([*whole, *gauges.users_own(own)], own, reference)
@@ -74,7 +76,7 @@ def _ranked(
     instruments: Iterable[SeriesInstrument], own: Sequence[Readings], reference: Sequence[Readings]
 ) -> list[Gap]:
     found = (_gap(gauge, own, reference) for gauge in instruments)
-    return sorted(filter(None, found), key=lambda gap: -gap.size)
+    return sorted(filter(None, found), key=lambda gap: (gap.is_doubtful, -gap.size))
 
 
 def _gap(
@@ -92,16 +94,17 @@ def _gap(
     scale = _scale(gauge, value, usual)
     size = float(abs(scale(value) - scale(usual)))
     errors = [_scatter(side[0], steps[-1], scale) / math.sqrt(len(steps)) for side in sides]
+    is_doubtful = not is_steady and bool(np.isnan(errors).any())
     if is_steady:
         smallest = math.log(_STEADY)
-    elif np.isnan(errors).any():
+    elif is_doubtful:
         smallest = math.log(_UNCONFIRMED)
     else:
         smallest = max(math.log(_NOISY), _ERRORS * math.hypot(*errors))
     if not size >= smallest:
         return None
     is_estimate = any(s.inexact[s.steps >= steps[0]].any() for side in sides for s in side)
-    return Gap(gauge, value, usual, (int(steps[0]), int(steps[-1])), size, is_estimate)
+    return Gap(gauge, value, usual, (int(steps[0]), int(steps[-1])), size, is_estimate, is_doubtful)
 
 
 def _scale(gauge: SeriesInstrument, value: float, usual: float) -> Callable[[Any], Any]:

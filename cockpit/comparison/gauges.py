@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cockpit.diagnosis.layer_norms import LayerNorms, Layers
 from cockpit.instruments import Readings, Series, SeriesInstrument, curvature, noise, total_norm
+from cockpit.instruments.layer_norms import LayerNorms, Layers
 from cockpit.instruments.performance import VitalGauge
 from cockpit.instruments.screens import unclaimed_instruments
 

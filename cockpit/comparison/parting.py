@@ -106,9 +106,9 @@ def parting(own: Sequence[Readings], reference: Sequence[Readings]) -> Parting:
     rates = [_first_difference(a, b, key, 1e-6) for key in a.vital_keys if RATE.fullmatch(key)]
     separation, can_tell = None, False
     for vital in NAMES:
-        sides = [[run.vital(vital) for run in side] for side in (own, reference)]
+        ours, theirs = ([run.vital(vital) for run in side] for side in (own, reference))
         for count in _WINDOWS_IN_A_RUN:
-            if separation is None and (windows := _Windows.over(*sides, count)) is not None:
+            if separation is None and (windows := _Windows.over(ours, theirs, count)):
                 separation, can_tell = windows.separation(vital), True
     is_identical = first is None and bool(np.intersect1d(*losses).size)
     ends = a.non_finite_since("loss"), b.non_finite_since("loss")

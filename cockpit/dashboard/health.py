@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from cockpit.dashboard.timeline import step_axis_with
 from cockpit.dashboard.wire import Json, Window
-from cockpit.diagnosis.layer_norms import LayerNorms, Layers
 from cockpit.diagnosis.thresholds import is_exploding, is_vanishing, scale_of_run
 from cockpit.instruments import Axis, Chart, Instrument, NothingToShow, Points, Readings
+from cockpit.instruments.layer_norms import LayerNorms, Layers
 from cockpit.instruments.layers import (
     MAP_COLUMNS,
     layer_heatmap,

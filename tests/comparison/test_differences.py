@@ -211,9 +211,9 @@ def test_quantities_rank_by_their_factor_and_name_their_steps(tmp_path):
         rows = [{"step": s, "values": values, "notes": notes} for s in (0, 100, 400)]
         write(tmp_path / name, *rows, loss=CURVE)
     assert differences(tmp_path).tables[2].rows == (
-        ("Hessian trace", "~1", "~30", "30", "400"),
-        ("Top eigenvalue", "1", "0.2", "0.2", "400"),
-        ("Alpha", "-0.9", "0.1", "-", "400"),
+        ("Hessian trace (few values)", "~1", "~30", "30", "400"),
+        ("Top eigenvalue (few values)", "1", "0.2", "0.2", "400"),
+        ("Alpha (few values)", "-0.9", "0.1", "-", "400"),
     )
 
 

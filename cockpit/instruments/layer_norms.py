@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from cockpit.diagnosis.sizes import tensor_sizes
-from cockpit.instruments import Readings
 from cockpit.instruments.layers import named_series, tensor_stretches
 from cockpit.instruments.marks import Array
+from cockpit.instruments.readings import Readings
 
 Curves = Mapping[str, tuple[Array, Array]]
 
