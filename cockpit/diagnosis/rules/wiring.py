@@ -3,7 +3,7 @@
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.progress import mean_fits, progress, update_ratios
+from cockpit.diagnosis.progress import has_one_target, mean_fits, progress, update_ratios
 from cockpit.diagnosis.rules.flow import experiments
 from cockpit.diagnosis.rules.wording import Dated, finding, layers_of
 from cockpit.diagnosis.run import Run, median
@@ -69,6 +69,8 @@ def _out_of_reach(run: Run) -> Finding | None:
     if (first := run.usually("bounded")) is None or len(run.seen("bounded")) < 3:
         return None
     step, activation, outside = first[0], first[1]["activation"], first[1]["outside"]
+    if outside is None and has_one_target(run):
+        return None  # The bound is its opponent's.
     message = f"The output layer ends in a {activation}, "
     if outside is None:
         message += "which bounds the logits: the loss cannot fall far, and some get no gradient."
