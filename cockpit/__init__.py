@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cockpit.advice import advise
+    from cockpit.checks.batches import row_ids
     from cockpit.checks.preflight import preflight
     from cockpit.cockpit import Cockpit
     from cockpit.diagnosis import Finding, FindingError, diagnose
@@ -26,6 +27,7 @@ __all__ = [
     "diagnose",
     "preflight",
     "read_log",
+    "row_ids",
     "watch",
 ]
 
@@ -42,6 +44,7 @@ _HOMES = {
     "diagnose": "cockpit.diagnosis",
     "preflight": "cockpit.checks.preflight",
     "read_log": "cockpit.log",
+    "row_ids": "cockpit.checks.batches",
     "watch": "cockpit.integrations.watch.entry",
 }
 _MODULES = ("dashboard", "probes", "quantities", "schedules")

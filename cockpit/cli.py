@@ -105,6 +105,13 @@ def _parser() -> _Parser:
     advise = command("advise", _advise, purpose, takes_log=True)
     advise.add_argument("--json", action="store_true", help="print the advice as JSON")
 
+    purpose = "list the examples whose label or target is most likely wrong"
+    suspects = command("suspects", _suspects, purpose, takes_log=True)
+    purpose = "how many to print (default: %(default)s)"
+    suspects.add_argument("-n", "--top", type=_step, default=20, metavar="N", help=purpose)
+    purpose = "also write all that the log holds"
+    suspects.add_argument("--csv", type=expand_home, metavar="FILE.csv", help=purpose)
+
     purpose = "show a log, or a folder of runs, in the browser as it grows"
     web.add_serve_arguments(command("serve", web.serve_command, purpose))
     purpose = "write the dashboard of a log as one file that works offline"
@@ -214,6 +221,18 @@ def _advise(arguments: argparse.Namespace) -> None:
 
     advice = advise(arguments.log)
     print(json.dumps(advice, indent=2) if arguments.json else as_text(advice))
+
+
+def _suspects(arguments: argparse.Namespace) -> None:
+    from cockpit.log.suspect_table import as_text, write_csv
+
+    source, output = find_log(arguments.log), arguments.csv
+    if output:
+        _protect(source, output)
+        _require_csv(output)
+    print(as_text(log := read_log(source), arguments.top), flush=True)
+    if output:
+        _announce(write_csv(log, output))
 
 
 def _drill(arguments: argparse.Namespace) -> None:

@@ -18,6 +18,7 @@ from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import Selector, TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.wrappers import Modules, optimizers_in, unwrap
+from cockpit.checks.batches import Batches
 from cockpit.checks.monitor import Monitor, check_options
 from cockpit.diagnosis import Finding, FindingError, diagnose
 from cockpit.engines.answers import Engines
@@ -85,7 +86,7 @@ class Cockpit:
         strict: Raise where a quantity would be skipped with a warning.
         secondary_screen: Whether `plot` also draws the secondary screen.
         instruments: The user's own, for that screen.
-        diagnosis: Whether to observe the structure of the steps, and announce findings.
+        diagnosis: Whether to observe the steps, their spikes and examples, and announce findings.
         rules: The user's own rules of diagnosis, beside the built-in ones.
         on_finding: What a new finding triggers: a function of it, "raise" or "breakpoint".
         detail: Record single batches in the history. By default, only if COCKPIT_DEBUG=1.
@@ -160,17 +161,21 @@ class Cockpit:
         self._agreement = RankAgreement(ranks, wrapped, self._parameters, sink)
         self._vitals = Vitals(tracker, ranks)
         self._measurement = Measurement(tracker, self._scheduler, self._engines, self._agreement)
+        counted = weakref.proxy(recorder)  # The events outlive the model, as the backlog does.
+        self.events = Events(sink.add, lambda: counted.calls, ranks.rank, detailed)
         self._monitor: Monitor | None = None
+        self._batches: Batches | None = None
         if diagnosis:
             options = {"strict": strict, "announce": ranks.rank == 0}
             self._monitor = Monitor(tracker, self._vitals, self._rules, on_finding, **options)
             self._agreement.batch_print = self._monitor.batch_print
-        for listener in filter(None, (self._vitals, self._monitor, self._measurement)):
+            self._batches = Batches(tracker, self._vitals, self._monitor, self.events, ranks)
+        for listener in filter(
+            None, (self._vitals, self._batches, self._monitor, self._measurement)
+        ):
             tracker.listen(listener)
         self._settings = Settings(tracker, self._engines, ranks.size, own)
         tracker.listen(self._settings)
-        counted = weakref.proxy(recorder)  # The events outlive the model, as the backlog does.
-        self.events = Events(sink.add, lambda: counted.calls, ranks.rank, detailed)
         # A run that is never closed, or ends in an exception, keeps its last steps.
         self._last_flush = weakref.finalize(
             self, _flush_for_good, self.events, self._vitals.backlog
@@ -210,6 +215,11 @@ class Cockpit:
     def first_nan(self) -> "NanCase | None":
         """The batch and weights of the first NaN or Inf, to replay it. None if there was none."""
         return None if self._monitor is None else self._monitor.incidents.first_nan
+
+    @property
+    def worst_spike(self) -> "NanCase | None":
+        """The batch and weights of the spike with the highest rise, to replay it, or None."""
+        return None if self._batches is None else self._batches.worst_spike
 
     def __call__(
         self, step: int, info: Mapping[str, Any] | None = None, last: bool = True
@@ -322,6 +332,8 @@ class Cockpit:
                 if self._monitor is not None:
                     closing.callback(self._monitor.close)
                 closing.callback(self.events.close)
+                if self._batches is not None:
+                    closing.callback(self._batches.close)
                 closing.callback(self._last_flush)
                 closing.callback(self._tracker.close)
                 closing.callback(self._finish_training)
@@ -337,6 +349,7 @@ class Cockpit:
             "quantities": {quantity.key: quantity.state_dict() for quantity in self.quantities},
             "update": None if awaited is None else awaited.state_dict(),
             "monitor": None if self._monitor is None else self._monitor.state_dict(),
+            "examples": None if self._batches is None else self._batches.state_dict(),
             "shard": self._shard,
         }
 
@@ -354,6 +367,8 @@ class Cockpit:
         self._parameters.from_the_start = state["from_the_start"] and fits
         if self._monitor is not None and state.get("monitor") is not None:
             self._monitor.load_state_dict(state["monitor"])
+        if self._batches is not None:
+            self._batches.load_state_dict(state.get("examples"))
         for quantity in self.quantities:
             if quantity.key in state["quantities"]:
                 quantity.load_state_dict(state["quantities"][quantity.key])
@@ -363,6 +378,8 @@ class Cockpit:
         self._sink.rewind()
 
     def _flush(self) -> None:
+        if self._batches is not None and not self._closed:
+            self._batches.flush()
         self.events.flush()
         self._vitals.backlog.flush()
 

@@ -167,6 +167,21 @@ def test_the_diagnosis_example_names_each_mistake(tmp_path, monkeypatch, capsys)
         assert words in verdict.splitlines()[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("15_spikes.py", ["Step 150: the data", "Step 226: the optimizer"]),
+        ("16_suspects.py", ["labelled 4, predicted 2, truly 2", "of the 40"]),
+    ],
+)
+def test_the_answers_of_the_examples(name, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--out", str(tmp_path)])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert all(phrase in printed for phrase in words), printed
+
+
 def test_the_language_model_reads_a_text_from_windows(run, tmp_path):
     pytest.importorskip("transformers")
     text = "\r\n\r\n".join(f"Größe {n}:\r\nit is{' very' * n} large." for n in range(10))

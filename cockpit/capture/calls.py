@@ -1,5 +1,6 @@
 """A recorded call of the model, or of one of its parts."""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -138,6 +139,13 @@ class Call:
                     call.random.accelerators[torch.device(node.device_type, index)] = state
         settings = {node.device_type: node.device_autocast_kwargs, "cpu": node.cpu_autocast_kwargs}
         call.autocast = {k: s["dtype"] if s["enabled"] else None for k, s in settings.items() if s}
+        return call
+
+    def without_state(self) -> "Call":
+        """The same call on the program as it is when that is run, holding no graph."""
+        call = copy.copy(self)
+        call.state = call._deferral = None
+        call.edges = [None] * len(self.edges)
         return call
 
     def expect_a_replay(self) -> None:

@@ -291,7 +291,11 @@ def _is_unusable(weights: Tensor, losses: Tensor, labels: Tensor) -> bool:
 
 
 _LAYERS = ("Addmm", "Mm", "Linear", "Convolution", "Embedding", "MkldnnRnnLayer", "CudnnRnn")
-_LOG_SOFTMAX = "LogSoftmaxBackward0"
+LOG_SOFTMAX = "LogSoftmaxBackward0"
+
+
+def is_layer(node: Node) -> bool:
+    return node.name().partition("Backward")[0] in _LAYERS
 
 
 def criteria(roots: Sequence[Edge], value_at: Callable[[Edge], Tensor | None]) -> list[Criterion]:
@@ -302,7 +306,7 @@ def criteria(roots: Sequence[Edge], value_at: Callable[[Edge], Tensor | None]) -
     nodes = walk(roots)
     inside: set[Node] = set()
     for node in reversed(nodes):
-        if node in inside or node.name().partition("Backward")[0] in _LAYERS:
+        if node in inside or is_layer(node):
             inside.update(edge.node for edge in inputs_of(node))
     nodes = [node for node in nodes if node not in inside]
     ends = {node: end for node in nodes if (end := _compared_at(node)) is not None}
@@ -313,7 +317,7 @@ def criteria(roots: Sequence[Edge], value_at: Callable[[Edge], Tensor | None]) -
         weights = _Weights(roots, nodes, ends)
         found = []
         for end, group in groups.items():
-            if end.name() == _LOG_SOFTMAX or LOSS_FUNCTIONS.get(group[0].name()) is NLL:
+            if end.name() == LOG_SOFTMAX or LOSS_FUNCTIONS.get(group[0].name()) is NLL:
                 criterion: Criterion | None = _class_criterion(group, weights)
             else:
                 known = weights.of(group[0]) if len(group) == 1 else None
@@ -340,11 +344,11 @@ def _compared_at(node: Node) -> Node | None:
     name = node.name()
     if LOSS_FUNCTIONS.get(name) is NLL:
         return _unshaped(operand(node, 0))
-    if name in LOSS_FUNCTIONS or name == _LOG_SOFTMAX:
+    if name in LOSS_FUNCTIONS or name == LOG_SOFTMAX:
         return node
     if name in ("GatherBackward0", "IndexBackward0") and not unpack_hooks(node):
         below = operand(node, 0)
-        if (source := _unshaped(below)).name() != _LOG_SOFTMAX:
+        if (source := _unshaped(below)).name() != LOG_SOFTMAX:
             return None
         indices = getattr(node, "_saved_indices", None)
         picks = indices is None or sum(i is not None for i in indices) == len(below.shape)
@@ -429,7 +433,7 @@ def _weights_below(node: Node, factors: Factors) -> list[tuple[Edge, Factors]]:
 
 def _class_criterion(group: list[Node], weights: _Weights) -> Criterion | None:
     """Cross-entropy is a log-softmax, from which hard labels pick, and which soft ones weigh."""
-    softmax = group[0] if group[0].name() == _LOG_SOFTMAX else None
+    softmax = group[0] if group[0].name() == LOG_SOFTMAX else None
     pickers = group[1:] if softmax else group
     dense = weights.linear[softmax] if softmax else []
     if softmax and (dense or (pickers and pickers[0].name() not in LOSS_FUNCTIONS)):

@@ -74,7 +74,8 @@ class Recorder:
     Attributes:
         armed: The coming step may be replayed, so each call takes a snapshot.
         room: The bytes that a snapshot may plan with.
-        keeps_outputs: The labels hold the outputs themselves too.
+        keeps_outputs: The labels hold the outputs themselves too, and every call is recorded.
+        lends_outputs: Only the first of these.
         evaluating: Calls are not for training, whatever the gradient mode.
         calls: How many there were of the model as a whole.
         calls_in_eval_mode: By module, those without a gradient, for a reader to clear.
@@ -86,6 +87,7 @@ class Recorder:
         self.model, self.meter = model, meter
         self.armed, self.keeps_outputs, self.evaluating, self.calls = True, False, False, 0
         self.calls_in_eval_mode, self.is_late = Counter[nn.Module](), False
+        self.lends_outputs = False
         self.tell: Callable[[str, Call, bool], None] = lambda *_: None
         self.devices, self.room = self.find_devices(), math.inf
         self._key, self.deferral = object(), Deferral()
@@ -328,7 +330,8 @@ class Recorder:
             if edge.node not in passed_through:
                 label = self._label(edge.node)
                 label.outputs.setdefault(edge.slot, Output(call, index, tuple(tensor.shape)))
-                if self.keeps_outputs and 8 * base.numel() * base.element_size() <= self.room:
+                is_wanted = self.keeps_outputs or self.lends_outputs
+                if is_wanted and 8 * base.numel() * base.element_size() <= self.room:
                     label.values[edge.slot] = base.detach()
                 labels.append(weakref.ref(label))
         return labels

@@ -34,11 +34,33 @@ def hash_rows(tensors: list[Tensor]) -> Hashes:
     """Sums of integers are exact, so a row has one hash whatever its batch, or its zero padding."""
     hashes = np.zeros(len(tensors[0]), np.uint64)
     for position, tensor in enumerate(tensors):
-        table = _table(tensor)
-        words = table.float().contiguous().view(torch.int32) if table.is_floating_point() else table
-        factors = _factors(position, 1 << table.shape[1].bit_length())[: table.shape[1]]
+        words, factors = _words_and_factors(position, tensor)
         hashes += words.cpu().numpy().astype(np.uint64) @ factors
     return hashes
+
+
+def _words_and_factors(position: int, tensor: Tensor) -> tuple[Tensor, Hashes]:
+    table = _table(tensor)
+    words = table.float().contiguous().view(torch.int32) if table.is_floating_point() else table
+    return words, _factors(position, 1 << table.shape[1].bit_length())[: table.shape[1]]
+
+
+@lru_cache(maxsize=16)
+def _factors_on(device: torch.device, position: int) -> Tensor:
+    factors = torch.from_numpy(_factors(position, _MOST_COLUMNS).view(np.int64))
+    return factors.to(device, non_blocking=True)
+
+
+def hash_batch_in_place(tensors: list[Tensor]) -> Tensor:
+    """The bits of `hash_batch` as int64 on the tensors' device, so that nothing waits for it."""
+    if tensors[0].is_cpu:
+        return torch.from_numpy(hash_batch(tensors).view(np.int64))
+    parts = []
+    for position, tensor in enumerate(tensors):
+        words = _words_and_factors(position, some_columns(tensor, _MOST_COLUMNS))[0]
+        factors = _factors_on(words.device, position)[: words.shape[1]]
+        parts.append((words * factors).sum(1).to(tensors[0].device, non_blocking=True))
+    return sum(parts[1:], parts[0])
 
 
 def hash_batch(tensors: list[Tensor]) -> Hashes:

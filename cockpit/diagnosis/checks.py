@@ -78,6 +78,7 @@ _CHECKS: dict[str, dict[str, tuple[Callable[[Run], str], str]]] = {
     "The run makes progress": {
         "NaN, Inf or a failed pass": (saw.finite, "non_finite inplace_modification"),
         "steps far too large or small": (saw.rate, "lr_too_high lr_too_low"),
+        "spikes": (saw.spikes, "loss_spikes"),
         "a stall": (saw.learning, "no_better_than_baseline"),
         "overfitting": (saw.generalisation, "overfitting"),
     },

@@ -144,6 +144,13 @@ class Run:
         return Curve(steps, highest)
 
     @cached_property
+    def spikes(self) -> list[tuple[int, dict[str, Any]]]:
+        """The steps and data of the `spike` events."""
+        events = (event for event in self.log.events if event["event"] == "spike")
+        pairs = ((event["step"], in_form("spike", event["data"])) for event in events)
+        return sorted((pair for pair in pairs if pair[1] is not None), key=lambda pair: pair[0])
+
+    @cached_property
     def first_nan(self) -> float:
         """The step of the first NaN or Inf, or infinity."""
         curves = self.all_losses, self._vitals["grad_norm"]

@@ -1,7 +1,7 @@
 """The form of each observation. One that has another form is passed over, as if it were absent."""
 
 from types import GenericAlias
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -189,6 +189,14 @@ FORMS: dict[str, Any] = {
     ),
     "inplace_error": _fields(module=str | None, saved_by=str | None, operation=str | None),
     "loss_without_graph": bool,
+    "spike_case": _fields(file=str | None, has_its_weights=bool),
+    # The data of that event.
+    "spike": _fields(
+        cause=Literal["data", "optimizer", "unknown"],
+        **dict.fromkeys(("loss", "usual_loss"), float),
+        **dict.fromkeys(("size", "rate", "highest_rate"), (float, 0)),
+        **_optional(rows=list[_Count], ids=list[Any], layers=list[str], why=str, rank=_Count),
+    ),
     "calls": _Count,
     "replicas": _fields(world_size=_Count, drifted=dict[str, float]),
 }

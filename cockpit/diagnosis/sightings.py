@@ -15,6 +15,7 @@ from cockpit.diagnosis.run import Run, median
 from cockpit.errors import Skip
 from cockpit.text import counted, listed, number
 
+_STEPS_FOR_SPIKES = 32
 _NOT_INSPECTED = "no step was inspected; that needs diagnosis=True"
 _NO_UNITS = "no layer was seen to feed a known activation function directly"
 _NO_EVALUATION = "no pass was named with cockpit.evaluating(step)"
@@ -377,6 +378,12 @@ def finite(run: Run) -> str:
     if not (count := len(run.all_losses.steps)):
         raise Skip("the log holds no loss")
     return f"the loss and the gradient are finite at {counted(count, 'step')}"
+
+
+def spikes(run: Run) -> str:
+    if not run.seen("inputs") or _is_older(run) or progress(run).span < _STEPS_FOR_SPIKES:
+        raise _absent(run, "the run is too short to know its usual loss")
+    return f"{counted(len(run.spikes), 'spike')} in {counted(len(run.losses.steps), 'step')}"
 
 
 def learning(run: Run) -> str:

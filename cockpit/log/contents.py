@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cockpit.log.columns import Column, Table, spread_columns
 from cockpit.log.records import Record, header, is_header
 from cockpit.log.settings import settings_by_step
+from cockpit.log.suspects import TOTALS, as_rows
 from cockpit.log.vitals import from_other_records
 
 if TYPE_CHECKING:
     import pandas
+
+# A resume may void the latest.
+_RANKINGS_KEPT = 4
 
 
 class Series(NamedTuple):
@@ -48,6 +52,7 @@ class Log:
         self.path = path
         self._vitals: dict[str, Column] = {}
         self._settings: Table = {}
+        self._suspects: Table = {}
         self._ahead: list[Record] = []
         self._postponed: dict[str, frozenset[int]] = {}
         self._finding_records: list[tuple[int, dict[str, Any]]] = []
@@ -94,6 +99,10 @@ class Log:
             self._vitals.setdefault(key, {}).update(known)
         if record.get("settings"):
             self._settings[step] = self._settings.get(step, {}) | record["settings"]
+        if "suspects" in record:
+            self._suspects[step] = record["suspects"]
+            for outdated in sorted(self._suspects)[:-_RANKINGS_KEPT]:
+                del self._suspects[outdated]
         if "event" in record:
             data = record.get("data", {})
             self.events.append({"step": step, "event": record["event"], "data": data})
@@ -133,6 +142,27 @@ class Log:
     def settings_by_step(self) -> Table:
         """`{step: {key: value}}`: each setting where it was first seen, and where it changed."""
         return settings_by_step(self, dict(self._settings))
+
+    def suspects(self) -> list[dict[str, Any]]:
+        """Up to 2,000 examples whose label or target may be wrong, the most suspect first.
+
+        Each has `id`, `score`, `flagged`, its mean `loss` and how often it was `seen`. Where there
+        are classes it has `label`, `predicted` and `margin`. One without a given id has the `step`
+        and `row` at which it first came.
+        """
+        return as_rows(self._ranking) if self._ranking else []
+
+    @property
+    def suspect_totals(self) -> dict[str, Any]:
+        """Of all `examples`, how many are `flagged` by a score above `cut`. Empty if unknown."""
+        return {
+            name: self._ranking.get(name, blank) for name, blank in TOTALS.items() if self._ranking
+        }
+
+    @property
+    def _ranking(self) -> dict[str, Any]:
+        rankings = dict(self._suspects)
+        return rankings[max(rankings)] if rankings else {}
 
     def parameters_at(self, step: int) -> list[dict[str, Any]]:
         """The tensors that a list at `step` describes. Empty where the log does not name them."""
@@ -234,7 +264,13 @@ class Log:
             key: frozenset(step for step in steps if step < first)
             for key, steps in self._postponed.items()
         }
-        for table in [*tables, self._settings, self._parameter_changes, *self._vitals.values()]:
+        for table in [
+            *tables,
+            self._settings,
+            self._suspects,
+            self._parameter_changes,
+            *self._vitals.values(),
+        ]:
             for step in [step for step in table if step >= first]:
                 del table[step]
         self._ahead = [record for record in self._ahead if record["step"] < first]

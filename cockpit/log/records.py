@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from cockpit.log.columns import NUMERIC
+from cockpit.log.suspects import COLUMNS, TOTALS
 from cockpit.log.values import MAX_DEPTH, is_numbers, plain, restore_non_finite, spell_non_finite
 from cockpit.log.vitals import as_float32, shortened
 
@@ -14,7 +15,7 @@ Record = dict[str, Any]
 
 _STEP_FIELDS = frozenset(
     {"values", "notes", "metrics", "event", "parameters", "resume", "observations", "finding"}
-    | {"vitals", "settings"}
+    | {"vitals", "settings", "suspects"}
 )
 _KINDS = {
     dict: "an object",
@@ -120,6 +121,8 @@ def _check_fields(record: Record, raw: Record) -> None:
         record["finding"] = _finding(record["finding"], raw["finding"])
     if "vitals" in raw:
         record["vitals"] = _vitals(record["vitals"], record.pop("float32", []))
+    if "suspects" in raw:
+        record["suspects"] = _suspects(record["suspects"], raw["suspects"])
     if "event" in raw:
         _expect(raw["event"], str, '"event"')
         _expect(raw.get("data", {}), dict, '"data"')
@@ -150,6 +153,22 @@ def _vitals(columns: dict[str, Any], narrow: Any) -> dict[str, Any]:
         if not is_numbers(values):
             _expect_list([x for x in values if x is not None], float, f"the vital {_quote(key)}")
     return {key: as_float32(values) if key in narrow else values for key, values in columns.items()}
+
+
+def _suspects(ranking: dict[str, Any], raw: Any) -> dict[str, Any]:
+    _expect(raw, dict, '"suspects"')
+    _expect(ids := raw.get("id"), list, 'the "id" of the suspects')
+    # Raw: an id may be "NaN".
+    checked = {"id": [x if type(x) is str else _integer(x, "a suspect's id") for x in ids]}
+    for name in (name for name in COLUMNS if name in ranking or name == "score"):
+        _expect_list(column := ranking.get(name), float, what := f'the "{name}" of the suspects')
+        if len(column) != len(ids):
+            raise ValueError(f"{what} must have an item for each id")
+        checked[name] = [_integer(x, what) for x in column] if COLUMNS[name] is int else column
+    for name in (name for name in TOTALS if ranking.get(name) is not None):
+        _expect(value := ranking[name], float, what := f'the "{name}" of the suspects')
+        checked[name] = value if name == "cut" else _integer(value, what)
+    return checked
 
 
 def _check_numeric(key: str, value: Any) -> None:

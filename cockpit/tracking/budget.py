@@ -151,6 +151,11 @@ class Budget:
     def funds(self) -> float:
         return self._reserve + self._saved
 
+    @property
+    def is_in_debt(self) -> bool:
+        """Whether the fixed costs alone have taken all."""
+        return self._net < 0 if self._is_strict else self._is_broke
+
     def obstacle(self, key: str) -> str:
         """Why a quantity has not been measured."""
         if self._is_strict and self._net < 0 and self._progress > 0.1:

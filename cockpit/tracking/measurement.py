@@ -155,6 +155,7 @@ class Measurement(Listener):
     def _look_ahead(self, number: int) -> None:
         due = self._scheduler.look_ahead(number, self._footprint.graph.operations)
         self._tracker.is_overdrawn = self._scheduler.is_overdrawn
+        self._tracker.is_in_debt = self._scheduler.is_in_debt
         foreseen = self._agreement.decide("foreseen", any(q.wants.replay for q in due))
         if self.awaited is not None:
             followers = (q for q in self._scheduler.quantities if q.key in self.awaited.keys)

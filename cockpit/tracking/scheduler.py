@@ -90,6 +90,10 @@ class Scheduler:
     def is_overdrawn(self) -> bool:
         return self.share is not None and bool(self._budgeted) and self._budget.funds < 0
 
+    @property
+    def is_in_debt(self) -> bool:
+        return self._budget.is_in_debt
+
     def affords(self, steps: float) -> bool:
         """Whether diagnosis may spend the time of so many plain steps at once."""
         seconds = steps * self.plain + _SETTING_UP

@@ -106,6 +106,7 @@ class Tracker(OptimizerListener):
         optimizers: The user's, as far as they named them. `scaler` likewise.
         step: The present or the last one.
         is_overdrawn: Cockpit has taken more time than the user's `budget=` allows.
+        is_in_debt: What it does at every step takes more than any budget, also the default one.
         affords: Whether there is time for work that takes so many plain steps.
         is_guided: The user writes the blocks, and can take advice on them.
     """
@@ -117,6 +118,7 @@ class Tracker(OptimizerListener):
         self.scaler: Any = None
         self.step: TrainingStep | None = None
         self.in_block, self.is_overdrawn, self.is_guided = False, False, True
+        self.is_in_debt = False
         self.affords: Callable[[float], bool] = lambda _: True
         self._listeners: list[Listener] = []
         # A parameter that the step's first pass reached, and some of its values then.

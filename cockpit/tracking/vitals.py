@@ -34,22 +34,37 @@ class Backlog:
     Attributes:
         own: By step, this rank's loss, squared norm and loss scale: numbers, tensors or None.
         rows: By step, what is ready to be written.
+        inbox: What any rank has posted, with its topic.
     """
 
     def __init__(self, sink: LogSink, ranks: Ranks) -> None:
         self.own: dict[int, tuple[Any, Any, Any]] = {}
         self.rows: dict[int, dict[str, Any]] = {}
         self.written_at = time.monotonic()
+        self.inbox: list[tuple[str, Any]] = []
+        self._outbox: list[tuple[str, Any]] = []
         self._sink, self._ranks = sink, ranks
+
+    def post(self, topic: str, content: Any) -> None:
+        """To every rank, this one too, along with the next vitals."""
+        (self.inbox if self._ranks.link is None else self._outbox).append((topic, content))
+
+    def collect(self, topic: str) -> list[Any]:
+        found = [content for name, content in self.inbox if name == topic]
+        self.inbox = [letter for letter in self.inbox if letter[0] != topic]
+        return found
 
     def merge(self, alone: bool = False) -> None:
         """Averaged gradients train the mean of the ranks' losses."""
         own, self.own = self.own, {}
         read = iter(floats([value for values in own.values() for value in values]))
         own = {step: (next(read), next(read), next(read)) for step in own}
-        by_rank = [own]
+        sent, self._outbox = (own, self._outbox), []
+        received = [sent]
         with suppress(Skip):
-            by_rank = by_rank if alone else self._ranks.gather("vitals", lambda: own)
+            received = received if alone else self._ranks.gather("vitals", lambda: sent)
+        by_rank = [numbers for numbers, _ in received]
+        self.inbox += [letter for _, letters in received for letter in letters]
         if own and (self._ranks.partial or len(by_rank) < self._ranks.size):
             self._sink.add({"step": min(own), "notes": {Loss.key: {"method": ["partial"]}}})
         for step in own:
@@ -87,6 +102,7 @@ class Vitals(Listener):
     Attributes:
         squares: By parameter, the squared norm of the step's gradient so far, with the loss scale.
         square: Their sum.
+        loss: The step's so far, as is each group's learning rate in `rates`.
         on_cpu: Whether reading them takes no waiting.
     """
 
@@ -95,8 +111,8 @@ class Vitals(Listener):
         self.squares: dict[Tensor, Any] = {}
         self.square: Any = None
         self._tracker, self._ranks = tracker, ranks
-        self._loss: Any = None
-        self._rates: list[Any] = []
+        self.loss: Any = None
+        self.rates: list[Any] = []
         self._hooked: dict[Tensor, Any] = {}
         self._steps, self.on_cpu = 0, True
 
@@ -109,7 +125,7 @@ class Vitals(Listener):
     def before_backward(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> None:
         parameters = self._tracker.parameters.trainable
         if step.role == "replaces":
-            self.squares, self.square, self._loss, self._rates = {}, None, None, []
+            self.squares, self.square, self.loss, self.rates = {}, None, None, []
             self._read_rates(step)
             for p in parameters if self._ranks.size == 1 else ():
                 # The user's hooks may clip the gradient, or apply it and let it go.
@@ -124,8 +140,8 @@ class Vitals(Listener):
             if backward.starts_at_a_loss and (loss := backward.loss) is not None:
                 if self._tracker.parameters.sharded:
                     loss = loss * loss_weight(self._tracker.recorder.model)
-                self._loss = loss if self._loss is None else self._loss + loss
-            self.backlog.own[step.number] = self._loss, self.square, backward.scale
+                self.loss = loss if self.loss is None else self.loss + loss
+            self.backlog.own[step.number] = self.loss, self.square, backward.scale
             self.backlog.rows.setdefault(step.number, {})
 
     def end_step(self, step: TrainingStep) -> None:
@@ -144,7 +160,7 @@ class Vitals(Listener):
     def supply_loss(self, number: int, loss: Tensor | float) -> None:
         """It counts for the present step, if no backward pass showed the loss."""
         step = self._tracker.step
-        if step is not None and step.number == number and (not step.passes or self._loss is None):
+        if step is not None and step.number == number and (not step.passes or self.loss is None):
             value = loss.detach().sum() if isinstance(loss, Tensor) else float(loss)
             self.backlog.rows.setdefault(number, {})["loss"] = value
 
@@ -155,8 +171,8 @@ class Vitals(Listener):
             else rate and float(rate)
             for rate in learning_rates(*self._tracker.optimizers)
         ]
-        if any(map(torch.is_tensor, rates)) or rates != self._rates:
-            self._rates = rates
+        if any(map(torch.is_tensor, rates)) or rates != self.rates:
+            self.rates = rates
             row = self.backlog.rows.setdefault(step.number, {})
             row.update((rate_key(group), rate) for group, rate in enumerate(rates))
 

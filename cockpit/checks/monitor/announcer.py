@@ -28,6 +28,7 @@ _PATIENCE = {
     "lr_too_low": 200,
     "vanishing_gradients": 200,
     "lr_too_high": 100,
+    "loss_spikes": 50,
     "scheduler_misconfigured": 200,
     "not_updating": 150,
     "updates_lost": 50,
@@ -52,7 +53,7 @@ class Announcer:
     ) -> None:
         self._log, self._add, self._rules = log, add, rules
         self._on_finding, self._strict, self._announce = on_finding, strict, announce
-        self._announced = {(found["code"], found["where"]) for found in log.findings}
+        self._announced = {(f["code"], f["where"]): f["severity"] for f in log.findings}
         self._since: dict[Identity, int] = {}
         self._own: dict[Identity, Finding] = {}
         self._failed: set[int] = set()
@@ -92,7 +93,7 @@ class Announcer:
 
     def announce(self, findings: list[Finding], may_raise: bool = True) -> None:
         """Without `may_raise`, the user's own exception is on its way, and nothing replaces it."""
-        self._announced.update(map(_identity, findings))
+        self._announced |= {_identity(finding): finding.severity for finding in findings}
         if not self._announce:
             return
         for finding in findings:
@@ -113,10 +114,11 @@ class Announcer:
             breakpoint()  # `finding` says why. Go `up` to reach the training loop.
 
     def _was_announced(self, finding: Finding) -> bool:
-        """A built-in rule finds one fault, even if its place shifts."""
+        """A built-in rule finds one fault, even if its place shifts. A remark may grow into it."""
         if _identity(finding) in self._own:
             return _identity(finding) in self._announced
-        return any(code == finding.code for code, _ in self._announced)
+        told = {severity for (code, _), severity in self._announced.items() if code == finding.code}
+        return finding.severity in told or bool(told - {"info"})
 
     def _is_settled(self, finding: Finding, step: int) -> bool:
         if finding.severity == "error" or _identity(finding) in self._own:

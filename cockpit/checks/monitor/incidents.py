@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call
 from cockpit.capture.graph import walk
+from cockpit.capture.snapshot import StandIns
 from cockpit.checks.monitor.nan_case import NanCase, nan_origin, place
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.rerun import ModuleStack, rerun
@@ -57,19 +58,31 @@ class Incidents:
         self._risky = list(dict.fromkeys(risky))
 
     def non_finite(
-        self, step: int, what: str, calls: Sequence[Call], graph: StepGraph | None
+        self,
+        step: int,
+        what: str,
+        calls: Sequence[Call],
+        graph: StepGraph | None,
+        target: Tensor | None = None,
+        weights: StandIns | None = None,
     ) -> dict[str, Any]:
-        """`what` is "loss", with the intact graph, or "gradient"."""
+        """`what` is "loss" or "gradient". The `target` and `weights` are for a past step."""
         self.met_nan = True
         record = {"what": what, **place("unknown"), "file": None, "problem": None}
         terms = [] if graph is None else _tried(lambda: graph.terms, record) or []
         record["no_labels"] = any(term.kind == "classes" and not term.rows for term in terms)
         if not (calls and self._can_rerun(record)):
             return record
-        target = terms[0].target if len(terms) == 1 else None
-        guilty, found = _tried(lambda: self._origin(what, calls, target), record) or (calls[-1], {})
+        target = terms[0].target if len(terms) == 1 else target
+        guilty, found = _tried(lambda: self._origin(what, calls, target, weights), record) or (
+            calls[-1],
+            {},
+        )
         record |= found
-        _tried(lambda: self._keep(step, guilty, target, record), record)
+        _tried(
+            lambda: self._keep(NanCase.capture(step, self._model, guilty, target, weights), record),
+            record,
+        )
         return record
 
     def _can_rerun(self, record: dict[str, Any]) -> bool:
@@ -77,17 +90,17 @@ class Incidents:
         return self._may_rerun and record["problem"] is None
 
     def _origin(
-        self, what: str, calls: Sequence[Call], target: Tensor | None
+        self, what: str, calls: Sequence[Call], target: Tensor | None, weights: StandIns | None
     ) -> tuple[Call, dict[str, Any]]:
         for call in calls:
-            if found := nan_origin(self._model, call, backward=what == "gradient"):
+            if found := nan_origin(self._model, call, what == "gradient", weights):
                 return call, found
         if target is not None and not target.isfinite().all():
             return calls[-1], place("target", "target")
         return calls[-1], place("loss", "loss", " or ".join(self._risky) or None)
 
-    def _keep(self, step: int, call: Call, target: Tensor | None, record: dict[str, Any]) -> None:
-        self.first_nan = NanCase.capture(step, self._model, call, target)
+    def _keep(self, case: NanCase, record: dict[str, Any]) -> None:
+        self.first_nan = case
         if self._log_path is not None:
             record["file"] = self.first_nan.save_beside(self._log_path).name
 

@@ -2,11 +2,11 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from cockpit.arguments import one_of
@@ -14,6 +14,7 @@ from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
+from cockpit.capture.snapshot import StandIns
 from cockpit.capture.wrappers import optimizers_in, unwrap
 from cockpit.checks.monitor.announcer import Announcer, OnFinding
 from cockpit.checks.monitor.continuity import Continuity
@@ -65,6 +66,9 @@ class Monitor(Listener):
         on_finding: A function of each new finding, "raise" or "breakpoint".
         strict: Raise where an observation or a rule fails.
         announce: False keeps findings to the log, and does not trigger `on_finding`.
+
+    Attributes:
+        read_late: Looks at the steps that an accelerator has not been asked about.
     """
 
     def __init__(
@@ -81,12 +85,12 @@ class Monitor(Listener):
         self._vitals, self._recorder = vitals, tracker.recorder
         self._model, sharded = unwrap(tracker.recorder.model), tracker.parameters.sharded
         self._announcer = Announcer(self.log, tracker.sink.add, rules, on_finding, strict, announce)
-        self._guard = guard = Guard(tracker.meter, strict, announce)
-        self._calls, self._rows = TrainingCalls(self._model), Rows()
+        self.guard = guard = Guard(tracker.meter, strict, announce)
+        self.calls, self._rows = TrainingCalls(self._model), Rows()
         self._modes = Modes(self._model, guard, may_rerun=not sharded)
-        self._evaluations = Evaluations(self._calls, self._modes, self._rows)
-        self._inspections = Inspections(self._calls, self._modes, sharded, guard)
-        self._lessons = Lessons(tracker, self._calls, self._rows, guard)
+        self._evaluations = Evaluations(self.calls, self._modes, self._rows)
+        self._inspections = Inspections(self.calls, self._modes, sharded, guard)
+        self._lessons = Lessons(tracker, self.calls, self._rows, guard)
         self._continuity, self._schedules = Continuity(self._model), Schedules()
         self._constants: dict[str, Any] = {}
         # From an inspection to the update that ends it, and the last one with a whole gradient.
@@ -98,9 +102,10 @@ class Monitor(Listener):
         self._waits = on_finding is not None
         self._number, self._steps, self._next_inspection, self._next_review = -1, 0, 0, 0
         self._early, self._of_eval_mode = _EARLY_INSPECTIONS, _INSPECTIONS_OF_EVAL_MODE
-        self._is_inspecting = self._has_news = self._is_urgent = self._closed = False
+        self._is_inspecting = self.has_news = self._is_urgent = self._closed = False
         self._was_training = self._recorder.keeps_outputs = True
         self._missed_a_compiled_call = self._is_compiled = self._has_begun = False
+        self.read_late: Callable[[], None] = lambda: None
         self._found: Observations = {}
         self._keys_seen: set[str] = set()
 
@@ -119,20 +124,20 @@ class Monitor(Listener):
 
     def before_call(self, call: Call, trains: bool) -> None:
         if not trains:
-            self._guard("evaluation", self._evaluations.before, call)
+            self.guard("evaluation", self._evaluations.before, call)
             return
-        self._calls.add(call)
+        self.calls.add(call)
         if self._was_training is not self._model.training:
             self._was_training = self._model.training
             if self._of_eval_mode and not self._was_training:
                 self._recorder.keeps_outputs, self._of_eval_mode = True, self._of_eval_mode - 1
         if self._recorder.keeps_outputs:
-            self._guard("modes", self._modes.note_training_call, call)
+            self.guard("modes", self._modes.note_training_call, call)
             self._inspections.terms.start()
 
     def after_call(self, call: Call, trains: bool) -> None:
         if not trains:
-            self._guard("evaluation", self._evaluations.after, call)
+            self.guard("evaluation", self._evaluations.after, call)
 
     def begin_step(self, step: TrainingStep) -> None:
         if self._evaluations.pending:
@@ -141,7 +146,7 @@ class Monitor(Listener):
             self._has_begun = True
             if self._steps or any(at < step.number for at in self.log.observations):
                 self._continuity.resume()
-                self._write(step.number, {"resumed": True})
+                self.write(step.number, {"resumed": True})
         # The forward pass has run already, so it is too late to change that decision.
         self._number, self._is_inspecting = step.number, self._recorder.keeps_outputs
 
@@ -149,44 +154,44 @@ class Monitor(Listener):
         is_first = not (step.passes or step.has_ended)
         inspects, graph = is_first and self._is_inspecting, None
         self._inspections.terms.stop()
-        batch, new, survivors = self._calls.with_the_batch(), Pass(None, False), set[Any]()
+        batch, new, survivors = self.calls.with_the_batch(), Pass(None, False), set[Any]()
         if inspects or self._trail is not None:
-            new = self._guard("update", Pass.of, batch) or new
+            new = self.guard("update", Pass.of, batch) or new
         if (trail := self._trail) is not None:
             self._follow_update(trail, is_first, new, must_end=inspects)
             survivors = trail.survivors
         if inspects:
-            graph = self._guard("graph", self._inspect, step, backward, stack, survivors)
+            graph = self.guard("graph", self._inspect, step, backward, stack, survivors)
         if self._trail is not None:
-            self._guard("update", self._weigh, self._trail, new, backward, graph)
+            self.guard("update", self._weigh, self._trail, new, backward, graph)
         if is_first or step.role == "adds":
             self._rows.hold(batch, is_first)
         if not (self.incidents.met_nan or self._is_finite(backward.loss)):
-            self._guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
+            self.guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
         if self._is_inspecting:
             self._recorder.drop_outputs()
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
         if self._trail is not None:
-            self._guard("update", self._trail.after_backward, step.touched)
+            self.guard("update", self._trail.after_backward, step.touched)
         if self._is_inspecting:
             read, squares = self._inspections.after_backward, self._vitals.squares
             self._found |= (
-                self._guard("gradients", read, squares, backward.scale, not step.passes) or {}
+                self.guard("gradients", read, squares, backward.scale, not step.passes) or {}
             )
-            self._found |= self._guard("labels", self._lessons.after_backward, self._steps) or {}
+            self._found |= self.guard("labels", self._lessons.after_backward, self._steps) or {}
         if not self._is_finite(self._vitals.square):
             self._trail = None
             # A GradScaler skips such steps, until its scale has fallen to no avail.
             if not (self.incidents.met_nan or (backward.scale is not None and backward.scale > 1)):
-                self._guard("NaN", self._meet_nan, "gradient", None)
-        self._calls.clear()
+                self.guard("NaN", self._meet_nan, "gradient", None)
+        self.calls.clear()
 
     def backward_failed(self, step: TrainingStep, error: RuntimeError) -> None:
-        found = self._guard("error", self.incidents.failure, error, list(self._calls)) or {}
-        self._calls.clear()
+        found = self.guard("error", self.incidents.failure, error, list(self.calls)) or {}
+        self.calls.clear()
         self._trail = self._lessons.scored = None
-        self._write(self._number, found)
+        self.write(self._number, found)
 
     def end_step(self, step: TrainingStep) -> None:
         self._steps += 1
@@ -196,9 +201,9 @@ class Monitor(Listener):
             self._next_inspection = self._steps - 1 + gap
             if (trail := self._trail) is not None:
                 earlier, self._last_trail = self._last_trail, trail
-                self._found |= self._guard("gradients", trail.complete_gradient, earlier) or {}
+                self._found |= self.guard("gradients", trail.complete_gradient, earlier) or {}
             self._modes.refresh()
-            self._found["schedule"] = self._guard("schedule", self._schedule)
+            self._found["schedule"] = self.guard("schedule", self._schedule)
             if self._missed_a_compiled_call:
                 self._recorder.watch_compiled()
             if "in_eval" in self._found or "cut_off" in self._found:
@@ -208,7 +213,7 @@ class Monitor(Listener):
         self._recorder.keeps_outputs = self._steps >= self._next_inspection
 
     def after_block(self, step: TrainingStep, failed: bool) -> None:
-        if self._has_news and not failed:
+        if self.has_news and not failed:
             self._review()
         elif self._is_urgent:
             with suppress(Exception):
@@ -222,24 +227,24 @@ class Monitor(Listener):
         is_inspected = self._trail is not None
         # With a closure, the backward pass is yet to come.
         if self._trail is not None and optimizer in self.tracker.optimizers and not has_closure:
-            self._guard("update", self._trail.before_optimizer_step, optimizer)
+            self.guard("update", self._trail.before_optimizer_step, optimizer)
         if found := self._continuity.before_update(step.number, optimizer, is_inspected):
-            self._write(step.number, found)
+            self.write(step.number, found)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
         self._schedules.stepping.add(optimizer)
         self._schedules.updates += optimizer is next(iter(self.tracker.optimizers), None)
         if self._trail is not None and optimizer in self.tracker.optimizers:
-            self._guard("update", self._trail.after_optimizer_step)
+            self.guard("update", self._trail.after_optimizer_step)
         if self._trail is not None and (kind := type(optimizer).__name__) not in self._constants:
-            self._constants[kind] = self._guard("optimizer", constants, optimizer)
-            self._write(step.number, {"optimizer": self._constants[kind]})
+            self._constants[kind] = self.guard("optimizer", constants, optimizer)
+            self.write(step.number, {"optimizer": self._constants[kind]})
         if found := self._continuity.after_update(optimizer):
-            self._write(step.number, found)
+            self.write(step.number, found)
 
     def batch_print(self) -> int | None:
         """Of the step that is about to begin."""
-        found: int | None = self._guard("batches", batch_print, self._calls.with_the_batch())
+        found: int | None = self.guard("batches", batch_print, self.calls.with_the_batch())
         return found
 
     @contextmanager
@@ -249,7 +254,7 @@ class Monitor(Listener):
         # Compiled code would compile again.
         held_out = None if self._is_compiled or not self._steps else self._rows.phase(step, phase)
         try:
-            with held_out.scoring(self._guard) if held_out else nullcontext():
+            with held_out.scoring(self.guard) if held_out else nullcontext():
                 yield
         finally:
             self._evaluations.named = earlier
@@ -260,8 +265,8 @@ class Monitor(Listener):
         if scored:
             self._end_evaluation(step, scored=True)
         compared = "replicas" in self.log.observations.get(step, ())
-        self._has_news |= scored or compared or self._has_own_rules
-        if self._has_news and not self.tracker.in_block:
+        self.has_news |= scored or compared or self._has_own_rules
+        if self.has_news and not self.tracker.in_block:
             self._review()
 
     def diagnose(self, fold: bool = True) -> list[Finding]:
@@ -279,14 +284,14 @@ class Monitor(Listener):
         """Let go of the model's tensors, and announce the findings that were held back."""
         self._inspections.terms.stop()
         try:
-            if schedule := self._steps and self._guard("schedule", self._schedule):
+            if schedule := self._steps and self.guard("schedule", self._schedule):
                 self._found["schedule"] = schedule | {"final": True}
             self._catch_up()
         finally:
             self._closed, self._trail, self._lessons.scored = True, None, None
             self._continuity.resume()
             self._last_trail = self._inspections.tensors = None
-            self._calls.clear()
+            self.calls.clear()
         if self._reviews:
             # In a `finally` or an `except`, the exception that is on its way matters more.
             may_raise = sys.exc_info()[0] is None
@@ -296,7 +301,7 @@ class Monitor(Listener):
         """Tensors and plain data."""
         if not self._closed:
             self._flush()
-        named = (n for n, module in self._model.named_modules() if module is self._calls.first_part)
+        named = (n for n, module in self._model.named_modules() if module is self.calls.first_part)
         return {
             "steps": self._steps,
             "rows": self._rows.state_dict(),
@@ -306,7 +311,7 @@ class Monitor(Listener):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a checkpoint, with an inspection."""
         self._rows.load_state_dict(state["rows"])
-        self._calls.first_part = dict(self._model.named_modules()).get(state["first_part"])
+        self.calls.first_part = dict(self._model.named_modules()).get(state["first_part"])
         self._number, self._steps, self._next_inspection, self._next_review = (
             -1,
             state["steps"],
@@ -332,12 +337,12 @@ class Monitor(Listener):
         self, step: TrainingStep, backward: Backward, stack: ExitStack, survivors: set[Any]
     ) -> StepGraph:
         graph, optimizers = self._graph(backward), self.tracker.optimizers
-        self._missed_a_compiled_call = graph.compiled and not self._calls
+        self._missed_a_compiled_call = graph.compiled and not self.calls
         self._is_compiled |= graph.compiled
         self.incidents.note_risks(graph)
         self._found = self._inspections.before_backward(graph, optimizers, backward.scale)
         self._found |= (
-            self._guard("labels", self._lessons.before_backward, graph, self._steps, stack) or {}
+            self.guard("labels", self._lessons.before_backward, graph, self._steps, stack) or {}
         )
         if (tensors := self._inspections.tensors) is not None:
             is_seen = any(hasattr(each, "_optimizer_step_pre_hooks") for each in optimizers)
@@ -364,44 +369,60 @@ class Monitor(Listener):
     def _follow_update(
         self, trail: GradientTrail, in_a_new_step: bool, new: Pass, must_end: bool
     ) -> None:
-        if self._guard("update", trail.has_ended, in_a_new_step, new) or must_end:
-            self._trail, found = None, self._guard("update", trail.result) or {}
-            self._write(trail.step, found)
+        if self.guard("update", trail.has_ended, in_a_new_step, new) or must_end:
+            self._trail, found = None, self.guard("update", trail.result) or {}
+            self.write(trail.step, found)
             if found and (found["update"]["survived"] or found["update"]["discarded"]):
                 self._inspect_soon()
 
     def _meet_nan(self, what: str, graph: StepGraph | None) -> None:
-        calls = (graph and graph.calls()) or list(self._calls)
-        record = self.incidents.non_finite(self._number, what, calls, graph)
-        self._write(self._number, {"non_finite": record})
+        self.read_late()
+        if not self.incidents.met_nan:
+            calls = (graph and graph.calls()) or list(self.calls)
+            record = self.incidents.non_finite(self._number, what, calls, graph)
+            self.write(self._number, {"non_finite": record})
+
+    def meet_past_nan(
+        self,
+        step: int,
+        what: str,
+        calls: Sequence[Call],
+        target: Tensor | None,
+        weights: StandIns | None,
+    ) -> None:
+        """Without the `weights` of that step, the present ones must do."""
+        if not self.incidents.met_nan:
+            record = self.incidents.non_finite(step, what, calls, None, target, weights)
+            self.write(step, {"non_finite": record})
 
     def _end_evaluation(self, step: int, scored: bool) -> None:
-        for record in self._guard("evaluation", self._evaluations.take, step, scored) or ():
-            self._write(*record)
+        for record in self.guard("evaluation", self._evaluations.take, step, scored) or ():
+            self.write(*record)
         if self._rows.changed:
-            self._write(max(self._number, self._rows.evaluated_at), self._overlap())
+            self.write(max(self._number, self._rows.evaluated_at), self._overlap())
 
     def _overlap(self) -> Observations:
-        self._guard("batches", self._rows.hash_held)
-        return self._guard("batches", self._rows.observe) or {}
+        self.guard("batches", self._rows.hash_held)
+        return self.guard("batches", self._rows.observe) or {}
 
     def _flush(self) -> None:
         """Write what has gathered since the last inspection."""
         found, self._found = self._found | self._overlap(), {}
-        found["unobserved"], self._guard.failures = self._guard.failures or None, {}
-        self._write(self._number, found)
+        found["unobserved"], self.guard.failures = self.guard.failures or None, {}
+        self.write(self._number, found)
         if not self._vitals.on_cpu:  # This step waits anyway, and a later review should not.
             self._vitals.backlog.flush()
+            self.read_late()
 
     def _catch_up(self) -> None:
         self._end_evaluation(self._number + 1, scored=False)
         self._flush()
         self._vitals.backlog.flush()
 
-    def _write(self, step: int, found: Observations) -> None:
+    def write(self, step: int, found: Observations) -> None:
         if found := {key: value for key, value in found.items() if value is not None}:
             self.tracker.sink.add({"step": max(step, 0), "observations": found})
-            self._has_news = True
+            self.has_news = True
             self._is_urgent |= not _URGENT.isdisjoint(found)
             if not self._keys_seen.issuperset(found):
                 self._keys_seen.update(found)
@@ -413,7 +434,7 @@ class Monitor(Listener):
             return
         if self._is_urgent:
             self._flush()
-        self._has_news = self._is_urgent = False
+        self.has_news = self._is_urgent = False
         rows = len(log.observations) + len(log.metrics) + len(log.steps)
         rows += self._steps // _VITALS_PER_ROW
         self._next_review = self._steps + max(min(self._steps // 3, 50), rows // _ROWS_PER_STEP)

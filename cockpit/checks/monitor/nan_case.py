@@ -1,4 +1,4 @@
-"""The batch and the weights with which a run first met NaN or Inf."""
+"""The batch and the weights with which a run first met NaN or Inf, or had its worst spike."""
 
 import enum
 import os
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, autocast
 from cockpit.capture.reachable import ATOMS, is_foreign, is_trusted
+from cockpit.capture.snapshot import StandIns
 from cockpit.capture.trees import children, map_tensors, named_arguments, slots_of
 from cockpit.capture.wrappers import module_names, unwrap
 from cockpit.checks.moments import is_plain
@@ -116,9 +117,11 @@ def place(kind: str, where: str | None = None, operation: str | None = None) -> 
     return {"kind": kind, "where": where, "operation": operation}
 
 
-def nan_origin(model: nn.Module, call: Call, backward: bool = True) -> dict[str, Any] | None:
+def nan_origin(
+    model: nn.Module, call: Call, backward: bool = True, weights: StandIns | None = None
+) -> dict[str, Any] | None:
     """Where the NaN or Inf in a call's output comes from or, with `backward`, in its gradients."""
-    with torch.enable_grad(), rerun(model, call) as again:
+    with torch.enable_grad(), rerun(model, call, weights) as again:
         report = trace(again, None, backward)
     if (origin := report.origin) is None or origin.deliberate:
         return None
@@ -162,8 +165,16 @@ class NanCase:
     autocast: dict[str, str]
 
     @classmethod
-    def capture(cls, step: int, model: nn.Module, call: Call, target: Tensor | None) -> "NanCase":
-        """Copy a pass and the model's present state."""
+    def capture(
+        cls,
+        step: int,
+        model: nn.Module,
+        call: Call,
+        target: Tensor | None,
+        weights: StandIns | None = None,
+    ) -> "NanCase":
+        """Copy a pass and the model's present state, or the `weights` that stand in for it."""
+        state = model.state_dict(keep_vars=bool(weights))
         modules = dict(model.named_modules())
         generators: dict[Any, Tensor] = {"cpu": call.random.cpu}
         generators |= call.random.accelerators
@@ -173,7 +184,7 @@ class NanCase:
             from_data(as_data(call.arguments[0])),
             from_data(as_data(call.arguments[1])),
             as_data(target),
-            as_data(model.state_dict()),
+            as_data({name: (weights or {}).get(id(value), value) for name, value in state.items()}),
             {name: module.training for name, module in modules.items()},
             {str(device): state for device, state in generators.items()},
             {
@@ -183,10 +194,10 @@ class NanCase:
             },
         )
 
-    def save_beside(self, log: Path) -> Path:
-        """Write `<log>.nan.pt`, or a numbered name if that is taken."""
-        names = (f"{log_stem(log)}.nan{number or ''}.pt" for number in count())
-        path = next(p for p in map(log.with_name, names) if not os.path.lexists(p))
+    def save_beside(self, log: Path, kind: str = "nan", replacing: Path | None = None) -> Path:
+        """Write `<log>.nan.pt`, or a numbered name if that is taken and not to be replaced."""
+        names = (f"{log_stem(log)}.{kind}{number or ''}.pt" for number in count())
+        path = replacing or next(p for p in map(log.with_name, names) if not os.path.lexists(p))
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save({"format": _FORMAT, **as_data(vars(self))}, path)
         return path

@@ -12,6 +12,7 @@ from cockpit.diagnosis.rules import (
     network,
     rates,
     schedules,
+    spikes,
     state,
     wiring,
 )
@@ -35,5 +36,5 @@ RULES = (
     *(network.bad_init, network.dead_units, network.saturated_units, network.vanishing_gradients),
     attention.attention_growth,
     *(rates.lr_too_high, rates.lr_too_low, schedules.scheduler_misconfigured),
-    *(learning.overfitting, learning.no_better_than_baseline),
+    *(learning.overfitting, learning.no_better_than_baseline, spikes.loss_spikes),
 )
