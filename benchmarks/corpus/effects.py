@@ -216,6 +216,8 @@ FAULTS: dict[str, Callable[[ProgramRun], list[Effect]]] = {
         _stalls(r),
         _mended_rate(r),
     ],
+    "loss_spikes": lambda r: [Effect("highest rise in deviations", m.highest_rise(r), 8)],
+    "attention_growth": lambda r: [Effect("largest logit", m.largest_attention_logit(r), 1e4)],
     "lr_too_low": lambda r: [_stalls(r), _mended_rate(r)],
     "vanishing_gradients": lambda r: [
         Effect("first over last gradient", m.first_over_last_gradient(r), most=1e-2),

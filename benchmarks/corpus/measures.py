@@ -70,6 +70,24 @@ def peak_over_start(run: ProgramRun) -> float:
     return max(loss for loss in run.losses if not math.isnan(loss)) / run.losses[0]
 
 
+def highest_rise(run: ProgramRun) -> float:
+    """In deviations of the 50 losses before it."""
+    windows = torch.tensor(run.losses).unfold(0, 51, 1)
+    spread, mean = torch.std_mean(windows[:, :-1], 1)
+    return ((windows[:, -1] - mean) / spread).max().item()
+
+
+def largest_attention_logit(run: ProgramRun) -> float:
+    """Of the written-out GPT, on its last batch."""
+    joined: list[Tensor] = []
+    for name, layer in run.model.named_modules():
+        if name.endswith("qkv"):
+            layer.register_forward_hook(lambda _layer, _input, output: joined.append(output))
+    run.model(*run.seen[-1][:-1])
+    parts = (each.chunk(3, -1) for each in joined)
+    return max((q @ k.mT / q.shape[-1] ** 0.5).tril().max().item() for q, k, _ in parts)
+
+
 def steps_at_the_baseline(run: ProgramRun) -> int:
     bar = 0.97 * baseline(run)
     windows = range(len(run.losses) - _WINDOW)

@@ -32,6 +32,8 @@ ONLY_IN_TRAINING = {
     "clipping_misplaced",
     "weights_collapse",
     "constant_loss",
+    "loss_spikes",
+    "attention_growth",
 }
 
 

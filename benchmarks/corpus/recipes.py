@@ -107,6 +107,19 @@ def train_only_the_head(model: nn.Sequential) -> None:
     model.eval()[-1].train()
 
 
+def with_fast_attention(rate: float, fast: float) -> Callable[[nn.Module], torch.optim.Optimizer]:
+    """The projections to queries, keys and values are in a group with a far higher rate."""
+
+    def recipe(model: nn.Module) -> torch.optim.Optimizer:
+        named = list(model.named_parameters())
+        others, own = (
+            [p for name, p in named if ("qkv" in name) is side] for side in (False, True)
+        )
+        return torch.optim.Adam([{"params": others}, {"params": own, "lr": fast}], rate)
+
+    return recipe
+
+
 def stored_as(dtype: torch.dtype, base: Program) -> dict[str, Callable[..., object]]:
     """The changes that keep the weights in `dtype`, and the loss in float32."""
     return {

@@ -131,6 +131,21 @@ def with_the_average(run: ProgramRun) -> Iterator[None]:
     load_the_weights(run, trained)
 
 
+def with_junk_targets(run: ProgramRun) -> None:
+    """Two batches get the targets of other rows."""
+    *inputs, y = run.next_batch()
+    y = y.roll(1, 0) if run.step in (100, 130) else y
+    run.optimizer.zero_grad()
+    run.backward(run.recorded(run.loss_on((*inputs, y))))
+    run.optimizer.step()
+
+
+def with_a_mistyped_rate(run: ProgramRun) -> None:
+    """For one step, it is a hundred times as high."""
+    run.optimizer.param_groups[0]["lr"] *= {100: 100, 101: 0.01}.get(run.step, 1)
+    ordinary(run)
+
+
 def never_clearing(run: ProgramRun) -> None:
     run.backward(run.next_loss())
     run.optimizer.step()

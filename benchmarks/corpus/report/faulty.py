@@ -36,6 +36,7 @@ from benchmarks.corpus.recipes import (
     TEXT_GPT,
     pretrained,
     stored_as,
+    with_fast_attention,
     with_new_head,
 )
 
@@ -369,6 +370,12 @@ FAULTY = [
         "device_mismatch.batch_moved",
         DIGITS_CNN,
         data=lambda: datasets.digits().first(128).inputs(lambda x: x.to("meta")),
+    ),
+    faulty("loss_spikes.mistyped_rate", FASHION_MLP, step=steps.with_a_mistyped_rate, steps=300),
+    faulty(
+        "attention_growth.wide_model",
+        TEXT_GPT.but(model=lambda: GPT(64)),
+        optimizer=with_fast_attention(2e-3, 0.2),
     ),
     faulty(
         "replica_drift.clipped_on_one_rank",

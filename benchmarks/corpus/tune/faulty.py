@@ -32,6 +32,7 @@ from benchmarks.corpus.recipes import (
     pretrained,
     replace_head,
     stored_as,
+    with_fast_attention,
 )
 
 
@@ -287,6 +288,8 @@ FAULTY = [
         model=lambda: mlp(32, 16, 32),
         steps=300,
     ),
+    faulty("loss_spikes.junk_targets", FASHION_MLP, step=steps.with_junk_targets),
+    faulty("attention_growth.fast_attention", TEXT_GPT, optimizer=with_fast_attention(3e-3, 0.3)),
     faulty("device_mismatch.model_moved", DIGITS_MLP, model=lambda: mlp(64, 64, 10).to("meta")),
     faulty(
         "replica_drift.around_the_wrapper", DIGITS_MLP, replicas=2, step=steps.around_the_wrapper
