@@ -17,6 +17,8 @@ from cockpit.randomness import RandomState
 from cockpit.runners.results import COCKPIT_FOLDER, replacing
 
 _START_AGAIN = "resume=False (--no-resume)"
+# The named sets have gained these since version 0.1.0.
+_LATER_QUANTITIES = ("attention_logits",)
 
 
 class Checkpoint:
@@ -38,9 +40,9 @@ class Checkpoint:
         self.path = folder / f"{start}{_digest(settings)}__{_digest(identity)}.pt"
         self._siblings = f"{start}{_digest(settings)}__*.pt"
         # As version 0.1.0 named it, which knew the data by its path and the code not at all.
-        self._unchecked = (
-            folder / f"{start}{_digest({**settings, 'data_dir': str(data_dir.resolve())})}.pt"
-        )
+        keys = [key for key in settings["quantities"] if key not in _LATER_QUANTITIES]
+        older = {**settings, "quantities": keys, "data_dir": str(data_dir.resolve())}
+        self._unchecked = folder / f"{start}{_digest(older)}.pt"
         self._has_warned = False
 
     def of_other_code(self) -> list[Path]:
