@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -210,11 +211,12 @@ class Watcher(OptimizerListener):
             self._split(run)
         taken = set[Any]().union(*(run.weights for run in self._runs))
         free = dict.fromkeys(weight for weight in reached if weight not in taken)
-        allowed = _FREE_SEARCHING + _SHARE_OF_SEARCHING * ((started := meter.now()) - self._started)
+        allowed = _FREE_SEARCHING + _SHARE_OF_SEARCHING * (meter.now() - self._started)
         if not free or self._searching > allowed:
             return
-        census = Census()
-        self._searching += meter.now() - started
+        # By this thread's clock, so that a busy machine leaves no model unwatched.
+        started, census = time.thread_time(), Census()
+        self._searching += time.thread_time() - started
         optimizers, others = census.optimizers_for(free, taken), self._reaching(reached)
         # Beside a model that has an optimizer, one without is a part of the loss.
         if not (optimizers or all(run.is_by_hand for run in others)):
