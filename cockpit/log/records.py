@@ -157,11 +157,13 @@ def _vitals(columns: dict[str, Any], narrow: Any) -> dict[str, Any]:
 
 def _suspects(ranking: dict[str, Any], raw: Any) -> dict[str, Any]:
     _expect(raw, dict, '"suspects"')
-    _expect(ids := raw.get("id"), list, 'the "id" of the suspects')
+    ids: Any = raw.get("id")
+    _expect(ids, list, 'the "id" of the suspects')
     # Raw: an id may be "NaN".
-    checked = {"id": [x if type(x) is str else _integer(x, "a suspect's id") for x in ids]}
+    checked: Record = {"id": [x if type(x) is str else _integer(x, "a suspect's id") for x in ids]}
     for name in (name for name in COLUMNS if name in ranking or name == "score"):
-        _expect_list(column := ranking.get(name), float, what := f'the "{name}" of the suspects')
+        column, what = ranking.get(name, []), f'the "{name}" of the suspects'
+        _expect_list(column, float, what)
         if len(column) != len(ids):
             raise ValueError(f"{what} must have an item for each id")
         checked[name] = [_integer(x, what) for x in column] if COLUMNS[name] is int else column

@@ -116,7 +116,7 @@ class Batch:
 
         def add(slot: int, gradients: Any) -> None:
             if (gradient := gradients[slot]) is not None:
-                norms = wide(gradient.detach()).reshape(self.size, -1).norm(dim=1)
+                norms = wide(gradient.detach()).reshape(self.size or 1, -1).norm(dim=1)
                 self.pulls = norms if self.pulls is None else self.pulls.hypot(norms)
 
         for node, slot in own:

@@ -124,7 +124,9 @@ class Calm:
         """Those whose gradient, or whose recent move, is furthest above its usual size."""
         growth = self._moves(spike) if by_update and spike.is_present else {}
         growth = growth or self._gradients(spike)
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self._model.named_parameters()
+        }
         grown = sorted((p for p in growth if growth[p] > 1), key=growth.__getitem__, reverse=True)
         worst = (p for p in grown if p in names and growth[p] >= growth[grown[0]] / 3)
         return layers_of(map(names.__getitem__, worst))[:_MOST_LAYERS]

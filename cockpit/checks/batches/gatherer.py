@@ -80,6 +80,6 @@ def _joined(held: list[_Held]) -> Iterator[Sightings]:
     if margins is None:
         margins, labels, rivals = np.full(len(losses), np.nan), *np.full((2, len(losses)), -1)
     if counts.any():
-        names = names and [name for name, kept in zip(names, counts, strict=True) if kept]
-        columns = (values[counts] for values in (steps, rows, losses, margins, labels, rivals))
-        yield Sightings(keys[counts], names, is_hashed, *columns)
+        names = names and [name for name, is_kept in zip(names, counts, strict=True) if is_kept]
+        kept = (values[counts] for values in (steps, rows, losses, margins, labels, rivals))
+        yield Sightings(keys[counts], names, is_hashed, *kept)

@@ -95,8 +95,12 @@ class Batches(Listener):
         return step.info.sample_ids is not None or not (self._is_futile or self._tracker.is_in_debt)
 
     def _may_be_a_spike(self, step: TrainingStep, backward: Backward) -> bool:
-        is_known = step.last and not step.passes and type(loss := backward.loss) is float
-        return not is_known or self._spikes.detector.is_high(loss)
+        loss = backward.loss
+        return (
+            step.passes > 0
+            or not (step.last and type(loss) is float)
+            or self._spikes.detector.is_high(loss)
+        )
 
     def _open(self, step: TrainingStep, backward: Backward, stack: ExitStack) -> Batch:
         recorder, loss = self._tracker.recorder, backward.loss
@@ -215,7 +219,7 @@ class Batches(Listener):
             return
         with suppress(Skip):
             self._footprint.require_room_for_a_rerun()
-            weights, target = self._weights_of(step), batch.term and batch.term.target
+            weights, target = self._weights_of(step), batch.term.target if batch.term else None
             self.worst_spike = NanCase.capture(
                 step.number, self._model, batch.call, target, weights
             )
