@@ -83,12 +83,26 @@ def curvature_quantities():
     return [tic, *(kind(at_first) for kind in (q.HessTrace, q.HessMaxEV, q.BatchSharpness))]
 
 
+def _generators():
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return [torch] if kind is None else [torch, torch.get_device_module(kind)]
+
+
+def random_state():
+    return [generator.get_rng_state() for generator in _generators()]
+
+
+def rewind(state):
+    for generator, own in zip(_generators(), state, strict=True):
+        generator.set_rng_state(own)
+
+
 @dataclass
 class Moment:
     """The model and the generator just before a step's forward pass."""
 
     model: nn.Module
-    random: torch.Tensor
+    random: list
     batch: tuple
 
 
@@ -104,7 +118,7 @@ def train(make_case, steps=STEPS, **options):
     for step in range(steps):
         batch = case.batch()
         pristine.load_state_dict(case.model.state_dict())
-        moments.append(Moment(case.plain(copy.deepcopy(pristine)), torch.get_rng_state(), batch))
+        moments.append(Moment(case.plain(copy.deepcopy(pristine)), random_state(), batch))
         optimizer.zero_grad()
         loss = case.user_loss(case.model, *batch)
         info = case.info and case.info(case.model, *batch)
@@ -118,7 +132,7 @@ def train(make_case, steps=STEPS, **options):
 
 def training_state(model):
     gradients = [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
-    return [*model.state_dict().values(), *gradients, torch.get_rng_state()]
+    return [*model.state_dict().values(), *gradients, *random_state()]
 
 
 def assert_identical(state, other):
@@ -136,16 +150,16 @@ def brute_force(case, moment, cockpit):
     """L, ℓₙ, gₙ and θ."""
     parameters = tracked(moment.model, cockpit)
     model_state = copy.deepcopy(moment.model.state_dict())
-    torch.set_rng_state(moment.random)
+    rewind(moment.random)
     losses = case.losses(moment.model, *moment.batch)
     if case.shares is None:
         gn = reference.sample_gradients(losses, parameters)
     else:
         moment.model.load_state_dict(model_state)
-        torch.set_rng_state(moment.random)
+        rewind(moment.random)
         gn = case.shares(moment.model, parameters, *moment.batch)
     moment.model.load_state_dict(model_state)
-    losses = losses.detach().double().cpu().numpy()
+    losses = losses.detach().cpu().double().numpy()
     return losses.mean(), losses, gn, reference.flat(parameters)
 
 
@@ -198,7 +212,7 @@ def check_first_order(case, cockpit, moments):
 def check_curvature(case, cockpit, moment):
     parameters = tracked(moment.model, cockpit)
     _, _, gn, _ = brute_force(case, moment, cockpit)
-    torch.set_rng_state(moment.random)
+    rewind(moment.random)
     hessian = reference.dense_hessian(
         lambda: case.losses(moment.model, *moment.batch).mean(), parameters
     )
@@ -218,21 +232,36 @@ def check_curvature(case, cockpit, moment):
         assert (engines_of(cockpit)["trace"] == "backpack") == case.diagonal, cockpit.explain()
 
 
+def check_one_product(case, cockpit, moment):
+    """gᵀHg / gᵀg, without the dense Hessian."""
+    parameters = tracked(moment.model, cockpit)
+    rewind(moment.random)
+    expected = reference.sharpness(
+        lambda: case.losses(moment.model, *moment.batch).mean(), parameters
+    )
+    assert_close(cockpit.output[0]["batch_sharpness"], expected, case.tolerance, "gHg")
+
+
 def engines_of(cockpit):
     tables = cockpit.explain().partition("Cockpit took")[0]
     rows = (line.split() for line in tables.splitlines() if line)
     return {name: engine for name, engine, *_ in rows if engine != "engine"}
 
 
-def check_case(make_case, **options):
-    """Every value against brute force, no warning, and training bit for bit as without Cockpit."""
-    case, _, _, untouched = train(make_case)
-    curvature = [] if case.curvature_of else curvature_quantities()
+def check_case(make_case, briefly=False, **options):
+    """Every value against brute force, no warning, and training bit for bit as without Cockpit.
+
+    `briefly` takes two steps, and one Hessian product for all of curvature.
+    """
+    steps = 2 if briefly else STEPS
+    second_order = (lambda: [q.BatchSharpness(at_first)]) if briefly else curvature_quantities
+    case, _, _, untouched = train(make_case, steps)
+    curvature = [] if case.curvature_of else second_order()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         quantities = [*first_order_quantities(), *curvature]
         case, cockpit, moments, state = train(
-            make_case, quantities=quantities, strict=True, **options
+            make_case, steps, quantities=quantities, strict=True, **options
         )
     assert_identical(state, untouched)
     check_first_order(case, cockpit, moments)
@@ -243,6 +272,6 @@ def check_case(make_case, **options):
         ]
         assert not slow, cockpit.explain()
     if case.curvature_of:
-        part = {"quantities": curvature_quantities(), "parameters": case.curvature_of}
+        part = {"quantities": second_order(), "parameters": case.curvature_of}
         case, cockpit, moments, _ = train(make_case, 1, strict=True, **part, **options)
-    check_curvature(case, cockpit, moments[0])
+    (check_one_product if briefly else check_curvature)(case, cockpit, moments[0])

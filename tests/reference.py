@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def flat(tensors):
-    return np.concatenate([t.detach().to_dense().double().flatten().cpu() for t in tensors])
+    return np.concatenate([t.detach().to_dense().cpu().double().flatten() for t in tensors])
 
 
 def gradient(scalar, parameters, **options):
@@ -53,6 +53,13 @@ def dense_hessian(compute_loss, parameters):
     with sdpa_kernel(SDPBackend.MATH):
         first = gradient(compute_loss(), parameters, create_graph=True)
     return sample_gradients(torch.cat([g.flatten() for g in first]), parameters)
+
+
+def sharpness(compute_loss, parameters):
+    with sdpa_kernel(SDPBackend.MATH):
+        first = gradient(compute_loss(), parameters, create_graph=True)
+    along = sum((g.to_dense() * g.to_dense().detach()).sum() for g in first)
+    return flat(gradient(along, parameters)) @ flat(first) / (flat(first) @ flat(first))
 
 
 def per_tensor(vector, sizes):

@@ -14,7 +14,7 @@ from cockpit.capture import recompute
 from cockpit.errors import CockpitWarning
 from cockpit.vectors import Vector
 from tests import reference
-from tests.harness import Case, assert_identical, tracked, train
+from tests.harness import Case, assert_identical, rewind, tracked, train
 from tests.measuring.cases import CASES
 
 WORDS, LENGTH, WIDTH, SIZE = 5, 4, 4, 3
@@ -47,7 +47,7 @@ def matrices(make_case, parameters=None, **options):
     )
     assert_identical(state, train(make_case, 1)[3])
     assert not cockpit.notes
-    torch.set_rng_state(moment.random)
+    rewind(moment.random)
     loss = partial(case.user_loss, moment.model, *moment.batch)
     truth = reference.dense_hessian(loss, tracked(moment.model, cockpit))
     return np.array(cockpit.output[0]["matrix"]), truth
