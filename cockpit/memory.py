@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -69,26 +70,32 @@ def _free_on_the_host() -> Iterator[float]:
                 yield most - taken
 
 
+def _allocator(device: torch.device) -> Any:
+    """The module of a device that counts its memory as CUDA does, or None."""
+    module = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+    return module if hasattr(module, "get_per_process_memory_fraction") else None
+
+
 def free(device: torch.device) -> float:
     """Infinite where the device does not tell."""
-    if device.type == "cuda":
-        unused, total = torch.cuda.mem_get_info(device)
-        granted = total * torch.cuda.get_per_process_memory_fraction(device)
-        return min(unused + torch.cuda.memory_reserved(device), granted) - used(device)
+    if module := _allocator(device):
+        unused, total = module.mem_get_info(device)
+        granted = total * module.get_per_process_memory_fraction(device)
+        return min(unused + module.memory_reserved(device), granted) - used(device)
     # Apple's GPUs use the host's memory.
     return min(_free_on_the_host()) if device.type in ("cpu", "mps") else math.inf
 
 
 def used(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
+    if module := _allocator(device):
+        return module.memory_allocated(device)
     return _process(os.getpid()).memory_info().rss if device.type in ("cpu", "mps") else 0
 
 
 def peak(device: torch.device) -> int:
     """The most that was ever used. It is never reset here, since the program may read it too."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if module := _allocator(device):
+        return module.max_memory_allocated(device)
     if device.type not in ("cpu", "mps"):
         return 0
     if sys.platform == "win32":
@@ -168,7 +175,7 @@ class Headroom:
         if need > min(share, self.refused / 2):
             return False
         fills_it = torch.are_deterministic_algorithms_enabled()
-        if need > self._granted and self.device.type != "cuda" and not fills_it:
+        if need > self._granted and not (_allocator(self.device) or fills_it):
             ahead = max(self.job_peak - used(self.device), 0)
             try:
                 torch.empty(int(ahead + 2 * need), dtype=torch.uint8, device=self.device)

@@ -1,14 +1,15 @@
 """Vectors in parameter space, kept as one tensor per parameter."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from cockpit.transfers import Reading, sent
 
 _CHUNK, _ROW = 2**20, 2**10
 _SAMPLED = 2**13
@@ -22,6 +23,15 @@ def wide(tensor: Tensor) -> Tensor:
     )
 
 
+@cache
+def widest(device: torch.device) -> torch.dtype:
+    """float64, unless the device has none, as Apple's have not."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32
+
+
 def dot(a: Tensor, b: Tensor) -> Any:
     """Inner product in float64, where squares of float32 neither overflow nor vanish.
 
@@ -33,32 +43,54 @@ def dot(a: Tensor, b: Tensor) -> Any:
         found = (a.dot(b) if a.shape[0] <= _CHUNK else _dot_in(torch.float32, a, b)).item()
         if 1e-25 < abs(found) < math.inf or (is_a_square and math.isnan(found)):
             return found
-    product = _dot_in(torch.float32 if a.is_mps else torch.float64, a, b)
+    product = _dot_in(widest(a.device), a, b)
     return product.item() if a.is_cpu else product
 
 
 def _dot_in(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
-    if len(a) <= _CHUNK:
+    size = _CHUNK if a.is_cpu else _CHUNK * 4
+    if len(a) <= size:
         return a.to(dtype).dot(b.to(dtype))
-    pairs = zip(a.split(_CHUNK), b.split(_CHUNK), strict=True)
+    pairs = zip(a.split(size), b.split(size), strict=True)
     return torch.stack([x.to(dtype).dot(y.to(dtype)) for x, y in pairs]).sum()
 
 
-def distance(a: Tensor, b: Tensor) -> float:
-    """‖a − b‖ on the device of `a`, with no temporary of their size."""
-    size = _CHUNK // 8 if a.is_cpu else _CHUNK * 8
-    pairs = zip(a.flatten().split(size), b.flatten().split(size), strict=True)
-    gaps = (wide(x) - y.to(x.device) for x, y in pairs)
-    return sum(floats(dot(gap, gap) for gap in gaps)) ** 0.5
+def distances(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[float]:
+    """‖a − b‖ for each pair, on the device of `a` and with no temporary of their size."""
+    readings = []
+    for a, b in pairs:
+        size = _CHUNK // 8 if a.is_cpu else _CHUNK * 8
+        parts = zip(a.flatten().split(size), b.flatten().split(size), strict=True)
+        readings.append(Reading(_length(wide(x) - sent(y, x.device)) for x, y in parts))
+    return [math.hypot(*reading.numbers) for reading in readings]
+
+
+def _length(flat: Tensor) -> Any:
+    if flat.is_cpu:
+        return dot(flat, flat) ** 0.5
+    return torch.linalg.vector_norm(real(flat), dtype=widest(flat.device))
+
+
+def _exact_squares(tensors: Sequence[Tensor]) -> list[Any]:
+    """As `dot` gives them, but on an accelerator with one operation for all."""
+    if all(tensor.is_cpu for tensor in tensors) or len({t.device for t in tensors}) > 1:
+        return [dot(tensor, tensor) for tensor in tensors]
+    return _squares_in(widest(tensors[0].device), list(map(real, tensors)))
+
+
+def _squares_in(dtype: torch.dtype, tensors: list[Tensor]) -> list[Tensor]:
+    lengths: Any = torch._foreach_norm(
+        [wide(t) if t.is_mps else t for t in tensors], 2, dtype=dtype
+    )
+    return list(torch._foreach_mul(lengths, lengths))
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[Any]:
     """Numbers for tensors on the CPU. For others they are tensors, so that nothing waits."""
     values = [real(stored_values(tensor)) for tensor in tensors]
-    elsewhere = [wide(v) if v.is_mps else v for v in values if not v.is_cpu]
+    elsewhere = [v for v in values if not v.is_cpu]
     dtype = torch.float64 if any(v.dtype == torch.float64 for v in elsewhere) else torch.float32
-    norms: Any = torch._foreach_norm(elsewhere, 2, dtype=dtype) if elsewhere else []
-    squares = iter(torch._foreach_mul(norms, norms) if elsewhere else ())
+    squares = iter(_squares_in(dtype, elsewhere) if elsewhere else ())
     return [_square(v.reshape(-1)) if v.is_cpu else next(squares) for v in values]
 
 
@@ -72,7 +104,7 @@ def stored_values(tensor: Tensor) -> Tensor:
     """As a dense tensor. The zeros that a sparse tensor leaves out are not among them."""
     if tensor.is_nested:
         parts = [part.flatten() for part in tensor.unbind()]
-        return torch.cat(parts) if parts else torch.empty(0)
+        return torch.cat(parts) if parts else torch.empty(0, device="cpu")
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.layout == torch.strided or tensor.is_mkldnn:
@@ -119,14 +151,8 @@ def sample(tensor: Tensor) -> Tensor:
 
 def floats(scalars: Iterable[Any]) -> list[Any]:
     """With each tensor as a number, for one wait for the device instead of one each."""
-    found, places = list(scalars), defaultdict(list)
-    for place, scalar in enumerate(found):
-        if isinstance(scalar, Tensor):
-            places[scalar.device, scalar.dtype].append(place)
-    for some in places.values():
-        for place, number in zip(some, torch.stack([found[p] for p in some]).tolist(), strict=True):
-            found[place] = number
-    return found
+    found = list(scalars)
+    return Reading(found).numbers if any(isinstance(s, Tensor) for s in found) else found
 
 
 class Vector(tuple[Tensor, ...]):
@@ -169,8 +195,17 @@ class Vector(tuple[Tensor, ...]):
         return dot(a, b)
 
     @cached_property
+    def _squares(self) -> Reading:
+        return Reading(_exact_squares(self))
+
+    def expect_norms(self) -> None:
+        """On an accelerator they then come with the next wait, and take none of their own."""
+        if not all(tensor.is_cpu for tensor in self):
+            _ = self._squares
+
+    @cached_property
     def squared_norms(self) -> list[float]:
-        return self.summed(dot(tensor, tensor) for tensor in self)
+        return self.summed(self._squares.numbers)
 
     @property
     def norms(self) -> list[float]:

@@ -24,6 +24,7 @@ from cockpit.capture.graph import Edge, in_backward_pass, inputs_of
 from cockpit.capture.hooks import hooks_hidden
 from cockpit.capture.parameters import local_part
 from cockpit.threads import Patch, patched, replaced
+from cockpit.transfers import Reading
 from cockpit.vectors import wide
 
 _CLIPPERS = (
@@ -38,7 +39,7 @@ _ENGINE = Patch(torch.autograd, "_engine_run_backward", torch._disable_dynamo)
 
 
 class Backward:
-    """One call of `backward`. Nothing here waits for an accelerator.
+    """One call of `backward`. Only its `reading` waits for an accelerator.
 
     Attributes:
         scale: The factor of a GradScaler in the loss, as a number or a tensor. None without one.
@@ -74,6 +75,13 @@ class Backward:
             return total
         return total / (self.scale or float("nan") if isinstance(self.scale, float) else self.scale)
 
+    @cached_property
+    def reading(self) -> Reading:
+        """The loss, the scale, and each seed that is one number, on their way to the host."""
+        seeds = (seed if seed is not None and seed.numel() == 1 else None for seed in self._seeds)
+        plain = (None if seed is None else local_part(seed).reshape(()) for seed in seeds)
+        return Reading([self.loss, self.scale, *plain])
+
     @property
     def starts_at_a_loss(self) -> bool:
         """Otherwise it goes on from activations, with the gradient that a loss gave them."""
@@ -82,10 +90,8 @@ class Backward:
     def differentiated(self) -> Tensor:
         """The scalar whose gradient the pass computes, with its graph and its scale."""
         with torch.enable_grad():
-            scalars = [
-                root if root.numel() == 1 and seed.item() == 1 else (root * seed).sum()
-                for root, seed in zip(self.roots, self._seeds, strict=True)
-            ]
+            triples = zip(self.roots, self._seeds, self.reading.numbers[2:], strict=True)
+            scalars = [root if one == 1 else (root * seed).sum() for root, seed, one in triples]
             return sum(scalars[1:], scalars[0])
 
 

@@ -123,7 +123,7 @@ class ClassCriterion(Criterion):
         losses = [-wide(scores.take(pick.places)) for pick in picks]
         if any(map(_is_unusable, (pick.weights for pick in picks), losses, labels)):
             self.is_known = False
-        self.masses = torch.zeros(self.classes, dtype=torch.float64)
+        self.masses = torch.zeros(self.classes, dtype=torch.float64, device="cpu")
         self._value = self._floor = 0.0
         if dense or len(picks) > 1 or len(labels[0]) * self.classes > scores.numel():
             labels.append(self._add_dense(scores, axis, picks, dense))

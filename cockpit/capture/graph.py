@@ -58,13 +58,16 @@ class Edge(NamedTuple):
         return self.node._input_metadata[self.slot].dtype
 
     @property
+    def device(self) -> torch.device:
+        return self.node._input_metadata[self.slot].device
+
+    @property
     def is_scalar(self) -> bool:
         return self.shape in ((), (1,))
 
     def filled(self, value: float) -> Tensor:
         """A constant tensor like the one at this edge."""
-        device = self.node._input_metadata[self.slot].device
-        return torch.full(self.shape, value, dtype=self.dtype, device=device)
+        return torch.full(self.shape, value, dtype=self.dtype, device=self.device)
 
 
 def is_custom(node: Node) -> bool:

@@ -35,7 +35,7 @@ class KnownTerm(NamedTuple):
     function: Callable[[Tensor], Tensor]
     chain: Chain
     output: Output
-    value: float
+    value: Tensor
 
 
 @dataclass
@@ -111,7 +111,7 @@ class ObjectiveBuilder:
         if output is None:
             return False
         self._add_row(start)
-        value = float(term.value(prediction.detach()))
+        value = term.value(prediction.detach()).detach()
         self._objective.terms.append(KnownTerm(weight, function, chain, output, value))
         return True
 

@@ -157,6 +157,10 @@ class Operators(TorchDispatchMode):
         if device.type == "cpu":
             get, put = _DEFAULT.get_state, _DEFAULT.set_state
             ours = self._generator.get_state()
+        elif (default := _swappable_generator(device)) is not None:
+            with self._swapped(default, device):
+                yield
+            return
         else:
             module = torch.get_device_module(device)
             get, put = (
@@ -175,6 +179,38 @@ class Operators(TorchDispatchMode):
                 self._generator.set_state(after)
             else:
                 self._states[device.index or 0] = after
+
+    @contextmanager
+    def _swapped(self, default: Any, device: torch.device) -> Iterator[None]:
+        """To set its state, even to what it was, would make cuDNN's RNNs draw a new seed."""
+        theirs = default.graphsafe_get_state()
+        before = self._states.get(device.index or 0, theirs.get_state())
+        ours = torch.Generator(device)
+        ours.set_state(before)
+        default.graphsafe_set_state(ours)
+        try:
+            yield
+        finally:
+            default.graphsafe_set_state(theirs)
+            self._states[device.index or 0] = after = ours.get_state()
+            self.drew |= not torch.equal(before, after)
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """What accelerators draw inside, they draw again afterwards."""
+        with replaced(self, "_states", dict(self._states)):
+            yield
+
+
+def _swappable_generator(device: torch.device) -> Any:
+    """The device's default generator, if it can take another one's state for a while."""
+    module = torch.get_device_module(device)
+    try:
+        index = module.current_device() if device.index is None else device.index
+        module.default_generators[index].graphsafe_get_state()
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+    return module.default_generators[index]
 
 
 def own_generators(devices: Sequence[torch.device], seed: int) -> Operators:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from cockpit.capture.graph import Node
 from cockpit.capture.parameters import local_part
-from cockpit.vectors import floats, real, wide
+from cockpit.transfers import Reading
+from cockpit.vectors import real, wide
 
 HALF_PRECISION = 0.1
 _SKETCH_SIZE = 509  # a prime, so that no structure of a weight matrix cancels in the sum
@@ -37,13 +38,23 @@ def sketch(gradient: Tensor) -> Tensor:
     return folded
 
 
+class Fingerprint(Reading):
+    """Of weights. On an accelerator it is read only when it is compared."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        values = (real(local_part(weight)) for weight in weights if not weight.is_meta)
+        super().__init__(_words(part.reshape(-1)).sum() for part in values)
+
+    def matches(self, other: "Fingerprint | None") -> bool:
+        return other is not None and self.numbers == other.numbers
+
+
 def fingerprint(weights: Iterable[Tensor]) -> list[int]:
     """For each tensor, a number that changes when it does: the sum of its bit patterns.
 
     Integers wrap around and never round, so the smallest change shows, and NaN equals NaN.
     """
-    values = (real(local_part(weight)) for weight in weights if not weight.is_meta)
-    return floats(_words(part.reshape(-1)).sum() for part in values)
+    return Fingerprint(weights).numbers
 
 
 def _words(flat: Tensor) -> Tensor:
@@ -55,9 +66,10 @@ def _words(flat: Tensor) -> Tensor:
     return flat.view(torch.int64 if per_word > 1 else torch.int32)
 
 
-def disagreeing(gaps: Mapping[int, tuple[float, float]], tolerance: float) -> list[int]:
+def disagreeing(readings: Mapping[int, Reading], tolerance: float) -> list[int]:
     """From (error, size), the tensors whose error is too large. A gradient that should be zero is
     rounding alone, so each is also allowed a little of the largest one's size."""
+    gaps = {i: reading.numbers for i, reading in readings.items()}
     floor = 0.01 * max((size for _, size in gaps.values()), default=0)
     return [i for i, (error, size) in gaps.items() if not error <= tolerance * (size + floor)]
 
@@ -65,6 +77,5 @@ def disagreeing(gaps: Mapping[int, tuple[float, float]], tolerance: float) -> li
 def differing_sketches(
     found: Mapping[int, Tensor], expected: Mapping[int, Tensor], tolerance: float
 ) -> list[int]:
-    errors = floats((found[i] - expected[i]).abs().max() for i in expected)
-    sizes = floats(expected[i].abs().max() for i in expected)
-    return disagreeing(dict(zip(expected, zip(errors, sizes, strict=True), strict=True)), tolerance)
+    gaps = {i: Reading([(found[i] - e).abs().max(), e.abs().max()]) for i, e in expected.items()}
+    return disagreeing(gaps, tolerance)

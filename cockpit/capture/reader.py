@@ -28,6 +28,7 @@ from cockpit.capture.graph import (
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.terms import Term, builtin_term, is_function_of, module_term, summands
 from cockpit.errors import Skip
+from cockpit.transfers import Reading
 
 _LOOKUPS = ("EmbeddingBackward", "EmbeddingBagBackward", "IndexBackward", "IndexSelectBackward")
 _SUMS = ("AddBackward", "SubBackward")
@@ -132,7 +133,9 @@ def routes_by_data(nodes: Iterable[Node]) -> bool:
 
 _SHORT = 8
 # Their result can have samples in it and still have the shape of an operand.
-_MAY_HOLD_SAMPLES = ("Expand", "Repeat", "Mm", "Addmm", "Mv", "Bmm", "Convolution", "Native")
+_MAY_HOLD_SAMPLES = (
+    *("Expand", "Repeat", "Mm", "Addmm", "Linear", "Mv", "Bmm", "Convolution", "Native", "Fused"),
+)
 
 
 def _is_a_weight(edge: Edge, output: Output) -> bool:
@@ -181,17 +184,21 @@ class GraphReader(Leaves):
         return found if found and is_function_of(edge, found[1]) else None
 
 
-_LAYERS = ("AddmmBackward", "MmBackward", "ConvolutionBackward")
+_LAYERS = ("AddmmBackward", "MmBackward", "LinearBackward", "ConvolutionBackward")
 
 
 class LossParts(NamedTuple):
     """Numbers that sum to one term of the loss, and the way to them from the model's output."""
 
-    values: Tensor
+    reading: Reading
     chain: Chain
     has_class_axis: bool
     output_shape: tuple[int, ...] | None  # if the chain starts at the output of a call
     starts_at_layer: bool
+
+    @property
+    def values(self) -> Tensor:
+        return self.reading.values[0]
 
 
 def read_loss_parts(root: Edge, weight: float, reader: GraphReader) -> list[LossParts] | None:
@@ -216,5 +223,5 @@ def read_loss_parts(root: Edge, weight: float, reader: GraphReader) -> list[Loss
             return None
         output = reader.output_at(start)
         shape, at_layer = output and output.shape, start.node.name().startswith(_LAYERS)
-        found.append(LossParts(values * factor, chain, has_class_axis, shape, at_layer))
+        found.append(LossParts(Reading([values * factor]), chain, has_class_axis, shape, at_layer))
     return found or None

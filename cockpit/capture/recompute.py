@@ -195,10 +195,18 @@ def _cross_entropy(
     return each.sum() / (len(counted) if weight is None else weight[counted].sum())
 
 
+def _max_pool(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """On Apple's GPUs, only the form with indices has a second derivative."""
+    if args and not args[0].is_cpu:
+        return torch.ops.aten.max_pool2d_with_indices(*args, **kwargs)[0]
+    return original(*args, **kwargs)
+
+
 @contextmanager
 def in_slices() -> Iterator[None]:
     """Inside, this thread's large attentions and cross-entropies keep nothing but their inputs."""
     with ExitStack() as stack:
         stack.enter_context(patched(F, "scaled_dot_product_attention", _attention))
         stack.enter_context(patched(torch._C._nn, "cross_entropy_loss", _cross_entropy))
+        stack.enter_context(patched(torch, "max_pool2d", _max_pool))
         yield

@@ -43,6 +43,7 @@ from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, raise_if_exhausted, reason_of, without_frames
 from cockpit.memory import release_free_memory
 from cockpit.threads import patched, replaced
+from cockpit.vectors import floats
 
 
 @contextmanager
@@ -310,10 +311,9 @@ def from_objective(replay: Replay, user_hooks: bool = False) -> bool:
     parts = [known.weight * term for known, term in terms]
     parts += [weight * value(output).sum() for weight, output in objective.returned]
     replay.loss = sum([*parts, *map(value, objective.remainders)], replay.loss)
-    return all(
-        abs(float(term.detach()) - known.value) <= replay.tolerance * max(abs(known.value), 1e-3)
-        for known, term in terms
-    )
+    values = iter(floats(v.detach() for known, term in terms for v in (term, known.value)))
+    pairs = zip(values, values, strict=True)
+    return all(abs(now - then) <= replay.tolerance * max(abs(then), 1e-3) for now, then in pairs)
 
 
 def from_closure(step: CapturedStep, user_hooks: bool, replay: Replay) -> bool:

@@ -37,6 +37,7 @@ from cockpit.errors import CockpitWarning, Skip, exhaustion, raise_if_exhausted
 from cockpit.meter import SAMPLES, STEP
 from cockpit.randomness import randomness_kept
 from cockpit.ranks import Ranks, Sum
+from cockpit.transfers import wait_for
 from cockpit.vectors import Vector, wide
 
 _MANY_CALLS = 4
@@ -126,11 +127,11 @@ class CapturedStep:
         self._sums: dict[int, Tensor] = {}
 
     @contextmanager
-    def working(self, account: str = STEP) -> Iterator[None]:
-        """For Cockpit's own work. What the user has queued on a GPU is not on its clock."""
-        for device in self.devices:
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
+    def working(self, account: str = STEP, reads: bool = True) -> Iterator[None]:
+        """For Cockpit's own work. If that `reads` from a GPU, it would wait for what the user has
+        queued, which is not for its clock."""
+        if reads:
+            wait_for(self.devices)
         with self._recorder.meter(account), undisturbed(self.devices):
             yield
 
@@ -203,6 +204,7 @@ class CapturedStep:
             try:
                 if lack := exhaustion(self.problem):
                     raise lack
+                _ = backward.reading  # so that it comes with the wait
                 with self.working(SAMPLES if self.wanted.replay else STEP):
                     self._prepare(backward, info, last, stack)
             except CockpitWarning:
@@ -222,10 +224,11 @@ class CapturedStep:
         """Returns the loss of this pass."""
         self.keep_weights()
         self.scaler_in_use = backward.scale is not None
-        self.scale = 1.0 if backward.scale is None else float(backward.scale)
-        if backward.loss is None:
+        loss, scale, *_ = backward.reading.numbers
+        self.scale = 1.0 if scale is None else float(scale)
+        if loss is None:
             raise Skip("the backward pass does not start from a real-valued tensor")
-        return float(backward.loss)
+        return float(loss)
 
     def _prepare(self, backward: Backward, info: Info, last: bool, stack: ExitStack) -> None:
         loss = self._begin(backward)
@@ -324,7 +327,10 @@ class CapturedStep:
         if position in self._sums:
             self._sums[position] += gradient
         else:
-            dtype, layout = wide(gradient.new_zeros(())).dtype, torch.contiguous_format
+            dtype, layout = (
+                torch.promote_types(gradient.dtype, torch.float32),
+                torch.contiguous_format,
+            )
             self._sums[position] = gradient.to(dtype, memory_format=layout, copy=True)
         if self.wanted.replay:
             batch.sketches[position] = batch.sketches.get(position, 0) + sketch(gradient)

@@ -27,9 +27,10 @@ from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.errors import raise_if_exhausted
-from cockpit.vectors import wide
+from cockpit.vectors import wide, widest
 
-_HOLE = torch.empty(0)  # marks the prediction's place among a loss module's arguments
+_HOLE = torch.empty(0, device="cpu")  # marks the prediction's place among a loss module's arguments
+_FACTOR = "cockpit.factor"
 MEAN = 1
 SELECTIONS = ("Slice", "Select", "Index", "MaskedSelect", "Transpose", "T")
 _LINEAR = ("Mean", "Sum", "Mul", "Neg", *SELECTIONS)
@@ -90,7 +91,16 @@ def _linear_operands(edge: Edge) -> Iterator[tuple[Edge, float]]:
     elif all(part.is_scalar for part in operands.values()) and not name.startswith(_MASKS):
         for position, part in operands.items():
             if (factor := constant_factor(node, position, len(operands))) is not None:
-                yield part, float(factor)
+                yield part, _as_number(node, factor)
+
+
+def _as_number(node: Node, factor: Tensor | float) -> float:
+    """A node's only factor on an accelerator, such as a loss scale, is read once."""
+    if not isinstance(factor, Tensor) or factor.is_cpu:
+        return float(factor)
+    if _FACTOR not in node.metadata:
+        node.metadata[_FACTOR] = float(factor)
+    return node.metadata[_FACTOR]
 
 
 def _is_linear(node: Node) -> bool:
@@ -103,21 +113,25 @@ def _is_linear(node: Node) -> bool:
 
 def _reduction(top: Edge, is_loss: Callable[[Edge], bool]) -> tuple[Edge, Tensor | float] | None:
     """The loss function below means, sums and masks, and the weight that they give its elements."""
-    edge = top
+    edge, is_even = top, True
     while not is_loss(edge):
         if not _is_linear(edge.node):
             return None
+        is_even &= edge.node.name() in RESHAPES or edge.node.name().startswith(("Mean", "Sum"))
         (edge,) = inputs_of(edge.node)
     if edge == top:
         return edge, 1.0
     with torch.no_grad():
         weights = wide(pull([(top, top.filled(1))], {edge})[edge])
+    if not weights.is_cpu:  # To see whether they are equal would take a wait.
+        return edge, weights.flatten()[0] if is_even and weights.numel() else weights
     first = weights.flatten()[:1]
     return edge, float(first) if len(first) and bool((weights == first).all()) else weights
 
 
 def _total(values: Tensor, weights: Tensor | float) -> Tensor:
-    return values.sum() * weights if isinstance(weights, float) else (values * weights).sum()
+    is_one = isinstance(weights, float) or not weights.ndim
+    return values.sum() * weights if is_one else (values * weights).sum()
 
 
 def builtin_term(edge: Edge) -> tuple[Term, Tensor] | None:
@@ -131,7 +145,10 @@ def builtin_term(edge: Edge) -> tuple[Term, Tensor] | None:
     elementwise = partial(function, reduction="none", **options)
     if node._saved_reduction == MEAN:
         count = node._saved_total_weight if function is F.nll_loss else options["target"].numel()
-        weights = weights / float(count) if count else math.nan
+        if isinstance(count, Tensor) and not count.is_cpu:
+            weights = weights / wide(count.detach())
+        else:
+            weights = weights / float(count) if count else math.nan
     on_logits: Any = partial(F.cross_entropy, reduction="none", **options)
     term = Term(
         lambda x: _total(wide(elementwise(x)), weights),
@@ -175,7 +192,7 @@ def constant_factor(node: Node, position: int, operands: int) -> Tensor | float 
     if node.name() in ("DivBackward0", "DivBackward1") and (position, operands) == (0, 1):
         divisor = _constant(node, "other")
         if isinstance(divisor, Tensor):
-            return 1 / (wide(divisor) if divisor.ndim or divisor.is_mps else divisor.double())
+            return 1 / (wide(divisor) if divisor.ndim else divisor.to(widest(divisor.device)))
         return 1 / divisor if divisor else None
     if kind in _MASKS:
         mask = saved(node, "condition" if kind == "Where" else "mask")

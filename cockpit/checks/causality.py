@@ -33,7 +33,7 @@ def sight(
     if not starts:
         raise Skip("the sequences are too short")
     start = max(starts, key=lambda c: (int(counted[:, c - offset].sum()), -abs(2 * c - length)))
-    end, order = start + max(1, (length - start) // 2), torch.arange(length)
+    end, order = start + max(1, (length - start) // 2), torch.arange(length, device="cpu")
     order[start:end] -= 1
 
     def edit(at: int, tensor: Tensor) -> Tensor:

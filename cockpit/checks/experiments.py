@@ -138,7 +138,7 @@ class Experiments:
 
             def prediction(edit: Edit, last: LastLayer | None = None) -> Tensor:
                 output = predict(edit, last := last or LastLayer())
-                found = main_tensor(output) if tensors_in(output) else torch.zeros(())
+                found = main_tensor(output) if tensors_in(output) else torch.zeros((), device="cpu")
                 # The model may return its loss alone.
                 if last.found and not (found.numel() > 1 and found.is_floating_point()):
                     found = last.found[2]

@@ -73,7 +73,7 @@ def _moved_rows(experiments: Experiments, axis: int, place: int | None = None) -
         raise Skip("a batch holds one sample")
     if not (readings := _readings(before.shape, size, axis)):
         raise Skip(f"the output, of shape {tuple(before.shape)}, has no row for each sample")
-    edit = taking(size, axis, torch.arange(size) // 2 * 2)
+    edit = taking(size, axis, torch.arange(size, device="cpu") // 2 * 2)
     # A square mask could pass for a tensor with a row for each.
     if place is not None or x.shape.count(size) > 1:
         edit = _only(edit, experiments.main if place is None else place)
@@ -178,7 +178,7 @@ def _compares_pairs(experiments: Experiments, axis: int) -> bool:
     """As opposed to having as many classes as samples."""
     fewer = experiments.input.shape[axis] - 1
     try:
-        shape = experiments.run(taking(fewer + 1, axis, torch.arange(fewer))).shape
+        shape = experiments.run(taking(fewer + 1, axis, torch.arange(fewer, device="cpu"))).shape
     except Exception as error:
         raise_if_exhausted(error)
         return len(experiments.tensors) > 1
@@ -264,7 +264,7 @@ class Twins:
         if self._padding is not None:
             lengths = (~self._padding.mask).sum(1)
             self._row = int(lengths.where(lengths >= 2, 2**62).argmin())
-        self._edit = taking(size, axis, torch.tensor([self._row] * 2))
+        self._edit = taking(size, axis, torch.tensor([self._row] * 2, device="cpu"))
         self.spread = min(spread_of(read(plain)) for read in _readings(plain.shape, size, axis))
         with experiments.model() as model:
             self._output, again = model(self._edit), model(self._edit)

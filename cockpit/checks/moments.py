@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from cockpit import text
-from cockpit.vectors import stored_values
+from cockpit.vectors import stored_values, widest
 
 Shape = tuple[int | None, ...]
 
@@ -91,7 +91,7 @@ class ColumnMoments(NamedTuple):
 def _pieces(table: Tensor) -> Iterator[tuple[Tensor, Tensor | int]]:
     """Some rows, with NaN for all that is not finite, and how many were NaN before."""
     for piece in table.split(max(1, _PIECE // table.shape[1])) if len(table) else ():
-        piece = piece.cpu() if piece.is_mps else piece  # which has no float64
+        piece = piece if widest(piece.device) == torch.float64 else piece.cpu()
         piece = piece.to(torch.complex128 if piece.is_complex() else torch.float64)
         values = piece.abs() if piece.is_complex() else piece
         if values.sum().isfinite():  # the mask is slow, and mostly needless

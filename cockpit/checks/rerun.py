@@ -172,7 +172,7 @@ def loss_of(output: Any, loss: Loss | None) -> Tensor | None:
 
 def sum_of(output: Any) -> Tensor:
     """In float32, so that the sum of a half-precision output does not overflow."""
-    total = torch.zeros(())
+    total = torch.zeros((), device="cpu")
     for _, tensor in named_tensors(output):
         if tensor.requires_grad:
             if tensor.is_nested:

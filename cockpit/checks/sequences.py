@@ -74,7 +74,7 @@ def _as_told(padding: Padding, others: Sequence[Tensor]) -> Padding:
     for other in (t for t in others if is_plain(t) and t.numel() in (count, mask.numel())):
         given = other.detach().squeeze().cpu()
         if given.shape == (count,) and not given.is_floating_point():
-            real = torch.arange(length) < given[:, None]
+            real = torch.arange(length, device="cpu") < given[:, None]
             candidates = [~real.flip(1) if padding.is_left else ~real]
         elif given.ndim == 2 and len(given.unique()) == 2:
             candidates = [t for z in (given == 0, given != 0) for t in (z, z.T)]
@@ -135,7 +135,7 @@ def alignment(tokens: Tensor, labels: Tensor, counted: Tensor) -> Alignment | No
             # Runs, as of padding, agree at any offset.
             telling = counts & (ours != ours.roll(1, 1))
             for offset in _OFFSETS:
-                places = torch.arange(layout.length) + offset
+                places = torch.arange(layout.length, device="cpu") + offset
                 compared = telling & (places >= 0) & (places < rows.shape[1])
                 theirs = rows[:, places.clamp(0, rows.shape[1] - 1)][compared]
                 is_enough = len(theirs) >= _FEWEST_LABELS and len(theirs.unique()) >= 3

@@ -65,6 +65,10 @@ class Statistic(Need):
         """Take in some samples' shares of one parameter's gradient."""
         raise NotImplementedError
 
+    def send(self, state: Any) -> Any:
+        """The state for `finish`. What it puts in a `Reading` takes one wait with the others'."""
+        return state
+
     def finish(self, state: Any, answers: "Answers") -> Answer:
         """The answer. gₙ is a share times `answers.samples.factor`."""
         raise NotImplementedError
@@ -207,6 +211,7 @@ class Answers:
                     with meter(statistic.account) if dear[statistic] else nullcontext():
                         statistic.add(state, position, where, piece)  # type: ignore[arg-type]
             block = pieces = piece = None  # type: ignore[assignment]  # gone before the next replay
+        states = {statistic: statistic.send(state) for statistic, state in states.items()}
         shared_note = self.ranks.merge("note", samples.note, or_)
         for statistic, state in states.items():
             try:

@@ -117,7 +117,7 @@ def sample_shares(
 
     `members` has the rows of each sample, shape (samples, rows of one).
     """
-    size, everyone = len(members), torch.arange(members.numel())
+    size, everyone = len(members), torch.arange(members.numel(), device="cpu")
     is_whole = size == 1 and not (replay.has_penalty or replay.batch.focus or replay.is_lean)
     passes: WeightedPass = (
         (lambda _: dict(replay.gradient)) if is_whole else weighted_passes(replay, rows, norms)

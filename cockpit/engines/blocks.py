@@ -13,12 +13,21 @@ import torch
 from torch import Tensor
 
 from cockpit import limits
+from cockpit.transfers import Reading, sent
 from cockpit.vectors import wide
 
 # Values formed at a time: few enough to stay in cache while every statistic reads them.
 CHUNK = 2**21
+# On an accelerator each operation has a cost, however small it is. So chunks are large there.
+_DEVICE_CHUNK, _BYTES_PER_VALUE = 2**26, 32
 # Longer sums of products lose accuracy in float32.
 _RUN = 2**17
+
+
+def chunk_on(device: torch.device) -> int:
+    if device.type == "cpu":
+        return CHUNK
+    return int(max(CHUNK, min(_DEVICE_CHUNK, limits.current().room / _BYTES_PER_VALUE)))
 
 
 def chunks(count: int, size: int, limit: int | None = None) -> Iterator[slice]:
@@ -35,11 +44,25 @@ class Drawn(NamedTuple):
     multiplicity: Tensor | float = 1.0
 
 
+def _in_runs(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The last axis as whole runs, and the rest."""
+    whole = values.shape[-1] // _RUN * _RUN
+    return values[..., :whole].unflatten(-1, (-1, _RUN)), values[..., whole:]
+
+
 def products(rows: Tensor, vector: Tensor) -> Tensor:
     if len(vector) <= _RUN:
         return rows @ vector.to(rows.dtype)
+    if not rows.is_cpu:
+        (runs, rest), (along, end) = _in_runs(rows), _in_runs(vector.to(rows.dtype))
+        by_run = runs.reshape(-1, *along.shape).transpose(0, 1) @ along[..., None]
+        return by_run.sum(0).view(rows.shape[:-1]) + rest @ end
     parts = zip(rows.split(_RUN, -1), vector.to(rows.dtype).split(_RUN), strict=True)
     return reduce(torch.add, (x @ y for x, y in parts))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def peak_of(values: Tensor) -> Tensor:
@@ -53,14 +76,19 @@ Pieces = Iterator[tuple[slice, "Piece"]]
 class Block:
     count: int  # of samples
     size: int  # of a row
+    device: torch.device
     columns = slice(None)  # the elements of the parameter that a row covers
 
     def rows(self, which: slice) -> Tensor:
         """The gradients of some samples, flat and in at least float32."""
         raise NotImplementedError
 
+    def _chunks(self, size: int) -> Iterator[slice]:
+        """Of the samples, each of which takes so many values."""
+        return chunks(self.count, size, chunk_on(self.device))
+
     def dense_pieces(self) -> Iterator[tuple[slice, "Dense"]]:
-        return ((which, Dense(self.rows(which))) for which in chunks(self.count, self.size))
+        return ((which, Dense(self.rows(which))) for which in self._chunks(self.size))
 
     def pieces(self, uses: float) -> Pieces:
         """Parts to take statistics on, each with its samples.
@@ -72,23 +100,26 @@ class Block:
 
     def project(self, direction: Tensor) -> Tensor:
         """Each row's product with a flat vector."""
-        rows = (self.rows(which) for which in chunks(self.count, self.size))
-        return torch.cat([products(some, direction) for some in rows])
+        rows = (self.rows(which) for which in self._chunks(self.size))
+        return _joined([products(some, direction) for some in rows])
 
     def project_on_sum(self, total: Tensor, scale: float) -> Tensor:
         """The same for a vector that is known to be the sum of the rows, divided by `scale`."""
         return self.project(total)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        slices = list(chunks(self.count, self.size))
+        slices = list(self._chunks(self.size))
         parts = ((weights[which], self.rows(which)) for which in limits.paced(slices, len(slices)))
-        return reduce(Tensor.add_, (some.to(rows) @ rows for some, rows in parts))
+        return reduce(
+            Tensor.add_, (sent(some.to(rows.dtype), rows.device) @ rows for some, rows in parts)
+        )
 
     def transposed(self, shape: Sequence[int]) -> "Block":
         """Each row read as a matrix of this shape, and transposed."""
         return Computed(
             self.count,
             self.size,
+            self.device,
             lambda which: self.rows(which).view(-1, *shape).mT,
             lambda direction: self.project(direction.view(shape[1], shape[0]).T.flatten()),
         )
@@ -106,10 +137,11 @@ class Computed(Block):
         self,
         count: int,
         size: int,
+        device: torch.device,
         rows: Callable[[slice], Tensor],
         project: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.count, self.size = count, size
+        self.count, self.size, self.device = count, size, device
         self._rows, self._project = rows, project
 
     def rows(self, which: slice) -> Tensor:
@@ -124,6 +156,7 @@ class Shifted(Block):
 
     def __init__(self, block: Block, offset: Tensor) -> None:
         self.count, self.size, self._block, self._offset = block.count, block.size, block, offset
+        self.device = block.device
 
     def pieces(self, uses: float) -> Pieces:
         pieces = self._block.pieces(uses + 1)
@@ -180,7 +213,7 @@ class Dense(Piece):
 
     def __init__(self, values: Tensor, columns: slice = slice(None)) -> None:
         self.values, self.columns = wide(values).reshape(values.shape[0], -1), columns
-        self.count, self.size = self.values.shape
+        (self.count, self.size), self.device = self.values.shape, values.device
 
     def rows(self, which: slice) -> Tensor:
         return self.values[which]
@@ -189,6 +222,9 @@ class Dense(Piece):
         return products(self.values, direction)
 
     def squared_norms(self) -> Tensor:
+        if self.size > _RUN and not self.values.is_cpu:
+            whole, rest = (torch.linalg.vector_norm(v, dim=-1) for v in _in_runs(self.values))
+            return whole.square_().sum(1).addcmul_(rest, rest)
         runs = self.values.split(_RUN, 1) if self.size > _RUN else [self.values]
         return reduce(torch.add, (torch.linalg.vector_norm(run, dim=1).square() for run in runs))
 
@@ -213,6 +249,7 @@ class _ShiftedPiece(Piece):
 
     def __init__(self, piece: Piece, offset: Tensor) -> None:
         self.count, self.size, self._piece, self._offset = piece.count, piece.size, piece, offset
+        self.device = piece.device
 
     def project(self, direction: Tensor) -> Tensor:
         return Shifted(self._piece, self._offset).project(direction)
@@ -240,6 +277,7 @@ class OuterProduct(NamedTuple):
 
     left: Tensor
     right: Tensor
+    ids: Reading | None = None  # an integer `left`, on its way to the host
 
     @property
     def is_lookup(self) -> bool:
@@ -297,6 +335,7 @@ class Factored(Piece):
     def __init__(self, terms: Sequence[OuterProduct], height: int) -> None:
         self.terms, self.shape = list(terms), (height, terms[0].right.shape[-1])
         self.count, self.size = terms[0].left.shape[0], math.prod(self.shape)
+        self.device = terms[0].right.device
         self._length = sum(term.right.shape[1] for term in terms)
 
     def rows(self, which: slice) -> Tensor:
@@ -314,13 +353,13 @@ class Factored(Piece):
 
     def dense_pieces(self) -> Iterator[tuple[slice, Dense]]:
         """A row of a vocabulary's size comes in bands."""
-        if self.size <= CHUNK:
+        if self.size <= (limit := chunk_on(self.device)):
             yield from super().dense_pieces()
             return
         height, width = self.shape
-        for rows in chunks(height, width):
+        for rows in chunks(height, width, limit):
             columns = slice(rows.start * width, rows.stop * width)
-            for which in chunks(self.count, columns.stop - columns.start):
+            for which in self._chunks(columns.stop - columns.start):
                 band = [term.of(which).band(rows) for term in self.terms]
                 values = Factored(band, rows.stop - rows.start).rows(slice(None))
                 yield which, Dense(values, columns)
@@ -342,18 +381,18 @@ class Factored(Piece):
         """So few samples at a time that a temporary of this width per position stays small."""
         if any(term.right.dtype.itemsize < 4 for term in self.terms):
             width = max(width, sum(self.shape))  # the factors are converted
-        for which in chunks(self.count, self._length * width):
+        for which in self._chunks(self._length * width):
             yield which, Factored([term.of(which) for term in self.terms], self.shape[0])
 
     def project(self, direction: Tensor) -> Tensor:
         matrix = direction.view(self.shape)
         runs = (run.terms for _, run in self._runs(min(self.shape)))
-        return torch.cat([reduce(torch.add, (t.project(matrix) for t in run)) for run in runs])
+        return _joined([reduce(torch.add, (t.project(matrix) for t in run)) for run in runs])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         def joined(term: OuterProduct) -> OuterProduct:
             right = wide(term.right)
-            weighted = right * weights.to(right)[:, None, None]
+            weighted = right * sent(weights.to(right.dtype), right.device)[:, None, None]
             return OuterProduct(term.left.flatten(0, 1)[None], weighted.flatten(0, 1)[None])
 
         return Factored([joined(term) for term in self.terms], self.shape[0]).rows(slice(1))[0]
@@ -374,7 +413,7 @@ class Factored(Piece):
     def transposed(self, shape: Sequence[int]) -> Block:
         if tuple(shape) != self.shape or any(term.is_lookup for term in self.terms):
             return super().transposed(shape)
-        return Factored([OuterProduct(right, left) for left, right in self.terms], self.shape[1])
+        return Factored([OuterProduct(t.right, t.left) for t in self.terms], self.shape[1])
 
 
 class RankOne(Factored):
@@ -384,7 +423,7 @@ class RankOne(Factored):
 
     def __init__(self, terms: Sequence[OuterProduct], height: int) -> None:
         super().__init__(terms, height)
-        self._left, self._right = (wide(factor[:, 0]) for factor in terms[0])
+        self._left, self._right = (wide(factor[:, 0]) for factor in terms[0][:2])
 
     def squared_norms(self) -> Tensor:
         left, right = (torch.linalg.vector_norm(f, dim=1) for f in (self._left, self._right))
@@ -411,10 +450,15 @@ class Lookups(Factored):
 
     def __init__(self, term: OuterProduct, height: int) -> None:
         super().__init__([term], height)
-        samples = torch.arange(self.count, device=term.left.device)
+        # The ids are sorted on the host, which has to know how many of them differ.
+        (ids,) = (term.ids or Reading([term.left])).values
+        samples = torch.arange(self.count, device="cpu")
         # An entry that a sample looks up twice adds up before it is squared.
-        pairs, places = (samples[:, None] * height + term.left).unique(return_inverse=True)
-        self._samples, self._ids = pairs // height, pairs % height
+        pairs, places = (samples[:, None] * height + ids).unique(return_inverse=True)
+        self._host_ids = pairs % height
+        self._samples, self._ids, places = (
+            sent(indices, self.device) for indices in (pairs // height, self._host_ids, places)
+        )
         gradients = wide(term.right).flatten(0, 1)
         self._values = gradients.new_zeros(len(pairs), self.shape[1])
         self._values.index_add_(0, places.flatten(), gradients)
@@ -442,7 +486,7 @@ class Lookups(Factored):
         drawn = self._looked_up(_evenly(stored, width, count, phase))
         yield drawn._replace(multiplicity=stored / len(drawn.values))
         for zeros in self._zeros(_evenly(self.size, width, count, phase), self._absences()):
-            shares = zeros.multiplicity / torch.as_tensor(zeros.multiplicity).sum()
+            shares = zeros.multiplicity / torch.as_tensor(zeros.multiplicity, device="cpu").sum()
             yield zeros._replace(multiplicity=shares * (self.count * self.size - stored))
 
     def _looked_up(self, part: slice) -> Drawn:
@@ -454,16 +498,15 @@ class Lookups(Factored):
 
     def _absences(self) -> Tensor:
         """Per entry of the table, the number of samples that did not look it up."""
-        return self.count - torch.bincount(self._ids, minlength=self.shape[0])
+        return self.count - torch.bincount(self._host_ids, minlength=self.shape[0])
 
     def _zeros(self, part: slice, absences: Tensor) -> Iterator[Drawn]:
         columns = _indices(part, absences)
         counts = absences[columns // self.shape[1]]
         columns, counts = columns[counts > 0], counts[counts > 0]
         if len(columns):
-            yield Drawn(
-                self._values.new_zeros(len(columns)), lambda: columns, counts.cpu().double()
-            )
+            zeros = self._values.new_zeros(len(columns))
+            yield Drawn(zeros, partial(sent, columns, self.device), counts.double())
 
 
 @lru_cache(maxsize=64)
@@ -472,8 +515,8 @@ def _scatter(
 ) -> tuple[Tensor, Tensor]:
     """Random places in a matrix, for each sample. Drawing them takes longer than using them."""
     generator = torch.Generator().manual_seed(math.prod(matrix) + pattern)
-    i, j = (torch.randint(length, shape, generator=generator) for length in matrix)
-    return i.to(device), j.to(device)
+    i, j = (torch.randint(length, shape, generator=generator, device="cpu") for length in matrix)
+    return sent(i, device), sent(j, device)
 
 
 def outer(left: Tensor, right: Tensor) -> Factored:
@@ -485,7 +528,10 @@ def zero_block(count: int, like: Tensor) -> Block:
     """For a parameter that these samples do not reach."""
     height = len(like) if like.ndim else 1
     ids = like.new_zeros(count, 1, dtype=torch.int64)
-    return Factored([OuterProduct(ids, like.new_zeros(count, 1, like.numel() // height))], height)
+    zeros = like.new_zeros(count, 1, like.numel() // height)
+    return Factored(
+        [OuterProduct(ids, zeros, Reading([torch.zeros_like(ids, device="cpu")]))], height
+    )
 
 
 def added(blocks: Sequence[Block]) -> Block:
@@ -498,6 +544,7 @@ def added(blocks: Sequence[Block]) -> Block:
         return Computed(
             first.count,
             first.size,
+            first.device,
             lambda which: reduce(torch.add, (block.rows(which) for block in blocks)),
             lambda direction: reduce(torch.add, (block.project(direction) for block in blocks)),
         )
@@ -510,15 +557,16 @@ def added(blocks: Sequence[Block]) -> Block:
 def _concatenated(terms: list[OuterProduct]) -> OuterProduct:
     if len(terms) == 1:
         return terms[0]
-    return OuterProduct(*(torch.cat(factors, 1) for factors in zip(*terms, strict=True)))
+    lefts, rights, _ = zip(*terms, strict=True)
+    return OuterProduct(torch.cat(lefts, 1), torch.cat(rights, 1))
 
 
 def pooled(block: Block, members: Tensor) -> Block:
     """Row n is the sum of the rows `members[n]`, which lie at equal distances."""
     count, width = members.shape
     if isinstance(block, Factored):
-        terms = [OuterProduct(*(f[members].flatten(1, 2) for f in term)) for term in block.terms]
-        return Factored(terms, block.shape[0])
+        pairs = ([f[members].flatten(1, 2) for f in term[:2]] for term in block.terms)
+        return Factored([OuterProduct(left, right) for left, right in pairs], block.shape[0])
     stride = int(members[1, 0] - members[0, 0]) if count > 1 else 1
 
     def rows(which: slice) -> Tensor:
@@ -529,4 +577,6 @@ def pooled(block: Block, members: Tensor) -> Block:
         parts = (block.rows(slice(start, start + len(some))) for start in some[0].tolist())
         return reduce(torch.add, parts)
 
-    return Computed(count, block.size, rows, lambda v: block.project(v)[members].sum(1))
+    return Computed(
+        count, block.size, block.device, rows, lambda v: block.project(v)[members].sum(1)
+    )

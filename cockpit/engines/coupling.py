@@ -34,7 +34,7 @@ class Coupling(NamedTuple):
 
     def members(self, rows: int) -> Tensor:
         """The rows of each sample, shape (samples, width)."""
-        places = torch.arange(rows)
+        places = torch.arange(rows, device="cpu")
         return places.view(-1, self.width) if self.adjacent else places.view(self.width, -1).T
 
 
@@ -67,7 +67,7 @@ def find_coupling(again: Replay, parts: Sequence[Placed]) -> Coupling:
     try:
         keeps_apart = _test_of_weights(again, parts)
         for candidate in candidates:
-            members, weights = candidate.members(size), torch.empty(size)
+            members, weights = candidate.members(size), torch.empty(size, device="cpu")
             own = sample_weights(len(members), torch.Generator().manual_seed(0))
             weights[members] = own[:, None].to(weights)
             if keeps_apart(weights):
@@ -123,7 +123,10 @@ def _test_of_weights(again: Replay, parts: Sequence[Placed]) -> Callable[[Tensor
         return found
 
     generator = torch.Generator().manual_seed(0)
-    directions = [torch.empty(s.shape).uniform_(-1, 1, generator=generator).to(s) for s in slopes]
+    directions = [
+        torch.empty(s.shape, device="cpu").uniform_(-1, 1, generator=generator).to(s)
+        for s in slopes
+    ]
     whole = product(directions)
 
     def keeps_apart(weights: Tensor) -> bool:

@@ -16,6 +16,7 @@ from cockpit.engines.samples import Samples
 from cockpit.errors import OutOfTime, Skip, raise_if_exhausted, reason_of
 from cockpit.ranks import Sum
 from cockpit.text import listed
+from cockpit.transfers import sent
 from cockpit.vectors import Vector, wide
 
 CURVATURE = CaptureNeeds(replay=True, curvature=True)
@@ -174,5 +175,10 @@ def _hutchinson(answers: Answers, probes: int | None) -> tuple[Answer, int]:
 
 
 def random_signs(like: Vector, generator: torch.Generator) -> Vector:
-    bits = (torch.randint(2, p.shape, generator=generator, dtype=torch.int8) for p in like.outline)
-    return like.part_of(wide((2 * b - 1).to(p)) for b, p in zip(bits, like.outline, strict=True))
+    bits = (
+        torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device="cpu")
+        for p in like.outline
+    )
+    return like.part_of(
+        wide(sent(2 * b - 1, p.device).to(p.dtype)) for b, p in zip(bits, like.outline, strict=True)
+    )

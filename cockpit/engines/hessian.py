@@ -31,7 +31,7 @@ from cockpit.vectors import Vector
 # Micro-batches beyond this many activations are replayed for each product, one at a time.
 _KEPT_VALUES = 2**26
 _NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
-_BILINEAR = ("Mm", "Addmm", "Bmm", "Mv", "Addmv", "Convolution", "Mul")
+_BILINEAR = ("Mm", "Addmm", "Linear", "Bmm", "Mv", "Addmv", "Convolution", "Mul")
 
 
 class Rounds:

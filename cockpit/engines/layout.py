@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from cockpit.transfers import sent
+
 
 class Layout(NamedTuple):
     """The samples run along an axis, alone or flattened with something else.
@@ -43,7 +45,7 @@ class Layout(NamedTuple):
         return entries.view(-1, *[1] * (len(shape) - self.axis - 1)).expand(*shape)
 
     def weigh(self, tensor: Tensor, weights: Tensor) -> Tensor:
-        return tensor * self.spread(weights.to(tensor), tensor.shape)
+        return tensor * self.spread(sent(weights.to(tensor.dtype), tensor.device), tensor.shape)
 
 
 def possible_layouts(
@@ -65,4 +67,4 @@ def possible_layouts(
 
 def sample_weights(batch_size: int, generator: torch.Generator) -> Tensor:
     """Unequal weights in random order. Powers of two up to 1 neither round nor overflow."""
-    return 2.0 ** (torch.randperm(batch_size, generator=generator) % 4 - 3)
+    return 2.0 ** (torch.randperm(batch_size, generator=generator, device="cpu") % 4 - 3)

@@ -21,7 +21,8 @@ from cockpit.engines.samples import sample_losses
 from cockpit.errors import OutOfMemory, Skip
 from cockpit.meter import SAMPLES
 from cockpit.ranks import Sum
-from cockpit.vectors import Vector, distance, floats, sample, wide
+from cockpit.transfers import Reading
+from cockpit.vectors import Vector, distances, floats, sample, wide
 
 
 class InitialWeights(Need):
@@ -44,12 +45,13 @@ class Distances(InitialWeights):
 
     def answer(self, answers: Answers) -> Answer:
         starts, from_the_start = answers.step.initial()
-        found, is_estimate = [], False
+        pairs, factors = [], []
         for start, now in zip(starts, answers.step.weights, strict=True):
             part = now if start.shape == now.shape else sample(now)
-            factor = (now.numel() / part.numel()) ** 0.5 if part is not now else 1.0
-            found.append(factor * distance(part, start))
-            is_estimate |= factor > 1
+            factors.append((now.numel() / part.numel()) ** 0.5 if part is not now else 1.0)
+            pairs.append((part, start))
+        found = [f * distance for f, distance in zip(factors, distances(pairs), strict=True)]
+        is_estimate = any(factor > 1 for factor in factors)
         found = answers.step.weights.whole_norms(found)
         return Answer(found, Note.of(partial=not from_the_start, estimate=is_estimate))
 
@@ -116,8 +118,8 @@ def _require_squares_to_fit(answers: Answers, result: float) -> None:
         raise Skip("the squares of the gradients are outside the range of their dtype")
 
 
-def _joined(sums: dict[Any, Tensor], answers: Answers) -> Tensor:
-    own = torch.stack([part.cpu().double() for part in sums.values()]).sum(0)
+def _joined(sums: Reading, answers: Answers) -> Tensor:
+    own = torch.stack([part.double() for part in sums.values]).sum(0)
     return answers.ranks.joined("per sample", own)
 
 
@@ -131,7 +133,10 @@ class SquaredNorms(Statistic):
         norms = piece.squared_norms()
         state[norms.device][rows].add_(norms)
 
-    def finish(self, state: dict[Any, Tensor], answers: Answers) -> Answer:
+    def send(self, state: dict[Any, Tensor]) -> Reading:
+        return Reading(state.values())
+
+    def finish(self, state: Reading, answers: Answers) -> Answer:
         norms = _joined(state, answers) * answers.samples.factor**2
         _require_squares_to_fit(answers, float(norms.sum()))
         return Answer(norms)
@@ -166,8 +171,11 @@ class Projections(Statistic):
         found = piece.project_on_sum(flat, scale) if is_sum else piece.project(flat)
         sums[found.device][rows].add_(found)
 
-    def finish(self, state: Any, answers: Answers) -> Answer:
-        projections = _joined(state[1], answers) * answers.samples.factor
+    def send(self, state: Any) -> Reading:
+        return Reading(state[1].values())
+
+    def finish(self, state: Reading, answers: Answers) -> Answer:
+        projections = _joined(state, answers) * answers.samples.factor
         if self.direction is None:
             _require_squares_to_fit(answers, float(projections.sum()))
         return Answer(projections)
@@ -241,7 +249,7 @@ class _Drawer:
 class Elements(Statistic):
     """A list of `Draw`s: every element if there are few, else about `limit` random ones.
 
-    They stay on their rank, so whatever is made of them must be merged.
+    They are on the CPU of their rank, so whatever is made of them must be merged.
     """
 
     limit: int = EXACT_VALUES
@@ -258,9 +266,14 @@ class Elements(Statistic):
         drawer, draws = state
         draws.extend(drawer.draws(position, piece, self.with_weights))
 
-    def finish(self, state: Any, answers: Answers) -> Answer:
+    def send(self, state: Any) -> tuple[_Drawer, list[Reading]]:
+        """They are few, and counting them on an accelerator would take waits of its own."""
         drawer, draws = state
-        return Answer(merged(draws), drawer.note)
+        return drawer, [Reading(draw) for draw in merged(draws)]
+
+    def finish(self, state: Any, answers: Answers) -> Answer:
+        drawer, readings = state
+        return Answer([Draw(*reading.values) for reading in readings], drawer.note)
 
 
 _SMALL_DRAW = 2**16

@@ -40,6 +40,7 @@ from cockpit.engines.layers.sites import SingleTap, SitePlan, Tap, uses_of_param
 from cockpit.engines.layout import Layout, sample_weights
 from cockpit.errors import Skip, raise_if_exhausted, reason_of
 from cockpit.meter import CHECK, SAMPLES, Meter
+from cockpit.transfers import Reading
 from cockpit.vectors import wide
 
 
@@ -213,15 +214,15 @@ def _check_backpack(step: CapturedStep, again: Replay, plan: Plan, weights: Tens
     plan.services = dict.fromkeys(again.active, EngineChoice("backpack", "BatchGrad"))
 
 
-def _gap(again: Replay, found: Tensor | None, expected: Tensor | None) -> tuple[float, float]:
+def _gap(again: Replay, found: Tensor | None, expected: Tensor | None) -> Reading:
     """The largest error, and the largest element."""
     if again.digest and found is not None:
         found = again.digest(found)
     if expected is None:
-        return (0.0 if found is None else float(found.abs().max())), 0.0
+        return Reading([0.0 if found is None else found.abs().max(), 0.0])
     expected = wide(expected).flatten()
     error = expected if found is None else found.sub_(expected)
-    return float(error.abs().max()), float(expected.abs().max())
+    return Reading([error.abs().max(), expected.abs().max()])
 
 
 _MOST_PLANS = 64

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,15 @@ from torch import Tensor
 from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
 from cockpit.engines.autograd import RowPasses
-from cockpit.engines.blocks import chunks, peak_of
+from cockpit.engines.blocks import chunk_on, chunks, peak_of
 from cockpit.engines.layout import Layout, possible_layouts, sample_weights
 from cockpit.errors import Skip
-from cockpit.vectors import dot, real, wide
+from cockpit.transfers import Reading, sent
+from cockpit.vectors import dot, floats, real, wide
 
 _CHANNELS = 1
+# Layouts, the likeliest first, and whether each fits.
+Trial = tuple[list[Layout], Reading]
 
 
 class AxisReport(NamedTuple):
@@ -43,8 +47,8 @@ def _slice_energies(gradient: Tensor, unit: Tensor) -> list[Tensor]:
     axes = range(gradient.ndim)
     if gradient.ndim <= 1:
         return [(wide(gradient) / unit).square_() for _ in axes]
-    parts = []
-    for which in chunks(len(gradient), gradient[0].numel()):  # the logits may be large
+    parts, limit = [], chunk_on(gradient.device)  # the logits may be large
+    for which in chunks(len(gradient), gradient[0].numel(), limit):
         squares = (wide(gradient[which]) / unit).square_()
         parts.append([squares.sum([other for other in axes if other != axis]) for axis in axes])
     first, *others = zip(*parts, strict=True)
@@ -62,7 +66,9 @@ class AxisProbe:
             self._passes = RowPasses(replay, noise)
             with self._watching(self._record):
                 self._passes.whole()
-            if all(unit.isfinite() for unit, _ in self._first.values()):
+            units = floats(unit for unit, _ in self._first.values())
+            if all(map(math.isfinite, units)):
+                self._first = dict(compress(self._first.items(), units))
                 return
         raise Skip("the self-check overflowed; compute in bfloat16 or float32")
 
@@ -71,11 +77,25 @@ class AxisProbe:
         weights = sample_weights(batch_size, self._generator)
         axes = AxisReport({}, set(), set())
 
-        def judge(node: Node, gradients: tuple[Any, ...]) -> None:
-            layouts = {
-                slot: self._layout(Edge(node, slot), gradient, weights, time_first)
+        open_trials: dict[Node, dict[int, Trial]] = {}
+
+        def try_out(node: Node, gradients: tuple[Any, ...]) -> None:
+            open_trials[node] = {
+                slot: self._trial(Edge(node, slot), gradient, weights, time_first)
                 for slot, gradient in enumerate(gradients)
                 if Edge(node, slot) in self._first
+            }
+
+        def norm_layout(node: Node) -> Layout | None:
+            """Only a BatchNorm's verdict is waited for during the pass."""
+            if node in open_trials:
+                judge(node)
+            return axes.norm_layout(node)
+
+        def judge(node: Node) -> None:
+            layouts = {
+                slot: next(compress(tried, fits.numbers), None)
+                for slot, (tried, fits) in open_trials[node].items()
             }
             if not layouts:
                 axes.silent.add(node)
@@ -84,8 +104,10 @@ class AxisProbe:
             else:
                 axes.apart[node] = layouts  # type: ignore[assignment]
 
-        with self._watching(judge):
-            self._passes.weighted(weights, rows, axes.norm_layout)
+        with self._watching(try_out):
+            self._passes.weighted(weights, rows, norm_layout)
+        for node in open_trials:
+            judge(node)
         return axes
 
     def samples_meet_in(
@@ -98,7 +120,7 @@ class AxisProbe:
             if node in reached and gradients[0] is not None:
                 reached[node].append(gradients[0] != 0)
 
-        half = torch.arange(batch_size) < batch_size // 2
+        half = torch.arange(batch_size, device="cpu") < batch_size // 2
         with self._watching(note):
             for weights in (half, ~half):
                 self._passes.weighted(weights, rows, lambda _: None)
@@ -109,7 +131,7 @@ class AxisProbe:
 
     def _noise_like(self, gradient: Tensor) -> Tensor:
         """Random, so that no sample and no output is left out."""
-        noise = torch.empty(gradient.shape).uniform_(-1, 1, generator=self._generator)
+        noise = torch.empty(gradient.shape, device="cpu").uniform_(-1, 1, generator=self._generator)
         typical = math.sqrt(float(dot(gradient, gradient)) / max(gradient.numel(), 1))
         return noise.mul_(typical or 1).to(gradient)
 
@@ -130,19 +152,22 @@ class AxisProbe:
         for slot, gradient in enumerate(gradients):
             if gradient is not None and gradient.numel() and not gradient.is_sparse:
                 unit = wide(peak_of(real(gradient)))
-                if unit != 0:
+                if not unit.is_cpu or unit != 0:
                     self._first[Edge(node, slot)] = unit, _slice_energies(gradient, unit)
 
-    def _layout(
-        self, edge: Edge, gradient: Tensor, weights: Tensor, time_first: bool
-    ) -> Layout | None:
+    def _trial(self, edge: Edge, gradient: Tensor, weights: Tensor, time_first: bool) -> Trial:
         unit, first = self._first[edge]
-        second = _slice_energies(gradient, unit)
+        second, own = _slice_energies(gradient, unit), sent(weights.to(unit.dtype), unit.device)
+        tried, fits = [], []
         for layout in possible_layouts(
             gradient.shape, len(weights), time_first, self._runs(len(weights))
         ):
             before, after = first[layout.axis], second[layout.axis]
-            expected = before * layout.along_axis(weights.to(before), len(before)).square()
-            if (after - expected).abs().sum() <= self._replay.tolerance / 10 * expected.sum():
-                return layout
-        return None
+            expected = before * layout.along_axis(own, len(before)).square()
+            tried.append(layout)
+            fits.append(
+                (after - expected).abs().sum() <= self._replay.tolerance / 10 * expected.sum()
+            )
+            if unit.is_cpu and fits[-1]:
+                break
+        return tried, Reading(fits)

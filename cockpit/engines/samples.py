@@ -161,7 +161,7 @@ class Samples:
                 ([], list(plan.services)) if plan.is_single else (fast, plan.served_by("autograd"))
             )
             if slow:
-                samples = torch.arange(size)[:, None] if members is None else members
+                samples = torch.arange(size, device="cpu")[:, None] if members is None else members
                 for some in self._step.in_turns(slow):
                     yield from autograd.sample_shares(
                         again, plan.row_layouts, plan.norms, samples, some
@@ -259,7 +259,9 @@ def _from_graph(part: LossParts, plan: Plan, size: int) -> Tensor | None:
     certain = part.output_shape is not None or part.starts_at_layer
     if layout is None or not (certain or (shape[0] == size and not plan.time_first)):
         return None
-    owners = part.chain.move(layout.spread(torch.arange(size, dtype=torch.int32), shape))
+    owners = part.chain.move(
+        layout.spread(torch.arange(size, dtype=torch.int32, device="cpu"), shape)
+    )
     if part.has_class_axis:
         first, last = owners.select(1, 0), owners.select(1, -1)
     else:
@@ -267,5 +269,5 @@ def _from_graph(part: LossParts, plan: Plan, size: int) -> Tensor | None:
         first, last = flat[..., 0], flat[..., -1]
     if not torch.equal(first, last):
         return None  # one number of the loss spans several samples
-    values = part.values.cpu().double().flatten()
+    values = part.values.double().flatten()
     return values.new_zeros(size).index_add_(0, first.flatten(), values)

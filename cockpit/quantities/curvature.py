@@ -104,7 +104,7 @@ class _TopEigenvalue(Quantity):
     def _top(self, step: Step, operator: Operator) -> float:
         generator = step.generator(self.key)
         start = step.weights.part_of(
-            torch.randn(w.shape, generator=generator).to(wide(w.new_zeros(())))
+            torch.randn(w.shape, generator=generator, device="cpu").to(wide(w.new_zeros(())))
             for w in step.weights.outline
         )
         is_known = [part.shape for part in self._eigenvector] == [part.shape for part in start]

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
@@ -22,6 +24,7 @@ from cockpit.quantities.base import (
 )
 from cockpit.tracking.budget import account_of
 from cockpit.tracking.log_sink import Results
+from cockpit.vectors import Vector
 
 Optimizers = Collection[Any]
 # These are the same whichever samples a step has seen.
@@ -46,6 +49,13 @@ class PendingUpdate(NamedTuple):
     names: list[str]
     update: Direction
     starts: dict[str, Start]
+
+    def beside(self, parameters: Collection[Tensor]) -> "PendingUpdate":
+        """A checkpoint may have been loaded to another device."""
+        pairs = list(zip(self.update.vector, parameters, strict=True))
+        if any(part.device != parameter.device for part, parameter in pairs):
+            self.update.vector = Vector(part.to(parameter.device) for part, parameter in pairs)
+        return self
 
 
 @contextmanager

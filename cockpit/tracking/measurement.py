@@ -242,7 +242,7 @@ class Measurement(Listener):
             for key in pending.starts:
                 results.skip(key, Skip("the tracked parameters changed", expected=True))
         else:
-            step.pending = pending
+            step.pending = pending and pending.beside(self._parameters.by_name.values())
         return [results]
 
     def _measure_together(self, step: TrackedStep) -> list[Results]:

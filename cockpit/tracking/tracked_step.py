@@ -91,6 +91,7 @@ class TrackedStep:
         if lack := exhaustion(captured.problem):
             raise lack
         captured.keep_weights()
+        watch.expect_weights(captured.weights)
         if any(weight.is_complex() for weight in captured.weights):
             captured.problem = Skip(
                 "complex parameters are not supported; leave them out with `parameters=`"

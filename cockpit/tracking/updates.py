@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from cockpit.capture.parameters import TrackedParameters, local_part
-from cockpit.capture.precision import fingerprint
+from cockpit.capture.precision import Fingerprint
 from cockpit.capture.step import CapturedStep
 from cockpit.engines.answers import Answers
 from cockpit.engines.needs import Direction
@@ -73,13 +73,19 @@ class UpdateWatch:
             if self._has_stepped and self._update is None:
                 self._freeze()
 
+    def expect_weights(self, weights: Vector) -> None:
+        """On an accelerator, their fingerprint then takes no wait of its own."""
+        if not all(weight.is_cpu for weight in weights):
+            self._of_copy(weights)
+
     def before_update(self) -> bool:
         """Returns whether it turns out now that the step was displaced."""
         step = self._step
         if step is not None and step.weights and not self._has_stepped and self._start is None:
             at_backward = self._of_copy(step.weights)
             # Decay by hand moves them too, but it starts from where the last update ended.
-            if self._resting_before != at_backward != self._fingerprint():
+            is_at_rest = at_backward.matches(self._resting_before)
+            if not (is_at_rest or at_backward.matches(self._fingerprint())):
                 self._start = step.weights.like(local_part(p).clone() for p in step.parameters)
                 self.is_displaced = True
                 return True
@@ -112,21 +118,22 @@ class UpdateWatch:
 
     def ended_at(self, weights: Vector) -> bool:
         """Whether the last update led to these."""
-        return self._origin is None or self._origin == self._of_copy(weights)
+        return self._origin is None or self._of_copy(weights).matches(self._origin)
 
     def _freeze(self) -> None:
         assert self._step is not None
-        with suppress(RuntimeError), self._step.working():  # a parameter may have another shape
+        # A parameter may have another shape.
+        with suppress(RuntimeError), self._step.working(reads=False):
             self._update = self._step.moved(self._start or self._step.weights)
 
-    def _of_copy(self, weights: Vector) -> list[int]:
+    def _of_copy(self, weights: Vector) -> Fingerprint:
         """A step's weights are asked for several times, and never change."""
         if not (weights and self._copy and self._copy[0]() is weights[0]):
-            self._copy = weights and (weakref.ref(weights[0]), fingerprint(weights))
-        return self._copy[1] if self._copy else []
+            self._copy = weights and (weakref.ref(weights[0]), Fingerprint(weights))
+        return self._copy[1] if self._copy else Fingerprint(())
 
     def _fingerprint(self) -> Any:
-        return fingerprint(self._parameters.by_name.values())
+        return Fingerprint(self._parameters.by_name.values())
 
 
 class AwaitedUpdate:
@@ -163,6 +170,8 @@ class AwaitedUpdate:
         if captured.ranks.size != self._rank_count:
             raise Skip("the other ranks are out of reach")
         update = self._watch.update()
+        update.expect_norms()
+        captured.weights.expect_norms()
         if if_moved and not any(update.norms):
             raise Skip("training ended before the update", expected=True)
         displaced = self._watch.is_displaced

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from cockpit.vectors import widest
 from tests.devices.simulator import DEVICE, NAME, aten, kernel
 
 
@@ -69,6 +70,12 @@ def _choose_attention(q, k, v, mask=None, p=0.0, is_causal=False, *, scale=None,
     return math(q, k, v, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
 
 
+def _dropout(x, p, train):
+    """Its masks are not those of `bernoulli_`."""
+    kept = torch.rand(x.shape) >= (p if train else 0)
+    return x * kept / (1 - p if train and p < 1 else 1), kept
+
+
 def _biased(gates, bias):
     return gates if bias is None else gates + bias
 
@@ -126,6 +133,7 @@ def _cast(operator, dtype, *args, **kwargs):
 
 
 _ON_BOTH = {
+    aten.native_dropout: _dropout,
     aten._fused_rms_norm: _rms_norm,
     aten._thnn_fused_lstm_cell: _lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl: _lstm_cell_backward,
@@ -167,7 +175,5 @@ def like(kind):
                 for operator in (packet.default for packet in packets):
                     library.impl(operator, partial(_cast, operator, dtype), "AutocastPrivateUse1")
         DEVICE.has_float64 = kind == "cuda"
-        try:
-            yield
-        finally:
-            DEVICE.has_float64 = True
+        widest.cache_clear()
+        yield

@@ -2,7 +2,6 @@
 
 import sys
 
-import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 

@@ -8,7 +8,7 @@ is asked to do. A back end cannot be taken back, so `install` is for a process o
 import sys
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -57,13 +57,16 @@ class Device(backend_registration._DummyBackendModule):
         state_writes: How often the generator's state was set.
     """
 
+    _initialized = True  # or a checkpoint would not keep its random state
+
     def __init__(self):
+        self.default_generators = (self,)
         self.generator, self.own_generators = _GENERATOR().manual_seed(0), set()
-        self.used, self.capacity, self.state_writes = 0, float("inf"), 0
+        self.used, self.peak, self.capacity, self.state_writes = 0, 0, 2**36, 0
         self.counts, self.has_float64, self.on_wait = None, True, lambda: None
 
     def manual_seed_all(self, seed):
-        self.generator.manual_seed(seed + 1)
+        self.generator.manual_seed(seed)
 
     def get_rng_state(self, device=None):
         return self.generator.get_state()
@@ -71,6 +74,29 @@ class Device(backend_registration._DummyBackendModule):
     def set_rng_state(self, state, device=None):
         self.state_writes += 1
         self.generator.set_state(state)
+
+    def graphsafe_get_state(self):
+        return self.generator
+
+    def graphsafe_set_state(self, generator):
+        self.generator = generator
+
+    def device(self, _index):
+        return nullcontext()
+
+    def mem_get_info(self, device=None):
+        return self.capacity - self.used, self.capacity
+
+    def memory_allocated(self, device=None):
+        return self.used
+
+    memory_reserved = memory_allocated
+
+    def max_memory_allocated(self, device=None):
+        return self.peak
+
+    def get_per_process_memory_fraction(self, device=None):
+        return 1.0
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
@@ -89,6 +115,7 @@ class Device(backend_registration._DummyBackendModule):
         if self.used + size > self.capacity:
             raise torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {size} bytes")
         self.used += size
+        self.peak = max(self.peak, self.used)
         weakref.finalize(storage, self._free, size)
         if self.counts is not None:
             self.counts.peak = max(self.counts.peak, self.used)
@@ -115,7 +142,9 @@ def _caller():
     frame = sys._getframe()
     while frame := frame.f_back:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("cockpit.") and not module.endswith(("vectors", "operators")):
+        if module.startswith("cockpit.") and not module.endswith(
+            ("vectors", "transfers", "operators")
+        ):
             is_the_users = module.endswith(("backward", "threads", "tracker"))
             return "program" if is_the_users else f"{module}:{frame.f_lineno}"
     return "program"
@@ -143,6 +172,8 @@ def _geometry(tensor):
 def _on_the_host(tensor):
     """A tensor of the CPU in the same memory."""
     alias = torch.empty(0, dtype=tensor.dtype)
+    if tensor._is_zerotensor():
+        return alias.new_zeros(tensor.shape)
     memory = getattr(tensor.untyped_storage(), "memory", None)
     if memory is None:
         return alias.new_empty(tensor.shape)  # without elements
@@ -160,6 +191,7 @@ def _storage_for(memory):
 
 
 def _on_the_device(tensor):
+    tensor = tensor.clone() if tensor._is_zerotensor() else tensor
     if tensor.dtype in (torch.float64, torch.complex128) and not DEVICE.has_float64:
         raise TypeError(f"Cannot convert a {NAME} Tensor to float64 dtype")
     made = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
@@ -239,7 +271,7 @@ def kernel(operator, compute=None):
     name, schema = operator.overloadpacket.__name__, operator._schema
     names = [argument.name for argument in schema.arguments]
     draws, is_mutable = torch.Tag.nondeterministic_seeded in operator.tags, schema.is_mutable
-    takes_numbers = torch._C._should_allow_numbers_as_tensors(name)
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(name) and "copy" not in name
     operands = [] if takes_numbers else [str(a.type) == "Tensor" for a in schema.arguments]
 
     def run(*args, **kwargs):

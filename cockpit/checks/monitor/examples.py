@@ -21,7 +21,7 @@ def _features(inputs: Tensor) -> Tensor:
     if inputs.is_floating_point():
         return some_columns(inputs, _MOST_COLUMNS).to("cpu", torch.float32, copy=True)
     words = inputs.reshape(len(inputs), -1).cpu().long() % _WORDS
-    return F.normalize(torch.zeros(len(inputs), _WORDS).scatter_(1, words, 1.0))
+    return F.normalize(torch.zeros(len(inputs), _WORDS, device="cpu").scatter_(1, words, 1.0))
 
 
 class Examples:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,13 @@ from cockpit.errors import reason_of
 from cockpit.meter import FIXED, Meter
 
 logger = logging.getLogger("cockpit.diagnosis")
+
+
+@cache
+def _kinds() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return list(filter(torch.amp.is_autocast_available, kinds))
 
 
 class Guard:
@@ -26,7 +34,7 @@ class Guard:
         self._failed: set[str] = set()
 
     def __call__(self, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        casting = {kind: None for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        casting = {kind: None for kind in _kinds() if torch.is_autocast_enabled(kind)}
         try:
             with self._meter(FIXED), torch.no_grad(), autocast(dict(casting)):
                 return work(*arguments)

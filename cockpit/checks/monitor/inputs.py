@@ -13,6 +13,7 @@ from cockpit.checks.row_hashes import hash_batch
 from cockpit.diagnosis.rules.wording import layer_of
 
 _MOST_LAYERS = 4
+_INPUTS = {"Addmm": "mat1", "Linear": "input"}
 _NOT_FEATURES = ("mask", "label", "target", "weight", "length", "position", "time")
 
 
@@ -58,7 +59,7 @@ def observe_inputs(
             continue
         name, values = layer_of(names[weights[0]]), None
         if is_product(node):
-            operand = "mat1" if node.name().startswith("Addmm") else "self"
+            operand = _INPUTS.get(node.name().partition("Backward")[0], "self")
             values = saved(node, operand)
         elif "Convolution" in node.name() or "Rnn" in node.name():
             values = saved(node, "input")

@@ -31,7 +31,7 @@ class Sketch:
         self._shape: torch.Size | None = None
         self._hashes: set[int] = set()
         self._steps: list[float] = []  # mean squares of the changes along the second axis
-        self._sums = torch.zeros(3, dtype=torch.float64)
+        self._sums = torch.zeros(3, dtype=torch.float64, device="cpu")
 
     def add(self, inputs: Tensor) -> None:
         if not inputs.is_floating_point() or (self.rows >= self._most and not self._thins):
@@ -39,7 +39,7 @@ class Sketch:
         rows = some_columns(inputs[:: self._stride][: self._most], _COLUMNS).cpu().float()
         rows = rows[rows.isfinite().all(1)]
         self._sums += torch.tensor(
-            [rows.numel(), rows.double().sum(), rows.double().square().sum()]
+            [rows.numel(), rows.double().sum(), rows.double().square().sum()], device="cpu"
         )
         if inputs.ndim in (2, 3) and inputs.shape[1] >= 4 and len(self._steps) < _BATCHES_STEPPED:
             steps = inputs[:_COLUMNS, :_COLUMNS].detach().float().diff(dim=1)
@@ -58,7 +58,7 @@ class Sketch:
 
     def table(self) -> Tensor:
         self._parts = [torch.cat(self._parts)] if self._parts else []
-        return self._parts[0] if self._parts else torch.zeros(0, 0)
+        return self._parts[0] if self._parts else torch.zeros(0, 0, device="cpu")
 
     def moments(self) -> list[float]:
         """The mean and the deviation of all values."""
@@ -149,7 +149,7 @@ class Stream:
             hashes, rows, done = [np.zeros(0, np.uint64)], [np.zeros(0, int)], 0
             for batch in (batch for batch in self._batches if batch.numel() >= length):
                 windows = batch.flatten().unfold(0, length, 1)
-                starts = torch.arange(len(windows))
+                starts = torch.arange(len(windows), device="cpu")
                 changes = (windows.diff() != 0).sum(1) + 1
                 is_varied = changes >= (length if self._has_floats else length // 2)
                 chosen = is_varied & (starts % batch.shape[1] > 0)

@@ -86,10 +86,10 @@ class Tokens:
         self._first.update(tokens[:, 0].tolist())
         successors, real, counted = (t[:, :length] for t in (successors, real, counted))
         is_scored = counted.any(1)
-        last = (counted * torch.arange(length)).argmax(1, keepdim=True)
+        last = (counted * torch.arange(length, device="cpu")).argmax(1, keepdim=True)
         # A run of one token is padding, also where it is as long in every row.
         is_new = successors != successors.roll(1, 1)
-        tails = (real & is_new & (torch.arange(length) > last)).sum(1)[is_scored]
+        tails = (real & is_new & (torch.arange(length, device="cpu") > last)).sum(1)[is_scored]
         self.totals.update(
             rows=len(counted),
             empty_rows=int((~is_scored).sum()),

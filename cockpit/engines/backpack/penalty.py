@@ -60,7 +60,9 @@ def penalty(terms: Sequence[tuple[Edge, float]], again: Replay, seed: int) -> Pe
     if not all(map(math.isfinite, sizes)):
         raise UnsupportedBatch("the penalty's second derivative is not finite")
     generator = torch.Generator().manual_seed(seed)
-    direction = {i: torch.randn(g.shape, generator=generator).to(g) for i, g in curved.items()}
+    direction = {
+        i: torch.randn(g.shape, generator=generator, device="cpu").to(g) for i, g in curved.items()
+    }
     errors = floats(
         (h - diagonal[i] * direction[i]).abs().max() for i, h in times(direction).items()
     )

@@ -16,6 +16,7 @@ from cockpit.capture.graph import Node, call_node, operand, signed
 from cockpit.engines.autograd import BATCH_NORMS
 from cockpit.engines.blocks import Block, Computed, Factored, OuterProduct, outer
 from cockpit.engines.layout import Layout
+from cockpit.transfers import Reading, sent
 from cockpit.vectors import wide
 
 
@@ -143,6 +144,18 @@ def affine_map(site: Site) -> Tensor | Block:
     return _product(site, site.operand == 2, site.saved("mat1" if site.operand == 2 else "mat2"))
 
 
+@register_rule("LinearBackward0")
+def linear_layer(site: Site) -> Tensor | Block:
+    """On Apple's GPUs it is one operation, from (..., I) to (..., O)."""
+    if site.operand == 0 or len(site.shape) != 3 - site.operand:
+        raise NotImplementedError
+    if site.layout.axis == site.gradient.ndim - 1:
+        raise NotImplementedError
+    if site.operand == 2:
+        return sum_to_weight(site, site.gradient)
+    return outer(*(site.split(t).flatten(1, -2) for t in (site.gradient, site.saved("input"))))
+
+
 @register_rule("MvBackward0")
 def matrix_vector_product(site: Site) -> Tensor:
     if site.operand != 1:
@@ -210,14 +223,15 @@ def _kernels(site: Site, inputs: Tensor, outputs: Tensor) -> Tensor | Block:
         moved = torch.ops.aten.convolution(a, weight, None, *geometry, groups)
         return (moved.view(outputs.shape) * outputs).flatten(1).sum(1)
 
-    block = Computed(site.batch_size, math.prod(shape), rows, project)
+    block = Computed(site.batch_size, math.prod(shape), inputs.device, rows, project)
     # Early layers have small kernels and large maps: there the rows are the smaller thing to keep.
     return block.rows(slice(None)) if block.size <= outputs[0].numel() // 4 else block
 
 
 def _in_table(node: Node, ids: Tensor, gradients: Tensor) -> Block:
     """Ids (B, T) and their gradients (B, T, D): each sample adds to the rows that it looked up."""
-    return Factored([OuterProduct(ids.long(), gradients)], operand(node, 0).shape[0])
+    ids = sent(ids.long(), gradients.device)
+    return Factored([OuterProduct(ids, gradients, Reading([ids]))], operand(node, 0).shape[0])
 
 
 def lookup(node: Node, ids: Tensor, gradients: Tensor) -> Block:
@@ -300,6 +314,11 @@ def _layer_norm(site: Site) -> Tensor:
     return (wide(site.saved("input")) - site.saved("result1")) * site.saved("result2")
 
 
+def _rms_norm(site: Site) -> Tensor:
+    inputs, rank = wide(site.saved("input")), len(site.shape)
+    return inputs * site.saved("result1").reshape(*inputs.shape[:-rank], *[1] * rank)
+
+
 def _group_norm(site: Site) -> Tensor:
     inputs, mean, inverse_std = wide(site.saved("input")), *map(site.saved, ("result1", "result2"))
     grouped = (inputs.reshape(*mean.shape, -1) - mean[..., None]) * inverse_std[..., None]
@@ -318,6 +337,7 @@ def _batch_norm(site: Site) -> Tensor:
 
 
 register_rule("NativeLayerNormBackward0")(partial(_norm_rule, sum_to_weight, _layer_norm))
+register_rule("FusedRmsNormBackward0")(partial(_norm_rule, sum_to_weight, _rms_norm))
 register_rule("NativeGroupNormBackward0")(partial(_norm_rule, _per_channel, _group_norm))
 register_rule(*BATCH_NORMS)(partial(_norm_rule, _per_channel, _batch_norm))
 
@@ -334,7 +354,7 @@ def by_masking(
 
     def of_sample(sample: int) -> Tensor:
         limits.check()
-        mask = torch.arange(batch_size) == sample
+        mask = torch.arange(batch_size, device="cpu") == sample
         masked = [
             None if g is None or slot not in layouts else layouts[slot].weigh(g, mask)
             for slot, g in enumerate(gradients)
@@ -345,4 +365,4 @@ def by_masking(
     def rows(which: slice) -> Tensor:
         return torch.stack([of_sample(sample) for sample in range(batch_size)[which]])
 
-    return Computed(batch_size, math.prod(edge.shape), rows)
+    return Computed(batch_size, math.prod(edge.shape), edge.device, rows)

@@ -18,6 +18,7 @@ from cockpit.engines.blocks import CHUNK, Block, Computed, Dense, added
 from cockpit.engines.layers.rules import RULES, Site, by_masking, lookup
 from cockpit.engines.layout import Layout
 from cockpit.engines.sample_axes import AxisReport
+from cockpit.transfers import on_this_threads_behalf
 from cockpit.vectors import wide
 
 # More operations than this between a site and its parameters are a network, not a weight.
@@ -66,10 +67,11 @@ def survey(replay: Replay, axes: AxisReport, batch_size: int) -> Survey:
     # If some lookup keeps the samples apart, the others are of positions, whatever their shape.
     looks_up_samples = any(node.name() == EMBEDDING for node in axes.apart)
     shapes = [] if looks_up_samples else replay.batch.input_shapes
+    steps = {n for place in {site.node for site in sites} for n in _time_steps(nodes[place])}
     return Survey(
         sites,
         unserved,
-        [n for n in nodes if n in mixed and _holds_samples(n, batch_size, shapes)],
+        [n for n in nodes if n in mixed and (n in steps or _holds_samples(n, batch_size, shapes))],
         any(n.name().startswith(_MIXERS) or _uses_a_parameter(n, replay) for n in axes.silent),
     )
 
@@ -93,6 +95,13 @@ def _holds_samples(node: Node, batch_size: int, input_shapes: list[tuple[int, ..
     if node.name() == EMBEDDING:
         return any(sorted(shape[:-1]) == sorted(ids) and len(ids) > 1 for ids in input_shapes)
     return any(length % batch_size == 0 for length in shape[:-1][:2])
+
+
+def _time_steps(node: Node) -> set[Node]:
+    """Those parts of a stack that others are computed from, as in an unrolled recurrent layer."""
+    parts = {edge.node for edge in inputs_of(node)} if node.name() == "StackBackward0" else set()
+    below = walk(edge for part in parts for edge in inputs_of(part))
+    return parts.intersection(below) if any(map(reads_data, below)) else set()
 
 
 def _uses_a_parameter(node: Node, replay: Replay) -> bool:
@@ -159,10 +168,13 @@ def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
 
     if block.size < block.count and block.size * math.prod(leaf.shape) <= CHUNK:
         # Fewer passes than samples give the whole Jacobian.
-        units = torch.eye(block.size, device=edge.filled(0).device)
+        units = torch.eye(block.size, device=edge.device)
         jacobian = cache(lambda: wide(torch.stack([of_sample(unit).flatten() for unit in units])))
         return Computed(
-            block.count, math.prod(leaf.shape), lambda w: block.rows(w).to(jacobian()) @ jacobian()
+            block.count,
+            math.prod(leaf.shape),
+            leaf.device,
+            lambda w: block.rows(w).to(jacobian()) @ jacobian(),
         )
 
     def rows(which: slice) -> Tensor:
@@ -172,7 +184,7 @@ def _pulled(edge: Edge, leaf: Edge, block: Block) -> Block:
         # A small factor of a large weight: form that weight's gradient for one sample at a time.
         return torch.stack([of_sample(block.rows(slice(n, n + 1))[0]) for n in samples])
 
-    return Computed(block.count, math.prod(leaf.shape), rows)
+    return Computed(block.count, math.prod(leaf.shape), leaf.device, rows)
 
 
 class Tap:
@@ -198,7 +210,9 @@ class Tap:
         with ExitStack() as stack:
             for site in self._sites:
                 node = nodes[site.node]
-                hook = partial(self._at_site, node, site, position)
+                hook: Any = partial(self._at_site, node, site, position)
+                if Edge(node, 0).device.type != "cpu":
+                    hook = on_this_threads_behalf(hook)
                 stack.enter_context(
                     replay.before(node, hook) if replay else node.register_prehook(hook)
                 )
