@@ -58,18 +58,26 @@ class Expansion:
         targets: Edges of the user's graph, each with its weight.
         sources: Where the code starts. Those that it does not depend on are dropped.
         second_order: Whether second derivatives will be asked for.
+        scale: The loss scale. Derivatives in float16 are kept times that, or they would vanish.
     """
 
     def __init__(
-        self, targets: Sequence[tuple[Edge, float]], sources: Collection[Edge], second_order: bool
+        self,
+        targets: Sequence[tuple[Edge, float]],
+        sources: Collection[Edge],
+        second_order: bool,
+        scale: float = 1.0,
     ) -> None:
         self._like = targets[0][0].filled(0)
         self._scalar = all(edge.is_scalar for edge, _ in targets)
+        is_half = self._scalar and any(edge.dtype == torch.float16 for edge in sources)
+        self._scale = scale if is_half and self._like.dtype != torch.float16 else 1.0
         self.no_curvature: str | None = "second derivatives were not recorded for this step"
         with torch.set_grad_enabled(second_order or not self._scalar):
             if self._scalar:
                 self._like = self._like.sum()
-                found = pull([(edge, edge.filled(weight)) for edge, weight in targets], sources)
+                seeds = [(edge, edge.filled(weight * self._scale)) for edge, weight in targets]
+                found = pull(seeds, sources)
             else:
                 self._seed = _placeholder(targets[0][0])
                 with _own_copies():
@@ -116,14 +124,14 @@ class Expansion:
     def pull_back(self, seed: Tensor) -> list[Tensor]:
         """Jᵀ seed."""
         if self._scalar:
-            return [seed * gradient for gradient in self._gradients]
+            return [seed / self._scale * gradient for gradient in self._gradients]
         return self._with_seed(self._gradients, seed)
 
     def push_forward(self, directions: Sequence[Tensor]) -> Tensor:
         """J directions."""
         if self._scalar:
             pairs = zip(self._gradients, directions, strict=True)
-            return sum(((g * v).sum() for g, v in pairs), self.zeros())
+            return sum(((g * v).sum() for g, v in pairs), self.zeros()) / self._scale
         return _transpose(self._gradients, [self._seed], directions)[0]
 
     def bend(self, seed: Tensor, directions: Sequence[Tensor]) -> list[Tensor]:
@@ -133,7 +141,9 @@ class Expansion:
         products = _transpose(
             self._products, self._directions, directions, keep_graph=not self._scalar
         )
-        return [seed * p for p in products] if self._scalar else self._with_seed(products, seed)
+        if self._scalar:
+            return [seed / self._scale * product for product in products]
+        return self._with_seed(products, seed)
 
     def _with_seed(self, linear_in_seed: Sequence[Tensor], seed: Tensor) -> list[Tensor]:
         """What these tensors would be, had the placeholder been `seed`: transpose twice."""

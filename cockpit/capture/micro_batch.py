@@ -79,6 +79,9 @@ class MicroBatch:
     # A hook of the user's changes its forward pass.
     needs_hooks: bool = False
     compiled: bool = False
+    # A recurrent kernel has drawn masks from a state of its own, and a fused attention kernel.
+    has_cudnn_dropout: bool = False
+    has_fused_dropout: bool = False
     # The custom Functions in its graph.
     functions: set[type] = field(default_factory=set)
     # Indices decide where its samples go, so no other batch's check holds for it.
@@ -95,7 +98,8 @@ class MicroBatch:
 
     @property
     def may_be_resampled(self) -> bool:
-        return self.compiled or any(call.draws_differently for call in self.objective.calls)
+        is_lazy = any(call.draws_differently for call in self.objective.calls)
+        return self.compiled or self.has_cudnn_dropout or is_lazy
 
     @property
     def stated_size(self) -> int | None:

@@ -78,13 +78,15 @@ class ObjectiveBuilder:
         self._objective, self._reader, self._second_order = objective, reader, second_order
         self._sources: dict[Edge, Source | None] = {}
         self._unlinked: list[Call] = []
+        self._scale = 1.0
         self._known_rows = set(objective.rows)
         # Where this pass has its rows.
         self.edges: dict[Output | OpaqueCode, Edge] = {}
 
-    def add(self, root: Edge, weight: float) -> None:
-        reader, remainder = self._reader, []
-        for edge, factor in summands(root, weight, self._ends_a_sum):
+    def add(self, root: Edge, scale: float) -> None:
+        """`scale` is the loss scale in the root, which the objective leaves out."""
+        reader, remainder, self._scale = self._reader, [], scale
+        for edge, factor in summands(root, 1 / scale, self._ends_a_sum):
             if (output := reader.output_at(edge)) is not None:
                 self._add_row(edge)
                 self._objective.returned.append((factor, output))
@@ -160,6 +162,6 @@ class ObjectiveBuilder:
         return self._opaque([(edge, 1.0)], ends) if ends else None
 
     def _opaque(self, targets: Sequence[tuple[Edge, float]], ends: list[Edge]) -> OpaqueCode:
-        expansion = Expansion(targets, dict.fromkeys(ends), self._second_order)
+        expansion = Expansion(targets, dict.fromkeys(ends), self._second_order, self._scale)
         sources, top = [s for edge in expansion.sources if (s := self._source(edge))], targets[0][0]
         return OpaqueCode(expansion, sources, top.shape, top.node._sequence_nr())

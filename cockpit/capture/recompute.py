@@ -135,11 +135,25 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Head by head, and a few queries at a time."""
     shape = () if query.is_nested else (*query.shape[:-1], key.shape[-2])
     if math.prod(shape) <= LARGE or dropout_p >= 1 or not torch.is_grad_enabled():
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return original(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    return sliced_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def sliced_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    kept: Tensor | None = None,
+) -> Tensor:
+    """Head by head, and a few queries at a time. `kept` says which scores dropout keeps."""
     dtypes = autocast_dtypes([query.device])
     tensors = [query, key, value]
     if (dtype := dtypes.get(query.device.type)) and query.dtype != torch.float64:
@@ -147,13 +161,16 @@ def _attention(
     if enable_gqa:
         tensors = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in tensors]
     heads = torch.broadcast_shapes(*(x.shape[:-2] for x in tensors))
-    shape = (*heads, *shape[-2:])
+    shape = (*heads, query.shape[-2], key.shape[-2])
     tensors = [x.expand(*heads, -1, -1) for x in tensors]
     tensors += [] if attn_mask is None else [attn_mask.expand(shape)]
-    mask = None
-    if dropout_p:  # These are the numbers that the math kernel draws.
-        mask = query.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout_p)
+    if dropout_p and kept is None:  # These are the numbers that the CPU's math kernel draws.
+        kept = query.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout_p)
     factor = query.shape[-1] ** -0.5 if scale is None else scale
+    if math.prod(shape) <= LARGE:
+        dropout = None if kept is None else (kept, 1 - dropout_p)
+        with autocast(dict.fromkeys(dtypes)):
+            return _attend(0 if is_causal else None, factor, dropout, *tensors)[0]
     parts = []
     for outer, rows in product(product(*map(range, heads[:-1])), _runs(*shape[-2:])):
         for some in _runs(heads[-1], shape[-2] * shape[-1]) if heads else [...]:
@@ -161,8 +178,8 @@ def _attention(
             seen = slice(rows.stop if is_causal else None)
             queries, keys = ((*outer, some, at, slice(None)) for at in (rows, seen))
             scores: Any = (*outer, some, rows, seen)
-            kept = None if mask is None else (mask[scores], 1 - dropout_p)
-            function = partial(_attend, rows.start if is_causal else None, factor, kept)
+            dropout = None if kept is None else (kept[scores], 1 - dropout_p)
+            function = partial(_attend, rows.start if is_causal else None, factor, dropout)
             parts.append(Part(function, [queries, keys, keys, scores][: len(tensors)], [queries]))
     with autocast(dict.fromkeys(dtypes)):
         return _recomputed(parts, [(*shape[:-1], value.shape[-1])], *tensors)[0]

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cockpit import limits
 from cockpit.capture.backward_code import hooks_sandboxed
@@ -39,6 +38,7 @@ from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.step import CapturedStep
 from cockpit.capture.streaming import Digest, digested, hollow
 from cockpit.capture.trees import lengths_in, map_tensors, tensors_in
+from cockpit.capture.unfused import unfused_attention
 from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip, raise_if_exhausted, reason_of, without_frames
 from cockpit.memory import release_free_memory
@@ -52,8 +52,8 @@ def _running(second_order: bool, differenced: Collection[type], sandbox: Sandbox
         if second_order:
             stack.enter_context(in_slices())
             stack.enter_context(by_differences(differenced))
-            if sandbox.alone:  # The fused attention kernels have no second derivative.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if sandbox.alone:
+                stack.enter_context(unfused_attention(sandbox))
         yield
 
 
@@ -369,9 +369,9 @@ def replay(
 ) -> Replay:
     """Rerun the batch and differentiate it. The result has the user's loss and gradient.
 
-    With `second_order` the gradient has a graph. Otherwise it has the loss scale, which keeps
-    half-precision gradients from vanishing. With `forward_only`, a caller that checks the gradient
-    itself saves the backward pass, unless it takes one to choose a route or to find other masks.
+    The gradient has the loss scale, which keeps it from vanishing in float16, and with
+    `second_order` a graph. With `forward_only`, a caller that checks the gradient itself saves
+    the backward pass, unless it takes one to choose a route or to find other masks.
     With `one_pass`, that backward pass is all that is wanted: graph and gradient are not kept.
     With `lean`, the caller does not read the gradient's values, so a sharded step drops them.
     """
@@ -390,6 +390,12 @@ def replay(
             digest = hollow if attempt.is_lean else None
             with during_backward(attempt), replaced(attempt, "digest", digest):
                 _check(attempt, step, same_loss, second_order, is_recorded, one_pass)
+            if attempt.resampled and not batch.may_be_resampled:
+                # The masks excuse no other difference: with the user's kernels it has to match.
+                fused = Replay(step, batch, second_order=False)
+                with torch.enable_grad():
+                    same_loss = route(fused)
+                _check(fused, step, same_loss, False, is_recorded, one_pass=True)
         except Exception as error:
             raise_if_exhausted(failure := without_frames(error))
         else:
@@ -419,12 +425,12 @@ def _check(
     def note(position: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
-        found[position] = sketch(gradient.detach().to_dense()) * (step.scale if second_order else 1)
+        found[position] = sketch(gradient.detach().to_dense())
         drop = one_pass and not gradient.is_sparse
         return gradient.new_zeros(()).expand_as(gradient) if drop else None
 
     if attempt.loss.requires_grad:
-        seed = torch.full_like(attempt.loss, 1 if second_order else step.scale)
+        seed = torch.full_like(attempt.loss, step.scale)
         with ExitStack() as stack:
             for position in attempt.active:
                 stack.enter_context(
@@ -445,15 +451,20 @@ def _check(
     differing = differing_sketches(found, batch.sketches, precision)
     if same_loss and not differing:
         return
-    # On a GPU the math attention kernel draws other masks than the fused ones.
-    on_gpu = any(device.type != "cpu" for device in step.devices)
-    other_masks = attempt.drew_randomness and (batch.may_be_resampled or (second_order and on_gpu))
+    is_unfused = second_order and batch.has_fused_dropout
+    other_masks = attempt.drew_randomness and (batch.may_be_resampled or is_unfused)
     # An expansion holds at the user's outputs only, and other masks give other outputs.
     expanded = batch.objective.remainders or batch.objective.opaque_below_rows
     if other_masks and not (recorded and expanded):
         attempt.resampled = True
         return
     what = f"gradient for {step.names[differing[0]]}" if differing else "loss"
+    if other_masks:
+        raise Skip(
+            "a replay draws other dropout masks than a fused or compiled kernel did, and the loss "
+            "code cannot be run again on their outputs; compute the loss in the model's "
+            f"`forward`, {OR_A_CLOSURE}"
+        )
     if not recorded:
         raise Skip(f"`closure` gives another {what} than the step did; it must repeat that pass")
     raise Skip(

@@ -80,6 +80,11 @@ class Sandbox:
         """Whether PyTorch drew a random number inside."""
         return self._operators is not None and self._operators.drew
 
+    def rewinding(self) -> AbstractContextManager[None]:
+        """What an accelerator draws inside, it draws again afterwards."""
+        assert self._operators is not None
+        return self._operators.rewinding()
+
     def random_state(self) -> RandomState:
         """That of the generators as they seem inside."""
         state = RandomState(self.devices)

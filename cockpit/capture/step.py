@@ -41,6 +41,7 @@ from cockpit.transfers import wait_for
 from cockpit.vectors import Vector, wide
 
 _MANY_CALLS = 4
+_FUSED_RECURRENCES = ("CudnnRnnBackward0", "MiopenRnnBackward0")
 
 
 class CaptureNeeds(NamedTuple):
@@ -273,12 +274,17 @@ class CapturedStep:
         batch.kind += (modes, *(graph if len(calls) <= _MANY_CALLS else map(frozenset, graph)))
         batch.pairing = batch.pairing or (find_pairing(head) if len(calls) == 1 else None)
         batch.functions |= {node._forward_cls for node in nodes if is_custom(node)}
-        batch.compiled |= COMPILED in names or "CudnnRnnBackward0" in names
+        batch.compiled |= COMPILED in names
+        for node, name in zip(nodes, names, strict=True):
+            if name.startswith(_FUSED_RECURRENCES):
+                batch.has_cudnn_dropout |= bool(node._saved_train and node._saved_dropout)
+            elif "Attention" in name:
+                batch.has_fused_dropout |= bool(getattr(node, "_saved_dropout_p", 0))
 
         second_order = self.wanted.curvature or not self._observer.knows(batch.kind)
         builder = ObjectiveBuilder(batch.objective, reader, second_order)
         try:
-            builder.add(root, 1 / self.scale)
+            builder.add(root, self.scale)
         except Exception as error:
             raise_if_exhausted(error)
             batch.problem = error

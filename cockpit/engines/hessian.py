@@ -30,6 +30,8 @@ from cockpit.vectors import Vector
 
 # Micro-batches beyond this many activations are replayed for each product, one at a time.
 _KEPT_VALUES = 2**26
+# Below this, float16 starts to lose digits.
+_SMALLEST_TYPICAL = 2**-14
 _NO_SECOND_DERIVATIVE = ("not implemented", "once_differentiable", "double backward")
 _BILINEAR = ("Mm", "Addmm", "Linear", "Bmm", "Mv", "Addmv", "Convolution", "Mul")
 
@@ -106,13 +108,15 @@ class Hessian:
         self.resampled = False
         self.rounded = False  # the model computes in half precision, or differences stand in
         self._differenced: set[type] = set()
+        self._has_float16 = False
+        self._loss_scale = step.ranks.merge("loss scale", step.scale, min)
         functions = set().union(*(batch.functions for batch in self._batches))
         # The first micro-batch shows whether products can be had, and how well.
         try:
             next(self._replays(), None)
             if functions:  # An operator may refuse only when it is asked.
                 ones = step.weights.like(map(torch.ones_like, step.weights.zeros()))
-                product = self._product(ones, False, count=1)
+                product = self._product(ones, False, 1 / self._loss_scale, count=1)
                 if step.is_sharded:  # The other ranks may yet ask for their parts.
                     product.total()
         except NoSecondDerivative as refusal:
@@ -121,22 +125,47 @@ class Hessian:
             self._differenced, self._kept, self.rounded = refusal.functions or functions, [], True
         if self._differenced:
             next(self._replays(), None)
+        # The size of a direction's typical element in float16. An overflow lowers it.
+        self._typical = min(max(2**10 / self._loss_scale, 2**-6), 4)
+        self._has_float16 = step.ranks.merge("float16", self._has_float16, or_)
 
     def __call__(self, direction: Vector, *, diagonal_only: bool = False) -> Vector:
         """With `diagonal_only`, it is another matrix that has the same diagonal."""
         self._require_one_direction(direction)
         if type(direction) is not type(weights := self._step.weights):  # whole, among shards
             return self(weights.part_of(direction), diagonal_only=diagonal_only).gathered()
-        return self._product(direction, diagonal_only).mean()
+        if not (self._has_float16 and 0 < direction.norm < math.inf):
+            return self._unscaled(direction, diagonal_only, 1.0)
+        # The loss scale keeps the products from vanishing, and this factor the direction itself.
+        while True:
+            factor = 2.0 ** round(math.log2(self._typical * direction.size**0.5 / direction.norm))
+            product = self._unscaled(direction, diagonal_only, factor)
+            if math.isfinite(product.norm):
+                return product
+            if self._typical <= _SMALLEST_TYPICAL:
+                raise Skip("a Hessian product overflows in float16; compute in bfloat16")
+            self._typical /= 4
 
-    def _product(self, direction: Vector, diagonal_only: bool, count: int | None = None) -> Sum:
+    def _unscaled(self, direction: Vector, diagonal_only: bool, factor: float) -> Vector:
+        product = self._product(direction, diagonal_only, factor).mean()
+        if (scale := factor * self._loss_scale) != 1:
+            for part in product:
+                part.div_(scale)
+        return product
+
+    def _product(
+        self, direction: Vector, diagonal_only: bool, factor: float, count: int | None = None
+    ) -> Sum:
+        """Times the factor, and the loss scale that the ranks have agreed on."""
+        factor *= self._loss_scale / self._step.scale
         total, along = self._step.new_sum("Hessian product"), self._step.operands(direction)
         for again, cross_terms in islice(self._replays(), count):
             curved = [i for i, gradient in again.gradient.items() if gradient.requires_grad]
             if not curved:
                 continue
             outputs = [again.gradient[i] for i in curved]
-            seeds = [along[i].to(again.gradient[i].dtype) for i in curved]
+            scaled = (along[i] if factor == 1 else along[i] * factor for i in curved)
+            seeds = [v.to(output.dtype) for v, output in zip(scaled, outputs, strict=True)]
             try:
                 with cross_terms.left_out() if diagonal_only else ExitStack() as stack:
                     if again.is_lean:
@@ -178,7 +207,9 @@ class Hessian:
         require_second_derivative(nodes := walk([edge_of(again.loss)]))
         self.resampled |= again.resampled
         self.rounded |= again.tolerance >= HALF_PRECISION
-        size = sum(math.prod(entry.shape) for node in nodes for entry in node._input_metadata)
+        results = [entry for node in nodes for entry in node._input_metadata]
+        self._has_float16 |= any(entry.dtype == torch.float16 for entry in results)
+        size = sum(math.prod(entry.shape) for entry in results)
         is_small = count * size <= min(_KEPT_VALUES, limits.current().room / 32)
         if index == len(self._kept) and (is_small or count == 1):
             self._kept.append((again, terms))

@@ -1,9 +1,14 @@
+import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from cockpit import Cockpit
+from cockpit import quantities as q
+from tests import reference
 from tests.harness import assert_identical, cross_entropies
 from tests.measuring.loops import Run, everything, network, observed
 
@@ -112,3 +117,27 @@ def test_a_scaled_loss_that_is_divided_afterwards():
         scaler.update()
 
     observed(take_step).check(1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("scale", [2.0**16, 2.0**25])
+def test_hessian_products_do_not_vanish_in_float16(smoothing, scale):
+    """The factor makes each logit's gradient as small as a language model's mean does."""
+    model, scaler = network(), torch.amp.GradScaler("cpu", scale)
+    x, y = torch.randn(12, 4), torch.randint(3, (12,))
+
+    def loss_of(logits):
+        return F.cross_entropy(logits, y, label_smoothing=smoothing) * 2.0**-22
+
+    exact = copy.deepcopy(model).double()
+    hessian = reference.dense_hessian(lambda: loss_of(exact(x.double())), [*exact.parameters()])
+    quantities = [q.HessMaxEV, q.BatchSharpness]
+    cockpit = Cockpit(model, None, 1, quantities=quantities, diagnosis=False, strict=True)
+    with torch.autocast("cpu", torch.float16):
+        logits = model(x)
+    with cockpit(0):
+        scaler.scale(loss_of(logits.float())).backward()
+    g = reference.flat(p.grad for p in model.parameters())
+    found = cockpit.output[0]
+    assert found["max_ev"] == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.02, abs=0)
+    assert found["batch_sharpness"] == pytest.approx(g @ hessian @ g / (g @ g), rel=0.02, abs=0)
