@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cockpit.errors import Skip, reason_of
+from cockpit.internals import Feature, has
 from cockpit.vectors import Vector, wide
 
 # A message up to this size, with its length, takes one round.
@@ -414,7 +415,7 @@ def join_job(model: nn.Module, distributed: Any) -> Ranks:
         raise TypeError(f"distributed must be True, False or a process group, got {distributed!r}")
     if distributed and not running:
         raise ValueError("distributed=True needs torch.distributed.init_process_group() first")
-    if distributed is False or not running:
+    if distributed is False or not (running and has(Feature.RANKS)):
         return Ranks()
     group = distributed if is_group else getattr(_wrapper_of(model), "process_group", None)
     group = group or dist.group.WORLD

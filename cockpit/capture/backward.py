@@ -8,7 +8,7 @@ forward pass inside the block, which changes its bits, and makes compiled code c
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, wraps
 from typing import Any
 
@@ -23,19 +23,21 @@ from torch.optim.optimizer import (
 from cockpit.capture.graph import Edge, in_backward_pass, inputs_of
 from cockpit.capture.hooks import hooks_hidden
 from cockpit.capture.parameters import local_part
+from cockpit.internals import Feature, has, internal, warn_once
 from cockpit.threads import Patch, patched, replaced
 from cockpit.transfers import Reading
 from cockpit.vectors import wide
 
 _CLIPPERS = (
-    (clip_grad._clip_grads_with_norm_, "clips", "max_norm"),
+    (internal("torch.nn.utils.clip_grad._clip_grads_with_norm_"), "clips", "max_norm"),
     (clip_grad.clip_grad_value_, "clamps", "clip_value"),
 )
 _SCALED, _NEAR_THE_ROOT = "cockpit.loss_scale", 32
 
 
 # A compiled function may call `backward`, and the compiler may be loaded only later.
-_ENGINE = Patch(torch.autograd, "_engine_run_backward", torch._disable_dynamo)
+_UNCOMPILED: Any = torch._disable_dynamo if has(Feature.COMPILED_BACKWARD) else lambda f: f
+_ENGINE = Patch(torch.autograd, "_engine_run_backward", _UNCOMPILED)
 
 
 class Backward:
@@ -121,6 +123,9 @@ def watching_backward(
             return run(roots, seeds, *args, **kwargs)
         return around(lambda: run(roots, seeds, *args, **kwargs), roots, seeds, args[2])
 
+    if not has(Feature.STEPS):
+        warn_once()
+        return nullcontext()
     return _ENGINE.everywhere(watched) if everywhere else _ENGINE(watched)
 
 
@@ -159,6 +164,12 @@ def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
         _tell(optimizer, False, True)
 
 
+def _factor_of(scaler: Any) -> Tensor | float:
+    if not has(Feature.LOSS_SCALE):
+        return scaler.get_scale()
+    return scaler._scale.item() if scaler._scale.is_cpu else scaler._scale.clone()
+
+
 def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(scale)
     def labelled(scaler: Any, outputs: Any) -> Any:
@@ -168,7 +179,7 @@ def _labelling(scale: Callable[..., Any]) -> Callable[..., Any]:
             pairs += zip(outputs, scaled, strict=True) if isinstance(scaled, (list, tuple)) else []
             for given, result in pairs:
                 if (node := getattr(result, "grad_fn", None)) is not None:
-                    factor = scaler._scale.item() if scaler._scale.is_cpu else scaler._scale.clone()
+                    factor = _factor_of(scaler)
                     node.metadata[_SCALED], _Watch.saw_a_scaler = (
                         (factor, given.detach().clone()),
                         True,
@@ -211,10 +222,11 @@ def watch_optimizers(listener: OptimizerListener) -> Callable[[], Any]:
             # Programs import these by name, so what their `no_grad` wrappers call is replaced.
             for function, *what in _CLIPPERS:
                 inner: Any = getattr(function, "__wrapped__", None)
-                for cell in function.__closure__ or ():
+                for cell in getattr(function, "__closure__", None) or ():
                     if cell.cell_contents is inner:
                         enter(replaced(cell, "cell_contents", _telling(inner, *what)))
-            enter(patched(torch.jit._recursive, "create_script_module", _without_hooks, True))
+            if has(Feature.SCRIPTING):
+                enter(patched(torch.jit._recursive, "create_script_module", _without_hooks, True))
         _Watch.listeners += (reference,)
     return weakref.finalize(listener, _stop_watching, reference)
 

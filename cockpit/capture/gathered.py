@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from cockpit.errors import Skip
+from cockpit.internals import internal
 
+tree_map_only = internal("torch.utils._pytree.tree_map_only")
 _CONVERSION = torch.ops.aten._to_copy.default
 
 
@@ -23,7 +24,7 @@ class Gathered(Tensor):
 
     outline: Tensor
     fetch: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internal("torch._C._disabled_torch_function_impl")
 
     @staticmethod
     def __new__(cls, outline: Tensor, device: torch.device, fetch: Callable[[], Tensor]) -> Any:  # type: ignore[no-untyped-def]

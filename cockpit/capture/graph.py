@@ -17,6 +17,7 @@ from cockpit.capture.fsdp import FSDP_GATE, is_released
 from cockpit.capture.reachable import is_trusted
 from cockpit.capture.trees import tensors_in
 from cockpit.errors import Skip
+from cockpit.internals import Feature, has
 
 # A node's saved tensors are attributes that differ by operation, so it has no useful type.
 Node = Any
@@ -40,6 +41,7 @@ OR_A_CLOSURE = (
     "or, where your own loop has `with cockpit(step, info)`, pass info={'closure': ...}, a "
     "function that reruns the forward pass to the loss"
 )
+_SEES_STEPS, _SEES_SAVED_TENSORS = has(Feature.STEPS), has(Feature.SAVED_TENSORS)
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
 
 
@@ -118,7 +120,7 @@ def leaves_of(loss: Tensor) -> list[Tensor]:
 
 
 def in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _SEES_STEPS and torch._C._current_graph_task_id() != -1
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -186,6 +188,8 @@ def unpack_hooks(node: Node) -> list[Any]:
     """Checkpointing or offloading, where it stands between the node and what it saved."""
     saved = (getattr(node, name) for name in _saved_names(node.__class__))
     tensors = (t for one in saved for t in (one if isinstance(one, tuple) else [one]))
+    if not _SEES_SAVED_TENSORS:  # so any of them may have one
+        return [None for t in tensors if t is not None]
     return [t.unpack_hook for t in tensors if t is not None and t.unpack_hook is not None]
 
 
@@ -370,7 +374,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "Hardtanh": (F.hardtanh, ("min_val", "max_val")),
     "LeakyRelu": (F.leaky_relu, ("negative_slope",)),
     "Celu": (F.celu, ("alpha",)),
-    "Elu": (torch._C._nn.elu, ("alpha", "scale", "input_scale")),
+    "Elu": (torch.ops.aten.elu, ("alpha", "scale", "input_scale")),
 }
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cockpit import limits
 from cockpit.capture.snapshot import memory_of
 from cockpit.capture.trees import tensors_in
 from cockpit.errors import Skip
+from cockpit.internals import TorchDispatchMode
 from cockpit.randomness import RandomState
 from cockpit.threads import other_threads, patched, replaced
 

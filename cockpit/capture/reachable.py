@@ -37,12 +37,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._library.custom_ops import OPDEFS
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from cockpit.capture.fsdp import FSDP2
 from cockpit.capture.trees import slots_of
 from cockpit.errors import Skip
+from cockpit.internals import DataLoaderIterator, internal
 
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -217,7 +216,7 @@ def is_foreign(kind: Any) -> bool:
 @lru_cache(maxsize=4096)
 def _is_foreign(kind: Any) -> bool:
     homes = {str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1]}
-    if issubclass(kind, (io.IOBase, memoryview, _BaseDataLoaderIter)) or homes & _OUTSIDE:
+    if issubclass(kind, (io.IOBase, memoryview, DataLoaderIterator)) or homes & _OUTSIDE:
         return True
     known: Any = (*_CONTAINERS, *GENERATORS, *ATOMS, tuple, threading.local, enum.Enum)
     native = [
@@ -317,9 +316,10 @@ class Reachable:
         self._longest = longest
         self._hooks, self.names, self._classes = hooks, {"forward"}, set[type]()
         self._assigned_by_the_program: set[str] = set()
+        operators = internal("torch._library.custom_ops.OPDEFS")
         # Each with the names that were followed so far.
         self.namespaces: list[tuple[Mapping[str, Any], Any, set[str]]] = [
-            ({operator._name: operator for operator in OPDEFS.values()}, OPDEFS, set())
+            ({operator._name: operator for operator in operators.values()}, operators, set())
         ]
         self._of_libraries: list[FunctionType] = []
         self._search()

@@ -17,6 +17,7 @@ from torch import Tensor
 from cockpit import limits
 from cockpit.capture.calls import autocast, autocast_dtypes
 from cockpit.capture.graph import edge_of, require_second_derivative, walk
+from cockpit.internals import Feature, has
 from cockpit.threads import patched
 from cockpit.vectors import wide
 
@@ -224,6 +225,7 @@ def in_slices() -> Iterator[None]:
     """Inside, this thread's large attentions and cross-entropies keep nothing but their inputs."""
     with ExitStack() as stack:
         stack.enter_context(patched(F, "scaled_dot_product_attention", _attention))
-        stack.enter_context(patched(torch._C._nn, "cross_entropy_loss", _cross_entropy))
+        if has(Feature.LOSSES):
+            stack.enter_context(patched(torch._C._nn, "cross_entropy_loss", _cross_entropy))
         stack.enter_context(patched(torch, "max_pool2d", _max_pool))
         yield

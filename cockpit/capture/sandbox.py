@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
 
 from cockpit.capture.fsdp import is_fsdps, keep_casting
@@ -172,7 +171,7 @@ class Sandbox:
         if self._trains:
             # It talks to no other rank, so that one rank can train a copy alone.
             if isinstance(module, nn.SyncBatchNorm):
-                state["forward"] = partial(_BatchNorm.forward, module)
+                state["forward"] = partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
             elif isinstance(module, nn.parallel.DistributedDataParallel):
                 state["forward"] = module.module.__call__
             return

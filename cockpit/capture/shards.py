@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from cockpit import limits
 from cockpit.capture.parameters import part_count
 from cockpit.errors import Skip
+from cockpit.internals import internal
 from cockpit.ranks import Ranks, Sum, Transfer
 from cockpit.text import size
 from cockpit.vectors import Vector, dot, floats
@@ -131,7 +131,8 @@ def fits_on_a_rank(*divisions: Division) -> bool:
 @contextmanager
 def _unwatched() -> Iterator[None]:
     """A transfer may begin inside a sandbox, which would record it or cut it short."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    without_modes = internal("torch.utils._python_dispatch._disable_current_modes")
+    with without_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
         yield
 
 

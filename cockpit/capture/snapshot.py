@@ -35,6 +35,7 @@ from cockpit.capture.reachable import (
 )
 from cockpit.capture.trees import children, with_children
 from cockpit.errors import Skip
+from cockpit.internals import Feature, lack_of
 from cockpit.randomness import GLOBAL_GENERATORS
 from cockpit.threads import EXCLUSIVE, other_threads
 
@@ -109,6 +110,8 @@ class Snapshot:
     """
 
     def __init__(self, roots: Iterable[Any], room: int = _OF_OTHERS, **options: Any) -> None:
+        if lack := lack_of(Feature.REPLAYS):
+            raise lack
         with EXCLUSIVE:
             found = Reachable(roots, **options)
         self.places, self.modules, self.leaves = found.places, found.modules, found.leaves

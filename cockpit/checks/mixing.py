@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from cockpit.checks.experiments import Edit, Experiments, difference, spread_of
 from cockpit.checks.row_hashes import hash_rows, some_columns
 from cockpit.checks.sequences import Padding
 from cockpit.errors import Skip, raise_if_exhausted
+from cockpit.internals import BatchNorm
 
 Reading = Callable[[Tensor], Tensor]
 
@@ -22,7 +22,7 @@ GRAPH = "the rows look like the nodes of a graph, which mix by design"
 
 
 def require_own_statistics(model: nn.Module) -> None:
-    if any(isinstance(m, _BatchNorm) and m.running_mean is None for m in model.modules()):
+    if any(isinstance(m, BatchNorm) and m.running_mean is None for m in model.modules()):
         raise Skip("a BatchNorm without running statistics mixes samples by design")
 
 

@@ -18,6 +18,7 @@ from cockpit.capture.wrappers import unwrap
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.notes import Answer, Note
 from cockpit.errors import Skip
+from cockpit.internals import Convolution, NormBase
 from cockpit.vectors import wide
 
 # The input above which a unit passes a gradient.
@@ -25,7 +26,7 @@ FIRES_ABOVE = {"relu": 0.0, "relu6": 0.0, "gelu": -4.0, "silu": -8.0}
 # The middle of the range, and how far from it the slope falls to 2% of its peak.
 SATURATES_AT = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495)}
 _FUNCTIONS = (*FIRES_ABOVE, *SATURATES_AT, "leaky_relu", "elu", "selu", "mish", "hardswish")
-_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_CHANNELS_FIRST = (Convolution, NormBase, nn.GroupNorm)
 
 
 def fired(function: str, inputs: Tensor, unit_axis: int) -> Tensor:

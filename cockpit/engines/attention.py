@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cockpit.capture.attention import (
     attention_logits_in,
@@ -25,6 +24,7 @@ from cockpit.capture.wrappers import module_names, unwrap
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.notes import Answer, Note
 from cockpit.errors import Inapplicable
+from cockpit.internals import TorchDispatchMode
 from cockpit.vectors import floats, wide
 
 # One call of a module that attends more often than this is a loop over time.

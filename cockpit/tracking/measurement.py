@@ -11,6 +11,7 @@ from cockpit.capture.step import CapturedStep
 from cockpit.capture.wrappers import learning_rates
 from cockpit.engines.answers import Engines
 from cockpit.errors import OutOfMemory, Skip
+from cockpit.internals import Feature, lack_of
 from cockpit.log.vitals import rate_key
 from cockpit.memory import trim
 from cockpit.quantities.basic import Distance
@@ -93,10 +94,10 @@ class Measurement(Listener):
         if self._recorder.is_late:
             # No skip is noted for what may turn out to have nothing to measure.
             step.due = [q for q in step.due if q.key not in self._relevance.undecided]
-        if self._recorder.is_late or self._recorder.has_gaps:
+        if (lack := lack_of(Feature.REPLAYS)) or self._recorder.is_late or self._recorder.has_gaps:
             reason = _UNSEEN if self._recorder.is_late else _UNFORESEEN
             unseen = [quantity.key for quantity in step.due if quantity.wants.replay]
-            results.append(skipped(number, unseen, Skip(reason, expected=True)))
+            results.append(skipped(number, unseen, lack or Skip(reason, expected=True)))
             step.due = [quantity for quantity in step.due if not quantity.wants.replay]
             step.pending, self._recorder.is_late = None, False
         self._recorder.armed = False

@@ -20,6 +20,7 @@ from cockpit.capture.micro_batch import Info
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.wrappers import parameters_of
+from cockpit.internals import Feature, has, warn_once
 from cockpit.meter import FIXED, USER
 from cockpit.tracking.footprint import Footprint
 from cockpit.tracking.log_sink import LogSink
@@ -124,6 +125,7 @@ class Tracker(OptimizerListener):
         # A parameter that the step's first pass reached, and some of its values then.
         self._witness: tuple[Tensor, Tensor] | None = None
         self._marks: list[Any] = []
+        warn_once()
         self._stop_watching = watch_optimizers(self)
         recorder.tell = self._tell
 
@@ -134,8 +136,11 @@ class Tracker(OptimizerListener):
     def block(self, number: int, info: Info | None = None, last: bool = True) -> Iterator[None]:
         if self.in_block:
             raise RuntimeError("`with cockpit(step):` cannot be nested in itself")
+        is_seen = has(Feature.STEPS)
         if self.step is not None and number < self.step.number:
             self._warn_of_going_back(number, self.step)
+            is_seen = False
+        if not is_seen:
             yield
             self.recorder.end_step()
             return

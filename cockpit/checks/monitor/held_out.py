@@ -16,6 +16,7 @@ from cockpit.checks.monitor.inputs import batch_tensors, main_input
 from cockpit.checks.monitor.sketches import Sketch, Stream
 from cockpit.checks.monitor.tokens import Tokens
 from cockpit.checks.row_hashes import Hashes, entropy, hash_batch, some_columns
+from cockpit.internals import Feature, has
 from cockpit.threads import patched
 
 _MOST_ROWS, _SKETCHED, _ROWS_FOR_BITS, _MOST_COLUMNS = 2**14, 1024, 128, 1024
@@ -87,9 +88,8 @@ class HeldOut:
 
         with ExitStack() as stack:
             # Below `torch.nn.functional`, whose functions a program may hold by name.
-            for name in (
-                ("cross_entropy_loss", "nll_loss_nd") if self._losses < _MOST_LOSSES else ()
-            ):
+            is_wanted = self._losses < _MOST_LOSSES and has(Feature.LOSSES)
+            for name in ("cross_entropy_loss", "nll_loss_nd") if is_wanted else ():
                 stack.enter_context(patched(torch._C._nn, name, see))
             try:
                 yield

@@ -16,6 +16,7 @@ from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.step_graph import TrainingCalls
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.errors import Skip
+from cockpit.internals import NormBase
 from cockpit.randomness import RandomState
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
@@ -26,7 +27,7 @@ Layers = dict[str, str]
 
 
 def _kind(module: nn.Module) -> str | None:
-    if isinstance(module, nn.modules.batchnorm._NormBase):
+    if isinstance(module, NormBase):
         return "batch_norm" if module.track_running_stats else None
     rate, name = None, type(module).__name__
     if isinstance(module, nn.MultiheadAttention):

@@ -4,10 +4,11 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
 from cockpit.capture.wrappers import instances_of
 from cockpit.checks.row_hashes import Hashes
+from cockpit.internals import DataLoaderIterator
 
 # Further back than any loader has workers.
 _LONG_AGO, _FEWEST_BATCHES, _MOST_COMPARED, _FEWEST_MATCHES = 33, 40, 256, 8
@@ -119,7 +120,7 @@ def _loaders(rows: int) -> dict[str, Any]:
         if getattr(sampler, "shuffle", any(hasattr(sampler, name) for name in _OF_A_SHUFFLE))
         is True
     ]
-    running = [vars(i).get("_dataset") for i in instances_of(dataloader._BaseDataLoaderIter)]
+    running = [vars(i).get("_dataset") for i in instances_of(DataLoaderIterator)]
     return {
         "workers": max(loader.num_workers for loader in loaders),
         "batches": min(samplers, default=None) if len(sized) == len(loaders) else None,

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from cockpit.capture.graph import walk
 from cockpit.capture.wrappers import module_names, parameters_of, unregistered
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
+from cockpit.internals import Convolution
 from cockpit.vectors import real
 
 _COMPARED = 128
-_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
+_LAYERS = (nn.Linear, Convolution, nn.RNNBase, nn.RNNCellBase)
 
 
 class Tensors:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from cockpit.capture.criteria import Criterion
 from cockpit.capture.graph import leaves_of
@@ -16,6 +15,7 @@ from cockpit.checks.preflight.result import Result, add_finding
 from cockpit.checks.preflight.sample import rows_first
 from cockpit.checks.preflight.subject import Subject, Trial
 from cockpit.errors import Skip
+from cockpit.internals import Dropout
 from cockpit.randomness import randomness_kept
 from cockpit.text import counted, number
 
@@ -151,7 +151,7 @@ class _Adam:
 
 def _without_dropout(trial: Trial) -> Trial:
     for module in trial.model.modules():
-        if isinstance(module, (_DropoutNd, nn.MultiheadAttention)) and getattr(module, "p", 0) < 1:
+        if isinstance(module, (Dropout, nn.MultiheadAttention)) and getattr(module, "p", 0) < 1:
             module.eval()
     return trial
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, default_collate
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from cockpit.capture.reachable import Reachable, is_a, is_foreign
 from cockpit.capture.sandbox import Sandbox
@@ -22,6 +21,7 @@ from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.trees import map_tensors, tensors_in
 from cockpit.checks.preflight.layout import BatchLayout
 from cockpit.errors import CockpitWarning, Skip, reason_of
+from cockpit.internals import DataLoaderIterator
 
 _MOST_BYTES = 2**28
 _MOST_SECONDS = 10.0
@@ -126,7 +126,7 @@ def read(loader: Any, name: str) -> Sample:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         # Persistent workers would be reset, in the middle of the user's epoch perhaps.
         for place, state in snapshot.places.values():
-            if isinstance(state, dict) and is_a(state.get("_iterator"), _BaseDataLoaderIter):
+            if isinstance(state, dict) and is_a(state.get("_iterator"), DataLoaderIterator):
                 place.owner["_iterator"] = None
         held = _iterators_in(roots)
         most = _FROM_AN_ITERATOR if is_one_shot or held else _WITHOUT_LENGTH

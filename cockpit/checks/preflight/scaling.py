@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from cockpit.capture.criteria import ElementCriterion
 from cockpit.capture.graph import leaves_of
@@ -23,10 +22,11 @@ from cockpit.checks.preflight.subject import ABSENT, Subject
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.thresholds import off_scale
 from cockpit.errors import Skip
+from cockpit.internals import NormBase
 from cockpit.text import counted, number
 
 _MOST_VALUES = 2**22
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NOT_COMPARED = "The loss does not compare it with the output as it is."
 
 

@@ -28,6 +28,7 @@ from cockpit.engines.backpack.twin import (
     reshaping,
 )
 from cockpit.engines.blocks import chunks
+from cockpit.internals import Convolution
 from cockpit.text import duration
 
 _CHUNK = 2**24
@@ -165,6 +166,6 @@ def _held(twin: Twin, vectors: int) -> int:
         if isinstance(module, nn.Linear) and len(layer.inputs[0].shape) > 2:
             # Its formula for sequences keeps the positions apart.
             sizes.append(max(vectors, layer.size // module.out_features) * module.weight.numel())
-        elif isinstance(module, (nn.modules.conv._ConvNd, nn.Embedding)):
+        elif isinstance(module, (Convolution, nn.Embedding)):
             sizes.append(vectors * module.weight.numel())
     return max(sizes)

@@ -21,6 +21,7 @@ from cockpit.capture.graph import Edge
 from cockpit.engines.backpack.elementwise import Elementwise, Runs
 from cockpit.engines.backpack.norms import Norm
 from cockpit.engines.backpack.trace import Operation, Result, Tracked
+from cockpit.internals import BatchNorm
 from cockpit.threads import EXCLUSIVE
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as")
@@ -73,7 +74,7 @@ class Twin:
     @property
     def knows_hessian(self) -> bool:
         """Whether DiagHessian has a formula for every layer."""
-        lacking = (SumModule, nn.Embedding, nn.modules.batchnorm._BatchNorm)
+        lacking = (SumModule, nn.Embedding, BatchNorm)
         return not any(isinstance(layer.module, lacking) for layer in self.layers.values()) and all(
             isinstance(layer.module, Elementwise) for layer in self.smooth_layers
         )

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol, get_args
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
+from cockpit.capture.trees import map_tensors
 from cockpit.errors import CockpitWarning
 from cockpit.runners.problems.batches import Data
 
@@ -154,7 +154,7 @@ class _ProblemTask:
         self.net.train(phase == "train")
         state = None
         for batch in self._sources[phase].batches(self._batch_size):
-            inputs, targets = tree_map_only(Tensor, lambda t: t.to(self.device), batch)
+            inputs, targets = map_tensors(batch, lambda t: t.to(self.device))
             final_states: list[Any] = []
             yield partial(self._forward, inputs, targets, state, final_states)
             if final_states:
@@ -172,7 +172,7 @@ class _ProblemTask:
     ) -> Outcome:
         if self._problem.recurrent:
             outputs, state = self.net(inputs, state)
-            final_states.append(tree_map_only(Tensor, Tensor.detach, state))
+            final_states.append(map_tensors(state, Tensor.detach))
         else:
             outputs = self.net(inputs)
         losses = self._problem.loss(outputs, targets)
