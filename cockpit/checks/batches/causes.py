@@ -14,7 +14,7 @@ from cockpit.diagnosis.rules.wording import layers_of
 from cockpit.errors import Skip
 from cockpit.log import plain
 from cockpit.text import number
-from cockpit.vectors import distance, floats, sample
+from cockpit.vectors import distances, floats, sample
 
 _MOST_ROWS, _MOST_LAYERS, _ORDINARY_ROWS = 256, 3, 0.95
 # The share of a spike that other rows may have too, if the data is its cause.
@@ -147,8 +147,10 @@ class Calm:
         (first, older), (second, newer) = self._weights
         # Noisy steps add up as the root of their number.
         pace = ((spike.number - second) / (second - first)) ** 0.5
-        usual = {p: pace * distance(newer[p], older[p]) for p in newer if p in older}
-        return {p: distance(sample(p), newer[p]) / move for p, move in usual.items() if move > 0}
+        shared = [p for p in newer if p in older]
+        usual = distances((newer[p], older[p]) for p in shared)
+        moves = zip(shared, distances((sample(p), newer[p]) for p in shared), usual, strict=True)
+        return {p: move / (pace * before) for p, move, before in moves if pace * before > 0}
 
 
 def _as_id(name: Any) -> Any:
