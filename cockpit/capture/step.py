@@ -34,7 +34,7 @@ from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot
 from cockpit.capture.terms import summands
 from cockpit.errors import CockpitWarning, Skip, exhaustion, raise_if_exhausted
-from cockpit.meter import SAMPLES, STEP
+from cockpit.meter import SAMPLES, STEP, USER
 from cockpit.randomness import randomness_kept
 from cockpit.ranks import Ranks, Sum
 from cockpit.transfers import wait_for
@@ -131,8 +131,9 @@ class CapturedStep:
     def working(self, account: str = STEP, reads: bool = True) -> Iterator[None]:
         """For Cockpit's own work. If that `reads` from a GPU, it would wait for what the user has
         queued, which is not for its clock."""
-        if reads:
-            wait_for(self.devices)
+        if reads and any(device.type != "cpu" for device in self.devices):
+            with self._recorder.meter(USER):
+                wait_for(self.devices)
         with self._recorder.meter(account), undisturbed(self.devices):
             yield
 
