@@ -103,6 +103,20 @@ def growth_of_the_task(run: Run) -> float:
     return math.prod(2 * factor for factor in factors if factor > 1.5)
 
 
+def moving_target(run: Run) -> str | None:
+    """Why the loss says nothing of the optimizer, as in a GAN or in reinforcement learning."""
+    if run.losses.values.min(initial=0) < 0:
+        return "the loss goes below zero, so it has no scale"
+    if has_one_target(run):
+        return "all targets are the same, as a generator's are"
+    sizes = np.array([seen["rms"] for _, seen in run.before_nan("targets")], dtype=float)
+    early, late = sizes[: len(sizes) // 2], sizes[-3:]
+    drifts = len(sizes) >= 12 and (late.min() > 1.1 * early.max() or late.max() < 0.9 * early.min())
+    if drifts or growth_of_the_task(run) > 1:
+        return "the targets or the episodes change in size as the run goes on"
+    return None
+
+
 def mean_fits(run: Run) -> list[tuple[int, dict[str, float]]]:
     """Losses, baselines and floors as weighted means, whatever the reduction or the loss scale."""
     keys = ("loss", "baseline", "floor")

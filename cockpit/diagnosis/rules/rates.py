@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
+from cockpit.diagnosis.pace import damage, pace, room_to_raise
 from cockpit.diagnosis.progress import (
     LEAST_LEVERAGE,
     PLATEAU,
@@ -17,6 +18,7 @@ from cockpit.diagnosis.progress import (
     is_warming_up,
     leverage,
     mean_fits,
+    moving_target,
     progress,
     update_ratios,
 )
@@ -24,6 +26,7 @@ from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Curve, Run, curve, median
 
 _LARGE_UPDATE, _HUGE_UPDATE = 0.05, 0.25
+_LONG_ENOUGH, _FAR_SHORT = 200, -0.6
 # After a jump by this factor, the loss must come back below this share of a constant guess's.
 _FORGIVEN = ((1.3, 0.7), (5, 0.5), (50, 0.2))
 
@@ -139,8 +142,39 @@ def lr_too_high(run: Run) -> Finding | None:
 
 
 def lr_too_low(run: Run) -> Finding | None:
+    if progress(run).span < 18 or is_warming_up(run):
+        return None
+    found = _stalled_by_small_steps(run) or _slowed_by_short_steps(run)
+    # Steps are small beside weights that have blown up, too.
+    return None if found is None or damage(run) else found
+
+
+def _slowed_by_short_steps(run: Run) -> Finding | None:
+    """A remark, since the rate may be meant for a longer run, or to stay near given weights."""
+    alphas = run.series("alpha").finite()
+    if progress(run).span < _LONG_ENOUGH or len(alphas.steps) < 5:
+        return None
+    if not median(alphas.values) < _FAR_SHORT or room_to_raise(run) < 10 or moving_target(run):
+        return None
+    own, state = pace(run), progress(run)
+    return finding(
+        "lr_too_low",
+        "info",
+        run.losses.steps[0],
+        None,
+        f"The loss went from {state.start:.3g} to {state.late:.3g} in {state.span:.0f} steps, and "
+        f"a higher rate would take it further. Alpha is {own.alpha:.2f}: the steps end far before "
+        "the lowest point along them.",
+        f"Multiply the learning rate by {room_to_raise(run):.0f}, or train for longer.",
+        learning_rate=_highest(run.rates),
+        alpha=Dated(own.alpha, alphas.steps),
+        keys=["mini_batch_loss", "alpha", "update_ratio"],
+    )
+
+
+def _stalled_by_small_steps(run: Run) -> Finding | None:
     state = progress(run)
-    if state.span < 18 or is_warming_up(run) or not state.is_stalled(0.85):
+    if not state.is_stalled(0.85):
         return None
     ratios = update_ratios(run, slice(-60, None))
     low = at_low_rate(run)
