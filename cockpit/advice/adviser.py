@@ -5,7 +5,8 @@ from copy import copy
 
 import numpy as np
 
-from cockpit.advice.answer import Advice, unknown
+from cockpit.advice.answer import Advice
+from cockpit.advice.batch_size import advise_batch
 from cockpit.advice.learning_rate import advise_rate
 from cockpit.diagnosis import diagnose
 from cockpit.diagnosis.run import Run
@@ -27,7 +28,5 @@ def advise(log: Log | str | os.PathLike[str]) -> dict[str, Advice]:
     """
     run = Run(copy(opened_log(log, "advise")))  # Training may add to it in another thread.
     with np.errstate(all="ignore"):
-        return {
-            "learning_rate": advise_rate(run, diagnose(run.log)),
-            "batch_size": unknown("No sign of a wrong batch size has been checked against a grid."),
-        }
+        rate = advise_rate(run, diagnose(run.log))
+        return {"learning_rate": rate, "batch_size": advise_batch(run, rate)}

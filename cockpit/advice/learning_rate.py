@@ -106,7 +106,9 @@ def _evidence(own: Pace) -> str:
         f"accounts for up to {_percent(min(own.noise, 1))} of it."
     )
     if own.held_out_fall < own.fall / 2 and own.fall > own.error:
-        text += " The held-out loss did not keep up."
+        held_out = 1 - 2**-own.held_out_fall
+        course = f"fell by {_percent(held_out)}" if held_out > 0 else "no longer fell"
+        text += f" The held-out loss {course}."
     return text + f" Alpha is {own.alpha:.2f}." * math.isfinite(own.alpha)
 
 

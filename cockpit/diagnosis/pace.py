@@ -17,16 +17,18 @@ from cockpit.log.values import is_numbers
 # Stretches of the way. The middle of the later one is twice as far as that of the earlier.
 _EARLIER, _LATER, _SETTLED = (0.3, 0.55), (0.7, 1.0), (0.25, 0.95)
 _USUAL_MOMENTUM = 0.9
-_WITHOUT_MOMENTUM = ("RMSprop", "Adagrad", "Adadelta", "Adafactor", "ASGD")
+_WITHOUT_MOMENTUM = {"RMSprop", "Adagrad", "Adadelta", "Adafactor", "ASGD"}
 # The noise over the fall. It was 0.3 or so at the best rates of `benchmarks/advice.py --half tune`.
 _LOW, _LOW_IF_SHORT, _HIGH = 0.13, 0.2, 2.0
 _RAISES = ((0.005, 30), (0.03, 10))
 # Below the first alpha, steps fall short. Above the second, a longer one may diverge.
 _SHORT_STEPS, _LONG_STEPS = -0.2, 0.2
-_SLIGHT_NOISE, _MUCH_NOISE = 0.01, 0.15
+FAR_SHORT = -0.6
+_LEAST_FALL, _SLIGHT_NOISE, _MUCH_NOISE = 0.005, 0.01, 0.15
 # Of the loss of a constant guess.
 _LEARNED, UNTRAINED = 0.02, 0.85
-_DIED, _JUMP, _GROWTH, _GAIN = 0.6, 1.7, 10, 4
+_UNMOVED, _GROWTH, _GAIN = 1.2, 10, 4
+_DIED, _JUMP = 0.6, 1.7
 
 
 class Pace(NamedTuple):
@@ -59,8 +61,11 @@ class Pace(NamedTuple):
     @property
     def balance(self) -> float:
         """The noise over the fall. What the held-out loss does not share is no progress."""
-        fall = np.fmin(self.fall, self.held_out_fall + self.error)
-        return self.noise / fall if fall > 0 else math.inf if self.noise >= 0 else math.nan
+        if self.fall > self.error:
+            fall = float(np.fmin(self.fall, self.held_out_fall))
+        else:  # It is taken on the same rows each time, and so shows a fall that batches hide.
+            fall = float(np.minimum(self.held_out_fall, self.fall + 2 * self.error))
+        return self.noise / fall if fall > _LEAST_FALL else math.inf
 
     @property
     def is_noisy(self) -> bool:
@@ -74,8 +79,8 @@ def pace(run: Run) -> Pace:
     """The run must have a loss."""
     rates = _rates(run)
     return Pace(
-        *_fall(run, run.losses),
-        _fall(run, held_out_losses(run))[0],
+        *_fall(run, run.losses, 3),
+        _fall(run, held_out_losses(run), 1)[0],
         _noise(run),
         median(run.series("alpha").values),
         *_growth(run),
@@ -91,12 +96,34 @@ def room_to_raise(run: Run) -> float:
     # Once the training data is learned, a faster fall of its loss is of no use.
     if own.alpha > _LONG_STEPS or state.to_baseline < _LEARNED or damage(run):
         return 1
-    limit = _LOW_IF_SHORT if own.alpha < _SHORT_STEPS else _LOW
-    if own.balance < limit and own.fall > own.error:
-        return next((factor for below, factor in _RAISES if own.balance < below), 3)
-    # On a plateau nothing falls yet, and the weights are still those of the start.
-    is_untrained = state.to_baseline > UNTRAINED and own.growth < 1.2
-    return 10 if is_untrained and own.noise < _SLIGHT_NOISE else 1
+    limit = _LOW_IF_SHORT if own.alpha < _SHORT_STEPS or own.growth < _UNMOVED else _LOW
+    if own.balance < limit:
+        room = headroom(run)
+        return next((k for below, k in _RAISES if own.balance < below and not k > room), 3)
+    # A fall may be too slow to show. Then the steps are far too short, or nothing is learned yet.
+    is_untrained = state.to_baseline > UNTRAINED and not own.growth > _UNMOVED
+    is_slow = (own.alpha < FAR_SHORT or is_untrained) and own.noise < _SLIGHT_NOISE
+    if is_slow and not own.held_out_fall < 0:
+        return 3 if headroom(run) < 10 else 10
+    return 1
+
+
+def headroom(run: Run) -> float:
+    """The stability limit over the highest rate (Cohen et al., 2022), or NaN.
+
+    A network grows as sharp as its rate allows, so the flattest point of the run counts.
+    """
+    rates, stability = run.rates, run.series("stability").finite()
+    if not rates.values.max(initial=0) > 0:
+        return math.nan
+    if len(stability.steps):
+        shares = stability.values / np.interp(stability.steps, *rates)
+    elif _is_sgd(run):
+        shares = run.series("max_ev").values / (2 + 2 * momentum(run))
+    else:
+        return math.nan
+    shares = shares[np.isfinite(shares) & (shares > 0)]
+    return float(1 / shares.min() / rates.values.max()) if len(shares) else math.nan
 
 
 def damage(run: Run) -> list[str]:
@@ -134,9 +161,9 @@ def within(run: Run, points: Curve, stretch: tuple[float, float] = _SETTLED) -> 
     return points.where((stretch[0] <= way) & (way <= stretch[1]))
 
 
-def _fall(run: Run, losses: Curve) -> tuple[float, float]:
+def _fall(run: Run, losses: Curve, fewest: int) -> tuple[float, float]:
     parts = [within(run, losses, stretch).values for stretch in (_EARLIER, _LATER)]
-    if not all(len(part) and part.min() >= 0 and part.mean() > 0 for part in parts):
+    if not all(len(part) >= fewest and part.min() >= 0 < part.mean() for part in parts):
         return math.nan, math.nan
     # Differences of neighbours leave the trend out.
     variance = sum(np.sum(np.diff(p / p.mean()) ** 2) / 2 / len(p) ** 2 for p in parts)
@@ -162,6 +189,7 @@ def _noise(run: Run) -> float:
     return median(shares) * math.sqrt((1 + beta) / (1 - beta)) / 4
 
 
+@once_per_run
 def _sizes(run: Run) -> dict[int, tuple[Floats, Floats]]:
     """By step, ‖g‖ and ‖u‖ of each tensor: from the inspections, and from the tracked steps."""
     keys = "gradient_norms", "update_ratios", "weight_norms"
@@ -192,16 +220,27 @@ def momentum(run: Run) -> float:
             return float(beta)
     except (LookupError, TypeError, ValueError):
         pass
-    kinds = [seen["kind"] for _, seen in run.seen("optimizer")]
-    if kinds and all(kind in _WITHOUT_MOMENTUM for kind in kinds):
+    kinds = _kinds(run)
+    if kinds and kinds <= _WITHOUT_MOMENTUM:
         return 0.0
-    rates = dict(zip(*(column.tolist() for column in run.rates), strict=True))
-    lengths = [
-        math.sqrt(np.nansum(u**2) / np.nansum(g**2)) / rates[step]
-        for step, (g, u) in _sizes(run).items()
-        if rates.get(step)
-    ]
-    return 0.0 if kinds in ([], ["SGD"]) and median(lengths) < 1.1 else _USUAL_MOMENTUM
+    return 0.0 if kinds <= {"SGD"} and _step_over_sgds(run) < 1.1 else _USUAL_MOMENTUM
+
+
+def _kinds(run: Run) -> set[str]:
+    return {seen["kind"] for _, seen in run.seen("optimizer")}
+
+
+def _is_sgd(run: Run) -> bool:
+    return _kinds(run) == {"SGD"} or (not _kinds(run) and abs(_step_over_sgds(run) - 1) < 0.1)
+
+
+def _step_over_sgds(run: Run) -> float:
+    """The typical ‖u‖ / η‖g‖."""
+    sizes = _sizes(run)
+    if not (sizes and len(run.rates.steps)):
+        return math.nan
+    lengths = [np.sqrt(np.nansum(u**2) / np.nansum(g**2)) for g, u in sizes.values()]
+    return median(lengths / np.interp(list(sizes), *run.rates))
 
 
 def _growth(run: Run) -> tuple[float, float]:

@@ -89,18 +89,31 @@ def has_one_target(run: Run) -> bool:
     return len({seen[end] for seen in targets for end in ("min", "max")}) == 1
 
 
+def _task_sizes(run: Run) -> tuple[list[float], list[float]]:
+    """At each inspection, the mean square of the targets, and the number of rows."""
+    squares = [seen["rms"] ** 2 for _, seen in run.before_nan("targets")]
+    calls = dict(run.before_nan("calls"))
+    sizes = [calls.get(step, 1) * (seen["rows"] or 1) for step, seen in run.before_nan("inputs")]
+    return squares, sizes
+
+
 def growth_of_the_task(run: Run) -> float:
     """The factor by which the loss would have risen with no fault of the optimizer's.
 
     In reinforcement learning the targets grow as the agent improves, and so do the episodes that a
     loss sums over.
     """
-    squares = [seen["rms"] ** 2 for _, seen in run.before_nan("targets")]
-    calls = dict(run.before_nan("calls"))
-    sizes = [calls.get(step, 1) * (seen["rows"] or 1) for step, seen in run.before_nan("inputs")]
-    factors = (median(v[-3:]) / first for v in (squares, sizes) if (first := median(v[:3])) > 0)
+    factors = (median(v[-3:]) / first for v in _task_sizes(run) if (first := median(v[:3])) > 0)
     # Batches differ by less than that. What grows has gone on growing since the last inspections.
     return math.prod(2 * factor for factor in factors if factor > 1.5)
+
+
+def _is_a_discriminator(run: Run) -> bool:
+    """It has a call and a loss for either kind, or exactly as many of each in every batch."""
+    if run.usually("calls") and run.seen("loss_functions"):
+        return median([count for _, count in run.seen("loss_functions")]) >= 2
+    counts = [list(seen["commonest"].values()) for _, seen in run.seen("labels")]
+    return len(counts) >= 12 and all(len(pair) == 2 and pair[0] == pair[1] for pair in counts)
 
 
 def moving_target(run: Run) -> str | None:
@@ -109,11 +122,13 @@ def moving_target(run: Run) -> str | None:
         return "the loss goes below zero, so it has no scale"
     if has_one_target(run):
         return "all targets are the same, as a generator's are"
-    sizes = np.array([seen["rms"] for _, seen in run.before_nan("targets")], dtype=float)
-    early, late = sizes[: len(sizes) // 2], sizes[-3:]
-    drifts = len(sizes) >= 12 and (late.min() > 1.1 * early.max() or late.max() < 0.9 * early.min())
-    if drifts or growth_of_the_task(run) > 1:
-        return "the targets or the episodes change in size as the run goes on"
+    if _is_a_discriminator(run):
+        return "it sets two kinds of examples against each other, as a discriminator's does"
+    for sizes in (sizes for sizes in _task_sizes(run) if len(sizes) >= 12):
+        # Small batches differ widely, so all of the latest must lie beyond all of the early ones.
+        early, late = sizes[: len(sizes) // 2], sizes[-3:]
+        if min(late) > 1.2 * max(early) or 1.2 * max(late) < min(early):
+            return "the targets or the batches change in size as the run goes on"
     return None
 
 

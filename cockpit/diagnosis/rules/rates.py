@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.pace import damage, pace, room_to_raise
+from cockpit.diagnosis.pace import FAR_SHORT, damage, pace, room_to_raise
 from cockpit.diagnosis.progress import (
     LEAST_LEVERAGE,
     PLATEAU,
@@ -26,7 +26,7 @@ from cockpit.diagnosis.rules.wording import Dated, finding
 from cockpit.diagnosis.run import Curve, Run, curve, median
 
 _LARGE_UPDATE, _HUGE_UPDATE = 0.05, 0.25
-_LONG_ENOUGH, _FAR_SHORT = 200, -0.6
+_LONG_ENOUGH = 200
 # After a jump by this factor, the loss must come back below this share of a constant guess's.
 _FORGIVEN = ((1.3, 0.7), (5, 0.5), (50, 0.2))
 
@@ -154,7 +154,7 @@ def _slowed_by_short_steps(run: Run) -> Finding | None:
     alphas = run.series("alpha").finite()
     if progress(run).span < _LONG_ENOUGH or len(alphas.steps) < 5:
         return None
-    if not median(alphas.values) < _FAR_SHORT or room_to_raise(run) < 10 or moving_target(run):
+    if not median(alphas.values) < FAR_SHORT or room_to_raise(run) < 10 or moving_target(run):
         return None
     own, state = pace(run), progress(run)
     return finding(
