@@ -182,6 +182,16 @@ def test_the_answers_of_the_examples(name, words, tmp_path, monkeypatch, capsys)
     assert all(phrase in printed for phrase in words), printed
 
 
+@pytest.mark.slow
+def test_the_advice_example_ends_at_a_lower_loss(tmp_path, monkeypatch, capsys):
+    options = ["--steps", "120", "--rounds", "2", "--out", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["17", *options])
+    runpy.run_path(str(EXAMPLES / "17_advice.py"), run_name="__main__")
+    rounds = capsys.readouterr().out.split("--- ")[1:]
+    first, second = (float(text.splitlines()[0].split()[-1]) for text in rounds)
+    assert "Learning rate: raise" in rounds[0] and second < first / 2
+
+
 def test_the_language_model_reads_a_text_from_windows(run, tmp_path):
     pytest.importorskip("transformers")
     text = "\r\n\r\n".join(f"Größe {n}:\r\nit is{' very' * n} large." for n in range(10))

@@ -14,8 +14,8 @@ from cockpit.diagnosis.progress import held_out_losses, mean_fits, progress
 from cockpit.diagnosis.run import Curve, Floats, Run, curve, median, once_per_run
 from cockpit.log.values import is_numbers
 
-# Stretches of the way. The middle of the later one is twice as far as that of the earlier.
-_EARLIER, _LATER, _SETTLED = (0.3, 0.55), (0.7, 1.0), (0.25, 0.95)
+# Stretches of the way.
+_EARLY, _MIDDLE, _LATE, _SETTLED = (0.1, 0.25), (0.3, 0.55), (0.7, 1.0), (0.25, 0.95)
 _USUAL_MOMENTUM = 0.9
 _WITHOUT_MOMENTUM = {"RMSprop", "Adagrad", "Adadelta", "Adafactor", "ASGD"}
 # The noise over the fall. It was 0.3 or so at the best rates of `benchmarks/advice.py --half tune`.
@@ -37,7 +37,8 @@ class Pace(NamedTuple):
     Attributes:
         fall: −d log L / d log(way) in the later part, where the way is the sum of the rates so far.
         error: Its standard error.
-        held_out_fall: The same for the held-out loss.
+        long_fall: The same from early on, in which a slow swing of the loss counts for less.
+        held_out_fall: As `fall`, for the held-out loss.
         noise: The loss that the jitter of the weights can account for, over the loss.
         alpha: The median one.
         growth: The typical factor by which a layer's weights have grown.
@@ -49,6 +50,7 @@ class Pace(NamedTuple):
 
     fall: float
     error: float
+    long_fall: float
     held_out_fall: float
     noise: float
     alpha: float
@@ -70,7 +72,7 @@ class Pace(NamedTuple):
     @property
     def is_noisy(self) -> bool:
         """A decay takes the noise out at the end, and so may start from a noisy rate."""
-        enough = max(_MUCH_NOISE, _HIGH * (self.fall + self.error))
+        enough = max(_MUCH_NOISE, _HIGH * (min(self.fall, self.long_fall) + self.error))
         return self.decay > 0.9 and self.noise > enough and math.isfinite(self.fall)
 
 
@@ -79,8 +81,9 @@ def pace(run: Run) -> Pace:
     """The run must have a loss."""
     rates = _rates(run)
     return Pace(
-        *_fall(run, run.losses, 3),
-        _fall(run, held_out_losses(run), 1)[0],
+        *_fall(run, run.losses, _MIDDLE, 3),
+        _fall(run, run.losses, _EARLY, 3)[0],
+        _fall(run, held_out_losses(run), _MIDDLE, 1)[0],
         _noise(run),
         median(run.series("alpha").values),
         *_growth(run),
@@ -161,13 +164,14 @@ def within(run: Run, points: Curve, stretch: tuple[float, float] = _SETTLED) -> 
     return points.where((stretch[0] <= way) & (way <= stretch[1]))
 
 
-def _fall(run: Run, losses: Curve, fewest: int) -> tuple[float, float]:
-    parts = [within(run, losses, stretch).values for stretch in (_EARLIER, _LATER)]
+def _fall(run: Run, losses: Curve, since: tuple[float, float], fewest: int) -> tuple[float, float]:
+    parts = [within(run, losses, stretch).values for stretch in (since, _LATE)]
     if not all(len(part) >= fewest and part.min() >= 0 < part.mean() for part in parts):
         return math.nan, math.nan
     # Differences of neighbours leave the trend out.
     variance = sum(np.sum(np.diff(p / p.mean()) ** 2) / 2 / len(p) ** 2 for p in parts)
-    return math.log2(parts[0].mean() / parts[1].mean()), math.sqrt(variance) / math.log(2)
+    length = math.log(sum(_LATE) / sum(since))
+    return math.log(parts[0].mean() / parts[1].mean()) / length, math.sqrt(variance) / length
 
 
 def _noise(run: Run) -> float:
