@@ -12,10 +12,14 @@ from cockpit.diagnosis.run import Run
 from cockpit.diagnosis.verdict import EXPLAINS
 from cockpit.text import counted, listed
 
-FEWEST_STEPS = 100
+_FEWEST_STEPS = 100
 _HIGH, _LOW = "lr_too_high", "lr_too_low"
 # They explain no finding on the rate, but a run that has one is no measure of a good rate either.
 _NO_MEASURE = ("overfitting", "labels_unrelated", "no_better_than_baseline")
+_WANDERS = (
+    "The loss has not fallen steadily, so its target may be moving, as in a GAN or in "
+    "reinforcement learning."
+)
 
 
 def advise_rate(run: Run, findings: list[Finding]) -> Advice:
@@ -25,11 +29,11 @@ def advise_rate(run: Run, findings: list[Finding]) -> Advice:
         return times(0.1, own[_HIGH].message)
     if fault := _fault(findings, _HIGH):
         return _explained_by(fault)
-    if _LOW in own and (own[_LOW].severity != "info" or not obstacle(run)):
-        factor = 10 if obstacle(run) else max(10, room_to_raise(run))
-        return times(factor, own[_LOW].message)
-    if reason := obstacle(run):
-        return unknown(reason)
+    obstacle = _obstacle(run)
+    if _LOW in own and (own[_LOW].severity != "info" or not obstacle):
+        return times(10 if obstacle else max(10, room_to_raise(run)), own[_LOW].message)
+    if obstacle:
+        return unknown(obstacle)
     if signs := damage(run):
         is_grave = len(signs) > 1 or progress(run).to_baseline > UNTRAINED
         return times(0.1 if is_grave else 0.3, f"The steps were too long: {listed(signs)}.")
@@ -38,18 +42,19 @@ def advise_rate(run: Run, findings: list[Finding]) -> Advice:
     return _from_the_balance(run, pace(run))
 
 
-def obstacle(run: Run) -> str | None:
+def _obstacle(run: Run) -> str | None:
     """Why the course of the loss is no guide."""
     if not len(run.losses.steps):
         return "The log holds no finite loss."
-    if (span := int(progress(run).span)) < FEWEST_STEPS:
+    if (span := int(progress(run).span)) < _FEWEST_STEPS:
         end = " before its first NaN" if math.isfinite(run.first_nan) else ""
-        return f"The run has {counted(span, 'step')}{end}, and advice needs {FEWEST_STEPS}."
+        return f"The run has {counted(span, 'step')}{end}, and advice needs {_FEWEST_STEPS}."
     if is_warming_up(run):
         return "The learning rate is still warming up."
     if reason := moving_target(run):
         return f"The loss is no measure of progress here: {reason}."
-    return None
+    # Where the targets cannot be seen, not even damage is the rate's: a critic's units saturate.
+    return _WANDERS if not run.seen("fit") and _wanders(run) else None
 
 
 def _fault(findings: list[Finding], *codes: str) -> Finding | None:
@@ -73,10 +78,7 @@ def _from_the_balance(run: Run, own: Pace) -> Advice:
             "track GradNorm and UpdateSize."
         )
     if _wanders(run):
-        return unknown(
-            "The loss has not fallen steadily, so its target may be moving, as in a GAN or in "
-            "reinforcement learning."
-        )
+        return unknown(_WANDERS)
     evidence = _evidence(own)
     if own.is_noisy:
         return times(0.3, f"{evidence} A lower rate, or a decay at the end, would remove noise.")
@@ -96,7 +98,7 @@ def _wanders(run: Run) -> bool:
     rebounds = (levels - 6 * errors > 1.3 * np.minimum.accumulate(levels)).any()
     own = pace(run)
     has_fallen = state.remaining < 0.7 or own.fall > 4 * own.error
-    return bool(rebounds) or not (has_fallen or (kinds and kinds != {"binary"}))
+    return bool(rebounds) or not (has_fallen or kinds)
 
 
 def _evidence(own: Pace) -> str:

@@ -79,16 +79,16 @@ class Pace(NamedTuple):
 @once_per_run
 def pace(run: Run) -> Pace:
     """The run must have a loss."""
-    rates = _rates(run)
+    rates, losses = _rates(run), _sound_losses(run)
     return Pace(
-        *_fall(run, run.losses, _MIDDLE, 3),
-        _fall(run, run.losses, _EARLY, 3)[0],
+        *_fall(run, losses, _MIDDLE, 3),
+        _fall(run, losses, _EARLY, 3)[0],
         _fall(run, held_out_losses(run), _MIDDLE, 1)[0],
         _noise(run),
         median(run.series("alpha").values),
         *_growth(run),
         _died(run),
-        _jump(run),
+        _jump(run, losses),
         median(rates[-max(len(rates) // 10, 1) :]) / float(rates.max()),
     )
 
@@ -146,6 +146,13 @@ def damage(run: Run) -> list[str]:
     return [sign for sign, is_seen in signs.items() if is_seen]
 
 
+def _sound_losses(run: Run) -> Curve:
+    """A spike that the data caused is none of the rate's doing."""
+    spikes = (event for event in run.log.events if event["event"] == "spike")
+    steps = [spike["step"] for spike in spikes if spike["data"].get("cause") == "data"]
+    return run.losses.where(~np.isin(run.losses.steps, steps))
+
+
 def _rates(run: Run) -> Floats:
     """At the steps of the losses. Without an optimizer they are taken to be constant."""
     steps, rates = run.losses.steps, run.rates
@@ -177,7 +184,7 @@ def _fall(run: Run, losses: Curve, since: tuple[float, float], fewest: int) -> t
 def _noise(run: Run) -> float:
     """In equilibrium, SGD's loss lies η tr C / 4(1 − β) above the minimum, whatever the curvature.
 
-    C is the covariance of the batch's gradient g (Yaida, 2019). In terms of the update u that is
+    C is the covariance of the batch's gradient g. In terms of the update u that is
     ‖g‖‖u‖ √((1 + β) / (1 − β)) / 4, which also serves where the optimizer scales each element.
     It is an upper bound, since flat directions take long to reach their equilibrium.
     """
@@ -266,9 +273,9 @@ def _growth(run: Run) -> tuple[float, float]:
     return median([growth for growth, _ in layers]), median([gain for _, gain in layers])
 
 
-def _jump(run: Run) -> float:
+def _jump(run: Run, losses: Curve) -> float:
     """One high loss may be an outlier's. A constant guess shows how much the batches differ."""
-    early = np.sort(within(run, run.losses, (0, _SETTLED[0])).values)
+    early = np.sort(within(run, losses, (0, _SETTLED[0])).values)
     first, fits = run.losses.values[0], [fit for _, fit in mean_fits(run)]
     if len(early) < 2 or not (fits and first > 0 and fits[0]["loss"] > 0):
         return math.nan

@@ -119,6 +119,15 @@ def test_the_factor_stays_within_the_stability_limit():
     assert rate_advice(log)["factor"] == 3 < rate_advice(run())["factor"]
 
 
+@pytest.mark.parametrize(("cause", "verdict"), [("data", "keep"), ("optimizer", "lower")])
+def test_spikes_from_bad_batches_are_not_held_against_the_rate(cause, verdict):
+    log = copy(on_digits(1e-2)[0])
+    for step in (20, 40):
+        log.add({"step": step, "vitals": {"loss": [6.0]}})
+        log.add({"step": step, "event": "spike", "data": {"cause": cause}})
+    assert rate_advice(log)["verdict"] == verdict
+
+
 def warming_up(optimizer):
     return torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=200)
 
