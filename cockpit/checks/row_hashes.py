@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cockpit.transfers import sent
+
 Hashes = NDArray[np.uint64]
 _MOST_COLUMNS = 1024
 
@@ -48,7 +50,7 @@ def _words_and_factors(position: int, tensor: Tensor) -> tuple[Tensor, Hashes]:
 @lru_cache(maxsize=16)
 def _factors_on(device: torch.device, position: int) -> Tensor:
     factors = torch.from_numpy(_factors(position, _MOST_COLUMNS).view(np.int64))
-    return factors.to(device, non_blocking=True)
+    return sent(factors, device)
 
 
 def hash_batch_in_place(tensors: list[Tensor]) -> Tensor:
@@ -59,7 +61,7 @@ def hash_batch_in_place(tensors: list[Tensor]) -> Tensor:
     for position, tensor in enumerate(tensors):
         words = _words_and_factors(position, some_columns(tensor, _MOST_COLUMNS))[0]
         factors = _factors_on(words.device, position)[: words.shape[1]]
-        parts.append((words * factors).sum(1).to(tensors[0].device, non_blocking=True))
+        parts.append(sent((words * factors).sum(1), tensors[0].device))
     return sum(parts[1:], parts[0])
 
 

@@ -89,6 +89,28 @@ def attending(path):
     return simple(path, [q.AttentionLogits], t.attentive)
 
 
+@scenario
+def spiking(path):
+    """Rank 1 gets bad rows at step 70, and the rate jumps at step 100. Example 5 is mislabelled."""
+    model, rank = DistributedDataParallel(t.seeded(partial(nn.Linear, 8, 2))), dist.get_rank()
+    x = torch.randn(256, 8, dtype=model.module.weight.dtype)
+    y = (x[:, 0] > 0).long()
+    x[5, 0], y[5] = 3, 0
+    optimizer = torch.optim.SGD(model.parameters())
+    cockpit = Cockpit(model, path, quantities=[], optimizer=optimizer, strict=True)
+    for step in range(112):
+        ids = torch.randperm(256)[rank:128:2]
+        labels = 1 - y[ids] if (step, rank) == (70, 1) else y[ids]
+        optimizer.param_groups[0]["lr"] = 2000 if step == 100 else 0.5
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x[ids]), labels)
+        with cockpit(step, {"sample_ids": ids}):
+            loss.backward()
+        optimizer.step()
+    cockpit.close()
+    return {}
+
+
 class FailsOnOneRank(q.Quantity):
     key = "flaky"
     needs = (q.HessianProducts,)

@@ -213,3 +213,12 @@ def test_attention_logits_are_the_largest_of_any_rank(job):
     expected = one_process(joined, t.attentive).series("attention_logits")
     assert steps == expected.steps == list(range(t.STEPS))
     assert_same(dict(enumerate(logits)), dict(enumerate(expected.values)), "logits")
+
+
+def test_spikes_name_their_rank_and_examples_add_up_over_ranks(job):
+    log = job.log("spiking")
+    data, optimizer = (event for event in log.events if event["event"] == "spike")
+    assert (data["step"], data["data"]["cause"], data["data"]["rank"]) == (70, "data", 1)
+    assert (optimizer["step"], optimizer["data"]["cause"]) == (101, "optimizer")
+    suspects = log.suspects()
+    assert suspects[0]["id"] == 5 and sum(row["seen"] for row in suspects) == 112 * 128

@@ -1,34 +1,32 @@
 """Collect the examples of many steps, and bring them to the host together."""
 
 from collections.abc import Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from cockpit.capture.example_losses import ExampleLosses
 from cockpit.checks.batches.batch import Batch
 from cockpit.checks.batches.identity import keys_of_ids, row_hashes, with_labels
 from cockpit.checks.batches.ledger import Sightings
+from cockpit.transfers import Reading
 
 
 class _Held(NamedTuple):
     step: int
     first_row: int
     ids: list[Any] | None
-    hashes: Tensor | None
-    examples: ExampleLosses
+    # The fields of `ExampleLosses`, and the hashes.
+    reading: Reading
 
     @property
     def kind(self) -> Any:
-        losses = self.examples.losses
-        return self.ids is None, self.examples.margins is None, losses.device, losses.dtype
+        return [column is None for column in self.reading.values]
 
 
 class Gatherer:
-    """Nothing waits for an accelerator until `take`.
+    """Nothing waits for an accelerator that is not asked to.
 
     Attributes:
         rows: How many are held.
@@ -48,22 +46,23 @@ class Gatherer:
             hashes = row_hashes(batch.inputs, batch.call.arguments[1].get("attention_mask"))
         elif len(batch.ids) != size:
             return
-        self._held.append(_Held(step, first_row, batch.ids, hashes, examples))
+        self._held.append(_Held(step, first_row, batch.ids, Reading([*examples, hashes])))
         self.rows += size
 
-    def take(self) -> list[Sightings]:
-        held, self._held, self.rows = self._held, [], 0
+    def take(self, waits: bool) -> list[Sightings]:
+        held = list(takewhile(lambda each: waits or each.reading.has_arrived, self._held))
+        self._held, self.rows = self._held[len(held) :], 0
         return [found for _, run in groupby(held, lambda h: h.kind) for found in _joined(list(run))]
 
 
-def _on_the_host(tensors: list[Any]) -> Any:
-    return None if tensors[0] is None else torch.cat(tensors).cpu().numpy()
+def _as_array(tensors: Any) -> Any:
+    return None if tensors[0] is None else torch.cat(tensors).numpy()
 
 
 def _joined(held: list[_Held]) -> Iterator[Sightings]:
-    columns = zip(*((*each.examples, each.hashes) for each in held), strict=True)
-    losses, margins, labels, rivals, hashes = (_on_the_host(list(column)) for column in columns)
-    sizes = [len(each.examples.losses) for each in held]
+    columns = zip(*(each.reading.values for each in held), strict=True)
+    losses, margins, labels, rivals, hashes = map(_as_array, columns)
+    sizes = [len(each.reading.values[0]) for each in held]
     steps = np.repeat([each.step for each in held], sizes)
     starts = np.cumsum([0, *sizes[:-1]]) - [each.first_row for each in held]
     rows, is_hashed, names = (

@@ -25,10 +25,11 @@ from cockpit.tracking.events import Events
 from cockpit.tracking.footprint import weight_bytes
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
 from cockpit.tracking.vitals import Vitals
-from cockpit.vectors import floats
+from cockpit.transfers import Reading
 
 _BETWEEN_CONTROLS = 16
-# An accelerator is read after so many steps, or sooner if their batches fill the room.
+# Unless other work has waited for it, an accelerator is read after so many steps, or sooner if
+# their batches fill the room.
 _MOST_UNREAD, _FEWEST_UNREAD, _MOST_HELD = 256, 16, 2**30
 _ROWS_GATHERED, _STEPS_GATHERED, _STEPS_PER_EXCHANGE = 4096, 256, 16
 # While the run goes on, a short ranking is logged whenever it has doubled.
@@ -63,7 +64,7 @@ class Batches(Listener):
 
     def _start(self) -> None:
         self._spikes = Spikes(self._tracker, self._post, self._keep_the_worst)
-        self._gatherer, self._unread = Gatherer(), list[StepBatches]()
+        self._gatherer, self._unread = Gatherer(), list[tuple[StepBatches, Reading]]()
         self._step = StepBatches(-1)
         self._batch: Batch | None = None
         self._steps = self._held = self._gathered_at = 0
@@ -140,17 +141,19 @@ class Batches(Listener):
     def _end(self, training: TrainingStep) -> None:
         vitals, step, self._step = self._vitals, self._step, StepBatches(training.number)
         step.is_control, self._steps = self._is_a_control, self._steps + 1
+        if self._unread and self._unread[-1][1].has_arrived:  # with another wait
+            self._read(gathers=True, waits=False)
+        is_late = isinstance(vitals.loss, Tensor)
         if step.number == training.number and vitals.loss is not None:
             step.loss, step.square, step.squares = vitals.loss, vitals.square, vitals.squares
             step.rate = max((rate for rate in vitals.rates if type(rate) is float), default=None)
             step.is_present = not training.applied
-            self._unread.append(step)
-        is_late = isinstance(step.loss, Tensor)
-        if is_late and step.is_present:
-            self._offer(step)
+            self._unread.append((step, Reading([step.loss, step.square, step.scale])))
+            if is_late and step.is_present:
+                self._offer(step)
         has_no_room = self._held > self._room and len(self._unread) >= _FEWEST_UNREAD
         if not is_late or has_no_room or len(self._unread) >= _MOST_UNREAD:
-            self._read(self._steps - self._gathered_at >= self._gathering_steps or is_late)
+            self._read(is_late or self._steps - self._gathered_at >= self._gathering_steps)
         by_hand = any(batch.term and batch.term.is_a_difference for batch in step.batches)
         self._tracker.recorder.lends_outputs = by_hand and self._is_a_control
         self._receive()
@@ -175,12 +178,11 @@ class Batches(Listener):
             self._guard("spikes", self._read, True)
             self._receive()
 
-    def _read(self, gathers: bool) -> None:
+    def _read(self, gathers: bool, waits: bool = True) -> None:
         steps, self._unread, self._held = self._unread, [], 0
-        read = iter(floats(value for s in steps for value in (s.loss, s.square, s.scale)))
-        for step in steps:
+        for step, reading in steps:
             is_late = isinstance(step.loss, Tensor)
-            step.loss, step.square, step.scale = next(read), next(read), next(read)
+            step.loss, step.square, step.scale = reading.numbers
             is_skipped = step.scale is not None and step.scale > 1  # by a GradScaler
             if math.isfinite(step.loss) and (math.isfinite(step.square or 0) or is_skipped):
                 self._spikes.add(step, self._room)
@@ -189,11 +191,11 @@ class Batches(Listener):
         if self._shadow is not None:
             self._shadow.clear()
         if gathers or self._gatherer.rows >= max(_ROWS_GATHERED, len(self._ledger) // 16):
-            self._gather()
+            self._gather(waits)
 
-    def _gather(self) -> None:
+    def _gather(self, waits: bool = True) -> None:
         self._gathered_at = self._steps
-        for sightings in self._gatherer.take():
+        for sightings in self._gatherer.take(waits):
             self._vitals.backlog.post("examples", sightings)
 
     def _weights_of(self, step: StepBatches) -> Any:

@@ -412,9 +412,9 @@ class Monitor(Listener):
         self.write(self._number, found)
         if not self._vitals.on_cpu:  # This step waits anyway, and a later review should not.
             self._vitals.backlog.flush()
-            self.read_late()
 
     def _catch_up(self) -> None:
+        self.read_late()
         self._end_evaluation(self._number + 1, scored=False)
         self._flush()
         self._vitals.backlog.flush()
