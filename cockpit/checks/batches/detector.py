@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 # A rise must exceed the largest of the recent ones, their deviation, and the first losses by these.
-_OVER_LARGEST, _DEVIATIONS, _OF_THE_START = 1.5, 4.5, 0.03
+_OVER_LARGEST, _DEVIATIONS, _OF_THE_START = 1.55, 5.0, 0.03
 _OVER_ANY_NORM = 6.0
 _RISES_KEPT, _RISES_FOR_SCATTER, _FEWEST_RISES = 256, 64, 16
 _LEVEL_STEPS, _BETWEEN_REVIEWS = 16, 8
@@ -105,6 +105,6 @@ class Detector:
         # From neighbours, so that the steep fall at the start does not pass for scatter.
         recent = rises[-max(min(_RISES_FOR_SCATTER, len(rises) // 2), _FEWEST_RISES) :]
         deviation = math.dist(recent[1:], recent[:-1]) / (2 * len(recent) - 2) ** 0.5
-        scatter = max(_OVER_LARGEST * max(rises), _DEVIATIONS * deviation) * (1 + 4 / len(rises))
+        scatter = max(_OVER_LARGEST * max(rises), _DEVIATIONS * deviation) * (1 + 6 / len(rises))
         self._threshold = max(scatter, _OF_THE_START * max(abs(self.start), abs(self.usual_loss)))
         self._norm_threshold = _OVER_ANY_NORM * self._largest_norm or math.inf
