@@ -134,7 +134,7 @@ FORMS: dict[str, Any] = {
     **_counts("unused_calls", "rows_scored", "dropout_seed"),
     "bounded": _fields(activation=str, outside=float | None),
     "replayed": _fields(rows=_Count),
-    "resumed": bool,
+    **dict.fromkeys(("resumed", "reloaded"), bool),
     "loss_scale": float,
     "flow": _flow,
     "tokens": _tokens,

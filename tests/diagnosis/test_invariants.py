@@ -64,6 +64,16 @@ def test_data_that_starts_over_at_a_resume(first_row, expected, tmp_path):
     assert codes(second.train(30).findings()) == expected
 
 
+@pytest.mark.parametrize("saves_the_schedule", [True, False])
+def test_a_checkpoint_that_is_loaded_while_cockpit_goes_on(saves_the_schedule):
+    run = Training(schedule=lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.97)).train(40)
+    saved = run.optimizer.state_dict(), run.schedule.state_dict()
+    run.schedule = lr_scheduler.LambdaLR(run.optimizer, lambda n: 0.97**n)
+    run.optimizer.load_state_dict(saved[0])
+    run.schedule.last_epoch = saved[1]["last_epoch"] if saves_the_schedule else 0
+    assert codes(run.train(10).findings()) == ["scheduler_misconfigured"] * (not saves_the_schedule)
+
+
 def test_a_rate_that_leaps_at_a_resume():
     log, rates = Log(), [0.99**step * (1 if step < 50 else 0.4) for step in range(60)]
     log.add({"step": 0, "vitals": {"learning_rate": rates}})
@@ -86,6 +96,20 @@ def trained_on(batches_of, shuffle=True, epochs=6):
     return cockpit.diagnose()
 
 
+class ByEpoch:
+    epoch = 0
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.epoch).permutation(256).reshape(8, 32).tolist())
+
+
+def loader_by_epoch(dataset):
+    return DataLoader(dataset, batch_sampler=ByEpoch())
+
+
 def seeded_again(loader):
     torch.manual_seed(1)
     return loader
@@ -97,6 +121,7 @@ def seeded_again(loader):
         (iter, True, None),
         (iter, False, None),
         (seeded_again, True, "meant to shuffle"),
+        (lambda loader: loader_by_epoch(loader.dataset), False, "meant to shuffle"),
         (lambda loader: (next(iter(loader)) for _ in range(10)), False, "the same batch of 32"),
     ],
 )
@@ -114,6 +139,18 @@ def test_a_schedule_in_steps_that_hardly_ran_shows_at_the_end():
     assert run.cockpit.diagnose() == []
     (finding,) = run.findings()
     assert "of 150 steps, was stepped 3 times in 150 updates" in finding.message
+
+
+def test_a_schedule_that_counts_examples_shows_at_the_end():
+    run = Training(schedule=lambda o: lr_scheduler.OneCycleLR(o, 0.1, 130 * 32)).train(130)
+    assert "counts examples, but is stepped once for every 32" in run.findings()[0].message
+
+
+def test_inputs_whose_spread_vanishes_around_a_constant():
+    run = Training()
+    for _ in range(8):
+        run.train(8).x = (run.x - 3) / 4
+    assert "drifts" in next(f for f in run.findings() if f.code == "input_scale").message
 
 
 @pytest.mark.parametrize(("distinct", "expected"), [(1, ["repeated_batches"]), (2, [])])

@@ -110,7 +110,9 @@ def watched_run(clock, monkeypatch, folder, steps, finding, routing, budget=None
     """The same under `watch`, which takes so long to find the model and to route each pass."""
 
     def delay(name, seconds):
-        def delayed(*arguments, work=getattr(watcher, name)):
+        work = getattr(watcher, name)
+
+        def delayed(*arguments):
             clock.seconds += seconds
             return work(*arguments)
 

@@ -233,6 +233,10 @@ class Monitor(Listener):
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
         self._schedules.stepping.add(optimizer)
+        if optimizer in self.tracker.optimizers and self._schedules.has_reloaded(optimizer):
+            self.write(
+                step.number, {"reloaded": True, "schedule": self.guard("schedule", self._schedule)}
+            )
         self._schedules.updates += optimizer is next(iter(self.tracker.optimizers), None)
         if self._trail is not None and optimizer in self.tracker.optimizers:
             self.guard("update", self._trail.after_optimizer_step)

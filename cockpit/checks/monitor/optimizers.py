@@ -17,6 +17,8 @@ _ABSOLUTE = (
     lr_scheduler.CyclicLR,
     lr_scheduler.CosineAnnealingWarmRestarts,
 )
+# A loop that reloads all the time, as in meta-learning, is not resuming.
+_MOST_RELOADS = 3
 
 
 def constants(optimizer: Any) -> dict[str, Any] | None:
@@ -58,10 +60,20 @@ class Schedules:
         self.updates, self._searches = 0, _MOST_SEARCHES
         self._found: list[weakref.ref[Any]] = []
         self._first_rates: list[float] = []
+        self._groups, self._reloads = weakref.WeakKeyDictionary[Any, Any](), 0
         self.stepping: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def start_again(self) -> None:
         self._searches, self._found = _MOST_SEARCHES, []
+
+    def has_reloaded(self, optimizer: Any) -> bool:
+        """At each update. `load_state_dict` gives an optimizer a new list of groups."""
+        groups, self._groups[optimizer] = self._groups.get(optimizer), optimizer.param_groups
+        if has_reloaded := groups is not None and groups is not optimizer.param_groups:
+            self._reloads += 1
+            if has_reloaded := self._reloads <= _MOST_RELOADS:
+                self.start_again()
+        return has_reloaded
 
     def observe(self, optimizers: Collection[Any], may_search: bool) -> dict[str, Any] | None:
         if not (groups := [(o, group) for o in optimizers for group in o.param_groups]):

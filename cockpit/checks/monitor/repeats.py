@@ -12,7 +12,7 @@ from cockpit.internals import DataLoaderIterator
 
 # Further back than any loader has workers.
 _LONG_AGO, _FEWEST_BATCHES, _MOST_COMPARED, _FEWEST_MATCHES = 33, 40, 256, 8
-_OF_A_SHUFFLE = ("generator", "seed", "set_epoch")
+_OF_A_SHUFFLE = ("generator", "seed", "set_epoch", "epoch")
 
 
 class Repeats:
@@ -105,15 +105,23 @@ class Replay:
 
 def _loaders(rows: int) -> dict[str, Any]:
     """What the program's DataLoaders of this batch size were meant to deliver."""
-    loaders = [
-        loader
-        for loader in instances_of(DataLoader)
-        if getattr(getattr(loader, "batch_sampler", None), "batch_size", None) == rows
+    batched = [
+        each
+        for each in instances_of(DataLoader)
+        if getattr(each, "batch_sampler", None) is not None
     ]
+    # A sampler of the user's own need not say how large its batches are.
+    loaders = [each for each in batched if getattr(each.batch_sampler, "batch_size", rows) == rows]
     if not loaders:
         return {}
-    sized = [loader for loader in loaders if hasattr(loader.dataset, "__len__")]
-    samplers = {len(loader): getattr(loader.batch_sampler, "sampler", None) for loader in sized}
+    sized = [
+        each
+        for each in loaders
+        if all(hasattr(part, "__len__") for part in (each.dataset, each.batch_sampler))
+    ]
+    samplers = {
+        len(each): getattr(each.batch_sampler, "sampler", each.batch_sampler) for each in sized
+    }
     shuffles = [
         length
         for length, sampler in samplers.items()

@@ -22,10 +22,13 @@ def _dated(numbers: dict[str, float], inspections: list[tuple[int, Any]]) -> dic
     return {name: Dated(value, dict(inspections)) for name, value in numbers.items()}
 
 
+def _deviation(batch: dict[str, Any]) -> float:
+    return math.sqrt(max((batch["rms"] - batch["mean"]) * float(batch["rms"] + batch["mean"]), 0))
+
+
 def _scale(batches: list[dict[str, Any]]) -> str | None:
     size = _typical(batches)
-    squares = [(b["rms"] - b["mean"]) * float(b["rms"] + b["mean"]) for b in batches]
-    std = math.sqrt(max(median(squares), 0))
+    std = median(list(map(_deviation, batches)))
     return off_scale(max(size["rms"], size["column_rms"]), std, size["min"], size["max"])
 
 
@@ -74,7 +77,9 @@ def _off_scale(run: Run) -> Finding | None:
 
 def _drift(run: Run) -> Finding | None:
     """The observations of an agent grow too, but have no classes."""
-    sizes = [(step, seen["batch"]["rms"]) for step, seen in run.seen("inputs") if seen["batch"]]
+    sizes = [
+        (step, _deviation(seen["batch"])) for step, seen in run.seen("inputs") if seen["batch"]
+    ]
     first, last = (median([size for _, size in part]) for part in (sizes[:5], sizes[-3:]))
     if (
         len(sizes) < 12
@@ -84,12 +89,12 @@ def _drift(run: Run) -> Finding | None:
         return None
     step = next((step for step, size in sizes if not 0.5 < size / first < 2), sizes[-1][0])
     message = (
-        f"The scale of the inputs drifts over the run, from a root mean square of {first:.3g} to "
+        f"The scale of the inputs drifts over the run, from a deviation of {first:.3g} to "
         f"{last:.3g}, as when each epoch normalises the stored data in place once more."
     )
     fix = "Copy an example before transforming it."
     return finding(
-        "input_scale", "warning", step, "input", message, fix, rms=Dated(last, dict(sizes[-3:]))
+        "input_scale", "warning", step, "input", message, fix, std=Dated(last, dict(sizes[-3:]))
     )
 
 

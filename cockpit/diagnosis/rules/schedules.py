@@ -60,27 +60,36 @@ def _positions(seen: dict[str, Any]) -> list[int]:
     return [scheduler["position"] for scheduler in seen["schedulers"]]
 
 
+def _resumes(run: Run) -> list[int]:
+    """Cockpit's own, and those at which only the optimizer loaded a checkpoint."""
+    return sorted({step for key in ("resumed", "reloaded") for step, _ in run.seen(key)})
+
+
 def _restarted(run: Run) -> Finding | None:
     rates, records = run.rates, records_of(run)
-    for step, _ in run.seen("resumed"):
+    for step in _resumes(run):
         before, after = rates.between(-math.inf, step - 1), rates.between(step, math.inf)
         if min(len(before), len(after)) < 3:
             continue
         then = [_positions(seen) for at, seen in records if at < step and seen["schedulers"]]
         now = [_positions(seen) for at, seen in records if at >= step and seen["schedulers"]]
         if then and now:
-            has_restarted = max(now[0]) < min(max(then[-1]), 3)
+            # The scheduler from before may still be alive.
+            has_restarted = min(now[0]) < min(min(then[-1]), 3)
         else:
             count = min(len(before), len(after), 10)
             has_restarted = np.allclose(after[:count], before[:count], rtol=1e-3, atol=0)
+        # The optimizer's checkpoint holds the rate until the scheduler's next step.
+        first = after[np.append(0, np.flatnonzero(np.diff(after)) + 1)[:2]]
+        new = first[abs(first - before[-1]).argmax()]
         if (
             has_restarted
             and len(np.unique(before)) > 1
-            and not math.isclose(after[1], before[-1], rel_tol=0.1)
+            and not math.isclose(new, before[-1], rel_tol=0.1)
         ):
             message = (
                 "The learning-rate schedule starts over where the run resumed: the rate goes from "
-                f"{before[-1]:.3g} to {after[0]:.3g}."
+                f"{before[-1]:.3g} to {new:.3g}."
             )
             return _finding(step, message, "Save the scheduler's state_dict(), and load it too.")
     return None
@@ -262,6 +271,7 @@ def _unfinished(run: Run) -> Finding | None:
     seen = records[-1][1]
     updates, peak, first = seen["updates"], seen["peak"], run.rates.steps[0]
     passes = median([update["passes"] for _, update in run.seen("update")])
+    rows = median([inputs["rows"] or math.nan for _, inputs in run.seen("inputs")])
     for scheduler in seen["schedulers"] if len(seen["schedulers"]) == 1 else ():
         kind, position, length = (scheduler[key] for key in ("kind", "position", "length"))
         # It was sized for this very run, in steps.
@@ -271,12 +281,13 @@ def _unfinished(run: Run) -> Finding | None:
                 f"times in {updates} updates, so the rate never follows it."
             )
             return _finding(first, message, position=position, length=length)
-        if length and passes >= 2 and abs(length / passes - position) < 0.1 * position:
-            message = (
-                f"The schedule, a {kind} of {length} steps, counts micro-batches, but is stepped "
-                f"once for every {passes:.0f}. The run ends after {position} of its steps."
-            )
-            return _finding(first, message, "Give it the number of updates.", length=length)
+        for what, count in (("micro-batches", passes), ("examples", passes * rows)):
+            if length and count >= 2 and abs(length / count - position) < 0.1 * position:
+                message = (
+                    f"The schedule, a {kind} of {length} steps, counts {what}, but is stepped "
+                    f"once for every {count:.0f}. The run ends after {position} of its steps."
+                )
+                return _finding(first, message, "Give it the number of updates.", length=length)
     is_rising = bool(seen["schedulers"]) and not (np.diff(rates) < 0).any()
     if is_rising and rates.max() < 0.1 * peak and state.is_stalled(0.85) and state.remaining > 0.5:
         how = "was never stepped" if not any(_positions(seen)) else "is longer than the run"
