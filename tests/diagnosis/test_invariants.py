@@ -1,6 +1,7 @@
 """What the programs of invariants.py cannot show: resuming, loaders, ends of runs, and the list."""
 
 import json
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ class ByEpoch:
         return iter(np.random.default_rng(self.epoch).permutation(256).reshape(8, 32).tolist())
 
 
+@lru_cache(1)
 def loader_by_epoch(dataset):
     return DataLoader(dataset, batch_sampler=ByEpoch())
 
@@ -127,6 +129,7 @@ def seeded_again(loader):
 )
 def test_repeats_are_judged_by_what_the_loader_was_meant_to_do(batches_of, shuffle, words):
     found = [f.message for f in trained_on(batches_of, shuffle) if f.code == "repeated_batches"]
+    loader_by_epoch.cache_clear()
     assert [words in message for message in found] == ([True] if words else [])
 
 
