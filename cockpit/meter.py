@@ -1,9 +1,11 @@
 """Time Cockpit's own work, by what it was for."""
 
+import gc
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from weakref import WeakSet
 
 from cockpit.errors import OutOfTime
@@ -20,6 +22,27 @@ START = "start"
 USER = "user"
 
 now: Callable[[], float] = time.perf_counter
+# Collections of the youngest objects for each of the next older ones. Python's default is 10.
+_YOUNG_COLLECTIONS = 1000
+
+
+@contextmanager
+def young_collections_only() -> Iterator[None]:
+    """For work that makes and drops very many objects, as a sandbox does.
+
+    They would count as old, and set off collections of the whole process, which take half a second
+    each with large libraries. Threads need no lock, since they would put back the same.
+    """
+    before = young, older, oldest = gc.get_threshold()
+    if older >= _YOUNG_COLLECTIONS:
+        yield
+        return
+    try:
+        gc.set_threshold(young, _YOUNG_COLLECTIONS, oldest)
+        yield
+    finally:
+        if gc.get_threshold() == (young, _YOUNG_COLLECTIONS, oldest):
+            gc.set_threshold(*before)
 
 
 class _Ledger:
@@ -52,6 +75,8 @@ class Meter:
         self.total: dict[Hashable, float] = defaultdict(float)
         self._open: list[Hashable] = [USER]
         self._next: Hashable = FIXED
+        # How many accounts were open below the outermost one of a measurement, or 0.
+        self._depth, self._measuring = 0, ExitStack()
         self._since, self.by_all, self.company = 0.0, 0.0, 1
         self._ledger, self.hooked_calls = _THREAD.ledger, 0
         self._ledger.meters.add(self)
@@ -67,11 +92,17 @@ class Meter:
             self._since = now()
         else:
             self._book()
+        if not (self._depth or self._next is FIXED or self._next is USER):
+            self._depth = len(self._open)
+            self._measuring.enter_context(young_collections_only())
         self._open.append(self._next)
 
     def __exit__(self, _kind: object, error: object, _frames: object) -> None:
         self._book()
         account = self._open.pop()
+        if self._depth == len(self._open):
+            self._depth = 0
+            self._measuring.close()
         if isinstance(error, OutOfTime) and error.account is None:
             error.account = account
 

@@ -1,5 +1,6 @@
 """The budget, on a clock that only the test advances."""
 
+import gc
 import logging
 
 import numpy as np
@@ -178,6 +179,32 @@ def test_a_budget_with_nothing_to_share_out_is_reviewed_rarely():
         return count
 
     assert 30 <= reviews(fixed=0.001) < reviews(fixed=0) / 5
+
+
+@pytest.mark.parametrize("thresholds", [(100, 5, 7), (100, 5000, 7)])
+def test_a_measurement_collects_young_garbage_only_and_leaves_the_collector_as_it_was(thresholds):
+    class Littering(q.Quantity):
+        key = "littering"
+
+        def compute(self, step):
+            before = [generation["collections"] for generation in gc.get_stats()]
+            litter = [[] for _ in range(10_000)]
+            counts.append(np.subtract([g["collections"] for g in gc.get_stats()], before))
+            raise Skip(f"{len(litter)} lists", expected=True)
+
+    counts, model, usual = [], network(), gc.get_threshold()
+    cockpit = Cockpit(model, quantities=[Littering(1)])
+    gc.collect(1)
+    gc.set_threshold(*thresholds)
+    try:
+        with cockpit(0):
+            model(torch.randn(4, 4)).sum().backward()
+            assert gc.get_threshold() == thresholds
+        assert gc.get_threshold() == thresholds
+    finally:
+        gc.set_threshold(*usual)
+    ((young, *older),) = counts
+    assert young > 0 == sum(older)
 
 
 def test_two_cockpits_in_a_slow_loop_each_get_their_first_values(clock):

@@ -31,7 +31,7 @@ from cockpit.checks.monitor.trail import GradientTrail, Pass
 from cockpit.diagnosis import Finding, Rule, cause_first
 from cockpit.diagnosis.run import HELD_OUT_METRIC
 from cockpit.diagnosis.verdict import checked_rules
-from cockpit.meter import FIXED, USER, Meter
+from cockpit.meter import FIXED, USER, Meter, young_collections_only
 from cockpit.ranks import Ranks
 from cockpit.sinks import Sinks
 from cockpit.tracking.log_sink import LogSink
@@ -179,7 +179,9 @@ class Monitor(Listener):
             self._found |= (
                 self.guard("gradients", read, squares, backward.scale, not step.passes) or {}
             )
-            self._found |= self.guard("labels", self._lessons.after_backward, self._steps) or {}
+            with young_collections_only():
+                found = self.guard("labels", self._lessons.after_backward, self._steps)
+            self._found |= found or {}
         if not self._is_finite(self._vitals.square):
             self._trail = None
             # A GradScaler skips such steps, until its scale has fallen to no avail.
