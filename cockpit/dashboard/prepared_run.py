@@ -14,6 +14,7 @@ from cockpit.dashboard import facts
 from cockpit.dashboard.captions import caption_of, name_of
 from cockpit.dashboard.health import GradientMap, Health, LayerMap, WeightMap, layer_table
 from cockpit.dashboard.roster import Outcome
+from cockpit.dashboard.spikes import spikes_json
 from cockpit.dashboard.timeline import Timeline, events_json
 from cockpit.dashboard.wire import (
     LONGEST_TEXT,
@@ -26,6 +27,7 @@ from cockpit.dashboard.wire import (
 from cockpit.diagnosis import Check, checklist, diagnose
 from cockpit.diagnosis.finding import MEASURED_AT
 from cockpit.instruments import Instrument, Readings
+from cockpit.instruments.advice import recommendations
 from cockpit.instruments.charts import Heading
 from cockpit.instruments.curvature import SpectrumGauge
 from cockpit.instruments.histograms import GradientHistogram, JointHistogram
@@ -46,6 +48,7 @@ _INSTRUMENTS = {
     "vanishing_gradients": (_GRADIENTS, _LOSS),
     "dead_units": ("activations:dead", _GRADIENTS),
     "saturated_units": ("activations:saturated", _GRADIENTS),
+    "attention_growth": ("layers:attention", _LOSS),
     "bad_init": (_WEIGHTS, _GRADIENTS),
     "overfitting": (_LOSS, _ACCURACY),
     "data_leakage": (_LOSS, _ACCURACY),
@@ -229,7 +232,7 @@ class PreparedRun:
 
     @cached_property
     def head(self) -> Json:
-        """What every view shows: the findings, and the run in a few figures."""
+        """What every view shows: the findings, the spikes, and the run in a few figures."""
         run = self.readings()
         findings = run.log.findings
         instruments = self._layout.instruments.items()
@@ -242,6 +245,7 @@ class PreparedRun:
             "is_observed": bool(self._log.observations),
             "remark": self._remark,
             "facts": figures,
+            "spikes": spikes_json(run),
             "span": facts.span(run),
         }
 
@@ -297,6 +301,10 @@ class PreparedRun:
         """Not in `head`, which every view and every compared run pays for."""
         return checks_json(self.readings().log)
 
+    @cached_property
+    def _advice(self) -> list[Json]:
+        return [vars(each) for each in recommendations(self.readings())]
+
     def _names(self, view: str) -> list[str]:
         findings = self.head["findings"] if view == "overview" else []
         evidence = [name for finding in findings for name in finding["instruments"]]
@@ -321,7 +329,7 @@ class PreparedRun:
 
     def _tables(self, view: str, log: Log) -> Json:
         if view == "overview":
-            return {"checks": self._checks}
+            return {"checks": self._checks, "advice": self._advice}
         if view == "events":
             return {"events": events_json(log, self._most_events)}
         if view == "layers":

@@ -12,11 +12,13 @@ from cockpit.instruments.findings import SEVERITY_STYLES
 from cockpit.instruments.marks import Array, Symbol
 from cockpit.instruments.palette import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from cockpit.instruments.series import buckets
+from cockpit.instruments.spikes import SPIKE_STYLES, spike_label
 from cockpit.log import Log
 from cockpit.text import one_line
 
 _STYLES: dict[str, tuple[str, Symbol]] = {
     **{f"finding: {severity}": style for severity, style in SEVERITY_STYLES.items()},
+    **SPIKE_STYLES,
     "checkpoint": (PURPLE, "square"),
     "evaluation: validation": (ORANGE, "up"),
     "evaluation: test": (GREEN, "up"),
@@ -96,6 +98,8 @@ def _lane(event: Event) -> str:
     kind, data = event["event"], event["data"]
     if kind == "evaluation" and isinstance(data.get("phase"), str):
         kind = f"evaluation: {data['phase']}"
+    elif kind == "spike":
+        kind = spike_label(event)
     elif kind == "early_stopping" and data.get("stopped"):
         kind = "stopped early"
     return kind.replace("_", " ")[:60]
@@ -106,6 +110,8 @@ def _row(lane: str, event: Event) -> Json:
     epoch = value_text(data.pop("epoch")) if "epoch" in data else ""
     if data.get("rank") == 0:
         del data["rank"]
+    if event["event"] == "spike" and "why" in data:  # It has a table of its own.
+        data = {"why": data["why"]}
     if lane == _OTHER:
         data = {"kind": event["event"], **data}
     details = [[one_line(key), value_text(value, 300)] for key, value in list(data.items())[:20]]

@@ -111,6 +111,11 @@ def value_text(value: Any, longest: int = _LONGEST_VALUE) -> str:
     return "none" if value is None else one_line(value, longest)
 
 
+def id_text(value: Any) -> str:
+    """As the user wrote it, without the separators of a number, so that they can search for it."""
+    return one_line(value, _LONGEST_VALUE)
+
+
 def _chart(chart: Chart) -> Json:
     return {
         "x": _axis(chart.x),

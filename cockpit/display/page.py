@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 from matplotlib.figure import Figure
 
+from cockpit.display.advice import advice_height, draw_advice
 from cockpit.display.charts import BELOW_AXES, draw_chart, left_margin, stroke
 from cockpit.display.legend import LINE_HEIGHT, Entry, draw_legend, legend_lines, page_legend_lines
 from cockpit.display.sheet import Box, Sheet
@@ -99,6 +100,8 @@ def draw_page(figure: Figure, screen: Screen) -> None:
     top = page.top + _BANNER
     draw_notices(sheet, screen.notices, replace(page, top=top), _TEXT_WIDTH)
     top += notices_height(screen.notices, _TEXT_WIDTH)
+    draw_advice(sheet, screen.advice, replace(page, top=top), _TEXT_WIDTH)
+    top += advice_height(screen.advice, _TEXT_WIDTH)
     for table in screen.tables:
         draw_table(sheet, table, replace(page, top=top), _TEXT_WIDTH)
         top += table_height(table, _TEXT_WIDTH)
@@ -122,6 +125,7 @@ def _fixed_height(screen: Screen) -> float:
     rows = sum(_ROW_GAP + (_HEADING if row.headings else 0) for row in screen.rows)
     legend = _LEGEND_LINE * len(page_legend_lines(screen.legend, _TEXT_WIDTH))
     notices = notices_height(screen.notices, _TEXT_WIDTH)
+    notices += advice_height(screen.advice, _TEXT_WIDTH)
     notices += sum(table_height(table, _TEXT_WIDTH) for table in screen.tables)
     return _MARGIN + _BANNER + notices + legend + rows + _FOOTNOTE * len(_footnote_lines(screen))
 

@@ -116,9 +116,25 @@ class Table:
     notes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Recommendation:
+    """The advice on one setting as plain text. In an earlier frame it only takes room.
+
+    Attributes:
+        verdict: "raise", "lower", "keep" or "unknown".
+        action: The same with its factor, such as "divide by 3".
+    """
+
+    setting: str
+    verdict: str
+    action: str
+    why: str
+    is_shown: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Screen:
-    """A page of panels, under its `notices` and `tables`. Its `legend` holds for all panels."""
+    """A page of panels, under its `notices`, `advice` and `tables`. Its `legend` holds for all."""
 
     name: str
     title: str
@@ -128,6 +144,7 @@ class Screen:
     legend: tuple[Line | Points, ...] = ()
     notices: tuple[Notice, ...] = ()
     tables: tuple[Table, ...] = ()
+    advice: tuple[Recommendation, ...] = ()
 
     @property
     def panels(self) -> list[Panel]:

@@ -14,6 +14,7 @@ from cockpit.instruments.marks import Dash, Mark
 from cockpit.instruments.palette import ALARM, BLUE, GREEN, GREY, INK, ORANGE
 from cockpit.instruments.readings import Readings
 from cockpit.instruments.series import Series
+from cockpit.instruments.spikes import spike_marks
 from cockpit.log.vitals import RATE
 from cockpit.text import typeset
 
@@ -38,7 +39,9 @@ class VitalGauge(SeriesInstrument):
         return run.vital(self.vital)
 
     def prepare(self, run: Readings) -> Chart:
-        return replace(super().prepare(run), milestones=_failure(run, self.vital))
+        chart = super().prepare(run)
+        marks = [*chart.marks, *spike_marks(run, self.series(run))]
+        return replace(chart, marks=marks, milestones=_failure(run, self.vital))
 
 
 GRADIENT_NORM = VitalGauge("grad_norm", "grad_norm", "Gradient norm", "‖g‖", "Track GradNorm.")
@@ -79,7 +82,7 @@ class LearningRateGauge(Instrument):
 
 
 class LossGauge(VitalGauge):
-    """The mini-batch loss, under the loss on each split, with checkpoints and findings."""
+    """The mini-batch loss, under the loss on each split, with spikes, checkpoints and findings."""
 
     def __init__(self) -> None:
         hint = "Track Loss, or log train_loss, valid_loss or test_loss."
@@ -94,7 +97,7 @@ class LossGauge(VitalGauge):
         named = [("mini-batch", batches), *((_SPLITS[split][1], s) for split, s in splits.items())]
         name, shown = next((name, series) for name, series in named if series)
         readout = f"{name} {shown.readout}"
-        marks = [*marks, *_split_lines(splits)]
+        marks = [*marks, *_split_lines(splits), *spike_marks(run, batches)]
         marked = [*milestones(run), *_failure(run, "loss")]
         return Chart(marks, run.step_axis, readout=readout, step=shown.steps[-1], milestones=marked)
 

@@ -52,6 +52,7 @@ class Readings:
     Attributes:
         findings: All that the log holds, whichever steps are on display.
         checkpoints: The steps of all checkpoints.
+        spikes: All events of that kind.
     """
 
     def __init__(self, log: Log, discard: int | None = None, log_steps: bool = False) -> None:
@@ -68,6 +69,7 @@ class Readings:
         }
         self.findings = list(log.findings)
         self.checkpoints = [e["step"] for e in list(log.events) if e["event"] == "checkpoint"]
+        self.spikes = [event for event in list(log.events) if event["event"] == "spike"]
         self._ends_read: dict[str, int] | None = None
         self._find_steps()
 

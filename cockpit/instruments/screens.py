@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from cockpit.instruments import curvature, noise
+from cockpit.instruments.advice import recommendations
 from cockpit.instruments.attention import AttentionByLayerGauge, AttentionGauge
 from cockpit.instruments.axis import Axis
 from cockpit.instruments.charts import Heading, Panel, Row, Screen
@@ -106,6 +107,7 @@ def prepare_frames(
         for frame, row in zip(frames, rows, strict=True):
             frame.append(replace(row, height=height))
     footnotes += long_remarks(panel for row in frames[-1] for panel in row.panels)
+    advice = recommendations(run) if name == "primary" else ()
     return [
         Screen(
             name,
@@ -114,6 +116,7 @@ def prepare_frames(
             tuple(rows),
             tuple(footnotes),
             notices=notices(moment) if name == "primary" else (),
+            advice=tuple(replace(each, is_shown=moment.has_reached(None)) for each in advice),
         )
         for moment, rows in zip(moments, frames, strict=True)
     ]

@@ -6,6 +6,7 @@ import { firstCompared } from "./compare.js";
 import { Deck } from "./deck.js";
 import { arrange, byId } from "./dom.js";
 import { liveSource } from "./live.js";
+import { showSpike } from "./spikes.js";
 import { storedSource } from "./stored.js";
 import { onThemeChange, toggleTheme } from "./theme.js";
 import { toolbar } from "./toolbar.js";
@@ -18,7 +19,13 @@ const report = byId("report");
 const page = { state: null, request: requestFromAddress(), link: "connecting", error: "" };
 const top = topbar(change);
 const steps = toolbar(() => page, change);
-const deck = new Deck({ ...steps, change, setLog, render });
+const deck = new Deck({
+  ...steps,
+  change,
+  setLog,
+  render,
+  showSpike: (step) => showSpike(page.state.head.spikes, step, steps),
+});
 let isScheduled = false;
 
 function isAnswered() {
@@ -123,7 +130,7 @@ addEventListener("keydown", (event) => {
     event.metaKey ||
     event.altKey ||
     event.target.matches("select, .filter") ||
-    byId("shortcuts").open;
+    document.querySelector("dialog[open]");
   if (!isTaken && Object.hasOwn(keys, event.key.toLowerCase())) keys[event.key.toLowerCase()]();
 });
 addEventListener("hashchange", () => amend(requestFromAddress()));

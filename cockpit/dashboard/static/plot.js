@@ -3,6 +3,7 @@
 import { element } from "./dom.js";
 import { frameOf } from "./frame.js";
 import { forward, inverse } from "./scales.js";
+import { spikeAt } from "./spikes.js";
 import { hideTooltip, showValuesAt } from "./tooltip.js";
 import { tracesOf } from "./traces.js";
 
@@ -45,7 +46,7 @@ async function drawWaiting() {
 addEventListener("beforeprint", () => plots.forEach((plot) => plot.draw()));
 
 export class Plot {
-  /** `actions` has zoom(window), unzoom() and pick(step). */
+  /** `actions` has zoom(window), unzoom(), pick(step) and showSpike(step). */
   constructor(actions) {
     this.figure = element("div.figure");
     this.labels = [element("span.x-label"), element("span.y-label")];
@@ -140,10 +141,11 @@ export class Plot {
       const [first, last] = axis.limits.map((limit) => forward(axis, limit));
       return inverse(axis, first + shares[i] * (last - first));
     });
-    return { x, y, share: shares[0], pixel: shares[0] * box.width, width: box.width };
+    const { width, height } = box;
+    return { x, y, share: shares[0], pixel: shares[0] * width, width, height };
   }
 
-  listen({ zoom, unzoom, pick }) {
+  listen({ zoom, unzoom, pick, showSpike }) {
     let start = null;
     let isClick = false;
     const on = (type, handle) =>
@@ -162,6 +164,7 @@ export class Plot {
     });
     on("pointermove", (event, at) => {
       showValuesAt(this.drawn, at, event);
+      this.surface.classList.toggle("on-spike", spikeAt(this.drawn, at) !== null);
       if (this.drawn.timed) plots.forEach((plot) => plot.mark(plot.crosshair, at.x));
       if (!start) return;
       this.selection.hidden = false;
@@ -173,7 +176,13 @@ export class Plot {
       if (start && !isClick) zoom([Math.min(start.x, at.x), Math.max(start.x, at.x)]);
       endDrag();
     });
-    on("click", (event, at) => isClick && event.detail <= 1 && pick(at.x));
+    on("click", (event, at) => {
+      if (!isClick || event.detail > 1) return;
+      const spike = spikeAt(this.drawn, at);
+      if (spike === null) return pick(at.x);
+      hideTooltip();
+      showSpike(spike);
+    });
     on("pointercancel", endDrag);
     on("dblclick", () => isClick && unzoom());
     on("pointerleave", () => {

@@ -1,10 +1,12 @@
 // What each view is made of.
 
+import { adviceNode } from "./advice.js";
 import { checksNode } from "./checks.js";
 import { comparisonNodes } from "./compare.js";
 import { element } from "./dom.js";
 import { findingsNode, openFinding } from "./findings.js";
 import { listing } from "./listing.js";
+import { spikesNode } from "./spikes.js";
 import { eventsNode, factsNode, layersNode } from "./tables.js";
 
 export const VIEWS = {
@@ -50,11 +52,13 @@ export function viewNodes(deck, state, request) {
   const hasFacts = ["overview", "summary"].includes(view) && head?.facts.length > 0;
   return [
     view === "overview" && findingsNode(deck, state, request),
+    sheet.advice?.length > 0 && deck.built("advice", sheet.advice, adviceNode),
     sheet.checks && head.span && checksNode(deck, sheet.checks),
     hasFacts && deck.built("facts", head.facts, factsNode),
     view === "compare" && comparisonNodes(deck, state, request, theme),
     deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, request),
     sheet.layers?.rows.length > 0 && layersNode(deck, sheet.layers),
+    sheet.events && spikesNode(deck, head.spikes, request.window),
     sheet.events && events(deck, state, request),
     (sheet.tables ?? []).map((data) => listing(deck, data.title, data)),
     sheet.footnotes.length > 0 &&

@@ -1,0 +1,80 @@
+"""Spikes and advice: what the page is sent, and what headless Chromium makes of it."""
+
+import math
+
+import pytest
+
+from cockpit import advise
+from cockpit.dashboard import spikes, write_report
+from cockpit.dashboard.prepared_run import PreparedRun
+from cockpit.dashboard.wire import dumps
+from tests.dashboard.reading import card, expect, expect_steps, figure, open_view, rows_of
+from tests.plotting.runs import spiky_run
+
+LOSS, MARKUP = "gauge:mini_batch_loss", "<img src=x onerror=alert(1)>"
+EVIDENCE = {"rows": [5, 2], "ids": [123456, MARKUP], "row_losses": [9.5, 7.25], "layers": ["fc"]}
+
+
+@pytest.mark.parametrize("odd", [None, "x", 3, math.nan, [[None]], {"a": [math.inf]}])
+def test_a_programs_own_spike_events_may_hold_anything(odd):
+    keys = ("cause", "why", "rows", "ids", "row_losses", "layers", "loss", "usual_loss", "rank")
+    prepared = PreparedRun(spiky_run(40, {10: "data", 20: "data"}, **dict.fromkeys(keys, odd)))
+    assert [(s["step"], s["cause"]) for s in prepared.head["spikes"]] == [
+        (10, "unknown"),
+        (20, "unknown"),
+    ]
+    assert "spike: unknown" in dumps([prepared.head, prepared.view("events", False)])
+
+
+def test_of_very_many_spikes_all_are_marked_and_the_highest_explained(monkeypatch):
+    monkeypatch.setattr(spikes, "MOST_SPIKES", 2)
+    prepared = PreparedRun(spiky_run(3000, dict.fromkeys((2000, 50, 900, 10), "data")))
+    assert [spike["step"] for spike in prepared.head["spikes"]] == [10, 50]
+    (chart,) = prepared.view("primary", False)["panels"][LOSS]["charts"]
+    assert chart["marks"][-1]["x"] == [10, 50, 900, 2000]
+
+
+def click_on_spike(page, name, index):
+    """On one of the last marks of the chart."""
+    figure(page, name)
+    box = card(page, name).locator(".scatterlayer .trace").last.locator(".point").nth(index)
+    box = box.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+
+@pytest.mark.slow
+def test_a_click_on_a_spike_of_a_report_shows_its_evidence(page, tmp_path):
+    log = spiky_run(5000, {1200: "data", 3100: "optimizer", 4000: "optimizer"}, **EVIDENCE)
+    page.goto(write_report(log, tmp_path / "r.html").as_uri())
+    reasons = [own["why"].replace("`", "") for own in advise(log).values()]
+    expect(page.locator(".advice .why")).to_have_text(reasons)
+
+    dialog = page.get_by_role("dialog")
+    click_on_spike(page, LOSS, 0)
+    expect(dialog).to_contain_text("Spike at step 3,100■Caused by the optimizer")
+    dialog.get_by_role("button", name="Earlier").click()
+    expect(dialog).to_contain_text("Caused by the dataThe loss tripled at step 1200.")
+    expect(dialog.locator("td")).to_have_text(["123456", "5", "9.5", MARKUP, "2", "7.25"])
+    expect(dialog.get_by_role("button", name="Earlier")).to_be_disabled()
+    dialog.get_by_role("button", name="Zoom to it").click()
+    expect_steps(page, 950, 1450)
+
+    page.keyboard.press("0")
+    open_view(page, "Events")
+    assert [row[5][1:] for row in rows_of(page, "spikes")] == ["data", "optimizer", "optimizer"]
+    click_on_spike(page, "events:timeline", 1)
+    expect(dialog).to_contain_text("Spike at step 4,000")
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Step 3,100").press("Enter")
+    expect(dialog).to_contain_text("Spike at step 3,100")
+
+
+@pytest.mark.slow
+def test_a_spike_shows_as_it_happens(page, training, served):
+    page.goto(served(training.path).url)
+    expect_steps(page, 0, 39)
+    training.train(1, mini_batch_loss=9.0)
+    training.append({"step": 40, "event": "spike", "data": {"cause": "data", **EVIDENCE}})
+    training.train(5)
+    expect_steps(page, 0, 45)
+    expect(card(page, LOSS).locator(".legend")).to_contain_text("spike: data")
