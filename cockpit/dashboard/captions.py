@@ -60,6 +60,8 @@ _BY_NAME = {
     "of the others.",
     "layers:weight": "Rows should change slowly: one that keeps growing is running away, and one "
     "that never changes is not learning.",
+    "examples:scores": "Wrong labels stand apart at the left. Where the curve crosses the cut "
+    "smoothly, those near it may merely be hard.",
     "events:timeline": "What happened around the training steps, with a lane for each kind.",
 }
 

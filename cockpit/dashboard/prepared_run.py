@@ -15,6 +15,7 @@ from cockpit.dashboard.captions import caption_of, name_of
 from cockpit.dashboard.health import GradientMap, Health, LayerMap, WeightMap, layer_table
 from cockpit.dashboard.roster import Outcome
 from cockpit.dashboard.spikes import spikes_json
+from cockpit.dashboard.suspects import SuspectScores, suspects_json
 from cockpit.dashboard.timeline import Timeline, events_json
 from cockpit.dashboard.wire import (
     LONGEST_TEXT,
@@ -185,6 +186,7 @@ class ViewLayout:
         self.rows["layers"] = [self._row([GradientMap(self.health), WeightMap(self.health)])]
         self.rows["events"] = [self._row([_TIMELINE])]
         self.rows["summary"] = []
+        self.rows["examples"] = [self._row([SuspectScores()])] if run.log.suspects() else []
         glance = [self.instruments[name] for name in _AT_A_GLANCE if name in self.instruments]
         # Two more stand in for those that a finding shows.
         most = 8 if run.log.findings else 6
@@ -332,6 +334,8 @@ class PreparedRun:
             return {"checks": self._checks, "advice": self._advice}
         if view == "events":
             return {"events": events_json(log, self._most_events)}
+        if view == "examples":
+            return {"suspects": suspects_json(log)}
         if view == "layers":
             return {"layers": layer_table(self._layout.health)}
         return {"tables": facts.tables(self.readings())} if view == "summary" else {}

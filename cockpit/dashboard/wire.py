@@ -14,7 +14,7 @@ from cockpit.instruments.charts import Heading
 from cockpit.instruments.settling import settle
 from cockpit.text import one_line, typeset
 
-VIEWS = ("overview", "primary", "secondary", "layers", "events", "summary", "compare")
+VIEWS = ("overview", "primary", "secondary", "layers", "events", "summary", "examples", "compare")
 MOST_COMPARED = 12
 LONGEST_TEXT = 1000
 

@@ -114,7 +114,8 @@ export function toolbar(now, change) {
 
   function render() {
     const { state, request } = now();
-    byId("toolbar").hidden = !state?.sheet || !span() || request.view === "summary";
+    byId("toolbar").hidden =
+      !state?.sheet || !span() || ["summary", "examples"].includes(request.view);
     if (byId("toolbar").hidden) return;
     const [first, last] = request.window ?? span();
     setText(

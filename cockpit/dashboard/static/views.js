@@ -7,6 +7,7 @@ import { element } from "./dom.js";
 import { findingsNode, openFinding } from "./findings.js";
 import { listing } from "./listing.js";
 import { spikesNode } from "./spikes.js";
+import { suspectsHeadline, suspectsNode } from "./suspects.js";
 import { eventsNode, factsNode, layersNode } from "./tables.js";
 
 export const VIEWS = {
@@ -16,6 +17,7 @@ export const VIEWS = {
   layers: "Layers",
   events: "Events",
   summary: "Summary",
+  examples: "Examples",
   compare: "Compare",
 };
 
@@ -56,7 +58,9 @@ export function viewNodes(deck, state, request) {
     sheet.checks && head.span && checksNode(deck, sheet.checks),
     hasFacts && deck.built("facts", head.facts, factsNode),
     view === "compare" && comparisonNodes(deck, state, request, theme),
+    sheet.suspects && suspectsHeadline(deck, sheet.suspects),
     deck.rows(view === "overview" ? glanceRows(state) : sheet.rows, state, request),
+    sheet.suspects?.rows.length > 0 && suspectsNode(deck, sheet.suspects),
     sheet.layers?.rows.length > 0 && layersNode(deck, sheet.layers),
     sheet.events && spikesNode(deck, head.spikes, request.window),
     sheet.events && events(deck, state, request),
