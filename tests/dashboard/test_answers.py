@@ -1,4 +1,4 @@
-"""Spikes and advice: what the page is sent, and what headless Chromium makes of it."""
+"""Spikes, advice and suspects: what the page is sent, and what headless Chromium makes of it."""
 
 import math
 
@@ -78,3 +78,40 @@ def test_a_spike_shows_as_it_happens(page, training, served):
     training.train(5)
     expect_steps(page, 0, 45)
     expect(card(page, LOSS).locator(".legend")).to_contain_text("spike: data")
+
+
+def with_suspects(log, **columns):
+    ranking = {"id": [123456, MARKUP, 7], "score": [3.5, 1.25, -2.0], "examples": 50, "flagged": 2}
+    log.add({"step": 29, "suspects": {**ranking, "cut": 1.0, **columns}})
+    return log
+
+
+def test_examples_without_ids_or_classes_are_named_by_where_they_came():
+    log = with_suspects(spiky_run(30, {}), step=[1200, 0, 3], row=[4, 0, 1], seen=[2, 2, 3])
+    table = PreparedRun(log).view("examples", False)["suspects"]
+    assert table["columns"] == ["Example", "Rank", "Score", "Times seen", "Flag"]
+    assert table["rows"][:2] == [
+        ["row 4 of step 1200", "1", "3.5", "2", True],
+        ["row 0 of step 0", "2", "1.25", "2", True],
+    ]
+
+
+def test_an_empty_ranking_says_what_to_do():
+    view = PreparedRun(spiky_run(30, {})).view("examples", False)
+    assert (view["panels"], view["suspects"]["rows"]) == ({}, [])
+    assert "sample_ids" in view["suspects"]["headline"]
+
+
+@pytest.mark.slow
+def test_a_report_ranks_the_examples(page, tmp_path):
+    log = with_suspects(spiky_run(30, {}), label=[1000, 2, 3], predicted=[8, 9, 3])
+    page.goto(write_report(log, tmp_path / "r.html").as_uri())
+    open_view(page, "Examples")
+    expect(page.locator("#view .notice")).to_contain_text("2 of 50 examples flagged")
+    assert rows_of(page, "examples") == [
+        ["123456", "1", "3.5", "1000", "8", "flagged"],
+        [MARKUP, "2", "1.25", "2", "9", "flagged"],
+        ["7", "3", "−2", "3", "3", ""],
+    ]
+    cut, others, flagged = figure(page, "examples:scores")["data"]
+    assert (cut["y"], others["y"], flagged["y"]) == ([1, 1], [-2], [3.5, 1.25])
