@@ -21,6 +21,7 @@ from cockpit.dashboard.wire import (
     LONGEST_TEXT,
     Json,
     Window,
+    id_text,
     row_json,
     settled_json,
     value_text,
@@ -50,6 +51,7 @@ _INSTRUMENTS = {
     "dead_units": ("activations:dead", _GRADIENTS),
     "saturated_units": ("activations:saturated", _GRADIENTS),
     "attention_growth": ("layers:attention", _LOSS),
+    "loss_spikes": (_LOSS, _NORM),
     "bad_init": (_WEIGHTS, _GRADIENTS),
     "overfitting": (_LOSS, _ACCURACY),
     "data_leakage": (_LOSS, _ACCURACY),
@@ -118,6 +120,8 @@ def finding_json(finding: Mapping[str, Any], available: Mapping[str, Sequence[st
     named = [name for key in keys for name, shown in available.items() if key in shown]
     wanted = dict.fromkeys([*_INSTRUMENTS.get(finding["code"], ()), *named, _LOSS])
     dates = evidence.pop(MEASURED_AT) if isinstance(evidence.get(MEASURED_AT), dict) else {}
+    if isinstance(evidence.get("ids"), list):
+        evidence["ids"] = list(map(id_text, evidence["ids"]))
     numbers = list(evidence.items())[:_MOST_NUMBERS]
     return {
         **{key: _text(finding, key) for key in ("code", "where", "message", "fix")},

@@ -110,7 +110,7 @@ def _row(lane: str, event: Event) -> Json:
     epoch = value_text(data.pop("epoch")) if "epoch" in data else ""
     if data.get("rank") == 0:
         del data["rank"]
-    if event["event"] == "spike" and "why" in data:  # It has a table of its own.
+    if lane in SPIKE_STYLES and "why" in data:  # It has a table of its own.
         data = {"why": data["why"]}
     if lane == _OTHER:
         data = {"kind": event["event"], **data}

@@ -34,6 +34,17 @@ def test_of_very_many_spikes_all_are_marked_and_the_highest_explained(monkeypatc
     assert chart["marks"][-1]["x"] == [10, 50, 900, 2000]
 
 
+def test_the_finding_and_the_events_name_a_spike_once_and_its_ids_as_written():
+    prepared = PreparedRun(spiky_run(300, {200: "data"}, **EVIDENCE))
+    (finding,) = prepared.head["findings"]
+    assert ["ids", f"123456, {MARKUP}", ""] in finding["evidence"]
+    rows = prepared.view("events", False)["events"]["rows"].values()
+    assert {row["lane"]: row["details"] for row in rows} == {
+        f"finding: {finding['severity']}": [["code", "loss_spikes"]],
+        "spike: data": [["why", "The loss tripled at step 200."]],
+    }
+
+
 def click_on_spike(page, name, index):
     """On one of the last marks of the chart."""
     figure(page, name)
@@ -50,6 +61,7 @@ def test_a_click_on_a_spike_of_a_report_shows_its_evidence(page, tmp_path):
     expect(page.locator(".advice .why")).to_have_text(reasons)
 
     dialog = page.get_by_role("dialog")
+    open_view(page, "Instruments")
     click_on_spike(page, LOSS, 0)
     expect(dialog).to_contain_text("Spike at step 3,100■Caused by the optimizer")
     dialog.get_by_role("button", name="Earlier").click()
@@ -77,7 +89,7 @@ def test_a_spike_shows_as_it_happens(page, training, served):
     training.append({"step": 40, "event": "spike", "data": {"cause": "data", **EVIDENCE}})
     training.train(5)
     expect_steps(page, 0, 45)
-    expect(card(page, LOSS).locator(".legend")).to_contain_text("spike: data")
+    expect(page.locator(f'[data-name="{LOSS}"] .legend')).to_contain_text("spike: data")
 
 
 def with_suspects(log, **columns):
