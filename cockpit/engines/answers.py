@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -35,8 +35,8 @@ class Need:
     wants: ClassVar[CaptureNeeds] = CaptureNeeds()
     # Whether it is skipped once the loss or the gradient is NaN or infinite.
     finite_only: ClassVar[bool] = True
-    # For a need that only some models have an answer to: whether this graph's may.
-    applies_to: ClassVar[Callable[[Sequence[Any]], bool] | None] = None
+    # Where only some models have an answer: a function from a graph's nodes to whether it may.
+    applies_to: ClassVar[Any] = None
 
     @property
     def account(self) -> Hashable:

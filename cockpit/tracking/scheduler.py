@@ -6,7 +6,6 @@ import statistics
 from collections import deque
 from collections.abc import Hashable, Iterable
 from functools import partial
-from itertools import filterfalse
 from typing import NamedTuple
 
 from cockpit import meter
@@ -118,8 +117,8 @@ class Scheduler:
             return _NOTHING
         owed = self._owed()
         asked = (key for key, s in self._schedules.items() if id(s) in on_time or key in owed)
-        awake = partial(filterfalse, self.idle.__contains__)
-        return Due(tuple(awake(asked)), tuple(awake(self._budget.due)), self._budget.seconds)
+        awake = tuple(key for key in asked if key not in self.idle)
+        return Due(awake, tuple(self._budget.due - self.idle), self._budget.seconds)
 
     def limits(self, step: int, keys: Iterable[str], seconds: float) -> Limits:
         """For work on these quantities. What the user asked for is done, however long it takes."""

@@ -46,9 +46,9 @@ def test_the_finding_and_the_events_name_a_spike_once_and_its_ids_as_written():
 
 
 def click_on_spike(page, name, index):
-    """On one of the last marks of the chart."""
+    """On one of the red marks, which are the optimizer's."""
     figure(page, name)
-    box = card(page, name).locator(".scatterlayer .trace").last.locator(".point").nth(index)
+    box = card(page, name).locator('.point[style*="fill: rgb(178, 24, 43)"]').nth(index)
     box = box.bounding_box()
     page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
 
