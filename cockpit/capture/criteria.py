@@ -26,6 +26,7 @@ from cockpit.capture.graph import (
     walk,
 )
 from cockpit.capture.terms import L1, LOSS_FUNCTIONS, MEAN, MSE, NLL, SELECTIONS, constant_factor
+from cockpit.transfers import Reading, sent
 from cockpit.vectors import wide
 
 # Weights as a product that is not multiplied out, since it can be as large as the logits.
@@ -50,7 +51,7 @@ class Criterion:
     Attributes:
         kind: "classes", "binary", or the distance: "mse", "l1", "smooth_l1" or "huber".
         shape: That of the prediction.
-        target: For classes, the labels that count. Empty if they are too soft to name a class.
+        target: For classes, the labels that count, on the CPU. Empty if too soft to name a class.
         is_known: Whether the weights are. If not, only the attributes above mean anything.
         epsilon: The precision in which the user computed it.
         is_root: Whether the user takes the square root.
@@ -118,18 +119,21 @@ class ClassCriterion(Criterion):
         self.shape, self.is_known, self.classes = scores.shape, is_known, scores.shape[axis]
         self.epsilon = torch.finfo(scores.dtype).eps
         inner = math.prod(scores.shape[axis + 1 :])
-        picks = [Picks(p.places[p.weights != 0], p.weights[p.weights != 0]) for p in picks]
+        # On the host, since what follows depends on their values at every turn.
+        readings = [Reading([*pick, -wide(scores.take(pick.places))]) for pick in picks]
+        counted = [[t[r.values[1] != 0] for t in r.values] for r in readings]
+        picks, losses = [Picks(*some[:2]) for some in counted], [some[2] for some in counted]
         labels = [pick.places // inner % self.classes for pick in picks]
-        losses = [-wide(scores.take(pick.places)) for pick in picks]
         if any(map(_is_unusable, (pick.weights for pick in picks), losses, labels)):
             self.is_known = False
         self.masses = torch.zeros(self.classes, dtype=torch.float64, device="cpu")
         self._value = self._floor = 0.0
         if dense or len(picks) > 1 or len(labels[0]) * self.classes > scores.numel():
-            labels.append(self._add_dense(scores, axis, picks, dense))
+            picks = [Picks(*(sent(t, scores.device) for t in pick)) for pick in picks]
+            labels.append(self._add_dense(scores, axis, picks, dense).cpu())
         else:
             weights, self.rows = picks[0].weights, len(labels[0])
-            self.masses.index_add_(0, labels[0].cpu(), weights.cpu().double())
+            self.masses.index_add_(0, labels[0], weights.double())
             self._value = float((weights * losses[0]).sum())
         self.target, self._weight = labels[0], float(self.masses.sum())
         self.is_known &= 0 < self._weight < math.inf

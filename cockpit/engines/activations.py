@@ -35,10 +35,10 @@ def fired(function: str, inputs: Tensor, unit_axis: int) -> Tensor:
     return ~(inputs.amax(others) <= FIRES_ABOVE[function])
 
 
-def saturated(function: str, outputs: Tensor) -> int:
+def saturated(function: str, outputs: Tensor) -> Tensor:
     """How many of the outputs are."""
     middle, reach = SATURATES_AT[function]
-    return int(((wide(outputs) - middle).abs() > reach).sum())
+    return ((wide(outputs) - middle).abs() > reach).sum()
 
 
 class _Activation(NamedTuple):
@@ -65,7 +65,7 @@ class _Tally:
         if activation is not None:
             new.fired = activation.fired
             if activation.function in SATURATES_AT:
-                new.flat = saturated(activation.function, values)
+                new.flat = int(saturated(activation.function, values))
         self.merge(new)
 
     def merge(self, other: "_Tally") -> None:

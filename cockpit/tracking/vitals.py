@@ -54,11 +54,15 @@ class Backlog:
         self.inbox = [letter for letter in self.inbox if letter[0] != topic]
         return found
 
+    def read(self) -> None:
+        """Wait for this rank's numbers."""
+        read = iter(floats([value for values in self.own.values() for value in values]))
+        self.own = {step: (next(read), next(read), next(read)) for step in self.own}
+
     def merge(self, alone: bool = False) -> None:
         """Averaged gradients train the mean of the ranks' losses."""
+        self.read()
         own, self.own = self.own, {}
-        read = iter(floats([value for values in own.values() for value in values]))
-        own = {step: (next(read), next(read), next(read)) for step in own}
         sent, self._outbox = (own, self._outbox), []
         received = [sent]
         with suppress(Skip):

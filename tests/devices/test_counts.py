@@ -63,9 +63,7 @@ def test_the_wait_for_the_programs_kernels_is_not_on_cockpits_clock():
         clock["host"] = max(clock.values())
 
     with mock.patch.object(meter, "now", lambda: clock["host"]):
-        cockpit = Cockpit(
-            model, None, 2, optimizer=optimizer, quantities="economy", strict=True, diagnosis=False
-        )
+        cockpit = Cockpit(model, None, 2, optimizer=optimizer, quantities="economy", strict=True)
         model[2].weight.register_post_accumulate_grad_hook(lambda _: queue_a_second())
         with mock.patch.object(DEVICE, "on_wait", wait):
             for step in range(12):

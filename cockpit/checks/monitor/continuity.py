@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.wrappers import parameters_of
+from cockpit.transfers import Reading
 
 _WATCHED, _MOST_RECORDS, _MOST_WAITS = 32, 16, 32
 # Clamping and decay by hand move the weights no further than an update does.
@@ -63,18 +64,21 @@ class _Witness:
     def after_update(self) -> None:
         self._left, self._version = self._values(), self.parameter._version
 
-    def before_update(self, step: int, is_inspected: bool) -> dict[str, Any] | None:
-        earlier, left, now = self._found, self._left, self._values()
-        self._found = now
+    def look(self, is_inspected: bool) -> Any:
+        """Before an update: the values before and after the last one, and now. None if unread."""
+        seen = self._found, self._left, self._values()
+        self._found = now = seen[-1]
         if type(now) is not list:
             was_written = self._waits > 0 and self.parameter._version != self._version
             if not (was_written or is_inspected):
                 return None
             self._waits -= was_written
-        if type(left) is Tensor or type(now) is Tensor:
-            earlier, left, now = (
-                t.tolist() if torch.is_tensor(t) else t for t in (earlier, left, now)
-            )
+        return Reading(seen) if type(seen[1]) is Tensor or type(now) is Tensor else seen
+
+    def before_update(self, step: int, is_inspected: bool, seen: Any) -> dict[str, Any] | None:
+        if seen is None:
+            return None
+        earlier, left, now = seen if type(seen) is tuple else seen.numbers
         found = None
         if self.rounds is None or left is None or not len(left) == len(now) == self.rounds.size:
             self.rounds = _Rounds(now)
@@ -130,7 +134,8 @@ class Continuity:
 
     def before_update(self, step: int, optimizer: Any, is_inspected: bool) -> dict[str, Any] | None:
         self._without_state = None if optimizer.state else optimizer
-        jumps = [witness.before_update(step, is_inspected) for witness in self._witnesses]
+        looks = [(witness, witness.look(is_inspected)) for witness in self._witnesses]
+        jumps = [witness.before_update(step, is_inspected, seen) for witness, seen in looks]
         if is_new := id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
         if any(w.rounds and w.rounds.has_averaged for w in self._witnesses):

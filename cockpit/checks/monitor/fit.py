@@ -166,19 +166,19 @@ def not_log_probabilities(graph: StepGraph) -> dict[str, Any] | None:
     for node in _loss_nodes(graph):
         if LOSS_FUNCTIONS.get(node.name()) is NLL and (scores := saved(node, "self")) is not None:
             source = _past_the_bias(graph, graph.source(graph.data[node][0])).node
-            some = wide(scores[:_ROWS_SUMMED])
-            totals = some.logsumexp(min(1, scores.ndim - 1)).exp()
-            if scores.ndim < 2 or not (totals - 1).abs().median() > 0.01:
+            if scores.ndim < 2:
                 continue
             # Other scores may be meant, such as those with a focal factor or a few classes cut off.
+            axis = None
             if source.name() == "LogSoftmaxBackward0":
-                axis = signed(source._saved_dim)
-                if Edge(source, 0).shape[axis] <= scores.numel() // scores.shape[1] and (
-                    Edge(source, 0).shape[axis] != scores.shape[1]
-                ):
+                length = Edge(source, 0).shape[axis := signed(source._saved_dim)]
+                is_suspect = scores.shape[1] != length <= scores.numel() // scores.shape[1]
+            else:
+                is_suspect = is_product(source) or source.name().startswith(("Convolution", "Relu"))
+            if is_suspect:
+                totals = wide(scores[:_ROWS_SUMMED]).logsumexp(1).exp()
+                if (totals - 1).abs().median() > 0.01:
                     return {"total": float(totals.median()), "axis": axis}
-            elif is_product(source) or source.name().startswith(("Convolution", "Relu")):
-                return {"total": float(totals.median()), "axis": None}
     return None
 
 

@@ -27,7 +27,8 @@ from cockpit.checks.monitor.terms import Terms
 from cockpit.checks.monitor.units import Units
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.diagnosis.rules.wording import layer_of
-from cockpit.vectors import floats, norms
+from cockpit.transfers import Reading
+from cockpit.vectors import floats, norms, squared_norms
 
 _INSPECTIONS_OF_A_TURN = 12
 
@@ -62,6 +63,8 @@ class Inspections:
         self._table: Observations | None = None
         self._symmetric: set[str] | None = None
         self._used: dict[Call, set[int]] = {}
+        self._unread: dict[str, Any] = {}
+        self._weights: Reading | None = None
         self.terms, self._count = Terms(), 0
 
     def before_backward(self, graph: StepGraph, optimizers: Any, scale: Any) -> Observations:
@@ -73,11 +76,23 @@ class Inspections:
         names = {} if self.tensors is None else self.tensors.names
         frozen = self.tensors is not None and self.tensors.has_frozen
         batch = self._calls.with_the_batch()
-        found["inputs"] = self._guard("inputs", lambda: observe_inputs(batch, graph, names, frozen))
+        inputs = self._guard("inputs", lambda: observe_inputs(batch, graph, names, frozen))
         optimized = () if self.tensors is None else self.tensors.optimized
         found["terms"] = self._guard("loss", self.terms.observe, graph, optimized)
         found["calls"] = count if (count := len(graph.calls())) > 1 else None
-        found["units"] = self._guard("units", lambda: self._units.observe(graph, names))
+        units = self._guard("units", lambda: self._units.observe(graph, names))
+        self._unread = {"inputs": inputs, "units": units}
+        return {key: value for key, value in found.items() if value}
+
+    def expect_weights(self) -> None:
+        """Before the wait that follows the backward pass, on an accelerator."""
+        if self.tensors is not None:
+            self._weights = Reading(squared_norms(self.tensors.parameters))
+
+    def read(self) -> Observations:
+        """What `before_backward` has left on an accelerator."""
+        unread, self._unread = self._unread, {}
+        found = {key: self._guard(key, give) for key, give in unread.items() if give}
         return {key: value for key, value in found.items() if value}
 
     def after_backward(self, squares: dict[Any, Any], scale: Any, is_first: bool) -> Observations:
@@ -97,7 +112,7 @@ class Inspections:
             return found
         if (table := tensors.describe()) != self._table:
             found["tensors"], self._table, self._symmetric = table, table, None
-        found["weight_norms"] = norms(list(tensors.parameters))
+        found["weight_norms"] = self._weight_norms(tensors)
         if identical := tensors.identical_units(self._symmetric):
             found["identical_units"] = identical
         self._symmetric = set(identical)
@@ -119,6 +134,12 @@ class Inspections:
     def start_again(self) -> None:
         """The log may have lost the table of tensors."""
         self._table = None
+
+    def _weight_norms(self, tensors: Tensors) -> list[Any]:
+        ahead, self._weights = self._weights, None
+        if ahead is None:
+            return norms(list(tensors.parameters))
+        return [square**0.5 for square in ahead.numbers]
 
     def _outputs_used(self, graph: StepGraph) -> dict[Call, set[int]]:
         used: dict[Call, set[int]] = {}

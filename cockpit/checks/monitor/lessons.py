@@ -8,7 +8,7 @@ from cockpit.capture.calls import Call
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.monitor.flow import Flow
 from cockpit.checks.monitor.guard import Guard
-from cockpit.checks.monitor.inputs import batch_tensors, main_input
+from cockpit.checks.monitor.inputs import arguments_of, batch_tensors, main_input
 from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.scored import Scored
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
@@ -64,7 +64,7 @@ class Lessons:
             # Their backward passes may have run outside a block.
             if unused > 0 and self._tracker.is_cleared(self._tracker.parameters.trainable):
                 found["unused_calls"] = unused
-            if batch and is_alone and (main := main_input(batch.arguments)) is not None:
+            if batch and is_alone and (main := main_input(arguments_of(batch))) is not None:
                 self._rows.examples.add_scored(main, graph.terms[0])
                 has_others = len(batch_tensors(*batch.arguments)) > 1
                 found["relation"] = self._rows.examples.observe(has_others)
@@ -76,9 +76,10 @@ class Lessons:
             return found
         self._batches_left, self._tokens.aligned = max(self._batches_left - 1, 0), {}
         call = scored.call if self._is_whole else self._calls.with_the_batch()
-        main = None if call is None else main_input(call.arguments)
+        arguments = call and arguments_of(call)
+        main = None if call is None else main_input(arguments)
         if call and main is not None and scored.labels is not None and scored.counted is not None:
-            self._tokens.add(tensors_in(call.arguments), main, scored.labels, scored.counted)
+            self._tokens.add(tensors_in(arguments), main, scored.labels, scored.counted)
             found["tokens"] = self._tokens.record(end_tokens(self._calls.model), self._ignore_index)
         if (
             main is not None

@@ -20,7 +20,7 @@ from cockpit.checks.monitor.announcer import Announcer, OnFinding
 from cockpit.checks.monitor.continuity import Continuity
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.incidents import Incidents
-from cockpit.checks.monitor.inputs import batch_print
+from cockpit.checks.monitor.inputs import batch_print, bring
 from cockpit.checks.monitor.inspections import Inspections, Observations, steps_to_next_inspection
 from cockpit.checks.monitor.lessons import Lessons
 from cockpit.checks.monitor.modes import Evaluations, Modes
@@ -37,6 +37,7 @@ from cockpit.sinks import Sinks
 from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
 from cockpit.tracking.vitals import Vitals
+from cockpit.transfers import Reading
 
 # These are diagnosed at once, however long the log is.
 _URGENT = frozenset({"non_finite", "inplace_error", "loss_without_graph"})
@@ -56,6 +57,10 @@ def check_options(rules: Iterable[Rule], on_finding: OnFinding) -> tuple[Rule, .
             f'on_finding must be a function, "raise" or "breakpoint", got {on_finding!r}'
         )
     return checked_rules(rules)
+
+
+def _scale_of(backward: Backward) -> float | None:
+    return None if backward.scale is None else backward.reading.numbers[1]
 
 
 class Monitor(Listener):
@@ -155,7 +160,10 @@ class Monitor(Listener):
         inspects, graph = is_first and self._is_inspecting, None
         self._inspections.terms.stop()
         batch, new, survivors = self.calls.with_the_batch(), Pass(None, False), set[Any]()
+        loss = None if self.incidents.met_nan else backward.loss
         if inspects or self._trail is not None:
+            self.guard("update", self._look, batch, backward)
+            loss = backward.reading.numbers[0]
             new = self.guard("update", Pass.of, batch) or new
         if (trail := self._trail) is not None:
             self._follow_update(trail, is_first, new, must_end=inspects)
@@ -166,7 +174,7 @@ class Monitor(Listener):
             self.guard("update", self._weigh, self._trail, new, backward, graph)
         if is_first or step.role == "adds":
             self._rows.hold(batch, is_first)
-        if not (self.incidents.met_nan or self._is_finite(backward.loss)):
+        if not (self.incidents.met_nan or self._is_finite(loss)):
             self.guard("NaN", lambda: self._meet_nan("loss", graph or self._graph(backward)))
         if self._is_inspecting:
             self._recorder.drop_outputs()
@@ -174,15 +182,17 @@ class Monitor(Listener):
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
         if self._trail is not None:
             self.guard("update", self._trail.after_backward, step.touched)
+        square, squares = self._vitals.square, self._vitals.squares
         if self._is_inspecting:
-            read, squares = self._inspections.after_backward, self._vitals.squares
-            self._found |= (
-                self.guard("gradients", read, squares, backward.scale, not step.passes) or {}
-            )
+            if not self._vitals.on_cpu:
+                square, squares = self.guard("gradients", self._bring, step) or (square, squares)
+            self._found |= self._inspections.read()
+            read, scale = self._inspections.after_backward, _scale_of(backward)
+            self._found |= self.guard("gradients", read, squares, scale, not step.passes) or {}
             with young_collections_only():
                 found = self.guard("labels", self._lessons.after_backward, self._steps)
             self._found |= found or {}
-        if not self._is_finite(self._vitals.square):
+        if not self._is_finite(square):
             self._trail = None
             # A GradScaler skips such steps, until its scale has fallen to no avail.
             if not (self.incidents.met_nan or (backward.scale is not None and backward.scale > 1)):
@@ -228,9 +238,13 @@ class Monitor(Listener):
     def before_update(self, step: TrainingStep, optimizer: Any, has_closure: bool) -> None:
         is_inspected = self._trail is not None
         # With a closure, the backward pass is yet to come.
-        if self._trail is not None and optimizer in self.tracker.optimizers and not has_closure:
-            self.guard("update", self._trail.before_optimizer_step, optimizer)
-        if found := self._continuity.before_update(step.number, optimizer, is_inspected):
+        trail = self._trail if optimizer in self.tracker.optimizers and not has_closure else None
+        if trail is not None:
+            self.guard("update", trail.look, False)
+        found = self._continuity.before_update(step.number, optimizer, is_inspected)
+        if trail is not None:
+            self.guard("update", trail.before_optimizer_step, optimizer)
+        if found:
             self.write(step.number, found)
 
     def after_update(self, step: TrainingStep, optimizer: Any) -> None:
@@ -336,6 +350,31 @@ class Monitor(Listener):
         may_read = type(value) is float or self._waits or self._is_inspecting
         return value is None or not may_read or math.isfinite(value)
 
+    def _look(self, batch: Call | None, backward: Backward) -> None:
+        """One wait brings all that is read of an accelerator ahead of the graph."""
+        if batch is not None:
+            bring(batch)
+        if self._trail is not None:
+            self._trail.look(may_end=True)
+        reading = backward.reading
+        with self.tracker.meter(USER):  # It is a wait for the program's forward pass.
+            _ = reading.values
+
+    def _bring(self, step: TrainingStep) -> tuple[Any, dict[Any, Any]]:
+        """The same after the backward pass. Returns the vitals' `square` and `squares`."""
+        vitals = self._vitals
+        reading = Reading([vitals.square, *vitals.squares.values()])
+        if not (step.passes or self.tracker.parameters.sharded):
+            self._inspections.expect_weights()
+        if step.last:
+            self._rows.expect_held()
+            if self._trail is not None:
+                self._trail.expect_gradient()
+        with self.tracker.meter(USER):
+            vitals.backlog.read()
+            square, *squares = reading.numbers
+        return square, dict(zip(vitals.squares, squares, strict=True))
+
     def _graph(self, backward: Backward) -> StepGraph:
         return StepGraph(backward.roots, self._recorder)
 
@@ -346,7 +385,7 @@ class Monitor(Listener):
         self._missed_a_compiled_call = graph.compiled and not self.calls
         self._is_compiled |= graph.compiled
         self.incidents.note_risks(graph)
-        self._found = self._inspections.before_backward(graph, optimizers, backward.scale)
+        self._found = self._inspections.before_backward(graph, optimizers, _scale_of(backward))
         self._found |= (
             self.guard("labels", self._lessons.before_backward, graph, self._steps, stack) or {}
         )
@@ -360,9 +399,8 @@ class Monitor(Listener):
         self, trail: GradientTrail, new: Pass, backward: Backward, graph: StepGraph | None
     ) -> None:
         terms = (graph or self._graph(backward)).terms if self._steps < _STEPS_WEIGHED else None
-        trail.before_backward(
-            new, terms, 1.0 if backward.scale is None else float(backward.scale) or math.nan
-        )
+        scale = _scale_of(backward)
+        trail.before_backward(new, terms, 1.0 if scale is None else scale or math.nan)
 
     def _schedule(self) -> Observations | None:
         return self._schedules.observe(self.tracker.optimizers, self.tracker.affords(0))

@@ -9,7 +9,7 @@ from torch import Tensor
 from cockpit.capture.calls import Call
 from cockpit.checks.monitor.examples import Examples
 from cockpit.checks.monitor.held_out import HeldOut, keywords_of
-from cockpit.checks.monitor.inputs import batch_tensors, main_input
+from cockpit.checks.monitor.inputs import OnTheHost, batch_tensors, main_input
 from cockpit.checks.monitor.repeats import Repeats, Replay
 from cockpit.checks.monitor.sketches import Openings, Sketch
 from cockpit.checks.row_hashes import Hashes, hash_batch, overlap
@@ -28,6 +28,7 @@ class _Held(NamedTuple):
     first: Any
     version: int | None
     is_reused: bool
+    brought: OnTheHost | None = None
 
 
 class Rows:
@@ -88,11 +89,18 @@ class Rows:
             known.add(call)
             self.changed, self.evaluated_at = True, step
 
+    def expect_held(self) -> None:
+        """They then come from an accelerator with its next wait."""
+        self.held = [
+            h if h.brought else h._replace(brought=OnTheHost(h.arguments)) for h in self.held
+        ]
+
     def hash_held(self) -> None:
         held, batches = self.held, self.batches
         self.held, self.batches, self.room = [], 0, 1
         rows = size = 0
-        for number, arguments, first, version, is_reused in held:
+        for number, arguments, first, version, is_reused, brought in held:
+            arguments = brought.arguments if brought else arguments
             tensors = batch_tensors(*arguments)
             # A buffer that was filled again may now hold anything.
             if tensors and version_of(first) == version:

@@ -1,6 +1,6 @@
 """A gradient from its backward pass to the update: whether it is applied, kept, altered or lost."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from cockpit.capture.criteria import Criterion
 from cockpit.capture.graph import leaf_of, walk
 from cockpit.checks.monitor.inputs import batch_print
 from cockpit.checks.monitor.tensors import Tensors
+from cockpit.transfers import Reading
 from cockpit.vectors import Vector, floats, norms, sample, stored_values
 
 _MOST_PASSES = 64
@@ -21,13 +22,50 @@ def _spread(items: list[nn.Parameter]) -> list[nn.Parameter]:
     return items[:: max(1, len(items) // _WITNESSES)] + items[-1:]
 
 
-def _witnesses(candidates: Iterable[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
-    samples = {p: sample(p.grad) for p in candidates if p.grad is not None}
-    return {p: gradient for p, gradient in samples.items() if gradient.any()}
+class _Samples(Mapping[nn.Parameter, Tensor]):
+    """For each parameter, a `sample` on the host. An accelerator's come with its next wait."""
+
+    def __init__(self, tensors: Mapping[Any, Tensor]) -> None:
+        self._places = {parameter: place for place, parameter in enumerate(tensors)}
+        self._reading = Reading(map(sample, tensors.values()))
+
+    @classmethod
+    def of_gradients(cls, parameters: Iterable[nn.Parameter]) -> "_Samples":
+        return cls({p: p.grad for p in parameters if p.grad is not None})
+
+    def __getitem__(self, parameter: nn.Parameter) -> Tensor:
+        return self._reading.values[self._places[parameter]]
+
+    def __contains__(self, parameter: object) -> bool:
+        return parameter in self._places
+
+    def __iter__(self) -> Iterator[nn.Parameter]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
-def _is_cleared(parameter: nn.Parameter) -> bool:
-    return parameter.grad is None or not sample(stored_values(parameter.grad)).any()
+class _Present:
+    """Samples of the weights and gradients as they are now. Those named ahead take one wait."""
+
+    def __init__(self, weights: Iterable[Any] = (), gradients: Iterable[Any] = ()) -> None:
+        self._weights = _Samples({p: p for p in weights if not p.is_cpu})
+        self._gradients = _Samples.of_gradients(p for p in gradients if not p.is_cpu)
+
+    def has_all(self, weights: Iterable[Any]) -> bool:
+        return all(p.is_cpu or p in self._weights for p in weights)
+
+    def weight(self, p: nn.Parameter) -> Tensor:
+        return self._weights[p] if p in self._weights else sample(p).cpu()
+
+    def gradient(self, p: Any) -> Tensor:
+        return self._gradients[p] if p in self._gradients else sample(p.grad).cpu()
+
+    def is_cleared(self, p: nn.Parameter) -> bool:
+        if p.grad is None:
+            return True
+        return not (sample(stored_values(p.grad)) if p.grad.is_sparse else self.gradient(p)).any()
 
 
 def _cosine(a: Vector, b: Vector) -> float:
@@ -73,9 +111,12 @@ class GradientTrail:
         self, step: int, tensors: Tensors, sees_optimizer: bool, carried: Collection[Any] = ()
     ) -> None:
         self.step, self.tensors, self._sees_optimizer = step, tensors, sees_optimizer
-        self.weights = {p: sample(p) for p in tensors.parameters}
-        self.gradients: dict[nn.Parameter, Tensor] = {}
-        self._witnesses: dict[nn.Parameter, Tensor] = {}
+        self.weights = _Samples({p: p for p in tensors.parameters})
+        self.gradients, self._versions = _Samples({}), list[Any]()
+        # Samples of the gradient that have yet to be sorted into `_witnesses`, the oldest first.
+        self._unread: list[_Samples] = []
+        self._known: dict[nn.Parameter, Tensor] = {}
+        self._now = _Present()
         self._passes = self._discarded = self._optimizer_steps = 0
         self._stepped_without_gradient = self._survived = self._is_reapplied = False
         self._clears_midway = False  # between two of its passes
@@ -85,6 +126,23 @@ class GradientTrail:
         self._terms: list[tuple[str, int, float]] | None = []
         self._clipping: dict[str, Any] | None = None
         self._applied: dict[str, float] | None = None
+
+    @property
+    def _witnesses(self) -> dict[nn.Parameter, Tensor]:
+        """With the last gradient of each that was not zero."""
+        while self._unread:
+            self._known |= {p: g for p, g in self._unread.pop(0).items() if g.any()}
+        return self._known
+
+    def _candidates(self) -> set[nn.Parameter]:
+        return set(self._known).union(*self._unread)
+
+    def look(self, may_end: bool) -> None:
+        """Right before `has_ended` if it `may_end`, or else before `before_optimizer_step`."""
+        self._now = _Present()
+        witnesses, is_likely = self._candidates(), self._optimizer_steps or not self._sees_optimizer
+        weights = (self.weights if is_likely else witnesses) if may_end else ()
+        self._now = _Present(weights, witnesses)
 
     def before_backward(self, new: Pass, terms: list[Criterion] | None, scale: float) -> None:
         """`terms` are those of its loss, if they were read."""
@@ -101,7 +159,14 @@ class GradientTrail:
         having = [p for p in self.weights if p.grad is not None and not p.grad.is_sparse]
         own = [p for p in having if p in self.tensors.optimized]
         others = [p for p in having if p not in self.tensors.optimized]
-        self._witnesses = _witnesses(_spread(own) + _spread(others))
+        self._known, self._unread = {}, [_Samples.of_gradients(_spread(own) + _spread(others))]
+
+    def expect_gradient(self) -> None:
+        """Ahead of `complete_gradient`, which then need not wait unless the gradient changes."""
+        dense = {p: p.grad for p in self.weights if p.grad is not None and not p.grad.is_sparse}
+        versions = [(id(gradient), gradient._version) for gradient in dense.values()]
+        if versions != self._versions:
+            self.gradients, self._versions = _Samples(dense), versions
 
     def clips(self, max_norm: float) -> None:
         if self._clipping is None or not self._stepped:
@@ -109,7 +174,7 @@ class GradientTrail:
 
     def before_optimizer_step(self, optimizer: Any) -> None:
         own = [p for p in self._witnesses if p in self.tensors.optimized]
-        is_cleared = all(map(_is_cleared, own))
+        is_cleared = all(map(self._now.is_cleared, own))
         if own and not self._optimizer_steps:
             self._stepped_without_gradient |= is_cleared
             self._discarded += is_cleared
@@ -120,7 +185,10 @@ class GradientTrail:
 
     def _compared(self, witnesses: list[nn.Parameter], optimizer: Any) -> dict[str, float]:
         """The gradient that is about to be applied, with the computed one free of its scale."""
-        now = Vector(sample(p.grad) if p.grad is not None else 0 * sample(p) for p in witnesses)
+        present = self._now
+        now = Vector(
+            0 * present.weight(p) if p.grad is None else present.gradient(p) for p in witnesses
+        )
         then = Vector(self._witnesses[p] for p in witnesses)
         # A fused optimizer unscales by itself.
         inner = getattr(optimizer, "grad_scale", None)
@@ -130,11 +198,11 @@ class GradientTrail:
     def after_optimizer_step(self) -> None:
         self._optimizer_steps += 1
         # Clipping and some optimizers change the gradient in place.
-        self._witnesses |= _witnesses(self._witnesses)
+        self._unread.append(_Samples.of_gradients(self._witnesses))
 
     def has_ended(self, in_a_new_step: bool, new: Pass) -> bool:
         """Asked as the next backward pass begins."""
-        cleared = [p for p in self._witnesses if _is_cleared(p)]
+        cleared = [p for p in self._witnesses if self._now.is_cleared(p)]
         moved = [p for p in self._witnesses if self._has_moved(p)]
         self._carried.difference_update(cleared)
         if moved and in_a_new_step:
@@ -145,6 +213,7 @@ class GradientTrail:
         if moved or self._optimizer_steps or not self._witnesses:
             return True
         if len(cleared) == len(self._witnesses):
+            self._now = _Present(self.weights)
             if any(map(self._has_moved, self.weights)):
                 return True
             self._discarded += in_a_new_step or not self._pass.prepares(new)
@@ -152,6 +221,8 @@ class GradientTrail:
         return self._passes >= _MOST_PASSES
 
     def result(self) -> dict[str, Any]:
+        if not self._now.has_all(self.weights):
+            self._now = _Present(self.weights)
         changes = {p: self._change(p) for p in self.weights}
         sizes, lengths = norms(list(changes.values())), norms(list(self.weights.values()))
         wanted = [g != 0 for g in self.gradients.values()]
@@ -190,9 +261,7 @@ class GradientTrail:
 
     def complete_gradient(self, earlier: "GradientTrail | None") -> dict[str, Any]:
         """Which tensors stood still since an earlier trail, and whether its gradient holds."""
-        self.gradients = {
-            p: sample(p.grad) for p in self.weights if p.grad is not None and not p.grad.is_sparse
-        }
+        self.expect_gradient()
         if earlier is None:
             return {}
         still = [
@@ -205,16 +274,16 @@ class GradientTrail:
         return {"still": still, "alignment": _cosine(now, then) if shared else None}
 
     def _change(self, parameter: nn.Parameter) -> Tensor:
-        then, now = self.weights[parameter], sample(parameter)
+        then, now = self.weights[parameter], self._now.weight(parameter)
         return now.to(then) - then if now.shape == then.shape else torch.full_like(then, torch.nan)
 
     def _has_moved(self, parameter: nn.Parameter) -> bool:
-        return not _equal(sample(parameter), self.weights[parameter])
+        return not _equal(self._now.weight(parameter), self.weights[parameter])
 
     def _is_the_same(self, parameter: nn.Parameter) -> bool:
         if parameter.grad is None:
             return False
-        now, then = sample(parameter.grad), self._witnesses[parameter]
+        now, then = self._now.gradient(parameter), self._witnesses[parameter]
         return _alike(now, then) and _cosine(Vector([now]), Vector([then])) > 0.999
 
 

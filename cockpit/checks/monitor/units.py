@@ -1,5 +1,6 @@
 """Which units fire. Activation functions are found in the graph, so `F.relu` counts too."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from cockpit.checks.moments import first_rows
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.diagnosis.rules.wording import layer_of
 from cockpit.engines import activations
+from cockpit.transfers import Reading
 
 # With the saved tensor that shows the input's sign.
 _RECTIFIERS = {
@@ -32,18 +34,29 @@ class _Origin(NamedTuple):
     direct: bool
 
 
+class _Share:
+    def __init__(self, count: Tensor, total: int) -> None:
+        self._count, self._total = Reading([count]), total
+
+    def __float__(self) -> float:
+        return self._count.numbers[0] / self._total
+
+
 class Units:
     def __init__(self) -> None:
         self._silent: dict[str, tuple[Tensor, int]] = {}
 
-    def observe(self, graph: StepGraph, names: dict[Any, str]) -> dict[str, Any]:
-        """By the layer that feeds the activation function."""
+    def observe(self, graph: StepGraph, names: dict[Any, str]) -> Callable[[], dict[str, Any]]:
+        """Gives them by the layer that feeds the activation function, and only then waits."""
         found = {}
         for origin, nodes in _activations(graph, names).items():
             describe = self._dead if nodes[0].name() in _RECTIFIERS else _saturated
             if described := describe(origin, nodes[-_MOST_USES:]):
                 found[origin.layer] = described
-        return found
+        return lambda: {
+            layer: {key: float(v) if isinstance(v, _Share) else v for key, v in described.items()}
+            for layer, described in found.items()
+        }
 
     def _dead(self, origin: _Origin, nodes: list[Node]) -> dict[str, Any] | None:
         kind, attribute = _RECTIFIERS[nodes[0].name()]
@@ -63,7 +76,7 @@ class Units:
             silent, seen = torch.zeros_like(fired, dtype=torch.int64), 0
         silent, seen = (silent + rows) * ~fired, min(seen + rows, _WINDOW)
         self._silent[origin.layer] = silent, seen
-        dead = int((silent >= seen).sum()) / len(silent)
+        dead = _Share((silent >= seen).sum(), len(silent))
         return {"kind": kind, "units": len(silent), "rows": seen, "dead": dead}
 
 
@@ -73,7 +86,7 @@ def _saturated(origin: _Origin, nodes: list[Node]) -> dict[str, Any] | None:
     if values is None or values.ndim < 2 or not values.numel():
         return None
     values, units = first_rows(values), values.shape[origin.axis]
-    share = activations.saturated(kind, values) / values.numel()
+    share = _Share(activations.saturated(kind, values), values.numel())
     return {"kind": kind, "units": units, "rows": values.numel() // units, "saturated": share}
 
 
