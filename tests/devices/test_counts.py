@@ -1,6 +1,8 @@
 """The work that Cockpit asks of an accelerator, in operations, waits and bytes."""
 
+import gc
 import math
+import warnings
 from unittest import mock
 
 import pytest
@@ -77,3 +79,45 @@ def test_the_wait_for_the_programs_kernels_is_not_on_cockpits_clock():
         assert clock["host"] >= 20
         assert sum(booked.total.values()) + booked.untaken == 0
         cockpit.close()
+
+
+def waits_of_diagnosis(counts):
+    """Without those for the labels, the spikes and the suspects, which docs/devices.md lists."""
+    others = "cockpit.checks.batches", "cockpit.checks.monitor.scored"
+    return sum(count for line, count in counts.waits.items() if not line.startswith(others))
+
+
+def test_only_a_step_of_diagnosis_waits():
+    _, steps, cockpit = counted(16, 16, quantities=[])
+    observed = cockpit.history.observations
+    inspected = {step for step, found in observed.items() if "gradient_norms" in found}
+    ordinary = [step for step in range(16) if not {step, step - 1} & inspected]
+    assert ordinary
+    assert all(not (steps[step].waits or steps[step].moved) for step in ordinary)
+    # The first looks at each layer's units, and the third runs experiments on the batch.
+    for step in set(range(16)) - {0, 2}:
+        assert waits_of_diagnosis(steps[step]) <= 5, (step, steps[step].waits)
+        assert steps[step].waits.total() <= 9, (step, steps[step].waits)
+
+
+@pytest.mark.slow
+def test_a_job_that_fits_on_the_device_ends_with_default_settings():
+    def peak_of(tracked):
+        torch.manual_seed(0)
+        model, batch = transformer(32, 32, depth=1, rows=256)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        with counting() as counts, warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            cockpit = Cockpit(model, optimizer=optimizer) if tracked else None
+            for step in range(4):
+                take_step(model, optimizer, cockpit, step, batch())
+            if cockpit:
+                cockpit.close()
+                assert len(cockpit.history.vitals["loss"][0]) == 4
+        return counts.peak
+
+    gc.collect()
+    plain = peak_of(tracked=False)
+    gc.collect()
+    with mock.patch.multiple(DEVICE, capacity=int(1.25 * plain), peak=0):
+        assert peak_of(tracked=True) <= 1.25 * plain
