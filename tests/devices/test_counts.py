@@ -81,12 +81,6 @@ def test_the_wait_for_the_programs_kernels_is_not_on_cockpits_clock():
         cockpit.close()
 
 
-def waits_of_diagnosis(counts):
-    """Without those for the labels, the spikes and the suspects, which docs/devices.md lists."""
-    others = "cockpit.checks.batches", "cockpit.checks.monitor.scored"
-    return sum(count for line, count in counts.waits.items() if not line.startswith(others))
-
-
 def test_only_a_step_of_diagnosis_waits():
     _, steps, cockpit = counted(16, 16, quantities=[])
     observed = cockpit.history.observations
@@ -96,8 +90,8 @@ def test_only_a_step_of_diagnosis_waits():
     assert all(not (steps[step].waits or steps[step].moved) for step in ordinary)
     # The first looks at each layer's units, and the third runs experiments on the batch.
     for step in set(range(16)) - {0, 2}:
-        assert waits_of_diagnosis(steps[step]) <= 5, (step, steps[step].waits)
-        assert steps[step].waits.total() <= 9, (step, steps[step].waits)
+        reads_labels = step < 9
+        assert steps[step].waits.total() <= 5 + reads_labels, (step, steps[step].waits)
 
 
 @pytest.mark.slow
