@@ -32,7 +32,7 @@ format: install-dev ## Sort the imports and format the code
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
-api: install-dev ## Redraw docs/api.md and the pinned signatures from the source
+api: install-dev ## Redraw docs/api.md, the pinned signatures, and the code's texts in the docs
 	$(BIN)/python -m tools.api
 
 # pip comes last into a new environment, so one that was left half made is made again.

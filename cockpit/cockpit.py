@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -188,7 +188,7 @@ class Cockpit:
     @property
     def create_graph(self) -> bool:
         """Always False: Cockpit needs no graph of the user's gradient, and one changes its bits."""
-        return False
+        return cast(bool, _NoGraph())
 
     @property
     def output(self) -> dict[int, dict[str, Any]]:
@@ -419,6 +419,19 @@ class Cockpit:
             raise RuntimeError("this Cockpit is closed; make a new one, with resume=True to go on")
 
 
+class _NoGraph(int):
+    """False, to autograd and in comparisons. `bool` has no subclasses that could answer a call."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "cockpit.create_graph is no method here, as it is in cockpit-for-pytorch 1.0, and is "
+            "never needed. Write `with cockpit(step): loss.backward()`."
+        )
+
+
 def _flush_for_good(events: Events, backlog: Backlog) -> None:
     events.flush()
     backlog.flush(final=True)
@@ -433,6 +446,13 @@ def _split_target(target: Any) -> tuple[nn.Module, Any]:
         if all(isinstance(model, nn.Module) for model in models):
             named = ((type(unwrap(model)).__name__, model) for model in models)
             return Modules(named) if len(models) > 1 else models[0], lossfunc
+    is_listed = isinstance(target, (list, tuple)) and any(isinstance(t, Tensor) for t in target)
+    if is_listed or isinstance(target, Iterator):
+        raise TypeError(
+            "Cockpit takes a module or [model, lossfunc], not the parameters as cockpit-for-pytorch"
+            ' 1.0 does. Write `Cockpit(model, "runs/a", optimizer=optimizer)`; `parameters=` '
+            "selects a part of the model."
+        )
     raise TypeError(f"Cockpit takes a module or [model, lossfunc], got {type(target).__name__}")
 
 

@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 
 
 STILL_FORMATS = ("png", "pdf", "svg")
+_FORMS = 'Write `cockpit.plot()`, or for a saved log `CockpitPlotter("runs/a").plot()`.'
 
 
 class CockpitPlotter:
     """Draws the instrument panel. It leaves pyplot, the back end and the rcParams as they are.
 
     Args:
-        path_or_log: A log file, which is read again whenever it has changed, or a `Log`.
+        path_or_log: Required. A log file, which is read again whenever it has changed, or a `Log`.
         secondary_screen: Whether `plot` also shows and saves the secondary screen.
         instruments: Your own, which go on the secondary screen and turn it on. A string stands
             for the plain series of that key.
@@ -36,13 +37,14 @@ class CockpitPlotter:
 
     def __init__(
         self,
-        path_or_log: StrPath | Log,
+        path_or_log: StrPath | Log | None = None,
         secondary_screen: bool = False,
         instruments: Iterable[Instrument | type[Instrument] | str] = (),
     ) -> None:
+        # It has a default so that the form of cockpit-for-pytorch 1.0 gets this answer too.
         if not isinstance(path_or_log, str | os.PathLike | Log):
             raise TypeError(
-                f"Expected the path of a log or a Log, not {type(path_or_log).__name__}."
+                f"Expected the path of a log or a Log, not {type(path_or_log).__name__}. {_FORMS}"
             )
         # Absolute, because the window goes on reading after the script changes its folder.
         self._source = (
@@ -81,6 +83,10 @@ class CockpitPlotter:
         Returns:
             The primary figure, if one was drawn in this process.
         """
+        if isinstance(show_plot, str | os.PathLike | Log) or hasattr(type(show_plot), "history"):
+            raise TypeError(
+                f"plot() does not take the run, as it does in cockpit-for-pytorch 1.0. {_FORMS}"
+            )
         save_format = _known_format(save_format, STILL_FORMATS)
         _check_discard(discard)
         if not self._read_file.cache_info().currsize:

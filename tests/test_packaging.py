@@ -1,14 +1,18 @@
 import ast
 import configparser
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.metadata import packages_distributions
+from importlib.metadata import PackageNotFoundError, packages_distributions
 from pathlib import Path
+from unittest.mock import Mock
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from cockpit import extras
 
 ROOT = Path(__file__).parents[1]
 # Imported only by code that says which extra to install, or only inside a notebook.
@@ -70,3 +74,17 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert {"cockpit/py.typed", "cockpit/data/digits.csv.gz", "cockpit/data/DIGITS.md"} <= expected
     assert b"cockpit = cockpit.cli:main" in entry_points
+
+
+def test_a_missing_extra_is_installed_by_the_names_of_its_packages():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg", encoding="utf-8")
+    for extra, text in config["options.extras_require"].items():
+        pip, install, *packages = shlex.split(extras.how_to_install(extra))
+        assert (pip, install) == ("pip", "install")
+        assert requirements("\n".join(packages)) == requirements(text)
+
+
+def test_a_clone_that_is_not_installed_names_the_extra(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.requires", Mock(side_effect=PackageNotFoundError))
+    assert extras.how_to_install("web") == "in Cockpit's clone, pip install '.[web]'"

@@ -1,9 +1,10 @@
-"""Draw docs/api.md from the docstrings, and pin the signatures: `python -m tools.api`."""
+"""Draw docs/api.md, the pinned signatures and the code's texts in the docs: `make api`."""
 
 from collections.abc import Iterator
 from textwrap import dedent
 from typing import Any
 
+from tools import texts
 from tools.public import MODULES, ROOT, members, module, parameters, public
 
 REFERENCE, PINS = ROOT / "docs" / "api.md", ROOT / "tests" / "public_api.txt"
@@ -77,5 +78,5 @@ def _item(entry: Any) -> str:
 
 
 if __name__ == "__main__":
-    REFERENCE.write_text(reference(), encoding="utf-8")
-    PINS.write_text(pins(), encoding="utf-8")
+    for file, text in {REFERENCE: reference(), PINS: pins(), **texts.pages()}.items():
+        file.write_text(text, encoding="utf-8")

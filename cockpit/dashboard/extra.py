@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from cockpit.extras import how_to_install
+
 STATIC = Path(__file__).parent / "static"
 
 _PACKAGES = ("fastapi", "uvicorn", "websockets", "plotly")
@@ -16,8 +18,7 @@ def require_web(*packages: str) -> None:
     """Raise unless `packages`, by default all of the extra, are installed."""
     if missing := [name for name in packages or _PACKAGES if find_spec(name) is None]:
         raise MissingExtraError(
-            f"this needs the `web` extra ({', '.join(missing)} not found): "
-            "pip install 'cockpit-debugger[web]'"
+            f"this needs the `web` extra ({', '.join(missing)} not found): {how_to_install('web')}"
         )
 
 

@@ -2,6 +2,20 @@
 
 from typing import Any, NamedTuple
 
+# What each method means. `make api` copies these into docs/log-format.md.
+METHODS = {
+    "estimate": "From random probes, a subsample, an iteration, Hessian products in half precision "
+    "or by differences, or ranks whose weights differ",
+    "coupled": "Samples interact, as under BatchNorm in training mode or a contrastive loss. A "
+    "sample's gradient is then the batch size times the part that flows through its row",
+    "ggn": "The generalised Gauss-Newton matrix stands in for the Hessian, and is not equal to it",
+    "resampled": "From a second run of the forward pass, with other dropout masks than the step's",
+    "partial": "Covers only a part: the first of several backward passes, the tracked part of an "
+    "update, the distance since resuming, or some of the ranks",
+    "guessed": "The axis of the samples could not be verified, as when the model treats all "
+    "positions alike. `batch_axis` and `batch_size` say what was assumed",
+}
+
 
 class Note(NamedTuple):
     methods: frozenset[str] = frozenset()

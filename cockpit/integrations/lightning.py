@@ -13,6 +13,7 @@ from torch import Tensor
 from cockpit.capture.backward import watching_backward
 from cockpit.capture.wrappers import parameters_of
 from cockpit.cockpit import Cockpit
+from cockpit.extras import how_to_install
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.redirection import hide_redirection
 from cockpit.integrations.session import Session, numbers, warn_of_history_only
@@ -27,9 +28,7 @@ _BASES: list[Any] = [
     if find_spec(name.partition(".")[0])
 ]
 if not _BASES:
-    raise ImportError(
-        "This callback needs the `lightning` extra: pip install 'cockpit-debugger[lightning]'"
-    )
+    raise ImportError(f"This callback needs the `lightning` extra: {how_to_install('lightning')}")
 
 __all__ = ["CockpitCallback"]
 

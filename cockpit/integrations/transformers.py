@@ -17,6 +17,7 @@ from torch import Tensor
 from cockpit.capture.wrappers import unwrap_optimizer
 from cockpit.cockpit import Cockpit
 from cockpit.errors import reason_of
+from cockpit.extras import how_to_install
 from cockpit.integrations.patches import wrap
 from cockpit.integrations.session import (
     SPLITS,
@@ -32,7 +33,7 @@ try:
     from transformers import Trainer, TrainerCallback
 except ModuleNotFoundError as error:
     raise ImportError(
-        "This callback needs the `transformers` extra: pip install 'cockpit-debugger[transformers]'"
+        f"This callback needs the `transformers` extra: {how_to_install('transformers')}"
     ) from error
 
 __all__ = ["CockpitCallback"]

@@ -5,6 +5,7 @@ from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cockpit.extras import how_to_install
 from cockpit.log.columns import Column, Table, spread_columns
 from cockpit.log.records import Record, header, is_header
 from cockpit.log.settings import settings_by_step
@@ -203,7 +204,7 @@ class Log:
             import pandas
         except ImportError as error:
             raise ImportError(
-                "Log.to_pandas() needs the `pandas` extra: pip install 'cockpit-debugger[pandas]'"
+                f"Log.to_pandas() needs the `pandas` extra: {how_to_install('pandas')}"
             ) from error
         columns = spread_columns(self.vitals, self.steps, self.metrics, self.parameters_at)
         steps = sorted(set().union(*columns.values()))

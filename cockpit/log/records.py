@@ -96,7 +96,7 @@ def _check_version(raw: Record) -> None:
     if version > VERSION:
         raise ValueError(
             f"the log has format version {version}, and this Cockpit reads up to "
-            f"version {VERSION}; upgrade cockpit-debugger"
+            f"version {VERSION}; upgrade Cockpit"
         )
     if version != VERSION:
         raise ValueError(f"there is no format version {version}")

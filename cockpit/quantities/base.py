@@ -11,12 +11,13 @@ from cockpit.capture.step import CaptureNeeds
 from cockpit.capture.wrappers import parameters_of
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.needs import BatchSize, Direction, MeanGradient
-from cockpit.engines.notes import Note
+from cockpit.engines.notes import METHODS, Note
 from cockpit.errors import Skip
 from cockpit.schedules import Schedule, linear
 from cockpit.vectors import Vector
 
-METHODS = ("estimate", "coupled", "ggn", "resampled", "partial")
+# A guess comes with its axis, which only the engines know.
+_METHODS = tuple(method for method in METHODS if method != "guessed")
 
 
 def as_need(need: Need | type[Need]) -> Need:
@@ -128,7 +129,7 @@ class Step:
         interval: tuple[float, float] | None = None,
     ) -> None:
         """Mark the quantity's value as not exact. An end of `interval` may be infinite."""
-        methods = frozenset(() if method is None else [one_of(method, "method", METHODS)])
+        methods = frozenset(() if method is None else [one_of(method, "method", _METHODS)])
         if interval is not None:
             low, high = map(float, interval)
             if not low <= high:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from cockpit.extras import how_to_install
 from cockpit.runners.flags import DEFAULTS, FLAGS, SWEPT, RaisingParser, add_flag
 from cockpit.text import printable
 
@@ -163,9 +164,7 @@ def _dask_cluster(address: str) -> Iterator[None]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise ValueError(
-            "--dask needs the `dask` extra: pip install 'cockpit-debugger[dask]'"
-        ) from error
+        raise ValueError(f"--dask needs the `dask` extra: {how_to_install('dask')}") from error
     with Client(address, timeout=_CONNECTION_SECONDS) as client:
         if not client.nthreads():
             print("Waiting for the cluster's first worker.", file=sys.stderr)

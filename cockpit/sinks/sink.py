@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cockpit.extras import how_to_install
+
 VITALS_PREFIX = "cockpit/vitals/"
 
 
@@ -86,6 +88,4 @@ class Sink(ABC):
 def require(package: str, sink: str) -> None:
     """Raise if `package`, which has an extra of its name, is missing. It is not imported."""
     if sys.modules.get(package) is None and find_spec(package) is None:
-        raise ImportError(
-            f"{sink} needs the `{package}` extra: pip install 'cockpit-debugger[{package}]'"
-        )
+        raise ImportError(f"{sink} needs the `{package}` extra: {how_to_install(package)}")

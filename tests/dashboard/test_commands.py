@@ -105,4 +105,4 @@ def test_a_missing_extra_is_named(training, monkeypatch, capsys):
     monkeypatch.setattr(extra, "find_spec", lambda name: None)
     for command in ("serve", "report"):
         assert main([command, str(training.path)]) == 1
-        assert "cockpit-debugger[web]" in capsys.readouterr().err
+        assert "pip install 'fastapi>=" in capsys.readouterr().err

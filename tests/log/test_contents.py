@@ -73,7 +73,7 @@ def test_to_pandas_spreads_lists_over_the_tensors_of_their_step():
 
 def test_to_pandas_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(ImportError, match=r"cockpit-debugger\[pandas\]"):
+    with pytest.raises(ImportError, match="pip install 'pandas>="):
         Log().to_pandas()
 
 

@@ -198,7 +198,7 @@ def test_tb_log(tmp_path):
         (None, {"cockpit_options": {"engine": "steam"}}, "unknown engine 'steam'"),
         (None, {"plot_schedule": 5}, "plot_schedule is a function"),
         (None, {"device": "abacus"}, "device 'abacus' cannot be used"),
-        (None, {"tb_log": True}, r"cockpit-debugger\[tensorboard\]"),
+        (None, {"tb_log": True}, "pip install 'tensorboard>="),
         (None, {"lr_schedule": lambda epoch: 0.9**epoch}, "returns a function from the epoch"),
         (None, {"lr_schedule": lambda _: lambda epoch: -epoch}, "gives -1 for epoch 1"),
         (None, {"lr_sched_epochs": [1]}, "must have a factor for each"),

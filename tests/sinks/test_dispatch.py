@@ -253,7 +253,7 @@ def test_a_wrong_choice_raises_before_the_log_is_made(wrong):
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "mlflow"])
 def test_a_missing_library_names_its_extra(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ImportError, match=rf"cockpit-debugger\[{name}\]"):
+    with pytest.raises(ImportError, match=f"pip install .*'{name}"):
         Sinks(name)
 
 
