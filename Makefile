@@ -4,7 +4,7 @@ JOBS ?= 2
 BIN := .venv/bin
 
 .DEFAULT_GOAL := help
-.PHONY: help install install-dev demo test test-slow lint format api
+.PHONY: help install install-dev demo test test-slow lint format api docs pictures
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,6 +34,12 @@ format: install-dev ## Sort the imports and format the code
 
 api: install-dev ## Redraw docs/api.md, the pinned signatures, and the code's texts in the docs
 	$(BIN)/python -m tools.api
+
+docs: install-dev ## Build the site into build/site; a broken link or anchor fails it
+	$(BIN)/python -m sphinx --conf-dir docs --fresh-env --nitpicky --fail-on-warning --quiet . build/site
+
+pictures: install-dev ## Redraw the pictures of the docs; the logs stay in .pictures_cache
+	$(BIN)/python -m tools.pictures $(ARGS)
 
 # pip comes last into a new environment, so one that was left half made is made again.
 $(BIN)/pip:

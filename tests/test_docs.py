@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 from cockpit import Cockpit, CockpitPlotter, cli
-from cockpit.engines.layers import rules
 from cockpit.runners.problems import registry
 from tests.docs import prelude
 from tools import texts
@@ -78,8 +77,8 @@ def saved_run(tmp_path_factory):
 def test_the_blocks_run(page, saved_run, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(CockpitPlotter, "_show_in_window", lambda *_, **__: None)
-    for registered in REGISTRIES:
-        monkeypatch.setattr(*registered, getattr(*registered).copy())
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(sys, "argv", ["script.py", "--lr", "0.1", "--num_epochs", "1"])
     shutil.copytree(saved_run, "runs")
     Path("examples").symlink_to(ROOT / "examples")
     names, printed = {}, ""

@@ -167,4 +167,5 @@ BY_PAGE = {
     "sweeps-and-comparison.md": _comparison,
     "tracking.md": _tracking,
     "transformers.md": _transformers,
+    "watch.md": _script,
 }
