@@ -38,7 +38,7 @@ def save_run(folder):
                 x, y = digits().train.images[rows], digits().train.labels[rows]
                 optimizer.zero_grad()
                 loss = lossfunc(model(x * factor if step == steps - 1 else x), y)
-                with cockpit(step, info={"sample_ids": rows}):
+                with cockpit(step):
                     loss.backward()
                 optimizer.step()
             cockpit.log(steps, valid_loss=0.5)
@@ -76,6 +76,7 @@ def common():
         **dict.fromkeys(("loader", "train_loader", "batches", "micro_batches"), loader),
         **{"valid_loader": valid_loader, "x": x, "y": y, "images": x, "labels": y, "n": len(y)},
         **{"logits": logits, "losses": losses, "loss": losses.mean(), "step": 1, "epoch": 0},
+        "rate": 0.1,
         **{"evaluate": evaluate, "train": train, "log": read_log("runs/a")},
     }
 
@@ -132,7 +133,7 @@ def _problems(names):
 
 def _suspects(names):
     batches = [(x, y, torch.arange(32) + 32 * i) for i, (x, y) in enumerate(names["loader"])]
-    return {"batches": batches}
+    return {"batches": batches, "images": digits().train.images[:256]}
 
 
 def _tracking(names):

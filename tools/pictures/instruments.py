@@ -29,6 +29,7 @@ class Pair(NamedTuple):
     sick: str
     sound: str = "sound"
     same_axes: bool = True
+    until: int | None = None
 
 
 _TITLES = {
@@ -45,33 +46,33 @@ _TITLES = {
     "tanh": "tanh, with PyTorch's initialisation",
     "saturated": "tanh, with weights of deviation 1",
     "memorising": "256 examples, 30% with a wrong label",
-    "wrong_labels": "4% wrong labels",
+    "unscaled_images": "3% of the images 20 times too large",
     "left_out": "the optimizer lacks the first layer",
     "attention": "queries and keys normalised",
-    "attention_growth": "the same without that",
+    "attention_growth": "queries and keys not normalised",
     "valley": "40% of the highest stable rate",
-    "zigzag": "97.5% of it",
+    "zigzag": "97.5% of the highest stable rate",
 }
 
 PAIRS = {
     "alpha": Pair("gauge:alpha", "low_rate"),
     "distance": Pair("gauge:d2init", "collapsing_rate"),
     "gradient-norm": Pair("gauge:grad_norm", "climbing_rate"),
-    "gradient-tests": Pair("gauge:norm_test", "tiny_batch", "large_batch"),
+    "gradient-tests": Pair("gauge:norm_test", "tiny_batch", "large_batch", until=64),
     "gradient-elements": Pair("gauge:hist_1d", "large_inputs", same_axes=False),
     "gradient-against-parameter": Pair("gauge:hist_2d", "sigmoids", same_axes=False),
     "top-eigenvalue": Pair("gauge:max_ev", "large_inputs"),
     "trace": Pair("gauge:trace", "high_rate"),
-    "tic": Pair("gauge:tic_diag", "memorising"),
+    "tic": Pair("gauge:tic_diag", "high_rate"),
     "learning-rate": Pair("gauge:learning_rate", "collapsing_rate"),
     "loss": Pair("gauge:mini_batch_loss", "memorising", same_axes=False),
     "accuracy": Pair("gauge:train_accuracy", "memorising", same_axes=False),
     "attention": Pair("gauge:attention_logits", "attention_growth", "attention"),
-    "gsnr": Pair("gauge:mean_gsnr", "wrong_labels"),
-    "cabs": Pair("gauge:cabs", "high_rate"),
-    "early-stopping": Pair("gauge:early_stopping", "memorising"),
-    "noise-scale": Pair("gauge:noise_scale", "tiny_batch", "large_batch"),
-    "samples": Pair("gauge:top_samples", "wrong_labels", same_axes=False),
+    "gsnr": Pair("gauge:mean_gsnr", "high_rate"),
+    "cabs": Pair("gauge:cabs", "tiny_batch"),
+    "early-stopping": Pair("gauge:early_stopping", "high_rate"),
+    "noise-scale": Pair("gauge:noise_scale", "tiny_batch", "large_batch", until=176),
+    "samples": Pair("gauge:top_samples", "unscaled_images", same_axes=False, until=48),
     "batch-sharpness": Pair("gauge:batch_sharpness", "low_rate"),
     "stability": Pair("gauge:stability", "low_rate"),
     "spectrum": Pair("gauge:spectrum", "large_inputs", same_axes=False),
@@ -104,20 +105,23 @@ def _readings(run: str) -> Readings:
     return Readings(read_log(log_of(run)))
 
 
-def _panel(instrument: str, run: str) -> Panel:
-    panel = instruments_of(_readings(run))[instrument].panel(_readings(run))
+def _panel(pair: Pair, run: str) -> Panel:
+    whole = _readings(run)
+    shown = whole if pair.until is None else whole.until(pair.until)
+    panel = instruments_of(whole)[pair.instrument].panel(shown)
     if not panel.charts:
-        raise RuntimeError(f"{instrument} shows nothing of the run {run}: {panel.message}")
+        raise RuntimeError(f"{pair.instrument} shows nothing of the run {run}: {panel.message}")
     return panel
 
 
 def draw_pair(pair: Pair, path: Path) -> None:
-    panels = [_panel(pair.instrument, run) for run in (pair.sound, pair.sick)]
+    panels = [_panel(pair, run) for run in (pair.sound, pair.sick)]
+    panels = settle(panels) if pair.same_axes else [settle([panel])[0] for panel in panels]
     headings = (
         Heading(f"Sound: {_TITLES[pair.sound]}", GREEN),
         Heading(f"Sick: {_TITLES[pair.sick]}", ALARM),
     )
-    row = Row(tuple(settle(panels) if pair.same_axes else panels), (1, 1), headings)
+    row = Row(tuple(panels), (1, 1), headings)
     screen = Screen("", "", "", (row,))
     figure = PanelFigure(figsize=(_WIDTH, page_size(screen)[1]))
     FigureCanvasAgg(figure)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cockpit import Cockpit, quantities
-from cockpit.data import Split, load_digits
+from cockpit.data import Split, Splits, load_digits
 from cockpit.demo import evaluate
 
 _INTERVAL = 8
@@ -31,6 +31,8 @@ class Digits:
     widths: tuple[int, ...] = (32, 32)
     activation: str = "ReLU"
     input_scale: float = 1.0
+    # The share of the training images that alone are 20 times too large.
+    unscaled: float = 0.0
     examples: int | None = None
     wrong_labels: float = 0.0
     # Where given, the second layer's bias and the hidden weights' deviation at the start.
@@ -59,12 +61,14 @@ class Digits:
                 optimizer.step()
                 scheduler.step()
 
-    def _data(self):
+    def _data(self) -> Splits:
         data = load_digits()
-        data = type(data)(*(Split(part.images * self.input_scale, part.labels) for part in data))
+        data = Splits(*(Split(part.images * self.input_scale, part.labels) for part in data))
         images, labels = data.train.images[: self.examples], data.train.labels[: self.examples]
         is_wrong = torch.rand(len(labels)) < self.wrong_labels
         wrong = (labels + torch.randint_like(labels, 1, 10)) % 10
+        if self.unscaled:
+            images[: int(self.unscaled * len(images))] *= 20
         return data._replace(train=Split(images, torch.where(is_wrong, wrong, labels)))
 
     def _model(self) -> nn.Module:
@@ -140,9 +144,9 @@ class Valley:
                 optimizer.step()
 
 
-_SOUND = Digits()
+_ATTENTION = Digits(attention="normalised", adam=True)
 RUNS: dict[str, Digits | Valley] = {
-    "sound": _SOUND,
+    "sound": Digits(),
     "low_rate": Digits(rate=0.001),
     "high_rate": Digits(rate=1.2),
     "climbing_rate": Digits(decay=1.011),
@@ -155,9 +159,9 @@ RUNS: dict[str, Digits | Valley] = {
     "tanh": Digits(activation="Tanh"),
     "saturated": Digits(activation="Tanh", deviation=1.0),
     "memorising": Digits(steps=641, rate=0.2, examples=256, wrong_labels=0.3),
-    "wrong_labels": Digits(wrong_labels=0.04),
+    "unscaled_images": Digits(steps=49, unscaled=0.03),
     "left_out": Digits(first_layer_left_out=True),
-    "attention": (_ATTENTION := Digits(attention="normalised", adam=True, rate=0.1)),
+    "attention": _ATTENTION,
     "attention_growth": replace(_ATTENTION, attention="plain"),
     "valley": Valley(0.08),
     "zigzag": Valley(0.195),

@@ -1,0 +1,50 @@
+"""The pages in a browser. They need the `web` extra, and Chromium on the path."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from playwright.sync_api import Page, expect, sync_playwright
+
+from cockpit.dashboard import serve
+from cockpit.dashboard.hosting import Server
+from cockpit.drills.app import drill_app
+from tests.dashboard.browser import launch
+from tools.pictures.files import write_png
+from tools.pictures.instruments import log_of
+
+_PATIENCE_MS, _DRAWING_MS = 240_000, 8_000
+
+
+@contextmanager
+def _photographed(url: str, path: Path, height: int) -> Iterator[Page]:
+    with sync_playwright() as playwright, closing(launch(playwright)) as browser:
+        page = browser.new_page(viewport={"width": 1440, "height": height})
+        page.set_default_timeout(_PATIENCE_MS)
+        page.goto(url)
+        yield page
+        page.wait_for_timeout(_DRAWING_MS)
+        write_png(path, page.screenshot())
+
+
+def draw_dashboard(path: Path) -> None:
+    server = serve(log_of("climbing_rate"), port=0)
+    try:
+        with _photographed(server.url, path, 1300) as page:
+            page.locator(".js-plotly-plot").nth(5).wait_for()
+    finally:
+        server.stop()
+
+
+def draw_drills(path: Path) -> None:
+    with Server(drill_app()) as server, _photographed(server.url, path, 1000) as page:
+        button = lambda name: page.get_by_role("button", name=name)  # noqa: E731
+        button("Task 1 easy").click()
+        button("Inspect gradients").click()
+        page.get_by_label("Value").fill("0.01")
+        button("Set").click()
+        button("Restart run").click()
+        expect(page.locator("#timeline")).to_contain_text("repaired", timeout=_PATIENCE_MS)
+        page.get_by_label("Diagnosis").select_option("lr_too_high")
+        button("Submit").click()
+        page.locator("#summary h2").wait_for()
