@@ -13,11 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from cockpit import Cockpit, CockpitPlotter, cli
+from cockpit import Cockpit, CockpitPlotter, cli, read_log
+from cockpit.instruments import Readings
 from cockpit.runners.problems import registry
 from tests.docs import prelude
 from tools import texts
 from tools.blocks import blocks
+from tools.pictures.instruments import PAIRS, instruments_of
+from tools.pictures.runs import Digits
 from tools.public import ROOT
 
 # The blocks of the API reference are signatures.
@@ -123,3 +126,20 @@ def assert_shows(block, printed):
 
     for part in block.code.split("..."):
         assert words(part) in words(printed), f"{block.page.name}:{block.line}\n{printed}"
+
+
+def test_every_instrument_has_its_caption_and_pictures_in_the_manual(tmp_path):
+    Digits(steps=2).train(mlp := tmp_path / "mlp.json")
+    Digits(steps=1, attention="plain").train(transformer := tmp_path / "transformer.json")
+    shown = {name for log in (mlp, transformer) for name in instruments_of(Readings(read_log(log)))}
+    text = (ROOT / "docs" / "instruments.md").read_text(encoding="utf-8")
+    described = dict(re.findall(r"<!-- caption: (\S+) -->\n.+\n\n!.*\(pictures/(.+)\.png\)", text))
+    assert described == {pair.instrument: name for name, pair in PAIRS.items()}
+    assert {re.sub(r"param_\d+", "param_0", name) for name in shown} <= set(described)
+
+
+def test_every_picture_can_be_redrawn():
+    pytest.importorskip("playwright")
+    from tools.pictures.__main__ import PICTURES
+
+    assert set(ROOT.glob("docs/**/*.png")) == set(PICTURES)

@@ -1,4 +1,4 @@
-"""A sentence on how to read each instrument. docs/instruments.md has the longer account."""
+"""A sentence on how to read each instrument. `make api` copies them into docs/instruments.md."""
 
 import re
 
