@@ -10,8 +10,8 @@ _TIC = "Gradient noise against curvature, a proxy for the generalisation gap: fo
 _TUNING = "A line for each optimizer: if its best rate lies at an end, widen the grid."
 
 _BY_NAME = {
-    "alpha": "Where steps land on the local parabola: near −1 they are too short, and beyond 1 "
-    "they raise the loss.",
+    "alpha": "Where steps land on the local parabola: well below 0 they are too short, and "
+    "beyond 1 they raise the loss.",
     "d2init": "Large updates with a flat distance bounce in place; if both are flat and the "
     "updates small, training has stopped.",
     "grad_norm": "Steady growth announces divergence; a collapse while the loss is high points to "
@@ -37,14 +37,14 @@ _BY_NAME = {
     "noise_scale": "The batch size beyond which larger batches gain little. ▲ is a lower bound.",
     "top_samples": "The samples with the largest gradients: check the labels of those that stand "
     "out.",
-    "batch_sharpness": "The curvature along the gradient: under plain SGD it settles near "
-    "2 / learning rate.",
+    "batch_sharpness": "The curvature along the gradient: under plain SGD it rises to the order "
+    "of 2 / learning rate.",
     "stability": "The top eigenvalue over the optimizer's limit: healthy runs sit near 1, and far "
     "below it the rate could be higher.",
     "spectrum": "Expect a bulk near zero and a few outliers; large negative ones mean a saddle.",
     "params": "The parameters themselves: a zigzag means that the steps are too long.",
     "tensors:grad_norm": "Look for tensors that lie orders of magnitude from their neighbours.",
-    "tensors:update_ratio": "How much one step changes each tensor: around 10⁻³ is usual, and "
+    "tensors:update_ratio": "How much one step changes each tensor: 10⁻³ to 10⁻² is usual, and "
     "zero means frozen.",
     "tensors:update_size": "How far one step moves each tensor: one that stays at zero is not "
     "being trained.",

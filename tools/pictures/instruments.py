@@ -40,12 +40,12 @@ _TITLES = {
     "collapsing_rate": "a schedule for epochs, stepped for each batch",
     "tiny_batch": "a batch of 4",
     "large_batch": "a batch of 256",
-    "large_inputs": "inputs 100 times too large",
+    "large_inputs": "inputs 100 times too large, rate 0.001",
     "sigmoids": "five sigmoid layers",
     "dead": "a bias that starts at −1",
     "tanh": "tanh, with PyTorch's initialisation",
     "saturated": "tanh, with weights of deviation 1",
-    "memorising": "256 examples, 30% with a wrong label",
+    "memorising": "256 examples, 30% wrong labels, rate 0.2",
     "unscaled_images": "3% of the images 20 times too large",
     "left_out": "the optimizer lacks the first layer",
     "attention": "queries and keys normalised",
@@ -71,7 +71,7 @@ PAIRS = {
     "gsnr": Pair("gauge:mean_gsnr", "high_rate"),
     "cabs": Pair("gauge:cabs", "tiny_batch"),
     "early-stopping": Pair("gauge:early_stopping", "high_rate"),
-    "noise-scale": Pair("gauge:noise_scale", "tiny_batch", "large_batch", until=176),
+    "noise-scale": Pair("gauge:noise_scale", "tiny_batch", "large_batch"),
     "samples": Pair("gauge:top_samples", "unscaled_images", same_axes=False, until=48),
     "batch-sharpness": Pair("gauge:batch_sharpness", "low_rate"),
     "stability": Pair("gauge:stability", "low_rate"),
@@ -107,7 +107,7 @@ def _readings(run: str) -> Readings:
 
 def _panel(pair: Pair, run: str) -> Panel:
     whole = _readings(run)
-    shown = whole if pair.until is None else whole.until(pair.until)
+    shown = whole if pair.until is None else whole.between(0, pair.until)
     panel = instruments_of(whole)[pair.instrument].panel(shown)
     if not panel.charts:
         raise RuntimeError(f"{pair.instrument} shows nothing of the run {run}: {panel.message}")
