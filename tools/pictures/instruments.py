@@ -107,7 +107,7 @@ def _readings(run: str) -> Readings:
 
 def _panel(pair: Pair, run: str) -> Panel:
     whole = _readings(run)
-    shown = whole if pair.until is None else whole.between(0, pair.until)
+    shown = whole if pair.until is None else whole.between(0, pair.until).until(pair.until)
     panel = instruments_of(whole)[pair.instrument].panel(shown)
     if not panel.charts:
         raise RuntimeError(f"{pair.instrument} shows nothing of the run {run}: {panel.message}")
