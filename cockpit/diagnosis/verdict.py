@@ -76,7 +76,6 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
         *_STALL,
         "overfitting",
         "scheduler_misconfigured",
-        "loss_spikes",
     ),
     "non_finite": (*_UNITS, *_STALL, "not_updating", "gradients_discarded", "updates_lost"),
     "detached_term": (),

@@ -98,7 +98,7 @@ def spiking(path):
     x[5, 0], y[5] = 3, 0
     optimizer = torch.optim.SGD(model.parameters())
     cockpit = Cockpit(model, path, quantities=[], optimizer=optimizer, strict=True)
-    for step in range(112):
+    for step in range(113):
         ids = torch.randperm(256)[rank:128:2]
         labels = 1 - y[ids] if (step, rank) == (70, 1) else y[ids]
         optimizer.param_groups[0]["lr"] = 2000 if step == 100 else 0.5

@@ -13,7 +13,7 @@ from cockpit.log.suspects import MOST_SUSPECTS
 MOST_EXAMPLES = 2**21
 _ENTRY = np.dtype(
     [
-        *((name, np.float32) for name in ("weight", "loss", "score", "doubt")),
+        *((name, np.float32) for name in ("weight", "loss", "score", "lead")),
         *((name, np.int32) for name in ("seen", "label", "rival", "row")),
         ("step", np.int64),
     ]
@@ -21,7 +21,8 @@ _ENTRY = np.dtype(
 # An example is flagged below all three: so many interquartile ranges of the positive margins, so
 # many deviations below the median, and a fixed margin. See `benchmarks.suspects`.
 _RANGES, _DEVIATIONS, _LEAST_MARGIN = 0.6, 1.65, 0.7
-_QUARTILES, _FEWEST_FOR_A_CUT, _LEAST_WEIGHT, _RECURRING = 7, 20, 1e-4, 0.1
+_WILD_MARGIN = 5.0
+_QUARTILES, _FEWEST_FOR_A_CUT, _LEAST_WEIGHT, _RECURRING = 7, 20, 1e-5, 0.1
 
 
 class Sightings(NamedTuple):
@@ -98,16 +99,30 @@ class Ledger:
             np.add.at(entries["score"], places, losses / _usual(losses))
             np.add.at(entries["weight"], places, 1)
             return
-        # Its margins say little before the model has learned, and nothing once it has memorised.
+        # Margins say little before the model has learned or after a blow-up, and nothing once it
+        # has memorised.
         accuracy = _by_stretch(margins > 0, np.mean)
-        weights = accuracy**2 * (1 - accuracy) + _LEAST_WEIGHT
+        skill = accuracy**2 * _by_stretch(margins, _composure)
+        weights = skill * (1 - accuracy) + _LEAST_WEIGHT
         for name, values in (("weight", weights), ("score", -weights * margins), ("loss", losses)):
             np.add.at(entries[name], places, values.astype(np.float32))
         entries["label"][places] = new.labels[known]
-        doubts = (-margins * accuracy**4).astype(np.float32)
-        np.maximum.at(entries["doubt"], places, doubts)
-        is_worst = doubts == entries["doubt"][places]
-        entries["rival"][places[is_worst]] = new.rivals[known][is_worst]
+        self._vote(places, new.rivals[known], skill * (margins < 0))
+
+    def _vote(self, places: NDArray[Any], rivals: NDArray[Any], weights: NDArray[Any]) -> None:
+        """Each example keeps one rival and its `lead`, which finds a majority (Boyer and Moore)."""
+        pairs, inverse = np.unique(places.astype(np.int64) << 32 | rivals, return_inverse=True)
+        votes, owners = np.bincount(inverse, weights), pairs >> 32
+        # The last of each example, in this order, has its most votes.
+        order = np.lexsort((votes, owners))
+        best = order[np.diff(owners[order], append=-1) != 0]
+        totals = np.bincount(np.unique(owners, return_inverse=True)[1], votes)
+        leads, winners = np.maximum(2 * votes[best] - totals, 0), pairs[best] & (2**32 - 1)
+        kept = self._entries[owners[best]]
+        lead = kept["lead"] + np.where(kept["rival"] == winners, leads, -leads)
+        is_replaced = (lead <= 0) & (votes[best] > 0)
+        self._entries["rival"][owners[best]] = np.where(is_replaced, winners, kept["rival"])
+        self._entries["lead"][owners[best]] = abs(lead)
 
     def _admit(self, new: Sightings) -> None:
         keys, first = np.unique(new.keys, return_index=True)
@@ -121,11 +136,8 @@ class Ledger:
             self._granted = 2 * count
         if len(first):
             entries = np.zeros(len(first), _ENTRY)
-            entries["step"], entries["row"], entries["doubt"] = (
-                new.steps[first],
-                new.rows[first],
-                -np.inf,
-            )
+            entries["step"], entries["row"] = new.steps[first], new.rows[first]
+            entries["rival"] = new.rivals[first]
             self._entries = np.insert(self._entries, places, entries)
             self._keys = np.insert(self._keys, places, new.keys[first])
             if new.names is not None:
@@ -183,6 +195,13 @@ def _by_stretch(values: NDArray[Any], statistic: Callable[[Any], Any]) -> NDArra
     """For each, that of the few hundred that were trained on about the same time."""
     parts = np.array_split(values, max(1, len(values) // 256)) if len(values) else []
     return np.repeat([statistic(part) for part in parts], [len(part) for part in parts] or 0)
+
+
+def _composure(margins: NDArray[Any]) -> float:
+    """1, unless the model's mistakes are far more confident than those of a sound one."""
+    mistakes = margins[margins < 0].astype(float)
+    square = float(np.mean(mistakes**2)) if len(mistakes) else 0.0
+    return (_WILD_MARGIN**2 / max(square, _WILD_MARGIN**2)) ** 2
 
 
 def _usual(losses: NDArray[Any]) -> NDArray[Any]:
