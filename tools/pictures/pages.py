@@ -30,21 +30,20 @@ def _photographed(url: str, path: Path, height: int) -> Iterator[Page]:
 def draw_dashboard(path: Path) -> None:
     server = serve(log_of("climbing_rate"), port=0)
     try:
-        with _photographed(server.url, path, 1300) as page:
+        with _photographed(server.url, path, 1235) as page:
             page.locator(".js-plotly-plot").nth(5).wait_for()
     finally:
         server.stop()
 
 
 def draw_drills(path: Path) -> None:
-    with Server(drill_app()) as server, _photographed(server.url, path, 1000) as page:
-        button = lambda name: page.get_by_role("button", name=name)  # noqa: E731
-        button("Task 1 easy").click()
-        button("Inspect gradients").click()
+    with Server(drill_app()) as server, _photographed(server.url, path, 820) as page:
+        page.get_by_role("button", name="Task 1 easy").click()
+        page.get_by_role("button", name="Inspect gradients").click()
         page.get_by_label("Value").fill("0.01")
-        button("Set").click()
-        button("Restart run").click()
+        page.get_by_role("button", name="Set").click()
+        page.get_by_role("button", name="Restart run").click()
         expect(page.locator("#timeline")).to_contain_text("repaired", timeout=_PATIENCE_MS)
         page.get_by_label("Diagnosis").select_option("lr_too_high")
-        button("Submit").click()
+        page.get_by_role("button", name="Submit").click()
         page.locator("#summary h2").wait_for()
