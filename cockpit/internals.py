@@ -92,7 +92,7 @@ def _a_node() -> Any:
 def internal(name: str) -> Any:
     """What one of the `NAMES` stands for, or `Absent`."""
     root, *path = name.split(".")
-    owners = {"Node": _a_node, "GradScaler": lambda: torch.amp.GradScaler("cpu")}
+    owners: dict[str, Any] = {"Node": _a_node, "GradScaler": lambda: torch.amp.GradScaler("cpu")}
     try:
         return reduce(getattr, path, owners[root]()) if root in owners else resolve_name(name)
     except (AttributeError, ImportError):

@@ -16,7 +16,17 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
-from cockpit.capture.graph import CUT, SANDBOXED, Node, NoSecondDerivative, is_custom
+from cockpit.capture.graph import (
+    CUT,
+    SANDBOXED,
+    Node,
+    NoSecondDerivative,
+    edge_of,
+    follow,
+    has_graph,
+    inputs_of,
+    is_custom,
+)
 from cockpit.capture.reachable import is_a
 from cockpit.capture.sandbox import Sandbox
 from cockpit.capture.snapshot import Snapshot, memory_of
@@ -64,7 +74,24 @@ def _apply(apply: Callable[..., Any], node: Node, *gradients: Any) -> Any:
     depends = torch.is_grad_enabled() and any(g.requires_grad for g in tensors_in(gradients))
     if depends and not all(result.requires_grad for result in tensors_in(results)):
         node.metadata[CUT] = True
+    elif torch.is_grad_enabled():
+        given = tensors_in((gradients, context.saved_tensors))
+        if any(_was_overwritten(result, given) for result in tensors_in(results)):
+            node.metadata[CUT] = True
     return results
+
+
+def _was_overwritten(result: Tensor, given: list[Tensor]) -> bool:
+    """Whether its graph calls it a copy of one of these, though a kernel has written to it."""
+    if not has_graph(result) or result.layout != torch.strided:
+        return False
+    by_edge = {edge_of(tensor): tensor for tensor in given if has_graph(tensor)}
+    chain, start = follow(edge_of(result), lambda e: e in by_edge or not inputs_of(e.node))
+    if start not in by_edge:
+        return False
+    with torch.no_grad():
+        expected = chain(by_edge[start]).to(result)
+        return not torch.allclose(result, expected, rtol=1e-3, atol=0, equal_nan=True)
 
 
 @contextmanager

@@ -80,6 +80,12 @@ def is_custom(node: Node) -> bool:
     return is_an_operator or not is_trusted(node._forward_cls.__module__)
 
 
+def has_graph(tensor: Tensor) -> bool:
+    """A view that a Function's `forward` took claims to require a gradient, but leads nowhere."""
+    is_stranded = tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
+    return tensor.requires_grad and not is_stranded
+
+
 def has_second_derivative(node: Node) -> bool:
     """A custom Function may cut the graph of its gradient, and products would then be wrong."""
     if not hasattr(node, "_forward_cls") or node.name() == RECOMPUTED:
@@ -90,11 +96,11 @@ def has_second_derivative(node: Node) -> bool:
     ):
         return False
     kept = [t for t in (*node.saved_tensors, *vars(node).values()) if isinstance(t, Tensor)]
-    detached = sum(t.is_floating_point() and not t.requires_grad for t in kept)
+    detached = sum(t.is_floating_point() and not has_graph(t) for t in kept)
     # A fused loss keeps its finished gradient, and nothing else.
     keeps = detached or any(isinstance(value, np.ndarray) for value in vars(node).values())
     reduces = all(len(Edge(node, 0).shape) < len(edge.shape) for edge in inputs_of(node)[:1])
-    is_fused = keeps and reduces and not any(t.requires_grad for t in kept)
+    is_fused = keeps and reduces and not any(map(has_graph, kept))
     return not is_fused and detached <= sum(source is None for source, _ in node.next_functions)
 
 

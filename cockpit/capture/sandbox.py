@@ -171,7 +171,7 @@ class Sandbox:
         if self._trains:
             # It talks to no other rank, so that one rank can train a copy alone.
             if isinstance(module, nn.SyncBatchNorm):
-                state["forward"] = partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
+                state["forward"] = partial(nn.BatchNorm1d.forward, module)
             elif isinstance(module, nn.parallel.DistributedDataParallel):
                 state["forward"] = module.module.__call__
             return

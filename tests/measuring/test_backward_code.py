@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cockpit import CockpitWarning
+from cockpit import Cockpit, CockpitWarning
 from cockpit import quantities as q
+from tests import reference
 from tests.harness import assert_close, assert_identical
 from tests.measuring.cases.parts import FusedLosses, Net
 from tests.measuring.loops import SIZE, Run, observed
@@ -233,3 +234,72 @@ def test_a_fused_last_layer_gives_no_wrong_per_sample_value():
     assert "norm_test" not in run.cockpit.output[0]
     options = {"quantities": "economy", "parameters": "0"}
     assert "norm_test" in observed(take_step, **options).cockpit.output[0]
+
+
+class GateInPlace(torch.autograd.Function):
+    """As Liger's SwiGLU: its results are what it saved, and so seem to have a graph."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a.tanh() * b
+
+    @staticmethod
+    def backward(ctx, seed):
+        a, b = ctx.saved_tensors
+        with torch.no_grad():
+            by_a, by_b = seed * b / a.cosh() ** 2, seed * a.tanh()
+        a.data.copy_(by_a)
+        b.data.copy_(by_b)
+        return a.view(a.shape), b
+
+
+class GateOnViews(torch.autograd.Function):
+    """What it saves has lost its graph, though it says that it requires a gradient."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a.view(-1, 6), b.view(-1, 6))
+        return a * b
+
+    @staticmethod
+    def backward(ctx, seed):
+        a, b = ctx.saved_tensors
+        return seed * b, seed * a
+
+
+class RollInPlace(torch.autograd.Function):
+    """As Liger's rotary embedding: it overwrites a copy of the gradient that it was given."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.roll(1, 1)
+
+    @staticmethod
+    def backward(ctx, seed):
+        turned = seed.T.contiguous()
+        turned.data.copy_(turned.detach().roll(-1, 0))
+        return turned.T
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        (lambda a, b: GateInPlace.apply(a, b), lambda a, b: a.tanh() * b),
+        (lambda a, b: GateOnViews.apply(a, b), torch.mul),
+        (lambda a, b: RollInPlace.apply(a * b), lambda a, b: (a * b).roll(1, 1)),
+    ],
+    ids=["what it saved", "views", "its gradient"],
+)
+def test_a_kernel_whose_graph_only_seems_whole_has_its_curvature_from_differences(fused, plain):
+    layers = {"a": nn.Linear(4, 6), "b": nn.Linear(4, 6), "out": nn.Linear(6, 3)}
+    model = Net(lambda m, x, mix: m.out(mix(m.a(x), m.b(x))), **layers)
+    x, y = torch.randn(8, 4), torch.randint(3, (8,))
+    parameters = list(model.parameters())
+    expected = reference.sharpness(lambda: F.cross_entropy(model(x, plain), y), parameters)
+    cockpit = Cockpit(model, None, 1, quantities=[q.BatchSharpness], strict=True)
+    loss = F.cross_entropy(model(x, fused), y)
+    with cockpit(0):
+        loss.backward()
+    assert cockpit.output[0]["batch_sharpness"] == pytest.approx(expected, rel=1e-5)
+    assert cockpit.notes[0]["batch_sharpness"] == {"method": ["estimate"]}
