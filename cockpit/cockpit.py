@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -160,6 +160,7 @@ class Cockpit:
         tracker.optimizers, tracker.scaler = optimizers, scaler
         self._agreement = RankAgreement(ranks, wrapped, self._parameters, sink)
         self._vitals = Vitals(tracker, ranks)
+        self._agreement.live.gradient_squares = partial(getattr, self._vitals, "squares")
         self._measurement = Measurement(tracker, self._scheduler, self._engines, self._agreement)
         counted = weakref.proxy(recorder)  # The events outlive the model, as the backlog does.
         self.events = Events(sink.add, lambda: counted.calls, ranks.rank, detailed)
@@ -168,7 +169,7 @@ class Cockpit:
         if diagnosis:
             options = {"strict": strict, "announce": ranks.rank == 0}
             self._monitor = Monitor(tracker, self._vitals, self._rules, on_finding, **options)
-            self._agreement.batch_print = self._monitor.batch_print
+            self._monitor.join(self._agreement)
             self._batches = Batches(tracker, self._vitals, self._monitor, self.events, ranks)
         for listener in filter(
             None, (self._vitals, self._batches, self._monitor, self._measurement)

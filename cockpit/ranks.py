@@ -261,7 +261,10 @@ class Ranks:
 
     def request(self, name: Hashable, wish: Hashable) -> None:
         """Every rank takes its part in the transfer, at whichever message it sends next."""
-        self._exchange("request", partial(_Request, name, wish), ends_section=False)
+        if self.link is None:
+            self.shared[name].transfer(wish, [self.rank]).finish()
+        else:
+            self._exchange("request", partial(_Request, name, wish), ends_section=False)
 
     def _exchange(self, topic: Hashable, compute: Callable[[], Any], ends_section: bool) -> list:
         own_error: Exception | None = None
@@ -278,10 +281,10 @@ class Ranks:
                 self._abandoned = None
             with self._connection() as link:
                 messages = link.gather(message)
-            kinds = {type(other.content) for other in messages}
-            if _Request in kinds and _Failure not in kinds:
-                self._serve(messages)
-                if isinstance(content, _Request) and self._abandoned is None:
+            if any(isinstance(other.content, _Request) for other in messages):
+                served = self._serve(messages)
+                if isinstance(content, _Request):
+                    messages = served
                     break
             elif all(other[:3] == message[:3] for other in messages):
                 break
@@ -291,7 +294,8 @@ class Ranks:
             raise failure from own_error
         return [other.content for other in messages]
 
-    def _serve(self, messages: list[_Message]) -> None:
+    def _serve(self, messages: list[_Message]) -> list[_Message]:
+        """Returns the ranks' failures, if those have kept the requests from being served."""
         askers = defaultdict(list)
         for rank, message in enumerate(messages):
             if isinstance(message.content, _Request):
@@ -309,8 +313,11 @@ class Ranks:
                 link.carry(transfers)
                 for transfer in transfers:
                     transfer.finish()
-                return
-        self._abandon([m._replace(content=f) for m, f in zip(messages, failures, strict=True)])
+                return []
+        # A rank that has failed may have let go of what is asked for.
+        if _first_failure(messages) is not None:
+            return messages
+        return [m._replace(content=f) for m, f in zip(messages, failures, strict=True)]
 
     def _abandon(self, messages: list[_Message]) -> None:
         depth = min(message.depth for message in messages)

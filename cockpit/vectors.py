@@ -94,15 +94,21 @@ def squared_norms(tensors: Sequence[Tensor]) -> list[Any]:
     return [_square(v.reshape(-1)) if v.is_cpu else next(squares) for v in values]
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. An operation on the whole would wait for the other ranks."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def real(tensor: Tensor) -> Tensor:
     """Without its graph, and with each complex number as two real ones."""
+    tensor = local(tensor)
     tensor = tensor.detach() if tensor.requires_grad else tensor
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def stored_values(tensor: Tensor) -> Tensor:
     """As a dense tensor. The zeros that a sparse tensor leaves out are not among them."""
-    if tensor.is_nested:
+    if (tensor := local(tensor)).is_nested:
         parts = [part.flatten() for part in tensor.unbind()]
         return torch.cat(parts) if parts else torch.empty(0, device="cpu")
     if tensor.is_quantized:

@@ -1,7 +1,6 @@
 """What Cockpit knows of FSDP2's insides. Nothing here imports it: that takes a second."""
 
 import sys
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.trees import map_tensors
-from cockpit.errors import Skip
 
 FSDP2 = "torch.distributed.fsdp._fully_shard"
 # The node on a sharded module's inputs. It changes no gradient, and reduces those of the weights.
@@ -57,9 +55,18 @@ def _groups(model: nn.Module) -> list[Any]:
     return list(filter(None, found))
 
 
-def holders(model: nn.Module) -> Iterator[Any]:
-    """FSDP2's record of each parameter. Its `sharded_param` is the one that the optimizer has."""
-    return (held for group in _groups(model) for held in group.fsdp_params)
+def holders(model: nn.Module) -> dict[Tensor, Any]:
+    """FSDP2's record of each parameter, by the shard, which is what the optimizer has."""
+    return {held.sharded_param: held for group in _groups(model) for held in group.fsdp_params}
+
+
+def shards_by_form(model: nn.Module) -> dict[Tensor, Any]:
+    return {form: shard for shard, held in holders(model).items() for form in forms_of(held)}
+
+
+def as_computed(held: Any, values: Tensor) -> Tensor:
+    """In the dtype of the parameter's mixed precision."""
+    return values.to(getattr(held, "param_dtype", None) or values.dtype)
 
 
 def leaf_of_holder(held: Any) -> Tensor | None:
@@ -77,9 +84,8 @@ def forms_of(held: Any) -> list[Tensor]:
     return [form for form in forms if form is not None]
 
 
-def require_reduced_gradients(model: nn.Module) -> None:
-    if not all(group.reduce_grads and group.all_reduce_grads for group in _groups(model)):
-        raise Skip("FSDP2 has not reduced the gradients; pass last=False while their sync is off")
+def reduces_gradients(model: nn.Module) -> bool:
+    return all(group.reduce_grads and group.all_reduce_grads for group in _groups(model))
 
 
 def loss_weights(model: nn.Module) -> set[float]:

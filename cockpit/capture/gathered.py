@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cockpit.capture.shards import Shards
 from cockpit.errors import Skip
 from cockpit.internals import internal
 
@@ -34,12 +35,6 @@ class Gathered(Tensor):
         return tensor
 
     @classmethod
-    def like(cls, tensor: Tensor, fetch: Callable[[], Tensor]) -> Tensor:
-        return cls(
-            torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.device, fetch
-        )
-
-    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if isinstance(first, cls):
@@ -65,3 +60,10 @@ def _apply(func: Any, fetch: Callable[[], Tensor], args: Any, kwargs: Any) -> An
 
 def _pick(fetch: Callable[[], Any], index: int) -> Tensor:
     return fetch()[index]
+
+
+def on_demand(vector: Shards) -> list[Tensor]:
+    """Its whole tensors."""
+    outlines = (torch.empty(t.shape, dtype=t.dtype, device="meta") for t in vector.outline)
+    places = enumerate(zip(outlines, vector.division.devices, strict=True))
+    return [Gathered(outline, device, partial(vector.whole, i)) for i, (outline, device) in places]

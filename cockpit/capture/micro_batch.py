@@ -13,6 +13,7 @@ from cockpit.capture.groups import Group, Grouping, Pairing, RowSource
 from cockpit.capture.objective import Objective
 from cockpit.capture.reader import LossParts
 from cockpit.capture.snapshot import Snapshot
+from cockpit.capture.sync_norm import JoinedStatistics
 from cockpit.capture.trees import lengths_in
 
 Closure = Callable[[], Tensor]
@@ -92,6 +93,7 @@ class MicroBatch:
     split: list["MicroBatch"] = field(default_factory=list)
     # For one of those, its group.
     focus: Group | None = None
+    joined_statistics: JoinedStatistics = field(default_factory=JoinedStatistics)
     # What an engine gathered during the user's backward pass.
     observed: Any = None
     observed_size: int = 0

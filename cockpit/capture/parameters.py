@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cockpit.capture.fsdp import forms_of, holders, is_flattened, is_spread
+from cockpit.capture.fsdp import is_flattened, is_spread, shards_by_form
 from cockpit.capture.wrappers import Modules, unwrap
-from cockpit.vectors import Vector, sample, sample_size
+from cockpit.vectors import Vector, local, sample, sample_size
 
 
 def local_part(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_spread(tensor) else tensor.detach()
+    return local(tensor).detach()
 
 
 def part_count(tensor: Any) -> int:
@@ -26,9 +26,9 @@ def part_count(tensor: Any) -> int:
 
 def lasting_parameters(model: nn.Module, every_name: bool = False) -> dict[str, nn.Parameter]:
     """`named_parameters`, with the shard wherever FSDP2 shows the whole for the time of a pass."""
-    shards = {id(form): held.sharded_param for held in holders(model) for form in forms_of(held)}
+    shards = shards_by_form(model)
     named = model.named_parameters(remove_duplicate=not every_name)
-    return {name: shards.get(id(parameter), parameter) for name, parameter in named}
+    return {name: shards.get(parameter, parameter) for name, parameter in named}
 
 
 Selector = str | nn.Module | Tensor

@@ -381,7 +381,8 @@ def replay(
         attempt = Replay(step, batch, second_order)
         attempt.differenced = differenced
         try:
-            with torch.enable_grad(), during_forward(attempt):
+            alone = batch.joined_statistics.replaying(second_order)
+            with torch.enable_grad(), during_forward(attempt), alone:
                 same_loss = route(attempt)
             attempt.forget_modules()
             if forward_only and same_loss and not batch.closure and not batch.may_be_resampled:

@@ -37,7 +37,7 @@ _COLLECTIVES = (
 )
 _REACHES_OUT = "the model calls another program or changes the system, so it is not run again"
 _TALKS = (
-    "the forward pass talks to other ranks, as SyncBatchNorm does, so it cannot be replayed; "
+    "the forward pass talks to other ranks, so it cannot be replayed; "
     "track quantities that need no samples, such as Loss, GradNorm and UpdateRatio"
 )
 

@@ -6,7 +6,7 @@ number of times on one rank and not on another, and leaves FSDP2's state as it i
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from cockpit import limits
 from cockpit.capture import fsdp
 from cockpit.capture.backward import Backward
 from cockpit.capture.calls import Call
-from cockpit.capture.gathered import Gathered
+from cockpit.capture.gathered import on_demand
 from cockpit.capture.graph import (
     Edge,
     Node,
@@ -45,10 +45,9 @@ from cockpit.errors import Skip, raise_if_exhausted
 from cockpit.ranks import Sum
 from cockpit.vectors import Vector, wide
 
-_FSDP1 = "FSDP1 hides where its parameters' parts belong; use fully_shard (FSDP2)"
-_NOT_ONLY_FSDP2 = (
-    "the model computes on parts of its weights, as in tensor parallelism, or the loss reads the "
-    "shards, so only the loss, gradient norms, distances and update sizes can be had"
+_READS_SHARDS = (
+    "the loss reads the shards of a weight, which no replay can; leave a penalty to the "
+    "optimizer's `weight_decay`, or compute it in the layer's `forward`"
 )
 
 
@@ -68,7 +67,7 @@ class ShardedStep(CapturedStep):
 
     @cached_property
     def _holders(self) -> dict[Tensor, Any]:
-        return {held.sharded_param: held for held in fsdp.holders(self.model)}
+        return fsdp.holders(self.model)
 
     def keep_weights(self) -> None:
         if not self.weights:
@@ -85,10 +84,7 @@ class ShardedStep(CapturedStep):
         self._other_weights = Shards.of(self._division(self._others), own, ("others", self.number))
 
     def _division(self, parameters: Sequence[Tensor]) -> Division:
-        devices = [self._holders.get(parameter, parameter).device for parameter in parameters]
-        return Division(
-            parameters, devices, self.ranks, _FSDP1 if fsdp.is_flattened(self.model) else None
-        )
+        return Division(parameters, self.model, self.ranks)
 
     def _fits(self) -> bool:
         return self._wholes is not None or fits_on_a_rank(*self._divisions)
@@ -103,29 +99,27 @@ class ShardedStep(CapturedStep):
         if self._wholes is None:
             self._wholes = self.weights.all_whole(), self._other_weights.all_whole()
         tracked = zip(self.parameters, self._wholes[0], strict=True)
-        return Vector(self._as_computed(parameter, whole) for parameter, whole in tracked)
+        return Vector(fsdp.as_computed(self._holders.get(p), whole) for p, whole in tracked)
 
     def stand_ins(self, active: Collection[int]) -> tuple[list[Tensor], dict[int, Tensor]]:
         if self._fits():
             tracked: Sequence[Tensor] = self.whole_weights()
             others: Sequence[Tensor] = self._wholes[1]  # type: ignore[index]
         else:
-            tracked, others = _on_demand(self.weights), _on_demand(self._other_weights)
+            tracked, others = on_demand(self.weights), on_demand(self._other_weights)
         learn = [i in active for i in range(len(tracked))] + [p.requires_grad for p in self._others]
         weights: list[Tensor] = []
         by_id: dict[int, Tensor] = {}
         parameters = *self.parameters, *self._others
         for parameter, values, learns in zip(parameters, (*tracked, *others), learn, strict=True):
-            weights.append(nn.Parameter(self._as_computed(parameter, values), learns))
+            computed = fsdp.as_computed(self._holders.get(parameter), values)
+            weights.append(nn.Parameter(computed, learns))
             by_id |= dict.fromkeys(map(id, self._forms.get(parameter, [parameter])), weights[-1])
         return weights[: len(tracked)], by_id
 
-    def _as_computed(self, parameter: Tensor, values: Tensor) -> Tensor:
-        return values.to(getattr(self._holders.get(parameter), "param_dtype", None) or values.dtype)
-
     def operands(self, vector: Vector) -> Sequence[Tensor]:
         assert isinstance(vector, Shards)
-        return vector.shared().all_whole() if self._fits() else _on_demand(vector.shared())
+        return vector.shared().all_whole() if self._fits() else on_demand(vector.shared())
 
     def in_turns(self, positions: list[int]) -> Iterator[list[int]]:
         values = max(limits.current().room / 32, BUCKET)
@@ -186,9 +180,9 @@ class ShardedStep(CapturedStep):
 
     def _require_a_replay(self, root: Edge, nodes: list[Node]) -> None:
         for division in self._divisions:
-            division.cuts  # noqa: B018  (it raises)
+            division.require_cuts()
         if any(fsdp.is_spread(leaf_of(node)) for node in nodes):
-            raise Skip(_NOT_ONLY_FSDP2)
+            raise Skip(_READS_SHARDS)
         if len(fsdp.loss_weights(self.model)) > 1:
             raise Skip("FSDP2 divides the gradients by different factors, so they have no one loss")
         if any(map(uses_released_memory, self._outside_the_calls(root))):
@@ -230,7 +224,10 @@ class ShardedStep(CapturedStep):
                 yield wide(local_part(gradient).to_dense())
 
     def _added_gradient(self) -> Vector:
-        fsdp.require_reduced_gradients(self.model)
+        if not fsdp.reduces_gradients(self.model):
+            raise Skip(
+                "FSDP2 has not reduced the gradients; pass last=False while their sync is off"
+            )
         triples = zip(self._present_gradients(), self._before or (), self.weights, strict=True)
         # FSDP2 has put the loss's weight into the gradients that it has reduced.
         scales = (
@@ -243,7 +240,3 @@ class ShardedStep(CapturedStep):
         if isinstance(self._gradient, Exception):
             raise self._gradient
         return self._gradient
-
-
-def _on_demand(vector: Shards) -> list[Tensor]:
-    return [Gathered.like(like, partial(vector.whole, i)) for i, like in enumerate(vector.outline)]

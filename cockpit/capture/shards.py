@@ -7,9 +7,10 @@ from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cockpit import limits
+from cockpit.capture.fsdp import holders, is_flattened, is_spread
 from cockpit.capture.parameters import part_count
 from cockpit.errors import Skip
 from cockpit.internals import internal
@@ -21,7 +22,6 @@ from cockpit.vectors import Vector, dot, floats
 BUCKET = 2**20
 # A model of up to so many bytes is held whole on each rank for a step, if there is room.
 LARGEST_WHOLE = 2**28
-OUT_OF_REACH = "other ranks hold parts of the parameters, and are out of reach"
 _OTHER_CUT = (
     "the parameters are cut in another way than by `fully_shard` over all ranks, as in tensor "
     "parallelism, so only the loss, gradient norms, distances and update sizes can be had"
@@ -45,34 +45,40 @@ class Cut(NamedTuple):
 
 
 class Division:
-    """How the ranks divide some parameters.
+    """How the ranks divide some of a model's parameters.
 
-    Args:
+    Attributes:
         devices: Where the model computes with each.
-        obstacle: Why not even sums over their elements can be had.
+        counts: Into how many parts each is cut.
     """
 
-    def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        devices: Sequence[torch.device],
-        ranks: Ranks,
-        obstacle: str | None = None,
-    ) -> None:
-        self.ranks, self.devices, self._parameters = ranks, devices, parameters
+    def __init__(self, parameters: Sequence[Tensor], model: nn.Module, ranks: Ranks) -> None:
+        self.ranks, self._parameters, self._is_flattened = ranks, parameters, is_flattened(model)
+        held = holders(model)
+        self.devices = [held.get(parameter, parameter).device for parameter in parameters]
         self.shapes = [parameter.shape for parameter in parameters]
         self.counts = [part_count(parameter) for parameter in parameters]
-        self._obstacle = obstacle
+        self._are_fsdps = all(
+            p in held and not held[p].is_dtensor for p in parameters if is_spread(p)
+        )
+        self._cuts: list[Cut] | None = None
 
     def require_all_parts(self) -> None:
-        if self._obstacle or any(self.ranks.size % count for count in set(self.counts)):
-            raise Skip(self._obstacle or OUT_OF_REACH)
+        """For sums over the elements."""
+        if self._is_flattened:
+            raise Skip("FSDP1 hides where its parameters' parts belong; use fully_shard (FSDP2)")
+        if any(self.ranks.size % count for count in set(self.counts)):
+            raise Skip("other ranks hold parts of the parameters, and are out of reach")
 
-    @cached_property
-    def cuts(self) -> list[Cut]:
+    def require_cuts(self) -> list[Cut]:
+        """For whole tensors."""
         self.require_all_parts()
-        lines = cache(self._lines)
-        return [self._cut(parameter, lines) for parameter in self._parameters]
+        if not self._are_fsdps:
+            raise Skip(_OTHER_CUT)
+        if self._cuts is None:
+            lines = cache(self._lines)
+            self._cuts = [self._cut(parameter, lines) for parameter in self._parameters]
+        return self._cuts
 
     @cached_property
     def buckets(self) -> list[tuple[int, ...]]:
@@ -165,7 +171,8 @@ class Shards(Vector):
         return Shards.of(self.division, tensors)
 
     def part_of(self, wholes: Iterable[Tensor]) -> "Shards":
-        triples, rank = zip(self.division.cuts, wholes, self, strict=True), self.division.ranks.rank
+        triples = zip(self.division.require_cuts(), wholes, self, strict=True)
+        rank = self.division.ranks.rank
         return self.like(
             cut.part(whole, rank).to(own.device, copy=True).reshape(own.shape)
             for cut, whole, own in triples
@@ -200,15 +207,16 @@ class Shards(Vector):
     def all_whole(self) -> Vector:
         self._fetch(tuple(range(len(self))))
         found = Vector(self._wholes[position] for position in range(len(self)))
-        self._wholes.clear()
+        self.release()
         return found
 
-    def _fetch(self, positions: tuple[int, ...]) -> None:
+    def release(self) -> None:
         self._wholes.clear()
-        with _unwatched():
-            if self.division.ranks.link is None:
-                self._lender.transfer(positions, [self.division.ranks.rank]).finish()
-            else:
+
+    def _fetch(self, positions: tuple[int, ...]) -> None:
+        self.release()
+        if positions:
+            with _unwatched():
                 self.division.ranks.request(self._name, positions)
 
     def summed(self, numbers: Iterable[Any]) -> list[float]:
@@ -252,8 +260,9 @@ class _Lender:
     def transfer(self, positions: tuple[int, ...], askers: list[int]) -> Transfer:
         division, rank = self._division, self._division.ranks.rank
         sends, receives, wholes, strided = [], [], {}, []
+        cuts = division.require_cuts()
         for position in positions:
-            cut, own = division.cuts[position], _for_the_link(self._shards[position])
+            cut, own = cuts[position], _for_the_link(self._shards[position])
             others = [peer for peer in cut.peers if peer != rank]
             sends += [(peer, own) for peer in others if peer in askers]
             if rank in askers:
@@ -308,8 +317,9 @@ class ShardedSum(Sum):
     def transfer(self, positions: tuple[int, ...], askers: list[int]) -> Transfer:
         rank, everyone = self._ranks.rank, range(self._ranks.size)
         sends, receives, terms = [], [], []
+        cuts = self._division.require_cuts()
         for position in positions:
-            cut, own = self._division.cuts[position], self._vector[position]
+            cut, own = cuts[position], self._vector[position]
             # In the order of the ranks, so that the copies of a part stay equal.
             for asker in askers:
                 if asker == rank:
@@ -327,10 +337,7 @@ class ShardedSum(Sum):
         return Transfer(sends, receives, finish)
 
     def _send(self) -> None:
-        positions = tuple(sorted(self._open))
-        with _unwatched():
-            if self._ranks.link is None:
-                self.transfer(positions, [self._ranks.rank]).finish()
-            elif positions:
+        if positions := tuple(sorted(self._open)):
+            with _unwatched():
                 self._ranks.request(self._name, positions)
         self._open = {}

@@ -340,6 +340,8 @@ class Copies:
 
     def _tensor(self, tensor: Tensor, saved: Tensor | None) -> Tensor:
         learns = tensor.requires_grad and tensor.is_leaf
+        if is_released(tensor):
+            tensor = tensor.new_zeros(()).expand(tensor.shape)
         if is_lazy(tensor) or not (learns or _is_copied(tensor)):
             return tensor
         if saved is not None or (learns and self._trains):

@@ -36,7 +36,7 @@ from cockpit.capture.terms import summands
 from cockpit.errors import CockpitWarning, Skip, exhaustion, raise_if_exhausted
 from cockpit.meter import SAMPLES, STEP, USER
 from cockpit.randomness import randomness_kept
-from cockpit.ranks import Ranks, Sum
+from cockpit.ranks import Ranks, Sum, is_in_a_job
 from cockpit.transfers import wait_for
 from cockpit.vectors import Vector, wide
 
@@ -243,6 +243,8 @@ class CapturedStep:
             own = [hook for hook in hooks if not is_trusted(getattr(hook, "__module__", None))]
             with Sandbox(Snapshot([self.model, *own])) if hooks else nullcontext():
                 batch, edges = self._read_graph(root, nodes, info)
+            if is_in_a_job():
+                stack.enter_context(batch.joined_statistics.recording(nodes))
             if info.closure is not None:
                 batch.closure = info.closure, Snapshot([info.closure, self.model], hooks=True)
         if batch not in self.batches:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +18,8 @@ from cockpit.capture.wrappers import module_names, unwrap
 from cockpit.errors import Skip
 
 Loss = Callable[[Any], Tensor]
+WHOLE_WEIGHTS = ContextVar[Callable[[StandIns], StandIns]]("whole weights", default=dict)
+"""Adds to some stand-ins those that a sharded model needs for its weights."""
 
 
 class ModuleListener(Protocol):
@@ -114,6 +117,7 @@ def rerun(
 ) -> Iterator[Rerun]:
     """A recorded call of the model, or of a part of it. The model itself has the name ""."""
     options = {"user_hooks": on_request, "on_request": on_request}
+    stand_ins = WHOLE_WEIGHTS.get()(stand_ins or {})
     with Sandbox(call.preserve(), stand_ins, call.random, **options) as sandbox:
         edges = iter(call.edges)
         args, kwargs = map_tensors(

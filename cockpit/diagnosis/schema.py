@@ -30,6 +30,14 @@ def _optional(**forms: Any) -> dict[str, Any]:
 _Numbers = list[float | None]
 _MOMENTS = dict.fromkeys(("mean", "rms", "min", "max", "column_rms"), float)
 _moments = _fields(**_MOMENTS, column=_Count | None) | None
+_finding_of_a_rank = _fields(
+    rank=_Count,
+    step=_Count | None,
+    severity=Literal["error", "warning", "info"],
+    where=str | None,
+    evidence=dict[str, Any],
+    **dict.fromkeys(("code", "message", "fix"), str),
+)
 _TENSORS = {
     "names": list[str],
     "shapes": list[list[_Count]],
@@ -185,8 +193,15 @@ FORMS: dict[str, Any] = {
     **{f"evaluation_{phase}": _evaluation for phase in ("validation", "test", "sanity", "unnamed")},
     **dict.fromkeys(("overlap_validation", "overlap_test"), _overlap),
     "non_finite": _fields(
-        what=str, kind=str, where=str | None, operation=str | None, file=str | None
+        what=str,
+        kind=str,
+        where=str | None,
+        operation=str | None,
+        file=str | None,
+        **_optional(ranks=list[_Count]),
     ),
+    "non_finite_ranks": list[_Count],
+    "faults_of_ranks": _fields(world_size=_Count, findings=list[_finding_of_a_rank]),  # type: ignore[valid-type]
     "inplace_error": _fields(module=str | None, saved_by=str | None, operation=str | None),
     "loss_without_graph": bool,
     "spike_case": _fields(file=str | None, has_its_weights=bool),

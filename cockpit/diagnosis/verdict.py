@@ -10,6 +10,7 @@ import numpy as np
 from cockpit.diagnosis.checks import Check, checks_of
 from cockpit.diagnosis.finding import SEVERITIES, Finding
 from cockpit.diagnosis.rules import RULES
+from cockpit.diagnosis.rules.ranks import with_their_ranks
 from cockpit.diagnosis.run import Run
 from cockpit.log import Log, read_log
 from cockpit.log.records import decode
@@ -199,7 +200,7 @@ def opened_log(log: Any, caller: str) -> Log:
 
 
 def _apply_rules(run: Run) -> list[Finding]:
-    return [finding for rule in RULES if (finding := rule(run)) is not None]
+    return with_their_ranks(run, [found for rule in RULES if (found := rule(run)) is not None])
 
 
 def built_in_findings(log: Log) -> list[Finding]:

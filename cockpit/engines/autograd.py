@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 from cockpit import limits
 from cockpit.capture.graph import Edge, Node
 from cockpit.capture.replay import Replay
+from cockpit.capture.sync_norm import OF_THE_BATCH
 from cockpit.engines.blocks import Block, Dense, chunks
 from cockpit.engines.layout import Layout
 from cockpit.threads import replaced
@@ -22,7 +23,7 @@ BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBat
 
 
 def uses_batch_statistics(node: Node) -> bool:
-    return node.name() in BATCH_NORMS and node._saved_training
+    return node.name() == OF_THE_BATCH or (node.name() in BATCH_NORMS and node._saved_training)
 
 
 def _forced(replay: Replay, edges: Iterable[Edge], seeds: Iterable[Tensor]) -> ExitStack:

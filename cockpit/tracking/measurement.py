@@ -157,7 +157,7 @@ class Measurement(Listener):
         due = self._scheduler.look_ahead(number, self._footprint.graph.operations)
         self._tracker.is_overdrawn = self._scheduler.is_overdrawn
         self._tracker.is_in_debt = self._scheduler.is_in_debt
-        foreseen = self._agreement.decide("foreseen", any(q.wants.replay for q in due))
+        foreseen = self._agreement.foresee(any(q.wants.replay for q in due))
         if self.awaited is not None:
             followers = (q for q in self._scheduler.quantities if q.key in self.awaited.keys)
             foreseen |= any(quantity.wants.replay for quantity in followers)

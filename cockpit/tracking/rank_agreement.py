@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from cockpit.capture.parameters import TrackedParameters
 from cockpit.capture.precision import fingerprint
+from cockpit.capture.wrappers import unwrap
 from cockpit.errors import Skip
 from cockpit.ranks import Ranks, connect
+from cockpit.tracking.live_shards import LiveShards
 from cockpit.tracking.log_sink import LogSink
 from cockpit.tracking.scheduler import Due, Scheduler
 from cockpit.vectors import real, wide
@@ -36,6 +38,8 @@ class RankAgreement:
 
     Attributes:
         batch_print: Gives a number that is equal on ranks that have the same batch, if it is known.
+        take_news: Gives what this rank has to tell at the end of a step, or None.
+        hear: Gets that of all ranks, if any has something to tell.
     """
 
     def __init__(
@@ -45,14 +49,25 @@ class RankAgreement:
         self._model, self._parameters, self._sink = model, parameters, sink
         self._steps = 0
         self.batch_print: Callable[[], int | None] = lambda: None
+        self.take_news: Callable[[], Any] = lambda: None
+        self.hear: Callable[[list[Any]], None] = lambda _: None
+        self.live = LiveShards(ranks, unwrap(model), parameters)
 
     def due(self, scheduler: Scheduler, step: int) -> Due:
         due = scheduler.due(step)
-        if self.ranks.link is None:
-            return due
         if obstacle := connect(self.ranks, self._model):
             self._warn_of_going_alone(obstacle)
-        return self.decide("due", due)
+        self.live.refresh()
+        return self._gather("due", due)[0]
+
+    def foresee(self, needs_a_replay: bool) -> bool:
+        """The last message of a step."""
+        foreseen, news = zip(
+            *self._gather("foreseen", (needs_a_replay, self.take_news())), strict=True
+        )
+        if len(news) > 1 and any(news):
+            self.hear(list(news))
+        return foreseen[0]
 
     def closing(self, needs_ranks: bool, reason: str) -> AbstractContextManager[None]:
         """A program may close on one rank only, so nothing is sent unless all are seen to."""
@@ -60,16 +75,6 @@ class RankAgreement:
         if link is None or (needs_ranks and link.meet("close", _CLOSING_PATIENCE)):
             return nullcontext()
         return self.ranks.silent(reason)
-
-    def decide(self, topic: Hashable, own: T) -> T:
-        """Rank 0's choice. Clocks differ, and so would the budgets."""
-        if self.ranks.link is None or self.ranks.is_silent:
-            return own
-        try:
-            return self.ranks.gather(topic, lambda: own)[0]
-        except Skip as skip:
-            self._warn_of_going_alone(str(skip))
-            return own
 
     def share_origin(self) -> None:
         """After resuming, distances count from the start only if every shard's start is known."""
@@ -109,6 +114,16 @@ class RankAgreement:
             replicas = {"world_size": ranks.size, "drifted": found}
             self._sink.add({"step": step, "observations": {"replicas": replicas}})
         ranks.drifted = bool(found)
+
+    def _gather(self, topic: Hashable, own: T) -> list[T]:
+        """Of a choice, rank 0's counts. Clocks differ, and so would the budgets."""
+        if self.ranks.link is None or self.ranks.is_silent:
+            return [own]
+        try:
+            return self.ranks.gather(topic, lambda: own)
+        except Skip as skip:
+            self._warn_of_going_alone(str(skip))
+            return [own]
 
     def _warn_of_going_alone(self, obstacle: str) -> None:
         self._sink.warn(

@@ -43,7 +43,7 @@ class Backlog:
         self.written_at = time.monotonic()
         self.inbox: list[tuple[str, Any]] = []
         self._outbox: list[tuple[str, Any]] = []
-        self._sink, self._ranks = sink, ranks
+        self._sink, self._ranks, self._has_failed = sink, ranks, False
 
     def post(self, topic: str, content: Any) -> None:
         """To every rank, this one too, along with the next vitals."""
@@ -72,6 +72,7 @@ class Backlog:
         if own and (self._ranks.partial or len(by_rank) < self._ranks.size):
             self._sink.add({"step": min(own), "notes": {Loss.key: {"method": ["partial"]}}})
         for step in own:
+            self._note_who_failed(step, [rank.get(step, (None,))[0] for rank in by_rank])
             parts = zip(*(rank[step] for rank in by_rank if step in rank), strict=True)
             loss, square, scale = (None if None in p else sum(p) / len(p) for p in parts)
             factor = 1 if scale is None else scale or math.nan
@@ -83,6 +84,14 @@ class Backlog:
             self.rows.setdefault(step, {}).update(
                 {"grad_norm": norm} | ({} if loss is None else {"loss": loss})
             )
+
+    def _note_who_failed(self, step: int, losses: list[float | None]) -> None:
+        failed = [
+            r for r, loss in enumerate(losses) if loss is not None and not math.isfinite(loss)
+        ]
+        if 0 < len(failed) < len(losses) and not self._has_failed:
+            self._sink.add({"step": step, "observations": {"non_finite_ranks": failed}})
+        self._has_failed = bool(failed)
 
     def flush(self, final: bool = False) -> None:
         """Nothing is sent, since one rank may do this alone."""

@@ -1,9 +1,6 @@
 """Under FSDP2, two and four gloo ranks against one process on the joined batch."""
 
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,19 +11,13 @@ from tests.distributed import training as t
 from tests.distributed.sharded_cases import EXACT, OTHERS, first_order
 from tests.distributed.test_two_ranks import assert_same
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked"),
-]
+pytestmark = pytest.mark.slow
 EXACT_CASES = [(size, name) for size, cases in EXACT.items() for name in cases]
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    path = tmp_path_factory.mktemp("sharded") / "seen.pt"
-    command = [sys.executable, "-m", "tests.distributed.sharded_job", path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    return torch.load(path, weights_only=False)
+@pytest.fixture
+def job(forked):
+    return forked("sharded")
 
 
 def methods(notes):

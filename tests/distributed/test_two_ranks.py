@@ -68,7 +68,8 @@ def assert_same_logs(log, expected):
     assert {"alpha", "trace", "max_ev", "hist_1d", "param_0_hist_2d"} <= log.steps[1].keys()
     for step, values in expected.steps.items():
         assert_same({**log.steps[step], "time": 0}, {**values, "time": 0}, f"step {step}")
-        assert log.notes[step].keys() == expected.notes[step].keys()
+        # A compiled graph does not show that it has no attention.
+        assert log.notes[step].keys() - {"attention_logits"} == expected.notes[step].keys()
         for key, note in expected.notes[step].items():
             assert log.notes[step][key].get("method") == note.get("method")
 

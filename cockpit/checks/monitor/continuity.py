@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cockpit.capture.fsdp import is_spread
+from cockpit.capture.parameters import lasting_parameters, local_part
 from cockpit.capture.wrappers import parameters_of
 from cockpit.transfers import Reading
+from cockpit.vectors import local
 
 _WATCHED, _MOST_RECORDS, _MOST_WAITS = 32, 16, 32
 # Clamping and decay by hand move the weights no further than an update does.
@@ -48,14 +51,14 @@ class _Witness:
         self.name, self.parameter = name, parameter
         self.history: dict[int, list[float]] = {}
         self.rounds: _Rounds | None = None
-        self._view, self._address = parameter.detach(), 0
+        self._view, self._address = local_part(parameter), 0
         self._left: Any = None  # by the last update
         self._found: Any = None  # before it
         self._version, self._waits = 0, _MOST_WAITS
 
     def _values(self) -> Any:
-        if (address := self.parameter.data_ptr()) != self._address:
-            weights, self._address = self.parameter.detach(), address
+        if (address := local(self.parameter).data_ptr()) != self._address:
+            weights, self._address = local_part(self.parameter), address
             # In the order of its memory, so that this is a view in any format.
             flat = weights.as_strided((weights.numel(),), (1,))
             self._view = flat[:: len(flat) // _WATCHED | 1][:_WATCHED]
@@ -123,7 +126,7 @@ class Continuity:
 
     def refresh(self) -> None:
         """At an inspection, since layers may have been replaced, frozen or unfrozen."""
-        named = self._model.named_parameters()
+        named = lasting_parameters(self._model).items()
         matrices = [(n, p) for n, p in named if p.requires_grad and _is_dense(p)]
         known = {witness.parameter: witness for witness in self._witnesses}
         chosen = dict(matrices[:1] + matrices[-1:])
@@ -169,7 +172,8 @@ class Continuity:
 
 def _is_dense(parameter: Tensor) -> bool:
     """Whether it is a matrix of real numbers that fill their memory."""
-    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+    is_plain = type(parameter) is nn.Parameter or is_spread(parameter)
+    if not is_plain or (parameter := local(parameter)).layout != torch.strided:
         return False
     is_packed = parameter.is_contiguous() or (
         parameter.ndim == 4 and parameter.is_contiguous(memory_format=torch.channels_last)

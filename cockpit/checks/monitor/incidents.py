@@ -13,6 +13,7 @@ from cockpit.capture.calls import Call
 from cockpit.capture.graph import walk
 from cockpit.capture.snapshot import StandIns
 from cockpit.checks.monitor.nan_case import NanCase, nan_origin, place
+from cockpit.checks.monitor.sharding import Sharding
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.rerun import ModuleStack, rerun
 from cockpit.errors import reason_of
@@ -39,11 +40,11 @@ class Incidents:
     """
 
     def __init__(
-        self, model: nn.Module, may_rerun: bool, log_path: Path | None, footprint: Footprint
+        self, model: nn.Module, shards: Sharding, log_path: Path | None, footprint: Footprint
     ) -> None:
         self.first_nan: NanCase | None = None
         self.met_nan = False
-        self._model, self._may_rerun, self._log_path = model, may_rerun, log_path
+        self._model, self._shards, self._log_path = model, shards, log_path
         self._footprint = footprint
         self._risky: list[str] = []
         self._errors: set[str] = set()
@@ -71,23 +72,36 @@ class Incidents:
         record = {"what": what, **place("unknown"), "file": None, "problem": None}
         terms = [] if graph is None else _tried(lambda: graph.terms, record) or []
         record["no_labels"] = any(term.kind == "classes" and not term.rows for term in terms)
-        if not (calls and self._can_rerun(record)):
-            return record
         target = terms[0].target if len(terms) == 1 else target
-        guilty, found = _tried(lambda: self._origin(what, calls, target, weights), record) or (
-            calls[-1],
-            {},
-        )
-        record |= found
-        _tried(
-            lambda: self._keep(NanCase.capture(step, self._model, guilty, target, weights), record),
-            record,
-        )
+        # The weights of a past step are shards, and the present ones would mislead.
+        if calls and not (self._shards.is_sharded and step != self._shards.step):
+            self._shards.with_whole_weights(
+                partial(self._trace, step, calls, target, weights, record)
+            )
         return record
+
+    def _trace(
+        self,
+        step: int,
+        calls: Sequence[Call],
+        target: Tensor | None,
+        weights: StandIns | None,
+        record: dict[str, Any],
+    ) -> dict[str, Any]:
+        """Completes the record. Tracing a gradient takes all of it on this rank."""
+        what = record["what"]
+        if self._can_rerun(record) and (what == "loss" or self._shards.fits):
+            origin = _tried(lambda: self._origin(what, calls, target, weights), record)
+            guilty, found = origin or (calls[-1], {})
+            record |= found
+            if not self._shards.is_sharded:
+                capture = partial(NanCase.capture, step, self._model, guilty, target, weights)
+                _tried(lambda: self._keep(capture(), record), record)
+        return {"non_finite": record}
 
     def _can_rerun(self, record: dict[str, Any]) -> bool:
         _tried(self._footprint.require_room_for_a_rerun, record)
-        return self._may_rerun and record["problem"] is None
+        return self._shards.may_rerun and record["problem"] is None
 
     def _origin(
         self, what: str, calls: Sequence[Call], target: Tensor | None, weights: StandIns | None

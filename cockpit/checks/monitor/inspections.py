@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.calls import Call
+from cockpit.capture.fsdp import shards_by_form
+from cockpit.capture.parameters import lasting_parameters
 from cockpit.capture.trees import tensors_in
 from cockpit.checks.moments import is_plain
 from cockpit.checks.monitor.fit import (
@@ -25,7 +27,7 @@ from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.tensors import Tensors
 from cockpit.checks.monitor.terms import Terms
 from cockpit.checks.monitor.units import Units
-from cockpit.checks.rerun import ModuleStack, rerun
+from cockpit.checks.rerun import WHOLE_WEIGHTS, ModuleStack, rerun
 from cockpit.diagnosis.rules.wording import layer_of
 from cockpit.transfers import Reading
 from cockpit.vectors import floats, norms, squared_norms
@@ -52,13 +54,13 @@ class Inspections:
     """Holds what one inspection passes on to the next.
 
     Attributes:
-        tensors: Those of the present one, or None if the model is sharded.
+        tensors: Those of the present one, or None if other ranks hold parts of them out of reach.
     """
 
-    def __init__(self, calls: TrainingCalls, modes: Modes, sharded: bool, guard: Guard) -> None:
+    def __init__(self, calls: TrainingCalls, modes: Modes, guard: Guard) -> None:
         self.tensors: Tensors | None = None
         self._calls, self._model, self._modes = calls, calls.model, modes
-        self._sharded, self._guard = sharded, guard
+        self._guard = guard
         self._fit, self._units, self._cuts = Fit(), Units(), Cuts(calls.model)
         self._table: Observations | None = None
         self._symmetric: set[str] | None = None
@@ -67,8 +69,11 @@ class Inspections:
         self._weights: Reading | None = None
         self.terms, self._count = Terms(), 0
 
-    def before_backward(self, graph: StepGraph, optimizers: Any, scale: Any) -> Observations:
-        if not self._sharded:
+    def before_backward(
+        self, graph: StepGraph, optimizers: Any, scale: Any, sees_tensors: bool
+    ) -> Observations:
+        self.tensors = None
+        if sees_tensors:
             self.tensors = self._guard("tensors", lambda: Tensors(self._model, graph, optimizers))
         self._used = self._outputs_used(graph)
         found: Observations = self._guard("loss", self._loss, graph, scale) or {}
@@ -95,8 +100,17 @@ class Inspections:
         found = {key: self._guard(key, give) for key, give in unread.items() if give}
         return {key: value for key, value in found.items() if value}
 
-    def after_backward(self, squares: dict[Any, Any], scale: Any, is_first: bool) -> Observations:
-        """`squares` are those of the vitals: of the whole step's gradient so far."""
+    def after_backward(
+        self,
+        squares: dict[Any, Any],
+        scale: Any,
+        is_first: bool,
+        of_weights: dict[Any, float] | None = None,
+    ) -> Observations:
+        """`squares` are those of the vitals: of the whole step's gradient so far.
+
+        A sharded model's weights come with theirs, `of_weights`.
+        """
         tensors, used, self._used = self.tensors, self._used, {}
         if tensors is None:
             return {}
@@ -112,7 +126,11 @@ class Inspections:
             return found
         if (table := tensors.describe()) != self._table:
             found["tensors"], self._table, self._symmetric = table, table, None
-        found["weight_norms"] = self._weight_norms(tensors)
+        found["weight_norms"] = (
+            [of_weights.get(p, math.nan) ** 0.5 for p in tensors.parameters]
+            if of_weights
+            else self._weight_norms(tensors)
+        )
         if identical := tensors.identical_units(self._symmetric):
             found["identical_units"] = identical
         self._symmetric = set(identical)
@@ -173,7 +191,8 @@ class Inspections:
             return {}
         trained = {p for p in self._model.parameters() if p.requires_grad}
         if self.tensors is not None:
-            trained = trained & self.tensors.optimized or trained
+            shards, optimized = shards_by_form(self._model), self.tensors.optimized
+            trained = {p for p in trained if shards.get(p, p) in optimized} or trained
         return {"in_eval": self._modes.not_frozen(layers, trained)}
 
     def _cut_off(
@@ -218,14 +237,16 @@ class Cuts:
 def _cut(
     model: nn.Module, call: Call, missing: dict[nn.Parameter, str], used: set[int]
 ) -> list[str]:
-    own = set(call.module.parameters())
+    own = set(lasting_parameters(call.module).values())
     missing = {p: name for p, name in missing.items() if p in own}
     if not missing:
         return []
     ran = (stack := ModuleStack()).ran
     with rerun(model, call) as again:
         before = tensors_in(again.call(stack))
-    with rerun(model, call, {id(p): nn.Parameter(_shaken(p)) for p in missing}) as again:
+    wholes = WHOLE_WEIGHTS.get()({})
+    shaken = {id(p): nn.Parameter(_shaken(wholes.get(id(p), p))) for p in missing}
+    with rerun(model, call, shaken) as again:
         after = tensors_in(again.call())
     pairs = enumerate(zip(before, after, strict=False))
     if not any(_differ(a, b) for position, (a, b) in pairs if position in used or not used):

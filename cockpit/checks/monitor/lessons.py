@@ -2,6 +2,7 @@
 
 import zlib
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from cockpit.capture.calls import Call
@@ -11,6 +12,7 @@ from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.inputs import arguments_of, batch_tensors, main_input
 from cockpit.checks.monitor.rows import Rows
 from cockpit.checks.monitor.scored import Scored
+from cockpit.checks.monitor.sharding import Sharding
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.tokens import Tokens, end_tokens
 from cockpit.errors import reason_of
@@ -70,7 +72,7 @@ class Lessons:
                 found["relation"] = self._rows.examples.observe(has_others)
         return found
 
-    def after_backward(self, steps: int) -> dict[str, Any]:
+    def after_backward(self, steps: int, shards: Sharding) -> dict[str, Any]:
         scored, self.scored, found = self.scored, None, dict[str, Any]()
         if scored is None:
             return found
@@ -89,12 +91,16 @@ class Lessons:
             found["rows_scored"] = int(scored.counted.sum()) if not scored.counted.all() else None
         if self._is_due:
             self._rounds = [max(at, 4 * steps) for at in self._rounds[1:]]
-            found |= self._experiments(call, scored, steps)
+            found |= shards.with_whole_weights(
+                partial(self._experiments, call, scored, steps, shards)
+            )
         return found
 
-    def _experiments(self, call: Call | None, scored: Scored, steps: int) -> dict[str, Any]:
-        if self._tracker.parameters.sharded:
-            return self._skipped("the model is sharded")
+    def _experiments(
+        self, call: Call | None, scored: Scored, steps: int, shards: Sharding
+    ) -> dict[str, Any]:
+        if not shards.fits:
+            return self._skipped("the sharded model is too large for one rank, or out of reach")
         if call is None or not self._is_whole:
             return self._skipped("the loss does not come from one call of the model")
         try:

@@ -25,7 +25,9 @@ from cockpit.checks.monitor.inspections import Inspections, Observations, steps_
 from cockpit.checks.monitor.lessons import Lessons
 from cockpit.checks.monitor.modes import Evaluations, Modes
 from cockpit.checks.monitor.optimizers import Schedules, constants
+from cockpit.checks.monitor.other_ranks import OtherRanks
 from cockpit.checks.monitor.rows import Rows
+from cockpit.checks.monitor.sharding import Sharding
 from cockpit.checks.monitor.step_graph import StepGraph, TrainingCalls
 from cockpit.checks.monitor.trail import GradientTrail, Pass
 from cockpit.diagnosis import Finding, Rule, cause_first
@@ -35,6 +37,7 @@ from cockpit.meter import FIXED, USER, Meter, young_collections_only
 from cockpit.ranks import Ranks
 from cockpit.sinks import Sinks
 from cockpit.tracking.log_sink import LogSink
+from cockpit.tracking.rank_agreement import RankAgreement
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
 from cockpit.tracking.vitals import Vitals
 from cockpit.transfers import Reading
@@ -94,14 +97,16 @@ class Monitor(Listener):
         self.calls, self._rows = TrainingCalls(self._model), Rows()
         self._modes = Modes(self._model, guard, may_rerun=not sharded)
         self._evaluations = Evaluations(self.calls, self._modes, self._rows)
-        self._inspections = Inspections(self.calls, self._modes, sharded, guard)
+        self._inspections = Inspections(self.calls, self._modes, guard)
+        self._shards = Sharding(tracker)
+        self._other_ranks: OtherRanks | None = None
         self._lessons = Lessons(tracker, self.calls, self._rows, guard)
         self._continuity, self._schedules = Continuity(self._model), Schedules()
         self._constants: dict[str, Any] = {}
         # From an inspection to the update that ends it, and the last one with a whole gradient.
         self._trail: GradientTrail | None = None
         self._last_trail: GradientTrail | None = None
-        self.incidents = Incidents(self._model, not sharded, self.log.path, tracker.footprint)
+        self.incidents = Incidents(self._model, self._shards, self.log.path, tracker.footprint)
         self._has_own_rules, self._reviews = bool(rules), announce or self.log.path is not None
         # With `on_finding`, every step waits for an accelerator, to catch the first NaN.
         self._waits = on_finding is not None
@@ -126,6 +131,13 @@ class Monitor(Listener):
         tracker.listen(vitals)
         tracker.listen(monitor)
         return monitor
+
+    def join(self, agreement: RankAgreement) -> None:
+        """Take part in what the ranks of a job tell each other."""
+        agreement.batch_print, self._shards.live = self._batch_print, agreement.live
+        if agreement.ranks.size > 1:
+            self._other_ranks = OtherRanks(self.log)
+            agreement.take_news, agreement.hear = self._other_ranks.take_news, self._hear
 
     def before_call(self, call: Call, trains: bool) -> None:
         if not trains:
@@ -166,7 +178,8 @@ class Monitor(Listener):
             loss = backward.reading.numbers[0]
             new = self.guard("update", Pass.of, batch) or new
         if (trail := self._trail) is not None:
-            self._follow_update(trail, is_first, new, must_end=inspects)
+            if is_first or self._shards.has_reduced:
+                self._follow_update(trail, is_first, new, must_end=inspects)
             survivors = trail.survivors
         if inspects:
             graph = self.guard("graph", self._inspect, step, backward, stack, survivors)
@@ -181,16 +194,20 @@ class Monitor(Listener):
 
     def after_backward(self, step: TrainingStep, backward: Backward) -> None:
         if self._trail is not None:
+            self._shards.note_pass()
             self.guard("update", self._trail.after_backward, step.touched)
         square, squares = self._vitals.square, self._vitals.squares
         if self._is_inspecting:
             if not self._vitals.on_cpu:
                 square, squares = self.guard("gradients", self._bring, step) or (square, squares)
             self._found |= self._inspections.read()
-            read, scale = self._inspections.after_backward, _scale_of(backward)
-            self._found |= self.guard("gradients", read, squares, scale, not step.passes) or {}
+            self._found |= (
+                self.guard("gradients", self._read_gradients, step, backward, squares) or {}
+            )
             with young_collections_only():
-                found = self.guard("labels", self._lessons.after_backward, self._steps)
+                found = self.guard(
+                    "labels", self._lessons.after_backward, self._steps, self._shards
+                )
             self._found |= found or {}
         if not self._is_finite(square):
             self._trail = None
@@ -207,6 +224,10 @@ class Monitor(Listener):
 
     def end_step(self, step: TrainingStep) -> None:
         self._steps += 1
+        for found in self._shards.catch_up(self.guard):
+            self._found |= found
+            if "non_finite" in found:
+                self.write(self._number, {"non_finite": self._found.pop("non_finite")})
         if self._is_inspecting and step.passes:
             size = sum(p.numel() for p in self._model.parameters() if not is_lazy(p))
             gap = steps_to_next_inspection(self._steps - 1, size, self.tracker.is_overdrawn)
@@ -221,6 +242,8 @@ class Monitor(Listener):
             if "in_eval" in self._found or "cut_off" in self._found:
                 self._inspect_soon()
             self._flush()
+            if self._other_ranks is not None:
+                self.guard("batches", self._other_ranks.look_at_the_data, self._steps)
         self._is_inspecting = False
         self._recorder.keeps_outputs = self._steps >= self._next_inspection
 
@@ -262,7 +285,11 @@ class Monitor(Listener):
         if found := self._continuity.after_update(optimizer):
             self.write(step.number, found)
 
-    def batch_print(self) -> int | None:
+    def _hear(self, by_rank: list[Any]) -> None:
+        for record in self._other_ranks.hear(self._number, by_rank) if self._other_ranks else ():
+            self.write(*record)
+
+    def _batch_print(self) -> int | None:
         """Of the step that is about to begin."""
         found: int | None = self.guard("batches", batch_print, self.calls.with_the_batch())
         return found
@@ -385,7 +412,10 @@ class Monitor(Listener):
         self._missed_a_compiled_call = graph.compiled and not self.calls
         self._is_compiled |= graph.compiled
         self.incidents.note_risks(graph)
-        self._found = self._inspections.before_backward(graph, optimizers, _scale_of(backward))
+        sees_tensors = self._shards.is_in_reach
+        self._found = self._inspections.before_backward(
+            graph, optimizers, _scale_of(backward), sees_tensors
+        )
         self._found |= (
             self.guard("labels", self._lessons.before_backward, graph, self._steps, stack) or {}
         )
@@ -394,6 +424,16 @@ class Monitor(Listener):
             self._trail = GradientTrail(step.number, tensors, is_seen, survivors)
             self._continuity.refresh()
         return graph
+
+    def _read_gradients(self, step: TrainingStep, backward: Backward, squares: Any) -> Observations:
+        read, scale = self._inspections.after_backward, _scale_of(backward)
+        if not self._shards.is_sharded:
+            return read(squares, scale, not step.passes)
+        if not step.passes and self._inspections.tensors is not None:
+            self._shards.with_norms(
+                lambda gradients, weights: read(gradients, scale, True, weights)
+            )
+        return {}
 
     def _weigh(
         self, trail: GradientTrail, new: Pass, backward: Backward, graph: StepGraph | None
@@ -424,7 +464,7 @@ class Monitor(Listener):
         if not self.incidents.met_nan:
             calls = (graph and graph.calls()) or list(self.calls)
             record = self.incidents.non_finite(self._number, what, calls, graph)
-            self.write(self._number, {"non_finite": record})
+            self._note_nan(self._number, record)
 
     def meet_past_nan(
         self,
@@ -437,7 +477,12 @@ class Monitor(Listener):
         """Without the `weights` of that step, the present ones must do."""
         if not self.incidents.met_nan:
             record = self.incidents.non_finite(step, what, calls, None, target, weights)
-            self.write(step, {"non_finite": record})
+            self._note_nan(step, record)
+
+    def _note_nan(self, step: int, record: dict[str, Any]) -> None:
+        self.write(step, {"non_finite": dict(record)})
+        if self._other_ranks is not None:
+            self._other_ranks.note_nan(step, record)
 
     def _end_evaluation(self, step: int, scored: bool) -> None:
         for record in self.guard("evaluation", self._evaluations.take, step, scored) or ():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cockpit.capture.calls import Call, Output
 from cockpit.capture.criteria import Criterion, criteria
+from cockpit.capture.fsdp import shards_by_form
 from cockpit.capture.graph import CHECKPOINT, COMPILED, LEAF, RESHAPES, Edge, Node, inputs_of, walk
 from cockpit.capture.recorder import Recorder
 from cockpit.capture.terms import constant_factor
@@ -81,17 +82,22 @@ class StepGraph:
         self.data: dict[Node, list[Edge]] = {}
         self.consumers: dict[Node, list[Node]] = defaultdict(list)
         self.depth: dict[Node, int] = dict.fromkeys(self.nodes, 0)
+        self._shards = shards_by_form(recorder.model)
         self._link()
         names = {node.name() for node in self.nodes}
         self.compiled = COMPILED in names
         self.opaque = self.compiled or CHECKPOINT in names
+
+    def _parameter_at(self, leaf: Node) -> nn.Parameter:
+        """FSDP2 computes with a whole copy of it."""
+        return self._shards.get(leaf.variable, leaf.variable)
 
     def _link(self) -> None:
         stands_for: dict[Node, nn.Parameter] = {}
         for node in self.nodes:
             name, operands = node.name(), inputs_of(node)
             if name == LEAF and isinstance(node.variable, nn.Parameter):
-                stands_for[node] = node.variable
+                stands_for[node] = self._parameter_at(node)
             elif name in REARRANGEMENTS and operands and operands[0].node in stands_for:
                 stands_for[node] = stands_for[operands[0].node]
             else:
@@ -130,7 +136,7 @@ class StepGraph:
         """The parameters to which a gradient can flow. None passes a step function."""
         steps = {n for n in self.nodes if n in without or n.name().startswith(_STEP_FUNCTIONS)}
         nodes = walk(self.tops, lambda edge: edge.node in steps) if steps else self.nodes
-        return {node.variable for node in nodes if node.name() == LEAF}
+        return {self._parameter_at(node) for node in nodes if node.name() == LEAF}
 
     def calls(self) -> list[Call]:
         """Those that the loss depends on."""

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cockpit.capture.fsdp import shards_by_form
 from cockpit.capture.graph import walk
+from cockpit.capture.parameters import lasting_parameters
 from cockpit.capture.wrappers import module_names, parameters_of, unregistered
 from cockpit.checks.monitor.step_graph import StepGraph, is_product
 from cockpit.internals import Convolution
@@ -20,7 +22,7 @@ class Tensors:
     """The model's trainable parameters, and those that it uses without having registered them."""
 
     def __init__(self, model: nn.Module, graph: StepGraph, optimizers: Collection[Any]) -> None:
-        registered = {p: name for name, p in model.named_parameters()}
+        registered = {p: name for name, p in lasting_parameters(model).items()}
         depths = graph.parameter_depths()
         self.has_frozen = not all(p.requires_grad for p in registered)
         self.names = {
@@ -41,9 +43,10 @@ class Tensors:
         self.registered = registered
         self._depths = _depths_by_order(self.parameters) if graph.opaque else depths
         self._in_layers = {w for node, ws in graph.weights.items() if is_product(node) for w in ws}
+        shards = shards_by_form(model)
         for module in model.modules():
             if isinstance(module, _LAYERS) and getattr(module, "groups", 1) == 1:
-                self._in_layers.update(module.parameters(recurse=False))
+                self._in_layers.update(shards.get(p, p) for p in module.parameters(recurse=False))
 
     def describe(self) -> dict[str, list[Any]]:
         parameters, known = self.parameters, self.knows_optimizer
