@@ -39,10 +39,10 @@ def on_ranks(
         try:
             for process in processes:
                 process.start()
-            for process in processes:
-                process.join(max(deadline - time.monotonic(), 0))
-            if any(codes := [process.exitcode for process in processes]) or None in codes:
-                raise RuntimeError(f"the ranks ended with {codes}, where None is one that hangs")
+            while (codes := [process.exitcode for process in processes]) != [0] * size:
+                if any(codes) or time.monotonic() > deadline:
+                    raise RuntimeError(f"the ranks ended with {codes}; None is still running")
+                time.sleep(0.05)
         finally:
             for process in filter(lambda process: process.is_alive(), processes):
                 process.kill()

@@ -1,6 +1,7 @@
 """What Cockpit knows of FSDP2's insides. Nothing here imports it: that takes a second."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from cockpit.capture.trees import map_tensors
+from cockpit.errors import Skip
+from cockpit.threads import patched
 
 FSDP2 = "torch.distributed.fsdp._fully_shard"
 # The node on a sharded module's inputs. It changes no gradient, and reduces those of the weights.
@@ -45,6 +48,18 @@ def is_released(tensor: Tensor) -> bool:
     if type(tensor) not in (Tensor, nn.Parameter) or not torch._C._has_storage(tensor):
         return False
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def without_collectives() -> AbstractContextManager[None]:
+    """An operation on a DTensor may gather it over the program's group, out of turn."""
+    dispatch = sys.modules.get("torch.distributed.tensor._dispatch")
+    if not hasattr(dispatch, "redistribute_local_tensor"):
+        return nullcontext()
+    return patched(dispatch, "redistribute_local_tensor", _refuse)
+
+
+def _refuse(*_args: Any, **_kwargs: Any) -> None:
+    raise Skip("it would take the other ranks' parts of a sharded tensor")
 
 
 def _groups(model: nn.Module) -> list[Any]:

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils import checkpoint
 
-from cockpit.capture.fsdp import is_fsdps, keep_casting
+from cockpit.capture.fsdp import is_fsdps, keep_casting, without_collectives
 from cockpit.capture.hooks import Hook
 from cockpit.capture.operators import Operators
 from cockpit.capture.reachable import FORWARD_HOOKS
@@ -119,6 +119,7 @@ class Sandbox:
         ):
             if name.startswith(_COLLECTIVES):
                 enter(patched(dist.ProcessGroup, name, partial(_refuse, _TALKS)))
+        enter(without_collectives())
         if "torch._dynamo" in sys.modules:
             enter(_eagerly(self.alone))
         if not self._on_request:

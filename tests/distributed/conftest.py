@@ -17,7 +17,7 @@ def forked(tmp_path_factory):
     def run(job):
         path = tmp_path_factory.mktemp("forked") / "seen.pt"
         command = [sys.executable, "-m", "tests.distributed.forked_jobs", job, path]
-        subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-        return torch.load(path, weights_only=False)
+        subprocess.run(command, cwd=Path(__file__).parents[2], check=False)
+        return torch.load(path, weights_only=False) if path.exists() else None
 
-    return run
+    return lambda job: run(job) or pytest.fail(f"the job {job!r} crashed")

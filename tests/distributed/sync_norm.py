@@ -27,7 +27,7 @@ def gather_stats_with_counts(x, means, inverse_stds, running_mean, running_var, 
 
 
 def elemt(x, weight, bias, mean, inverse_std, eps):
-    return ((x.movedim(1, -1) - mean) * inverse_std * weight + bias).movedim(-1, 1).contiguous()
+    return ((x.movedim(1, -1) - mean) * inverse_std * weight + bias).movedim(-1, 1).clone()
 
 
 def backward_reduce(dy, x, mean, inverse_std, *_):

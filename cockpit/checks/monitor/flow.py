@@ -38,7 +38,7 @@ from cockpit.checks.monitor.scored import Scored
 from cockpit.checks.rerun import ModuleListener, ModuleStack, rerun
 from cockpit.checks.sequences import Alignment, as_tokens, padding_in
 from cockpit.errors import Skip, exhaustion, reason_of
-from cockpit.vectors import Vector, sample
+from cockpit.vectors import Vector, local, sample
 
 _MOST_SOURCES, _LAST_TIME_STEP = 3, 1000
 _GROWING = ("mul", "pow", "square", "sum", "var", "norm", "matmul", "bmm", "linear", "einsum")
@@ -284,8 +284,8 @@ def _says_something(tensor: Tensor, labels: Tensor | None) -> bool:
 
 def _is_untrained(weight: Tensor, bias: Any) -> bool:
     """As PyTorch draws a layer, as Transformers does, or with the bias still at zero."""
-    values, bound = sample(weight), weight[0].numel() ** -0.5
-    if isinstance(bias, Tensor) and not bias.any():
+    values, bound = sample(weight), weight.shape[1:].numel() ** -0.5
+    if isinstance(bias, Tensor) and not local(bias).any():
         return True
     deviation, largest = float(values.std()), float(values.abs().max())
     is_uniform = largest <= 1.01 * bound and deviation > 0.4 * bound

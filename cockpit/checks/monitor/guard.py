@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from cockpit.capture.calls import autocast
+from cockpit.capture.fsdp import without_collectives
 from cockpit.errors import reason_of
 from cockpit.meter import FIXED, Meter
 
@@ -30,13 +32,15 @@ class Guard:
 
     def __init__(self, meter: Meter, strict: bool, announce: bool) -> None:
         self.failures: dict[str, str] = {}
+        self.is_on_shards = False
         self._meter, self._strict, self._announce = meter, strict, announce
         self._failed: set[str] = set()
 
     def __call__(self, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
         casting = {kind: None for kind in _kinds() if torch.is_autocast_enabled(kind)}
         try:
-            with self._meter(FIXED), torch.no_grad(), autocast(dict(casting)):
+            alone = without_collectives() if self.is_on_shards else nullcontext()
+            with self._meter(FIXED), torch.no_grad(), autocast(dict(casting)), alone:
                 return work(*arguments)
         except Exception as error:
             # Many a sound model cannot be run twice, and the observation stands without that.

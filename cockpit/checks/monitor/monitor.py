@@ -95,6 +95,7 @@ class Monitor(Listener):
         self._announcer = Announcer(self.log, tracker.sink.add, rules, on_finding, strict, announce)
         self.guard = guard = Guard(tracker.meter, strict, announce)
         self.calls, self._rows = TrainingCalls(self._model), Rows()
+        guard.is_on_shards = sharded
         self._modes = Modes(self._model, guard, may_rerun=not sharded)
         self._evaluations = Evaluations(self.calls, self._modes, self._rows)
         self._inspections = Inspections(self.calls, self._modes, guard)
