@@ -29,15 +29,13 @@ from cockpit.threads import replaced
 
 _MIB, _M_MMAP_THRESHOLD = 2**20, -3
 _BATCH, _LENGTH, _CLASSES = 4, 8, 10
-# The steps up to this one are tracked. Then two are not, of which the first ends an update.
-_LAST_TRACKED = 1
+# The steps up to one are tracked. At the last, the ranks compare nothing and no update ends.
+_LAST_TRACKED, _STEPS = 1, 5
+# Beside the economy configuration: further quantities, and whether a rank may hold all weights.
 _SETTINGS = {
-    "economy": lambda: q.configuration("economy"),
-    "and a second moment and a Hessian product": lambda: [
-        *q.configuration("economy"),
-        q.CABS(),
-        q.BatchSharpness(),
-    ],
+    "Economy, weights held whole": ((), True),
+    "Economy, weights by layer": ((), False),
+    "With CABS and BatchSharpness, by layer": ((q.CABS, q.BatchSharpness), False),
 }
 
 
@@ -70,12 +68,12 @@ def _train(mesh: Any, width: int, layers: int, setting: str | None) -> Result:
     trim()
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts here.
     if setting is not None:
-        quantities = _SETTINGS[setting]()
+        quantities = [*q.configuration("economy"), *(kind() for kind in _SETTINGS[setting][0])]
         for quantity in quantities:
             quantity.schedule = lambda step: step <= _LAST_TRACKED
         cockpit = Cockpit(model, quantities=quantities, optimizer=optimizer, strict=True)
     torch.manual_seed(dist.get_rank())
-    for step in range(_LAST_TRACKED + 3):
+    for step in range(_STEPS):
         optimizer.zero_grad()
         logits = model(torch.randn(_BATCH, _LENGTH, width)).mean(1)
         loss = F.cross_entropy(logits, torch.randint(_CLASSES, (_BATCH,)))
@@ -95,10 +93,9 @@ def _on_a_rank(width: int, layers: int) -> dict[Any, Result]:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     _train(mesh, 8, 1, [*_SETTINGS][-1])  # which loads the code
     found: dict[Any, Result] = {None: _train(mesh, width, layers, None)}
-    for setting in _SETTINGS:
-        for weights, largest in (("by layer", 0), ("whole", shards.LARGEST_WHOLE)):
-            with replaced(shards, "LARGEST_WHOLE", largest):
-                found[setting, weights] = _train(mesh, width, layers, setting)
+    for setting, (_, is_whole) in _SETTINGS.items():
+        with replaced(shards, "LARGEST_WHOLE", shards.LARGEST_WHOLE * is_whole):
+            found[setting] = _train(mesh, width, layers, setting)
     return found
 
 
@@ -106,17 +103,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--layers", type=int, default=8)
     options = parser.parse_args()
     with torch.device("meta"):
         weights = sum(p.nbytes for p in _transformer(options.width, options.layers).parameters())
     print(
         f"The weights take {weights / _MIB:.0f} MiB. Each figure is the largest over the ranks.\n"
     )
-    print(
-        "| Ranks | Quantities | Weights gathered | Plain peak | Added | Sent, tracked | Sent, other |"
-    )
-    print("|---" * 7 + "|")
+    print("| Ranks | Setting | Plain peak | Added | Sent, tracked | Sent, other |")
+    print("|---" * 6 + "|")
     for size in options.ranks:
         by_rank = on_ranks(size, partial(_on_a_rank, options.width, options.layers), 600, 3600)
         plain = max(found[None].peak for found in by_rank)
@@ -124,7 +119,7 @@ def main() -> None:
             added = max(found[key].peak - found[None].peak for found in by_rank)
             _, tracked, ordinary = map(max, zip(*(found[key] for found in by_rank), strict=True))
             sizes = (f"{size / _MIB:.0f} MiB" for size in (plain, added, tracked))
-            cells = str(size), *key, *sizes, f"{ordinary / 1024:.1f} KiB"
+            cells = str(size), key, *sizes, f"{ordinary / 1024:.1f} KiB"
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -10,6 +10,7 @@ were sending, they serve it and then send theirs again. So the ranks need not as
 
 import gc
 import pickle
+import re
 import time
 import zlib
 from collections import Counter, defaultdict
@@ -337,7 +338,8 @@ class Ranks:
             yield self.link
         except RuntimeError as error:
             self.go_alone()
-            raise Skip(f"the connection to the other ranks is lost ({reason_of(error)})") from error
+            cause = re.sub(r"\[\S*/gloo/\S*\] ", "", reason_of(error))  # a line of gloo's source
+            raise Skip(f"the connection to the other ranks is lost ({cause})") from error
 
 
 class Sum:
