@@ -9,9 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm
 
-from cockpit.capture.graph import Node
+from cockpit.capture.graph import Node, is_custom
 from cockpit.errors import Skip
 from cockpit.threads import patched
 
@@ -57,12 +56,14 @@ class JoinedStatistics:
     def __init__(self) -> None:
         self._calls: dict[int, _Statistics] = {}
         self._running = _Statistics()
+        self._function: Any = None
 
     @contextmanager
     def recording(self, nodes: Iterable[Node]) -> Iterator[None]:
         """Around the user's backward pass, which an accelerator runs on another thread."""
         with ExitStack() as stack:
-            if own := [node for node in nodes if node.name() == "SyncBatchNormBackward"]:
+            if own := list(filter(_is_pytorchs, nodes)):
+                self._function = own[0]._forward_cls
                 stack.enter_context(patched(torch, "batch_norm_backward_reduce", self._first, True))
                 stack.enter_context(patched(torch, "batch_norm_backward_elemt", self._second, True))
             for node in own:
@@ -90,7 +91,11 @@ class JoinedStatistics:
         if not self._calls:
             return nullcontext()
         calls = (self._calls[order] for order in sorted(self._calls))
-        return patched(SyncBatchNorm, "apply", partial(_normalised, calls, second_order))
+        return patched(self._function, "apply", partial(_normalised, calls, second_order))
+
+
+def _is_pytorchs(node: Node) -> bool:
+    return node.name() == "SyncBatchNormBackward" and not is_custom(node)
 
 
 def _normalised(
