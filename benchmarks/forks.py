@@ -24,7 +24,7 @@ def _rank(rank: int, size: int, folder: str, timeout: float, work: Callable[[], 
 
 
 def on_ranks(
-    size: int, work: Callable[[], Any], timeout: float = 120, longest: float = 600
+    size: int, work: Callable[[], Any], timeout: float = 120, longest: float = 1500
 ) -> list:
     """Each rank's result. Call it from a process that has run no backward pass.
 

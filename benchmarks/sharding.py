@@ -102,8 +102,8 @@ def _on_a_rank(width: int, layers: int) -> dict[Any, Result]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--width", type=int, default=384)
+    parser.add_argument("--layers", type=int, default=4)
     options = parser.parse_args()
     with torch.device("meta"):
         weights = sum(p.nbytes for p in _transformer(options.width, options.layers).parameters())

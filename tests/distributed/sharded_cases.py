@@ -279,7 +279,7 @@ EXACT = {
         "slow engine": Case(sizes=(2, 3), fits=False, options=PROBES | {"engine": "autograd"}),
         "frozen": language(adapted, fits=False),
         "selected": Case(options={"parameters": "3"}, sharding={"reshard_after_forward": True}),
-        "columns": language(Transformer, sharding={"shard_placement_fn": by_columns}, fits=False),
+        "columns": language(Transformer, sharding={"shard_placement_fn": by_columns}),
         "recurrent": Case(Recurrent, fits=False),
         "called twice": Case(square, loss_of=twice),
         "summed": Case(adds_up=True),
