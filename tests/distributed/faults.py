@@ -57,6 +57,7 @@ class Program:
             model = DistributedDataParallel(model)
         optimizer = torch.optim.SGD(list(model.parameters())[self.optimized or slice(None)], 0.1)
         cockpit = Cockpit(model, None, 100, quantities=[q.Loss], optimizer=optimizer)
+        cockpit._tracker.affords = lambda _: True  # however busy the machine is
         for step in range(self.steps):
             optimizer.zero_grad() if self.clears else None
             for part in range(self.micro_batches):
