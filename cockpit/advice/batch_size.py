@@ -14,7 +14,7 @@ from cockpit.diagnosis.run import Run
 from cockpit.log.values import is_numbers
 from cockpit.text import number
 
-_FEWEST_MEASUREMENTS = 3
+_FEWEST_MEASUREMENTS = 2
 # In batches: of the noise scale's lower bound, and of its estimate.
 _FAR_BELOW, _FAR_ABOVE = 1.5, 0.25
 

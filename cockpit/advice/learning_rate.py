@@ -37,6 +37,9 @@ def advise_rate(run: Run, findings: list[Finding]) -> Advice:
     if signs := damage(run):
         is_grave = len(signs) > 1 or progress(run).to_baseline > UNTRAINED
         return times(0.1 if is_grave else 0.3, f"The steps were too long: {listed(signs)}.")
+    for finding in findings:
+        if finding.code == "attention_growth":  # Its fix is a lower rate too.
+            return times(0.3, finding.message)
     if fault := _fault(findings, _LOW, *_NO_MEASURE):
         return _explained_by(fault)
     return _from_the_balance(run, pace(run))

@@ -16,7 +16,7 @@ from cockpit.log.values import is_numbers
 
 # Stretches of the way.
 _EARLY, _MIDDLE, _LATE, _SETTLED = (0.1, 0.25), (0.3, 0.55), (0.7, 1.0), (0.25, 0.95)
-_USUAL_MOMENTUM = 0.9
+_FIRST_STEPS, _USUAL_MOMENTUM = 10, 0.9
 _WITHOUT_MOMENTUM = {"RMSprop", "Adagrad", "Adadelta", "Adafactor", "ASGD"}
 # The noise over the fall. It was 0.3 or so at the best rates of `benchmarks/advice.py --half tune`.
 _LOW, _LOW_IF_SHORT, _HIGH = 0.13, 0.2, 2.0
@@ -40,7 +40,7 @@ class Pace(NamedTuple):
         long_fall: The same from early on, in which a slow swing of the loss counts for less.
         held_out_fall: As `fall`, for the held-out loss.
         noise: The loss that the jitter of the weights can account for, over the loss.
-        alpha: The median one.
+        alpha: The median of `alphas`.
         growth: The typical factor by which a layer's weights have grown.
         gain: The typical factor by which a layer enlarges a random input, at the end.
         died: The largest rise in the share of a layer's units that are dead or saturated.
@@ -85,7 +85,7 @@ def pace(run: Run) -> Pace:
         _fall(run, losses, _EARLY, 3)[0],
         _fall(run, held_out_losses(run), _MIDDLE, 1)[0],
         _noise(run),
-        median(run.series("alpha").values),
+        median(alphas(run).values),
         *_growth(run),
         _died(run),
         _jump(run, losses),
@@ -93,11 +93,20 @@ def pace(run: Run) -> Pace:
     )
 
 
+def alphas(run: Run) -> Curve:
+    """None unless there are several past the first steps, in which the optimizer's state fills."""
+    found = run.series("alpha").finite()
+    later = found.steps >= _FIRST_STEPS
+    return found.where(later & (later.sum() >= 3))
+
+
 def room_to_raise(run: Run) -> float:
     """The factor that a run calls for whose steps do far less harm than good, or else 1."""
     own, state = pace(run), progress(run)
     # Once the training data is learned, a faster fall of its loss is of no use.
     if own.alpha > _LONG_STEPS or state.to_baseline < _LEARNED or damage(run):
+        return 1
+    if _spikes(run, "optimizer"):
         return 1
     limit = _LOW_IF_SHORT if own.alpha < _SHORT_STEPS or own.growth < _UNMOVED else _LOW
     if own.balance < limit:
@@ -148,9 +157,12 @@ def damage(run: Run) -> list[str]:
 
 def _sound_losses(run: Run) -> Curve:
     """A spike that the data caused is none of the rate's doing."""
+    return run.losses.where(~np.isin(run.losses.steps, _spikes(run, "data")))
+
+
+def _spikes(run: Run, cause: str) -> list[int]:
     spikes = (event for event in run.log.events if event["event"] == "spike")
-    steps = [spike["step"] for spike in spikes if spike["data"].get("cause") == "data"]
-    return run.losses.where(~np.isin(run.losses.steps, steps))
+    return [spike["step"] for spike in spikes if spike["data"].get("cause") == cause]
 
 
 def _rates(run: Run) -> Floats:

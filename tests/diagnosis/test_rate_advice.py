@@ -128,6 +128,13 @@ def test_spikes_from_bad_batches_are_not_held_against_the_rate(cause, verdict):
     assert rate_advice(log)["verdict"] == verdict
 
 
+def test_a_rate_that_has_caused_a_spike_is_not_raised():
+    log = copy(on_digits(3e-4)[0])
+    log.add({"step": 150, "event": "spike", "data": {"cause": "optimizer"}})
+    assert rate_advice(log)["verdict"] == "keep"
+    assert "lr_too_low" not in {finding.code for finding in diagnose(log)}
+
+
 def warming_up(optimizer):
     return torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=200)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cockpit.diagnosis.finding import Finding
-from cockpit.diagnosis.pace import FAR_SHORT, damage, pace, room_to_raise
+from cockpit.diagnosis.pace import FAR_SHORT, alphas, damage, pace, room_to_raise
 from cockpit.diagnosis.progress import (
     LEAST_LEVERAGE,
     PLATEAU,
@@ -151,10 +151,9 @@ def lr_too_low(run: Run) -> Finding | None:
 
 def _slowed_by_short_steps(run: Run) -> Finding | None:
     """A remark, since the rate may be meant for a longer run, or to stay near given weights."""
-    alphas = run.series("alpha").finite()
-    if progress(run).span < _LONG_ENOUGH or len(alphas.steps) < 5:
+    if progress(run).span < _LONG_ENOUGH or not median(alphas(run).values) < FAR_SHORT:
         return None
-    if not median(alphas.values) < FAR_SHORT or room_to_raise(run) < 10 or moving_target(run):
+    if room_to_raise(run) < 10 or moving_target(run):
         return None
     own, state = pace(run), progress(run)
     return finding(
@@ -167,7 +166,7 @@ def _slowed_by_short_steps(run: Run) -> Finding | None:
         "the lowest point along them.",
         f"Multiply the learning rate by {room_to_raise(run):.0f}, or train for longer.",
         learning_rate=_highest(run.rates),
-        alpha=Dated(own.alpha, alphas.steps),
+        alpha=Dated(own.alpha, alphas(run).steps),
         keys=["mini_batch_loss", "alpha", "update_ratio"],
     )
 
