@@ -222,7 +222,7 @@ def _sizes(run: Run) -> dict[int, tuple[Floats, Floats]]:
         for step in gradients.keys() & ratios.keys() & weights.keys()
     }
     for step, row in run.log.steps.items():
-        pair = row.get("grad_norm"), row.get("update_size")
+        pair: tuple[Any, Any] = row.get("grad_norm"), row.get("update_size")
         if all(map(is_numbers, pair)) and len(pair[0]) == len(pair[1]) and step < run.first_nan:
             found.setdefault(step, (np.array(pair[0], dtype=float), np.array(pair[1], dtype=float)))
     return found
