@@ -20,7 +20,7 @@ from cockpit.capture.recorder import Recorder
 from cockpit.capture.terms import LOSS_FUNCTIONS, NLL
 from cockpit.vectors import wide
 
-_MOST_NODES, _DEEPEST, _MOST_SOFT_LABELS = 48, 24, 2**20
+_MOST_NODES, _DEEPEST, _MOST_SOFT_LABELS, _MOST_COPIED = 48, 24, 2**20, 2**22
 _CLASSES = ("classes", "binary")
 
 
@@ -194,10 +194,12 @@ def _margins(scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     if scores.shape[1] < 2:
         return ()
     labels = labels.long().clamp(0, scores.shape[1] - 1)  # Ignored ones do not count anyway.
-    best, classes = scores.topk(2)
-    is_right = (classes[:, :1] == labels[:, None]).long()
-    margins = scores.gather(1, labels[:, None]) - best.gather(1, is_right)
-    return wide(margins[:, 0]), labels, classes.gather(1, is_right)[:, 0]
+    if len(labels) > (rows := max(1, _MOST_COPIED // scores.shape[1])):
+        parts = map(_margins, scores.split(rows), labels.split(rows))
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+    places = labels.unsqueeze(1)
+    best, rivals = scores.scatter(1, places, -math.inf).max(1)
+    return wide(scores.gather(1, places).squeeze(1) - best), labels, rivals
 
 
 def prediction_edge(node: Node) -> Edge:

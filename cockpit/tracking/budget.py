@@ -153,8 +153,8 @@ class Budget:
 
     @property
     def is_in_debt(self) -> bool:
-        """Whether the fixed costs alone have taken all."""
-        return self._net < 0 if self._is_strict else self._is_broke
+        """Whether the fixed costs alone take more than the share, with little left to cover it."""
+        return self._net < 0 and self._reserve < _RESERVE / 2
 
     def obstacle(self, key: str) -> str:
         """Why a quantity has not been measured."""

@@ -120,6 +120,12 @@ def test_other_losses(name):
         assert (z[:, 0, 0] * (2 * ONES - 1)).tolist() == column(rows, "margin")
 
 
+def test_margins_in_slices(monkeypatch):
+    whole = one_step(CLASSES["mean"])[1]
+    monkeypatch.setattr("cockpit.capture.example_losses._MOST_COPIED", 2 * C)
+    assert one_step(CLASSES["mean"])[1] == whole
+
+
 def test_an_ignored_example_is_not_listed():
     _, rows = one_step(lambda z: F.cross_entropy(z[:, 0], FIRST.where(torch.arange(B) != 2, -100)))
     assert [row["id"] for row in rows] == [0, 1, 3, 4, 5]

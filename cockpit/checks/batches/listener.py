@@ -1,6 +1,7 @@
 """Read each step's batches, and hand them to the search for spikes and for suspects."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -63,13 +64,13 @@ class Batches(Listener):
         monitor.read_late = self.read
 
     def _start(self) -> None:
-        self._spikes = Spikes(self._tracker, self._post, self._keep_the_worst)
+        self._spikes = Spikes(self._tracker, weakref.proxy(self))
         self._gatherer, self._unread = Gatherer(), list[tuple[StepBatches, Reading]]()
         self._step = StepBatches(-1)
         self._batch: Batch | None = None
         self._steps = self._held = self._gathered_at = 0
         self._ranked = self._written = self._fully_written = 0
-        self._optimizer_spike, self._is_futile = -math.inf, False
+        self._optimizer_spike, self._is_futile, self._has_labels = -math.inf, False, False
 
     @property
     def _room(self) -> float:
@@ -92,8 +93,10 @@ class Batches(Listener):
             self._batch = self._guard("examples", self._open, step, backward, stack)
 
     def _gathers(self, step: TrainingStep) -> bool:
-        """Nobody has asked for examples without ids, so they give way to the budget."""
-        return step.info.sample_ids is not None or not (self._is_futile or self._tracker.is_in_debt)
+        """Without ids, only labels are worth more than the default budget, and none a given one."""
+        tracker = self._tracker
+        is_too_slow = tracker.is_overdrawn or (tracker.is_in_debt and not self._has_labels)
+        return step.info.sample_ids is not None or not (self._is_futile or is_too_slow)
 
     def _may_be_a_spike(self, step: TrainingStep, backward: Backward) -> bool:
         loss = backward.loss
@@ -125,9 +128,11 @@ class Batches(Listener):
         earlier = self._step.batches
         if earlier and batch.repeats(earlier[-1]):
             return  # A further loss on the same rows.
+        examples = batch.examples
+        self._has_labels = examples is not None and examples.labels is not None
         if self._gathers(step):
             self._gatherer.add(step.number, sum(other.size or 0 for other in earlier), batch)
-        if batch.ids is not None and batch.examples is None and not self._steps:
+        if batch.ids is not None and examples is None and not self._steps:
             self._tracker.sink.warn("sample_ids", batch.why_no_examples())
         if not step.has_ended:
             earlier.append(batch)
@@ -208,7 +213,7 @@ class Batches(Listener):
         calls = [batch.call for batch in kept if batch.call is not None]
         self._monitor.meet_past_nan(step.number, what, calls, target, self._weights_of(step))
 
-    def _keep_the_worst(self, step: StepBatches, rise: float) -> None:
+    def keep(self, step: StepBatches, rise: float) -> None:
         batch, tracker = step.worst_batch(), self._tracker
         if rise <= self._worst_rise or not (batch and batch.call and batch.is_intact):
             return
@@ -232,7 +237,7 @@ class Batches(Listener):
             case = {"file": file, "has_its_weights": step.is_present or weights is not None}
             self._monitor.write(step.number, {"spike_case": case})
 
-    def _post(self, step: StepBatches, data: Evidence) -> None:
+    def report(self, step: StepBatches, data: Evidence) -> None:
         self._vitals.backlog.post("spike", (step.number, {**data, "rank": self._ranks.rank}))
 
     def _receive(self) -> None:
@@ -279,7 +284,8 @@ class Batches(Listener):
         try:
             self._guard("examples", self._flush, True)
         finally:
-            self._shadow = None
+            # Without cycles, the model is freed as soon as the program lets go of it.
+            self._shadow, self._monitor.read_late = None, lambda: None
             self._start()
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 from cockpit.capture.wrappers import unwrap
 from cockpit.checks.batches.batch import StepBatches
@@ -21,22 +20,19 @@ _TWO_MISTAKES = 18.0
 _RECENT_RATES, _RATE_JUMP = 16, 2.0
 
 
+class Recipient(Protocol):
+    def keep(self, step: StepBatches, rise: float) -> None:
+        """At once, while the weights may still be the step's."""
+
+    def report(self, step: StepBatches, data: Evidence) -> None: ...
+
+
 class Spikes:
-    """Makes the `data` of each `spike` event.
+    """Makes the `data` of each `spike` event."""
 
-    Args:
-        report: Gets the step and that data.
-        keep: Gets the step and the rise of its loss, before anything else happens.
-    """
-
-    def __init__(
-        self,
-        tracker: Tracker,
-        report: Callable[[StepBatches, Evidence], None],
-        keep: Callable[[StepBatches, float], None],
-    ) -> None:
+    def __init__(self, tracker: Tracker, recipient: Recipient) -> None:
         self.detector = Detector()
-        self._tracker, self._report, self._keep = tracker, report, keep
+        self._tracker, self._recipient = tracker, recipient
         self._calm = Calm(unwrap(tracker.recorder.model))
         self._rates, self._highest_rate = deque[float](maxlen=_RECENT_RATES), 0.0
         self._steps = self._experiments = 0
@@ -85,7 +81,7 @@ class Spikes:
         except Exception as error:  # Many a sound model cannot be run twice.
             data["why"] = f"There was no experiment: {reason_of(error)}."
         if data["cause"] == "data" or not jump.is_aftermath:
-            self._keep(step, step.loss - step.usual_loss)
+            self._recipient.keep(step, step.loss - step.usual_loss)
         if data["cause"] == "unknown" and jump.in_loss:
             step.is_present, self._open = False, (step, data)
         else:
@@ -120,7 +116,7 @@ class Spikes:
         data |= {"rows": [], "ids": [], "row_losses": [], **examples}
         data["layers"] = self._calm.layers(step, by_update=cause == "optimizer")
         self._last_cause = cause
-        self._report(step, data)
+        self._recipient.report(step, data)
 
 
 def _least_rise(step: StepBatches) -> float:
