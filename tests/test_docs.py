@@ -30,10 +30,18 @@ BLOCKS = [block for page in PAGES for block in blocks(page)]
 ONLY_PARSED = ("serve", "drill", "demo")
 
 
+def commands(block):
+    """Cockpit's own and those on the reader's script, but not pip, make or the benchmarks."""
+    return [
+        words
+        for words in block.commands()
+        if (words[0] == "cockpit" and words[1] not in ONLY_PARSED)
+        or (words[0] in ("cp", "python") and "train.py" in words)
+    ]
+
+
 def is_run(block):
-    if block.language == "sh":
-        return not block.reason and any(words[0] == "cockpit" for words in block.commands())
-    return not block.reason and block.language in ("python", "diff")
+    return not block.reason and (block.language in ("python", "diff") or commands(block))
 
 
 def test_the_texts_of_the_code_are_in_the_docs():
@@ -80,6 +88,7 @@ def saved_run(tmp_path_factory):
 def test_the_blocks_run(page, saved_run, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(CockpitPlotter, "_show_in_window", lambda *_, **__: None)
+    monkeypatch.setattr("cockpit.display.animation.moments", lambda run, frames: [run])
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(sys, "argv", ["script.py", "--lr", "0.1", "--num_epochs", "1"])
     shutil.copytree(saved_run, "runs")
@@ -106,14 +115,14 @@ def run(block, names):
         exec(compile("\n" * (block.line - 1) + block.code, str(block.page), "exec"), names)
     elif block.language == "diff":
         block.apply_to(Path("train.py"))
-    for program, *arguments in block.commands():
+    for program, *arguments in commands(block):
         if program == "cp":
             shutil.copy(*arguments)
         elif program == "python":
             subprocess.run([sys.executable, *arguments], check=True)
-        elif program == "cockpit" and arguments[0] == "watch":  # It replaces its process.
+        elif arguments[0] == "watch":  # It replaces its process.
             subprocess.run([sys.executable, "-m", "cockpit", *arguments], check=True)
-        elif program == "cockpit" and arguments[0] not in ONLY_PARSED:
+        else:
             status = cli.main(arguments)
             assert status == 0 or (arguments[0], status) == ("diagnose", 1), arguments
 
@@ -124,8 +133,12 @@ def assert_shows(block, printed):
     def words(text):
         return " ".join(re.sub(r"\d(?:[\d.,]*\d)?(?:e-?\d+)?", "0", text).split())
 
-    for part in block.code.split("..."):
+    def accuracies(text):
+        return [float(found) for found in re.findall(r"accuracy: ([\d.]+)%", text)]
+
+    for part in re.split(r"\.\.\.|\n", block.code):
         assert words(part) in words(printed), f"{block.page.name}:{block.line}\n{printed}"
+    assert accuracies(printed) == pytest.approx(accuracies(block.code), abs=2)
 
 
 def test_every_instrument_has_its_caption_and_pictures_in_the_manual(tmp_path):

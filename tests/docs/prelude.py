@@ -19,6 +19,8 @@ from cockpit.data import load_digits
 from tools.public import ROOT
 
 digits = cache(load_digits)
+# The factor on the inputs of the saved run's last batch.
+_SPIKE = -100.0
 
 
 def training():
@@ -30,7 +32,7 @@ def training():
 
 def save_run(folder):
     """Leaves `runs/a` with its worst spike, and a first NaN beside it."""
-    for name, steps, factor in (("runs/a", 64, -100.0), ("lost", 2, torch.nan)):
+    for name, steps, factor in (("runs/a", 64, _SPIKE), ("lost", 2, torch.nan)):
         model, lossfunc, optimizer = training()
         with closing(Cockpit(model, folder / name, 32, optimizer=optimizer)) as cockpit:
             for step in range(steps):
@@ -133,7 +135,8 @@ def _problems(names):
 
 def _suspects(names):
     batches = [(x, y, torch.arange(32) + 32 * i) for i, (x, y) in enumerate(names["loader"])]
-    return {"batches": batches, "images": digits().train.images[:256]}
+    images = digits().train.images[:256]
+    return {"batches": batches, "images": torch.cat([images, _SPIKE * images])}
 
 
 def _tracking(names):
@@ -168,5 +171,4 @@ BY_PAGE = {
     "sweeps-and-comparison.md": _comparison,
     "tracking.md": _tracking,
     "transformers.md": _transformers,
-    "watch.md": _script,
 }

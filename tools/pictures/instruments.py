@@ -40,6 +40,8 @@ _TITLES = {
     "collapsing_rate": "a schedule for epochs, stepped for each batch",
     "tiny_batch": "a batch of 4",
     "large_batch": "a batch of 256",
+    "tiny_batch_start": "a batch of 4",
+    "large_batch_start": "a batch of 256",
     "large_inputs": "inputs 100 times too large, rate 0.001",
     "sigmoids": "five sigmoid layers",
     "dead": "a bias that starts at −1",
@@ -58,7 +60,7 @@ PAIRS = {
     "alpha": Pair("gauge:alpha", "low_rate"),
     "distance": Pair("gauge:d2init", "collapsing_rate"),
     "gradient-norm": Pair("gauge:grad_norm", "climbing_rate"),
-    "gradient-tests": Pair("gauge:norm_test", "tiny_batch", "large_batch", until=64),
+    "gradient-tests": Pair("gauge:norm_test", "tiny_batch_start", "large_batch_start"),
     "gradient-elements": Pair("gauge:hist_1d", "large_inputs", same_axes=False),
     "gradient-against-parameter": Pair("gauge:hist_2d", "sigmoids", same_axes=False),
     "top-eigenvalue": Pair("gauge:max_ev", "large_inputs"),
@@ -107,7 +109,7 @@ def _readings(run: str) -> Readings:
 
 def _panel(pair: Pair, run: str) -> Panel:
     whole = _readings(run)
-    shown = whole if pair.until is None else whole.between(0, pair.until).until(pair.until)
+    shown = whole if pair.until is None else whole.until(pair.until)
     panel = instruments_of(whole)[pair.instrument].panel(shown)
     if not panel.charts:
         raise RuntimeError(f"{pair.instrument} shows nothing of the run {run}: {panel.message}")

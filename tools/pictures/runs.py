@@ -153,6 +153,8 @@ RUNS: dict[str, Digits | Valley] = {
     "collapsing_rate": Digits(decay=0.95),
     "tiny_batch": Digits(batch=4),
     "large_batch": Digits(batch=256),
+    "tiny_batch_start": Digits(steps=65, batch=4),
+    "large_batch_start": Digits(steps=65, batch=256),
     "large_inputs": Digits(input_scale=100, rate=0.001),
     "sigmoids": Digits(widths=(32,) * 5, activation="Sigmoid"),
     "dead": Digits(bias=-1.0),
