@@ -29,7 +29,7 @@ from cockpit.threads import replaced
 
 _MIB, _M_MMAP_THRESHOLD = 2**20, -3
 _BATCH, _LENGTH, _CLASSES = 4, 8, 10
-# The steps up to one are tracked. At the last, the ranks compare nothing and no update ends.
+# The steps up to one are tracked. The last is only inspected, by diagnosis.
 _LAST_TRACKED, _STEPS = 1, 5
 # Beside the economy configuration: further quantities, and whether a rank may hold all weights.
 _SETTINGS = {
@@ -110,7 +110,7 @@ def main() -> None:
     print(
         f"The weights take {weights / _MIB:.0f} MiB. Each figure is the largest over the ranks.\n"
     )
-    print("| Ranks | Setting | Plain peak | Added | Sent, tracked | Sent, other |")
+    print("| Ranks | Setting | Plain peak | Added | Sent, tracked | Sent, inspected |")
     print("|---" * 6 + "|")
     for size in options.ranks:
         by_rank = on_ranks(size, partial(_on_a_rank, options.width, options.layers), 600, 3600)

@@ -213,7 +213,7 @@ def uses_released_memory(node: Node) -> bool:
     if unpack_hooks(node):
         return False
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        kept = node.saved_tensors  # type: ignore[attr-defined]
+        kept: Any = node.saved_tensors
     else:
         kept = [getattr(node, name.removeprefix("_raw")) for name in _saved_names(node.__class__)]
     return any(map(is_released, tensors_in(kept)))

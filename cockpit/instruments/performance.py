@@ -52,9 +52,7 @@ class LearningRateGauge(Instrument):
 
     title = "Learning rate"
     keys = ("learning_rate",)
-    hint = (
-        "No optimizer was seen, as with updates by hand. Pass one, or log learning_rate."
-    )
+    hint = "No optimizer was seen, as with updates by hand. Pass one, or log learning_rate."
 
     def has_data(self, run: Readings) -> bool:
         return bool(self._groups(run))
