@@ -120,8 +120,10 @@ def run(block, names):
             shutil.copy(*arguments)
         elif program == "python":
             subprocess.run([sys.executable, *arguments], check=True)
-        elif arguments[0] == "watch":  # It replaces its process.
-            subprocess.run([sys.executable, "-m", "cockpit", *arguments], check=True)
+        elif arguments[0] == "watch":
+            # It replaces its process. With an interval, the output does not depend on the clock.
+            watch = [sys.executable, "-m", "cockpit", "watch", "--track-interval=30"]
+            subprocess.run([*watch, *arguments[1:]], check=True)
         else:
             status = cli.main(arguments)
             assert status == 0 or (arguments[0], status) == ("diagnose", 1), arguments
