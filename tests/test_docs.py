@@ -122,7 +122,8 @@ def run(block, names):
             subprocess.run([sys.executable, *arguments], check=True)
         elif arguments[0] == "watch":
             # It replaces its process. With an interval, the output does not depend on the clock.
-            watch = [sys.executable, "-m", "cockpit", "watch", "--track-interval=30"]
+            options = ["--track-interval=30", "--quantities=economy"]
+            watch = [sys.executable, "-m", "cockpit", "watch", *options]
             subprocess.run([*watch, *arguments[1:]], check=True)
         else:
             status = cli.main(arguments)
