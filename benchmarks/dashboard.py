@@ -1,4 +1,4 @@
-"""How long a long run takes to open in the dashboard. docs/dashboard.md has the figures.
+"""How long a long run takes to open in the dashboard. docs/performance.md has the figures.
 
 python -m benchmarks.dashboard [--steps N] [--repeats N] [--log FILE]
 """
