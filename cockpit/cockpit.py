@@ -170,7 +170,8 @@ class Cockpit:
             options = {"strict": strict, "announce": ranks.rank == 0}
             self._monitor = Monitor(tracker, self._vitals, self._rules, on_finding, **options)
             self._monitor.join(self._agreement)
-            self._batches = Batches(tracker, self._vitals, self._monitor, self.events, ranks)
+            mail = self._agreement.mail
+            self._batches = Batches(tracker, self._vitals, self._monitor, self.events, mail)
         for listener in filter(
             None, (self._vitals, self._batches, self._monitor, self._measurement)
         ):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from cockpit.errors import Skip
 from cockpit.ranks import Ranks, connect
 from cockpit.tracking.live_shards import LiveShards
 from cockpit.tracking.log_sink import LogSink
+from cockpit.tracking.mail import Mail
 from cockpit.tracking.scheduler import Due, Scheduler
 from cockpit.vectors import real, wide
 
@@ -38,8 +39,6 @@ class RankAgreement:
 
     Attributes:
         batch_print: Gives a number that is equal on ranks that have the same batch, if it is known.
-        take_news: Gives what this rank has to tell at the end of a step, or None.
-        hear: Gets that of all ranks, if any has something to tell.
     """
 
     def __init__(
@@ -49,8 +48,7 @@ class RankAgreement:
         self._model, self._parameters, self._sink = model, parameters, sink
         self._steps = 0
         self.batch_print: Callable[[], int | None] = lambda: None
-        self.take_news: Callable[[], Any] = lambda: None
-        self.hear: Callable[[list[Any]], None] = lambda _: None
+        self.mail = Mail(ranks)
         self.live = LiveShards(ranks, unwrap(model), parameters)
 
     def due(self, scheduler: Scheduler, step: int) -> Due:
@@ -62,12 +60,9 @@ class RankAgreement:
 
     def foresee(self, needs_a_replay: bool) -> bool:
         """The last message of a step."""
-        foreseen, news = zip(
-            *self._gather("foreseen", (needs_a_replay, self.take_news())), strict=True
-        )
-        if len(news) > 1 and any(news):
-            self.hear(list(news))
-        return foreseen[0]
+        by_rank = self._gather("foreseen", (needs_a_replay, self.mail.take_unsent()))
+        self.mail.deliver([letters for _, letters in by_rank])
+        return by_rank[0][0]
 
     def closing(self, needs_ranks: bool, reason: str) -> AbstractContextManager[None]:
         """A program may close on one rank only, so nothing is sent unless all are seen to."""

@@ -34,25 +34,13 @@ class Backlog:
     Attributes:
         own: By step, this rank's loss, squared norm and loss scale: numbers, tensors or None.
         rows: By step, what is ready to be written.
-        inbox: What any rank has posted, with its topic.
     """
 
     def __init__(self, sink: LogSink, ranks: Ranks) -> None:
         self.own: dict[int, tuple[Any, Any, Any]] = {}
         self.rows: dict[int, dict[str, Any]] = {}
         self.written_at = time.monotonic()
-        self.inbox: list[tuple[str, Any]] = []
-        self._outbox: list[tuple[str, Any]] = []
         self._sink, self._ranks, self._has_failed = sink, ranks, False
-
-    def post(self, topic: str, content: Any) -> None:
-        """To every rank, this one too, along with the next vitals."""
-        (self.inbox if self._ranks.link is None else self._outbox).append((topic, content))
-
-    def collect(self, topic: str) -> list[Any]:
-        found = [content for name, content in self.inbox if name == topic]
-        self.inbox = [letter for letter in self.inbox if letter[0] != topic]
-        return found
 
     def read(self) -> None:
         """Wait for this rank's numbers."""
@@ -63,12 +51,9 @@ class Backlog:
         """Averaged gradients train the mean of the ranks' losses."""
         self.read()
         own, self.own = self.own, {}
-        sent, self._outbox = (own, self._outbox), []
-        received = [sent]
+        by_rank = [own]
         with suppress(Skip):
-            received = received if alone else self._ranks.gather("vitals", lambda: sent)
-        by_rank = [numbers for numbers, _ in received]
-        self.inbox += [letter for _, letters in received for letter in letters]
+            by_rank = by_rank if alone else self._ranks.gather("vitals", lambda: own)
         if own and (self._ranks.partial or len(by_rank) < self._ranks.size):
             self._sink.add({"step": min(own), "notes": {Loss.key: {"method": ["partial"]}}})
         for step in own:

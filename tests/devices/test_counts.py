@@ -90,8 +90,7 @@ def test_only_a_step_of_diagnosis_waits():
     assert all(not (steps[step].waits or steps[step].moved) for step in ordinary)
     # The first looks at each layer's units, and the third runs experiments on the batch.
     for step in set(range(16)) - {0, 2}:
-        reads_labels = step < 9
-        assert steps[step].waits.total() <= 5 + reads_labels, (step, steps[step].waits)
+        assert steps[step].waits.total() <= 5, (step, steps[step].waits)
 
 
 @pytest.mark.slow

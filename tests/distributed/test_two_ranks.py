@@ -222,5 +222,5 @@ def test_spikes_name_their_rank_and_examples_add_up_over_ranks(job):
     assert (data["step"], data["data"]["cause"], data["data"]["rank"]) == (70, "data", 1)
     assert (optimizer["step"], optimizer["data"]["cause"]) == (101, "optimizer")
     suspects = log.suspects()
-    # The other rank's last step had no exchange after it.
+    # Examples travel every 16 steps, and so the other rank's last step has not.
     assert suspects[0]["id"] == 5 and sum(row["seen"] for row in suspects) == 113 * 128 - 64

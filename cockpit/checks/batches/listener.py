@@ -21,9 +21,9 @@ from cockpit.checks.monitor import Monitor, NanCase
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.errors import Skip
 from cockpit.log.suspects import MOST_SUSPECTS
-from cockpit.ranks import Ranks
 from cockpit.tracking.events import Events
 from cockpit.tracking.footprint import weight_bytes
+from cockpit.tracking.mail import Mail
 from cockpit.tracking.tracker import Listener, Tracker, TrainingStep
 from cockpit.tracking.vitals import Vitals
 from cockpit.transfers import Reading
@@ -50,11 +50,11 @@ class Batches(Listener):
     """
 
     def __init__(
-        self, tracker: Tracker, vitals: Vitals, monitor: Monitor, events: Events, ranks: Ranks
+        self, tracker: Tracker, vitals: Vitals, monitor: Monitor, events: Events, mail: Mail
     ) -> None:
         self.worst_spike: NanCase | None = None
         self._tracker, self._vitals, self._monitor = tracker, vitals, monitor
-        self._events, self._ranks, self._guard = events, ranks, monitor.guard
+        self._events, self._mail, self._guard = events, mail, monitor.guard
         self._model, self._footprint = unwrap(tracker.recorder.model), tracker.footprint
         self._ledger = Ledger(self._footprint.may_stay_on_the_host)
         self._worst_rise = -math.inf
@@ -165,7 +165,7 @@ class Batches(Listener):
 
     @property
     def _gathering_steps(self) -> int:
-        return _STEPS_GATHERED if self._ranks.link is None else _STEPS_PER_EXCHANGE
+        return _STEPS_GATHERED if self._mail.ranks.link is None else _STEPS_PER_EXCHANGE
 
     def _offer(self, step: StepBatches) -> None:
         step.is_present = False
@@ -201,7 +201,7 @@ class Batches(Listener):
     def _gather(self, waits: bool = True) -> None:
         self._gathered_at = self._steps
         for sightings in self._gatherer.take(waits):
-            self._vitals.backlog.post("examples", sightings)
+            self._mail.post("examples", sightings)
 
     def _weights_of(self, step: StepBatches) -> Any:
         return self._shadow and self._shadow.weights_of(step.number)
@@ -238,19 +238,19 @@ class Batches(Listener):
             self._monitor.write(step.number, {"spike_case": case})
 
     def report(self, step: StepBatches, data: Evidence) -> None:
-        self._vitals.backlog.post("spike", (step.number, {**data, "rank": self._ranks.rank}))
+        self._mail.post("spike", (step.number, data))
 
     def _receive(self) -> None:
-        backlog = self._vitals.backlog
-        if not backlog.inbox:
-            return
+        spikes = [(n, data | {"rank": rank}) for rank, (n, data) in self._mail.collect("spike")]
         # Every rank feels the optimizer, and each has its own data.
-        for number, data in sorted(backlog.collect("spike"), key=lambda s: (s[0], -s[1]["size"])):
+        for number, data in sorted(spikes, key=lambda s: (s[0], -s[1]["size"])):
             if data["cause"] == "data" or number > self._optimizer_spike + _SAME_SPIKE:
                 self._optimizer_spike = self._optimizer_spike if data["cause"] == "data" else number
                 self._events.record(number, "spike", **data)
                 self._monitor.has_news = True
-        for sightings in backlog.collect("examples"):
+        if not (letters := self._mail.collect("examples")):
+            return
+        for _, sightings in letters:
             self._ledger.add(sightings)
         self._is_futile = self._ledger.is_futile
         if self._ledger.seen >= max(_FIRST_RANKING, 2 * self._written):
@@ -271,7 +271,7 @@ class Batches(Listener):
         self._read(is_due)
         if final:
             self._spikes.settle()
-            self._vitals.backlog.merge(alone=True)
+            self._mail.keep_the_unsent()
         self._receive()
         if is_due and self._steps:
             seen = self._ranked = self._ledger.seen

@@ -137,8 +137,7 @@ class Monitor(Listener):
         """Take part in what the ranks of a job tell each other."""
         agreement.batch_print, self._shards.live = self._batch_print, agreement.live
         if agreement.ranks.size > 1:
-            self._other_ranks = OtherRanks(self.log)
-            agreement.take_news, agreement.hear = self._other_ranks.take_news, self._hear
+            self._other_ranks = OtherRanks(self.log, agreement.mail)
 
     def before_call(self, call: Call, trains: bool) -> None:
         if not trains:
@@ -249,6 +248,7 @@ class Monitor(Listener):
         self._recorder.keeps_outputs = self._steps >= self._next_inspection
 
     def after_block(self, step: TrainingStep, failed: bool) -> None:
+        self._hear()
         if self.has_news and not failed:
             self._review()
         elif self._is_urgent:
@@ -286,8 +286,8 @@ class Monitor(Listener):
         if found := self._continuity.after_update(optimizer):
             self.write(step.number, found)
 
-    def _hear(self, by_rank: list[Any]) -> None:
-        for record in self._other_ranks.hear(self._number, by_rank) if self._other_ranks else ():
+    def _hear(self) -> None:
+        for record in self._other_ranks.hear(self._number) if self._other_ranks else ():
             self.write(*record)
 
     def _batch_print(self) -> int | None:
@@ -505,6 +505,7 @@ class Monitor(Listener):
 
     def _catch_up(self) -> None:
         self.read_late()
+        self._hear()
         self._end_evaluation(self._number + 1, scored=False)
         self._flush()
         self._vitals.backlog.flush()

@@ -15,6 +15,7 @@ from cockpit.capture.graph import Edge, inputs_of
 from cockpit.checks.monitor.guard import Guard
 from cockpit.checks.monitor.step_graph import StepGraph
 from cockpit.checks.sequences import as_tokens
+from cockpit.transfers import Reading
 
 
 class Scored:
@@ -66,10 +67,9 @@ class Scored:
         gradient = gradient.detach().reshape(shape)
         axis = 1 if self._classes not in (None, shape[-1]) else -1
         (low, lowest), (high, highest) = gradient.min(axis), gradient.max(axis)
-        self.counted = ((low != 0) | (high != 0)).cpu()
+        # A loss may push a label down, as for a rejected answer.
+        picked = lowest if self._classes else lowest.where(-low >= 0.9 * high, highest)
+        self.counted, self.labels = Reading([(low != 0) | (high != 0), picked]).values
         if self._target is not None:
             fits = self._target.shape == gradient.shape
             self.labels = as_tokens(self._target) if fits else None
-        else:  # A loss may push a label down, as for a rejected answer.
-            self.labels = lowest.where(-low >= 0.9 * high, highest if not self._classes else lowest)
-            self.labels = self.labels.cpu()
