@@ -28,9 +28,9 @@ class Gathered(Tensor):
     __torch_function__ = internal("torch._C._disabled_torch_function_impl")
 
     @staticmethod
-    def __new__(cls, outline: Tensor, device: torch.device, fetch: Callable[[], Tensor]) -> Any:  # type: ignore[no-untyped-def]
+    def __new__(cls, outline: Tensor, device: torch.device, fetch: Callable[[], Tensor]) -> Any:
         layout = outline.shape, outline.stride(), outline.storage_offset()
-        tensor = Tensor._make_wrapper_subclass(cls, *layout, dtype=outline.dtype, device=device)  # type: ignore[arg-type]
+        tensor = Tensor._make_wrapper_subclass(cls, *layout, dtype=outline.dtype, device=device)
         tensor.outline, tensor.fetch = outline, fetch
         return tensor
 

@@ -179,7 +179,7 @@ class Shards(Vector):
         )
 
     @cached_property
-    def outline(self) -> Sequence[Tensor]:  # type: ignore[override]
+    def outline(self) -> Sequence[Tensor]:
         triples = zip(self, self.division.shapes, self.division.devices, strict=True)
         return [own.new_zeros((), device=device).expand(shape) for own, shape, device in triples]
 

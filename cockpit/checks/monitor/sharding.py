@@ -35,7 +35,7 @@ class Sharding:
 
     @property
     def step(self) -> int | None:
-        return self._tracker.step and self._tracker.step.number
+        return None if self._tracker.step is None else self._tracker.step.number
 
     @property
     def is_in_reach(self) -> bool:

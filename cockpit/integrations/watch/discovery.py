@@ -28,7 +28,7 @@ def weights_below(roots: Sequence[Any], widest: int | None = None) -> Iterator[A
         widest: Follow only so many operands of an operation.
     """
     tops = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
-    pending = deque(filter(None, tops))
+    pending = deque[Any](filter(None, tops))
     seen = set(pending)
     while pending:
         node = pending.popleft()
