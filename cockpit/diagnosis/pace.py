@@ -109,15 +109,13 @@ def room_to_raise(run: Run) -> float:
     if _spikes(run, "optimizer"):
         return 1
     limit = _LOW_IF_SHORT if own.alpha < _SHORT_STEPS or own.growth < _UNMOVED else _LOW
-    if own.balance < limit:
-        room = headroom(run)
-        return next((k for below, k in _RAISES if own.balance < below and not k > room), 3)
+    factors = [factor for below, factor in (*_RAISES, (limit, 3)) if own.balance < below]
     # A fall may be too slow to show. Then the steps are far too short, or nothing is learned yet.
     is_untrained = state.to_baseline > UNTRAINED and not own.growth > _UNMOVED
     is_slow = (own.alpha < FAR_SHORT or is_untrained) and own.noise < _SLIGHT_NOISE
-    if is_slow and not own.held_out_fall < 0:
-        return 3 if headroom(run) < 10 else 10
-    return 1
+    factors += [3, 10] if is_slow and not own.held_out_fall < 0 else []
+    room = headroom(run)
+    return max((factor for factor in factors if factor == 3 or not factor > room), default=1)
 
 
 def headroom(run: Run) -> float:
