@@ -77,6 +77,7 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
         *_STALL,
         "overfitting",
         "scheduler_misconfigured",
+        "loss_spikes",
     ),
     "non_finite": (*_UNITS, *_STALL, "not_updating", "gradients_discarded", "updates_lost"),
     "detached_term": (),
@@ -142,6 +143,10 @@ def _cause_of(index: int, ordered: list[Finding]) -> int | None:
 
 
 def _may_explain(cause: Finding, symptom: Finding) -> bool:
+    # An experiment has cleared the optimizer of such a spike.
+    is_of_the_data = symptom.code == "loss_spikes" and "data" in str(symptom.evidence.get("causes"))
+    if is_of_the_data and cause.code != "unshuffled_data":
+        return False
     return cause.severity != "info" and symptom.code in EXPLAINS.get(cause.code, ())
 
 

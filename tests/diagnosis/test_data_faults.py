@@ -69,7 +69,7 @@ def test_preflight_compares_every_column_of_a_wide_row():
 def test_saved_hashes_keep_their_meaning():
     rows = Rows()
     inputs = torch.arange(3000.0).view(1, -1) - 7, torch.tensor([[5, -1]])
-    rows.held.append((1, (inputs, {}), None, None, False))
+    rows.held.append((1, (inputs, {}), None, None, False, None))
     assert rows.state_dict()["hashes"].tolist() == [
         -2109530057241116524
     ]  # as version 0.1.0 saved it

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from cockpit import Cockpit, diagnose, read_log
 from cockpit.checks.batches.detector import Detector
 from cockpit.checks.monitor import NanCase
+from cockpit.diagnosis import Finding, cause_first
 from tests.harness import assert_identical, training_state
 
 AT, BAD = 75, [3, 8, 9, 17, 20, 21, 26, 30]
@@ -201,6 +202,12 @@ def test_a_warm_restart_is_a_remark():
     faults = {**dict.fromkeys(range(5), high), **dict.fromkeys(range(50, AT), decayed)}
     run = Loop({**faults, **dict.fromkeys(range(AT, AT + 3), high)}, "squared")
     assert [(f.code, f.severity) for f in run.cockpit.diagnose()] == [("loss_spikes", "info")]
+
+
+@pytest.mark.parametrize(("cause", "count"), [("optimizer", 1), ("data", 2)])
+def test_a_high_rate_explains_no_spike_of_the_data(cause, count):
+    spikes = Finding("loss_spikes", "warning", 9, evidence={"causes": {cause: 1}})
+    assert len(cause_first([spikes, Finding("lr_too_high", "warning", 5)])) == count
 
 
 def test_a_lasting_change_is_one_spike():
