@@ -87,7 +87,7 @@ def timed(name: str, folder: Path, steps: int | None, budget: float | None, expl
     ]
     return (
         f"{steps:4} steps of {usual * 1e3:6.1f} ms; added {added:5.1f} of {allowed:5.1f} s; "
-        f"stall {stall:4.1f} of {longest:4.1f} s; "
+        f"pause {stall:4.1f} of {longest:4.1f} s; "
         f"per-sample {_coverage(log, zip(PER_SAMPLE, strict=True), steps)}; "
         f"curvature {_coverage(log, CURVATURE, steps)}; "
         f"trace's error up to {max(errors, default=0):4.0%}"

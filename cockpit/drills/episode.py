@@ -88,7 +88,7 @@ class Episode:
         if kind == "inspect_gradients":
             self.gradients_were_normal = self.run.gradient_fault is None
         if self.fixes:
-            return 0.0, f"{_describe(kind, self.run)} An inspection after a fix earns nothing."
+            return 0.0, f"{_describe(kind, self.run)} An inspection after a fix has no reward."
         return INSPECTION, _describe(kind, self.run)
 
     def _fix(self, action: Mapping[str, Any]) -> tuple[float, str]:

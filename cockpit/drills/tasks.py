@@ -102,7 +102,7 @@ def _from_checkpoint(seed: int, random: Random) -> Recipe:
 
 def _frozen_norm(seed: int, random: Random) -> tuple[Recipe, str]:
     return replace(_from_checkpoint(seed, random), norm_frozen=True), (
-        "The script was sound, but the model kept BatchNorm in eval mode even after model.train(), "
+        "The script was right, but the model kept BatchNorm in eval mode even after model.train(), "
         "so it normalised with the statistics of other data. fix_model_mode releases it."
     )
 

@@ -92,7 +92,7 @@ class ArrayFile:
             _write_whole(path.open("xb"), path, self.lines[:count])
         except OSError as error:
             trouble = f"cannot be copied to {path.name} ({error.strerror})"
-            self._warn("copy", f"{trouble}; the records that resuming voids stay in its text")
+            self._warn("copy", f"{trouble}; the records that resuming discards stay in its text")
 
     def flush(self, asked: bool = True) -> None:
         """Unless `asked`, a removed file comes back only if lines wait for it."""

@@ -1,4 +1,4 @@
-"""Quick looks at a tensor, a model or the process, for the prompt and the notebook.
+"""Helpers that examine a tensor, a model or the process, for the prompt and the notebook.
 
 Each probe logs its result to the logger `cockpit.probes`, and returns it.
 """

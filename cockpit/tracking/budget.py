@@ -159,10 +159,12 @@ class Budget:
     def obstacle(self, key: str) -> str:
         """Why a quantity has not been measured."""
         if self._is_strict and self._net < 0 and self._progress > 0.1:
-            return "the vitals and diagnosis take all of the budget, so it has not afforded this"
+            return (
+                "logging every step and diagnosis take all of the budget, so none is left for this"
+            )
         cost = sum(wallet.cost for wallet in self._of[key] if wallet.was_cut_short)
         known = f", as it takes more than {duration(cost / 2)} a time" if cost else ""
-        return f"the budget has not afforded it yet{known}"
+        return f"the budget has not had the time for it yet{known}"
 
     def share_among(self, cockpits: int) -> None:
         """Those that take turns in one loop have one budget between them."""

@@ -34,7 +34,7 @@ _GAP = (
 )
 _UNSEEN = "the model was found only at this step's backward pass"
 _UNFORESEEN = "the step's number was not foreseen, so not all of its many calls were recorded"
-# After so many steps, the log says what the budget has not afforded.
+# After so many steps, the log says what the budget has had no time for.
 _FIRST_ACCOUNT = 8
 
 

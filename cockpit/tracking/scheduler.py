@@ -137,7 +137,7 @@ class Scheduler:
             self._has_warned = True
             logger.warning(
                 "Cockpit takes %s or more to measure step %d, as `track_interval` or a schedule "
-                "asks for %s. explain() shows what is dear.",
+                "asks for %s. explain() shows where the time goes.",
                 *(duration(seconds), step, listed(reversed(keys))),
             )
 

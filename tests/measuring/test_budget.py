@@ -265,7 +265,7 @@ def test_no_step_stalls_and_the_instrument_says_what_was_too_dear(clock, seconds
     assert taken.sum() <= 30 * seconds + 10
     assert steps_of(cockpit, "cheap")[-1] > 225
     message = SeriesInstrument("huge").panel(Readings(cockpit.history)).message
-    assert "has not afforded" in message
+    assert "has not had the time" in message
     assert "track_interval" in message
     assert not recwarn
 
@@ -280,7 +280,9 @@ def test_a_long_fused_recurrence_is_forecast_as_unfolded_and_not_begun(clock, sa
     cockpit.close()
     assert not sandboxes
     assert steps_of(cockpit, "d2init")[-1] >= 4
-    assert cockpit.notes[5]["max_ev"]["skipped"].startswith("the budget has not afforded it yet;")
+    assert cockpit.notes[5]["max_ev"]["skipped"].startswith(
+        "the budget has not had the time for it yet;"
+    )
 
 
 def test_an_operation_that_is_repeated_for_each_sample_is_abandoned_in_time(clock, monkeypatch):
@@ -329,7 +331,9 @@ def test_a_graph_whose_nodes_are_too_many_to_take_apart_keeps_all_else(clock, mo
     cockpit.close()
     assert all(steps_of(cockpit, key)[-1] >= 30 for key in ("d2init", "trace", "max_ev"))
     for key in ("alpha", "norm_test", "hist_2d", "tic_diag"):
-        assert "has not afforded it yet, as it takes more" in cockpit.notes[39][key]["skipped"]
+        assert (
+            "has not had the time for it yet, as it takes more" in cockpit.notes[39][key]["skipped"]
+        )
 
 
 def test_what_is_abandoned_on_no_account_of_its_own_starves_no_other_quantity(clock):

@@ -12,7 +12,7 @@ _MOST_LISTED = 20
 FIXES = {
     "non_finite": "Keep the operation inside its domain: add an epsilon, clamp, leave each row of "
     "a mask one entry, or use a fused form such as log_softmax.",
-    "loss_spikes": "Look at the named examples and at what loads them, and mend or drop them. "
+    "loss_spikes": "Look at the named examples and at what loads them, and fix or drop them. "
     "Gradient clipping limits the harm.",
     "lr_too_high": "Divide the learning rate by 10, and add a warm-up or gradient clipping.",
     "lr_too_low": "Raise the learning rate tenfold at a time until the loss falls, or take the "

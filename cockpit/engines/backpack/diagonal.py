@@ -91,7 +91,7 @@ def diagonal(
         value = work.add_to(values, found, drawing)
         same_loss = math.isclose(value, loss.value, rel_tol=tolerance, abs_tol=1e-3 * tolerance)
     if not same_loss or differing_sketches(found, expected, tolerance):
-        raise UnsupportedBatch("its twin of the model does not give the step's loss and gradient")
+        raise UnsupportedBatch("its copy of the model does not give the step's loss and gradient")
     if work is None:
         return BatchDiagonal(values, None, has_penalty, True, resampled)
     is_hessian = kind == "diag_h" or not work.twin.smooth_layers
