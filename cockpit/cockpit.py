@@ -356,7 +356,7 @@ class Cockpit:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a checkpoint. The next step voids what the log holds from there on."""
+        """Continue from a checkpoint. The next step discards what the log holds from there on."""
         if not isinstance(state, Mapping) or "initial_parameters" not in state:
             raise ValueError("this is not what Cockpit.state_dict() returns")
         if state["version"] > _STATE_VERSION:

@@ -44,7 +44,7 @@ class Finding:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Finding":
-        """Undo `as_dict`. Unknown keys are passed over."""
+        """Undo `as_dict`. Unknown keys are ignored."""
         return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
 
     def __str__(self) -> str:

@@ -169,7 +169,7 @@ class Readings:
         return self._columns[key][0][0] if key in self._columns else None
 
     def series(self, key: str, reduce: Reduction | None = None) -> Series:
-        """One number per step. Values of any other shape are passed over.
+        """One number per step. Values of any other shape are ignored.
 
         Args:
             reduce: Turns the array that was logged at a step into a number.

@@ -72,7 +72,7 @@ class Log:
         return still
 
     def add(self, record: Record) -> None:
-        """Merge one record, the header included. Unknown kinds are passed over."""
+        """Merge one record, the header included. Unknown kinds are ignored."""
         if is_header(record):
             self.meta = dict(record)
             self._first_parameters = record.get("parameters", [])

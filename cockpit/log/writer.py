@@ -64,7 +64,7 @@ class LogWriter:
         self._marked = len(self._file.lines)
 
     def keep_marked(self) -> None:
-        """Copy the log as it was marked to a numbered name, before a resume voids much of it."""
+        """Copy the log as it was marked to a numbered name, before a resume drops much of it."""
         self._file.copy_aside(self._marked)
 
     def keep_beside(self, name: str) -> None:

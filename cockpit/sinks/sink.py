@@ -31,7 +31,7 @@ class Report:
         scalars: By names such as `cockpit/alpha`. They may be NaN or infinite.
         texts: Findings, events, and notes on values that are inexact or skipped.
         panel: The instrument panel as a PNG file's content, for a sink that `takes_panel`.
-        resumed: Training goes on from a checkpoint, so what came for this step and later is void.
+        resumed: Training goes on from a checkpoint, so what came for this step and later is stale.
         time: Unix time.
     """
 
