@@ -1,6 +1,6 @@
 """Small, unlike problems on which advice is checked against grids, in two halves.
 
-Thresholds are set on `tune`, and the figures of docs/advice.md are from `report`.
+Thresholds are set on `tune`, and the figures of docs/performance.md are from `report`.
 """
 
 import math
