@@ -216,6 +216,12 @@ def _fall(earlier: Floats, later: Floats, errors: float = 3) -> float:
     return float(drop / abs(earlier.mean())) if drop > errors * noise else 0.0
 
 
+def has_a_negative_rate(run: Run) -> bool:
+    """Beyond rounding, and after a positive one: who ascends on purpose does so from the start."""
+    rates = run.rates.values
+    return len(rates) > 1 and bool(rates.min() < -1e-2 * rates.max() < 0)
+
+
 def is_warming_up(run: Run) -> bool:
     """Whether the learning rate has been rising up to the last step."""
     rates = run.rates.values

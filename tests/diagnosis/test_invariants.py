@@ -144,6 +144,12 @@ def test_a_schedule_in_steps_that_hardly_ran_shows_at_the_end():
     assert "of 150 steps, was stepped 3 times in 150 updates" in finding.message
 
 
+def test_a_decay_that_goes_on_below_zero():
+    run = Training(schedule=lambda o: lr_scheduler.LambdaLR(o, lambda n: 1 - n / 10)).train(40)
+    first = run.findings()[0]
+    assert (first.code, first.step) == ("scheduler_misconfigured", 11) and "below" in first.message
+
+
 def test_a_schedule_that_counts_examples_shows_at_the_end():
     run = Training(schedule=lambda o: lr_scheduler.OneCycleLR(o, 0.1, 130 * 32)).train(130)
     assert "counts examples, but is stepped once for every 32" in run.findings()[0].message

@@ -13,6 +13,7 @@ from cockpit.diagnosis.progress import (
     alignment,
     at_low_rate,
     growth_of_the_task,
+    has_a_negative_rate,
     has_one_target,
     is_creeping,
     is_warming_up,
@@ -80,7 +81,7 @@ def _is_ruined(run: Run, state: Progress, growth: float, second: float, ratio: f
 def lr_too_high(run: Run) -> Finding | None:
     state, (steps, losses) = progress(run), run.losses
     level, diverged = _untrained_loss(run, state), math.isfinite(run.first_nan)
-    if not len(losses) or not level > 0:
+    if not len(losses) or not level > 0 or has_a_negative_rate(run):
         return None
     has_baseline = not math.isnan(state.to_baseline)
     if not has_baseline:

@@ -9,6 +9,7 @@ import numpy as np
 from cockpit.diagnosis.finding import Finding
 from cockpit.diagnosis.progress import (
     PLATEAU,
+    has_a_negative_rate,
     held_out_losses,
     is_warming_up,
     late_steps,
@@ -25,6 +26,7 @@ _MOST_STAIRS, _SHORTEST_STAIR = 30, 8
 
 def scheduler_misconfigured(run: Run) -> Finding | None:
     rules = (
+        _below_zero,
         _restarted,
         _jump_at_a_resume,
         _of_another_optimizer,
@@ -58,6 +60,16 @@ def records_of(run: Run) -> list[tuple[int, dict[str, Any]]]:
 
 def _positions(seen: dict[str, Any]) -> list[int]:
     return [scheduler["position"] for scheduler in seen["schedulers"]]
+
+
+def _below_zero(run: Run) -> Finding | None:
+    if not has_a_negative_rate(run):
+        return None
+    steps, rates = run.rates.where(run.rates.values < 0)
+    message = (
+        f"The learning rate falls below zero, down to {rates.min():.3g}, so the loss is raised."
+    )
+    return _finding(steps[0], message, "Give the decay the run's true length, and end it at 0.")
 
 
 def _resumes(run: Run) -> list[int]:

@@ -30,6 +30,8 @@ def _is_a_fault(run: Run, step: int, spike: dict[str, Any]) -> bool:
     if spike.get("size", 0) < _GRAVE:
         return False
     if spike["cause"] == "optimizer":
+        if any(0 <= step - at <= 1 for at, _ in run.seen("overwritten")):
+            return False  # Another rule knows whether that was meant, as for a new fold.
         if "rate" in spike:
             return bool(spike["rate"] > _GRAVE * spike.get("highest_rate", 0))
         return bool(spike["loss"] > progress(run).start)
