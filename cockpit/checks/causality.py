@@ -32,7 +32,10 @@ def sight(
     starts = range(max(offset, 0) + 1, min(length, layout.length) - 1)
     if not starts:
         raise Skip("the sequences are too short")
-    start = max(starts, key=lambda c: (int(counted[:, c - offset].sum()), -abs(2 * c - length)))
+    scored = {start: int(counted[:, start - offset].sum()) for start in starts}
+    # At the edge of a block of 2, 3, 4 or 8 tokens, a model that mixes each would pass for causal.
+    inside = [s for s in starts if s % 2 and s % 3 and 2 * scored[s] > max(scored.values())]
+    start = max(inside or starts, key=lambda c: (scored[c], -abs(2 * c - length)))
     end, order = start + max(1, (length - start) // 2), torch.arange(length, device="cpu")
     order[start:end] -= 1
 

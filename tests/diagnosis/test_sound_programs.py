@@ -72,6 +72,30 @@ def batch(size=32, among=None):
     return digits()[0][rows], digits()[1][rows]
 
 
+def attacked_in_eval_mode(trains_in_it=False):
+    model = mlp(nn.BatchNorm1d(32))
+    loop = Loop(model)
+    for step in range(12):
+        x, y = batch()
+        with loop.cockpit(step):
+            F.cross_entropy(model.eval()(x.requires_grad_()), y).backward()
+            model.train(not trains_in_it).zero_grad()
+            F.cross_entropy(model(x.detach() + 0.1 * x.grad.sign()), y).backward()
+        loop.optimizer.step()
+    return loop
+
+
+def tokens_through_blocks():
+    def squeeze(net, tokens):
+        return net.head(net.up(net.down(net.words(tokens).mT)).mT)
+
+    parts = {"down": nn.Conv1d(8, 8, 4, 4), "up": nn.ConvTranspose1d(8, 8, 4, 4)}
+    model = Net(squeeze, words=nn.Embedding(WORDS, 8), **parts, head=nn.Linear(8, WORDS))
+    return Loop(model).train(
+        lambda: F.cross_entropy(model(x := torch.randint(WORDS, (8, 24))).mT, x)
+    )
+
+
 def on_digits(model, among=None):
     x, y = batch(among=among)
     return F.cross_entropy(model(x), y)
@@ -384,6 +408,8 @@ def half_precision(function=masked_with_infinity):
         packed_texts_with_a_start_token,
         second_pass_on_confident_examples,
         critic_that_steps_five_times,
+        attacked_in_eval_mode,
+        tokens_through_blocks,
     ],
 )
 def test_a_sound_program_gets_no_warning(program, caplog):
@@ -396,6 +422,7 @@ def test_a_sound_program_gets_no_warning(program, caplog):
 @pytest.mark.parametrize(
     ("code", "program"),
     [
+        ("eval_mode", partial(attacked_in_eval_mode, trains_in_it=True)),
         ("future_leakage", partial(copy_task, is_causal=False)),
         ("labels_ignored", partial(rows_with_an_ignored_tail, is_padding=False)),
         ("labels_ignored", partial(turns_that_end_like_the_text, end=1)),

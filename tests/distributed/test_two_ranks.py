@@ -51,6 +51,9 @@ def assert_same(value, expected, what):
         assert value.keys() == expected.keys(), what
         for key in expected:
             assert_same(value[key], expected[key], f"{what} {key}")
+    elif isinstance(expected, list) and expected and isinstance(expected[0], list):
+        for part, expected_part in zip(value, expected, strict=True):
+            assert_same(part, expected_part, what)
     else:
         floor = 1e-14 + 1e-9 * np.abs(np.nan_to_num(expected, posinf=0)).max()
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=floor, err_msg=what)

@@ -48,10 +48,8 @@ def test_default_settings_fill_the_panel(name):
 
 def test_episodes_of_any_length_need_no_replay_once_one_is_checked(monkeypatch):
     replays, replay = [], planner.replay
-    monkeypatch.setattr(planner, "replay", lambda *a: replays.append(a) or replay(*a))
-    monkeypatch.setattr(
-        "cockpit.engines.samples.replay", lambda *a, **k: replays.append(a) or replay(*a, **k)
-    )
+    for name in ("cockpit.engines.planner.replay", "cockpit.engines.samples.replay"):
+        monkeypatch.setattr(name, lambda *a, **k: replays.append(a) or replay(*a, **k))
     make_case, options = CASES["one_call_for_each_time_step"], {"quantities": [q.NormTest]}
     train(make_case, 1, strict=True, **options)
     of_the_first = len(replays)

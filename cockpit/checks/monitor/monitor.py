@@ -185,6 +185,8 @@ class Monitor(Listener):
             graph = self.guard("graph", self._inspect, step, backward, stack, survivors)
         if self._trail is not None:
             self.guard("update", self._weigh, self._trail, new, backward, graph)
+        if step.passes and step.role == "replaces" and batch and batch not in self._modes.in_eval:
+            self._found.pop("in_eval", None)  # That pass was an attack, which trains nothing.
         if is_first or step.role == "adds":
             self._rows.hold(batch, is_first)
         if not (self.incidents.met_nan or self._is_finite(loss)):
