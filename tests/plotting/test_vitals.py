@@ -47,7 +47,8 @@ def saved(path, *records):
 
 def assert_reaches(panel, extremes):
     (chart,) = panel.charts
-    parts = [m.y for m in chart.marks if isinstance(m, Line)]
+    # An upright line marks a step, and spans the axis.
+    parts = [m.y for m in chart.marks if isinstance(m, Line) and len({*m.x[:2]}) > 1]
     parts += [side for m in chart.marks if isinstance(m, Band) for side in (m.low, m.high)]
     heights = np.concatenate(parts)
     assert (np.nanmin(heights), np.nanmax(heights)) == extremes
