@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 
 import pytest
 
@@ -9,6 +10,17 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 # A background job ignores Ctrl-C, and so would the programs that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ahead of `-m`, which then sees the marks."""
+    counts = Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) is not None:
+            if counts[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+            counts[item.function] += 1
 
 
 @pytest.fixture

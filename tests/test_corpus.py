@@ -114,6 +114,7 @@ def test_a_label_is_confirmed_only_if_it_is_right():
     assert not confirmed(sound.but(fault="dead_units"))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name",
     [

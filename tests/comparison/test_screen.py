@@ -144,6 +144,7 @@ def test_no_built_in_label_is_shortened_and_names_stay_text(tmp_path):
     assert [text for text in texts if "…" in text] == []
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "make",
     [

@@ -115,6 +115,7 @@ def lowest(lossfunc, y):
     return minimize(loss_of, np.ones(3), method="Powell", tol=1e-10).fun
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_loss_and_the_baseline_equal_the_brute_force(name):
     target_of, lossfunc = LOSSES[name]
@@ -142,6 +143,7 @@ def test_the_floor_is_the_loss_of_a_perfect_prediction(name):
     assert cockpit.history.observations[0]["fit"]["floor"] == pytest.approx(least, rel=1e-5)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "name",
     ["class weights", "smoothed", "scaled", "weights by label", "soft", "pos_weight", "huber"],

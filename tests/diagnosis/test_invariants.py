@@ -25,6 +25,7 @@ def codes(findings):
     return [finding.code for finding in findings if finding.severity != "info"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("lost", "expected"),
     [
@@ -117,6 +118,7 @@ def seeded_again(loader):
     return loader
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("batches_of", "shuffle", "words"),
     [

@@ -43,6 +43,7 @@ def findings(loss_of, optimizer, rate):
     return [finding.code for finding in cockpit.diagnose()]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("loss_of", "rate"),
     [

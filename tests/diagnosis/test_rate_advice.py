@@ -65,6 +65,7 @@ def rate_advice(log):
     return advise(log)["learning_rate"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("rate", "verdict"), [(1e-4, "raise"), (1e-2, "keep"), (0.3, "lower")])
 def test_following_the_advice_lowers_the_held_out_loss(rate, verdict):
     log, loss = on_digits(rate)

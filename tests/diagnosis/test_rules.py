@@ -33,6 +33,7 @@ def damaged(value, chance, draw):
     return [damaged(item, chance, draw) for item in value] if isinstance(value, list) else value
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("code", "form", "where", "program"), FAULTY, ids=[f"{c}: {f}" for c, f, *_ in FAULTY]
 )
@@ -81,6 +82,7 @@ def test_the_first_finding_is_the_fault(code, form, where, program, tmp_path):
         assert checklist(edited)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_sound_run_is_quiet_and_unchanged(name, caplog):
     watched = Training(**HEALTHY[name]).train()

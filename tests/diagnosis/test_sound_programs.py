@@ -383,6 +383,7 @@ def half_precision(function=masked_with_infinity):
     return Loop(model).train(lambda: on_digits(model), 6)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "program",
     [

@@ -90,6 +90,7 @@ def test_bad_rows_are_named(loss):
         assert spike["other_loss"] < 2 * spike["usual_loss"] < spike["loss"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_jump_of_the_rate_is_the_optimizers(loss):
     spikes = Loop({AT: jump}, loss).spikes

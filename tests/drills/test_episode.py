@@ -228,6 +228,7 @@ def test_changing_an_observation_does_not_reach_the_episode():
     assert seen["episode_state"]["total_reward"] == 0.18
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("task_id", FAULTS)
 def test_an_observation_is_strict_json_that_names_neither_task_nor_fault(task_id):
     _, seen = inspected(task_id)

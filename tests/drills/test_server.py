@@ -58,6 +58,7 @@ def test_the_protocol_answers_as_the_class_does(server):
     assert answers == [{"type": "observation", "data": result} for result in results]
 
 
+@pytest.mark.slow
 def test_the_baseline_sends_each_of_its_moves(server):
     with client(server) as socket:
         results = [ask(socket, "baseline", task_id="task_003", seed=0)["data"]]

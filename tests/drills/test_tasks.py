@@ -31,6 +31,7 @@ def signs(seen):
     return {name for name, is_there in found.items() if is_there}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("task_id", "seed", "expected"),
     [

@@ -48,6 +48,7 @@ def run_script(recipe, prepare=lambda model: model):
     return names["val_losses"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.usefixtures("remembered_runs")
 @pytest.mark.parametrize(
     ("task_id", "seed"), [*((task, 0) for task in FAULTS), *(("task_006", s) for s in (1, 2, 3))]
@@ -93,6 +94,7 @@ def test_gradient_norms_and_overlap_against_brute_force():
     assert seen["data_batch_stats"]["class_overlap_score"] == pytest.approx(shared)
 
 
+@pytest.mark.slow
 def test_runs_in_several_threads_equal_those_alone():
     recipes = [recipe_of("task_006", NO_ZERO_GRAD), recipe_of("task_005")]
     with ThreadPoolExecutor(2) as pool:

@@ -68,6 +68,7 @@ def by_hand(module, count, autocast=None, **options):
     return plain_loop(module, module.configure_optimizers(), windows, loss_of, **options)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("kind", "count"), [(Classifier, 1), (Classifier, 2), (CallsItsParts, 2), (LogsInForward, 3)]
 )
@@ -167,6 +168,7 @@ class TwoPlayers(TwoOptimizers):
                 losses.append(loss.item())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("toggles", [True, False])
 def test_models_with_a_loss_each_get_a_log_each_which_a_checkpoint_continues(path, toggles):
     saver, module = ModelCheckpoint(path.parent), TwoPlayers(toggles)

@@ -123,6 +123,7 @@ def by_hand(model, loss_of=None, autocast=False, rows=18, **options):
     return plain_loop(model, optimizer, windows, loss_of or usual_loss, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [llama, pytest.param(bert, marks=pytest.mark.slow)])
 def test_it_logs_what_the_plain_loop_logs_and_changes_nothing(make, path):
     untouched = outcome(train(make(), path.parent))

@@ -122,6 +122,7 @@ def penalised(penalty, inside=False):
     return Net(forward, net=mlp()), lambda m, x, y: m(x, y)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("name", SEPARABLE)
 def test_a_penalty_on_each_weight_by_itself(name, inside):
@@ -277,6 +278,7 @@ PIECEWISE_LINEAR = ("ReLU", "Leaky", "PReLU", "RReLU", "Threshold", "Softshrink"
 PIECEWISE_LINEAR += ("Hardtanh", "Hardsigmoid", "Hardshrink")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", MODULES)
 def test_an_activation(name):
     first, second = MODULES[name](), MODULES[name]()

@@ -247,6 +247,7 @@ def test_a_short_run_is_covered_to_its_end(clock, seconds):
     assert often[often < 100][-1] >= 75
 
 
+@pytest.mark.slow
 def test_a_long_run_whose_fixed_costs_take_the_share_is_measured_to_its_end(clock):
     def dear_rule(log):
         steps = len(log.vitals["loss"].steps)

@@ -84,6 +84,7 @@ def compiled_with_the_loss(model, backend, make_cockpit):
     return loss_of, make_cockpit(model)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("arrange", [given_the_wrapper, given_the_eager_model, compiled_in_place])
 def test_compiles_once_and_is_exact(arrange, inside):
@@ -99,6 +100,7 @@ def test_compiled_afterwards_loses_one_step_and_says_so():
     check(cockpit, moments, [4])
 
 
+@pytest.mark.slow
 def test_compiled_with_the_loss_needs_a_closure():
     with pytest.warns(CockpitWarning, match="closure"):
         cockpit, _, _ = train(compiled_with_the_loss)

@@ -113,6 +113,7 @@ def parts(monkeypatch):
     return found
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "options",
     [
@@ -135,6 +136,7 @@ def test_attention_in_slices(parts, options):
     assert SIZE * 2 * 2 in parts
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "loss",
     [
@@ -169,6 +171,7 @@ CHECKPOINTS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("call", CHECKPOINTS.values(), ids=CHECKPOINTS)
 def test_checkpoints_are_kept_with_their_dropout(parts, call):
     found, truth = matrices(partial(language, call=call, dropout_p=0.3), SOME)

@@ -34,6 +34,7 @@ ITS_CURVATURE_IS_WRONG = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", BACKPACK_IS_RIGHT)
 def test_backpack(name):
     check_case(CASES[name], engine="backpack")
@@ -108,6 +109,7 @@ def test_large_matrices_are_measured_from_their_factors(monkeypatch):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name",
     [

@@ -327,6 +327,7 @@ def test_a_kept_loss_keeps_no_batch_alive():
     assert storage() is None
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["cnn_with_dropout", "hand_written", "batch_norm_in_training"])
 def test_no_tensor_waits_for_the_garbage_collector(name):
     def tensors_in_cycles():

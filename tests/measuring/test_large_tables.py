@@ -52,6 +52,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ROUTES)
 @pytest.mark.parametrize("chunk", [blocks.CHUNK, 25])
 def test_every_route_gives_the_values_of_brute_force(name, chunk, monkeypatch):

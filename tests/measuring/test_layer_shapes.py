@@ -62,6 +62,7 @@ def check(make_layer, make_input, *, curvature=False, rule=None):
         harness.check_curvature(case, cockpit, moments[0])
 
 
+@pytest.mark.slow
 @quickly
 @given(batch_sizes, st.lists(small, max_size=2), small, small, flags)
 def test_linear(size, between, inputs, outputs, bias):
@@ -98,6 +99,7 @@ def test_convolution(data, size, rank, transposed, groups, bias):
     )
 
 
+@pytest.mark.slow
 @quickly
 @given(st.data(), batch_sizes, small, st.integers(1, 2))
 def test_convolution_with_more_channels_than_positions(data, size, rank, frames):
@@ -132,6 +134,7 @@ def test_pooling(data, kind, rank, kernel, ceil_mode):
     )
 
 
+@pytest.mark.slow
 @quickly
 @given(
     batch_sizes,
@@ -146,6 +149,7 @@ def test_embedding(size, between, words, width, padding):
     )
 
 
+@pytest.mark.slow
 @quickly
 @given(st.data(), batch_sizes, st.sampled_from(["sum", "mean"]), st.sampled_from([None, 0]), flags)
 def test_embedding_bag(data, size, mode, padding, weighted):
@@ -178,6 +182,7 @@ def test_indexing(size, rule):
     )
 
 
+@pytest.mark.slow
 @quickly
 @given(
     batch_sizes,
@@ -197,6 +202,7 @@ def test_normalisation(size, kind, groups, lengths):
     check(layers[kind], lambda: torch.randn(size, channels, *lengths))
 
 
+@pytest.mark.slow
 @quickly
 @given(
     batch_sizes, st.sampled_from([nn.RNN, nn.GRU, nn.LSTM]), small, st.integers(1, 2), flags, flags
@@ -209,6 +215,7 @@ def test_recurrent(size, kind, length, layers, bias, bidirectional):
     check(make_layer, lambda: torch.randn(size, length, 2))
 
 
+@pytest.mark.slow
 @quickly
 @given(batch_sizes, st.integers(2, 4), st.integers(1, 2), flags, flags, flags)
 def test_attention(size, length, heads, bias, own_widths, need_weights):

@@ -29,6 +29,7 @@ def accumulating(sizes, loss_of=lambda out, y: F.cross_entropy(out, y), closes=T
     return take_step
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("engine", ["auto", "backpack", "autograd"])
 @pytest.mark.parametrize("sizes", [[4, 4, 4], [7, 1, 4], [1] * 12])
 def test_accumulation(sizes, engine):

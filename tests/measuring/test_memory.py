@@ -102,6 +102,7 @@ def device(monkeypatch, float32):
     return install
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("tells", [True, False], ids=["tells", "only refuses"])
 @pytest.mark.parametrize("interval", [None, 1])
 @pytest.mark.parametrize("build", [heavy_weights, heavy_logits, mostly_frozen])
@@ -122,6 +123,7 @@ def test_with_little_to_spare_the_job_ends_and_keeps_its_vitals(device, build, i
     assert_identical(state, untouched)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("spare", [60, 150, 340, 1500])
 def test_it_takes_at_most_half_of_what_is_left(device, monkeypatch, spare):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)  # no trial
@@ -211,6 +213,7 @@ def test_a_large_start_is_sampled_and_its_distance_noted(monkeypatch):
     assert resumed.output[3]["d2init"][0] > 10
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("interval", [None, 1])
 def test_the_jobs_peak_may_come_late_in_an_evaluation(device, interval):
     def evaluate(model, step):

@@ -69,6 +69,7 @@ def assert_right_and_harmless(build, loss_of=None):
     assert cockpit.history.series("max_ev").steps == list(range(STEPS))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", RESTORED)
 def test_state_is_rewound_for_a_replay_and_put_back(name):
     assert_right_and_harmless(lambda: gained(RESTORED[name]()))
@@ -305,6 +306,7 @@ def programs(draw):
     return build
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(programs(), st.sampled_from([{"budget": 0.1}, {"track_interval": 2}]), st.integers(1, 2))
 def test_any_program_ends_as_it_would_without_cockpit(build, options, micro_batches):

@@ -243,6 +243,7 @@ def test_the_range_adapts_and_holds_every_element():
     assert logged["edges"][50] == 0
 
 
+@pytest.mark.slow
 def test_a_large_histogram_is_an_estimate_within_one_percent_unless_exact():
     model = nn.Sequential(
         *(nn.Conv1d(30, 60, 9), nn.Tanh(), nn.Flatten(), nn.Linear(120, 700), nn.Tanh()),

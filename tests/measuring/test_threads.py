@@ -208,6 +208,7 @@ def test_a_model_that_another_thread_calls_is_not_replayed():
     assert "grad_norm" in cockpit.output[0]
 
 
+@pytest.mark.slow
 def test_cockpits_in_several_threads_measure_as_alone_and_leave_pytorch_whole():
     def model():
         torch.manual_seed(0)

@@ -119,6 +119,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("diagnosis", [True, False])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_every_step_has_its_whole_loss_and_gradient(loop, diagnosis):
@@ -304,6 +305,7 @@ raise KeyError
 """
 
 
+@pytest.mark.slow
 def test_a_run_that_is_never_closed_keeps_its_last_steps(tmp_path):
     subprocess.run([sys.executable, "-c", PROGRAM, tmp_path / "run"], capture_output=True)
     assert read_log(tmp_path / "run").vitals["loss"].steps == list(range(5))

@@ -114,6 +114,7 @@ def llama():
     return language_model(model, True, ["*.0.self_attn.k_proj", "*.norm"])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "make_case",
     [

@@ -64,6 +64,7 @@ def assert_clean(log, name, **options):
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("screen", ["primary", "secondary"])
 @pytest.mark.parametrize(
     "run", [*RUNS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_RUNS)]

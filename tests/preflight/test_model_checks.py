@@ -170,6 +170,7 @@ def test_a_sound_model_memorises_whatever_its_dropout():
     assert result.ok and result.values["rows"] == 16 and result.values["final_loss"] < 0.24
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("blind", ["model", "data"])
 def test_without_its_input_a_model_stays_at_the_entropy(blind):
     x, y = digits()

@@ -93,6 +93,7 @@ def lossfunc_of(kind, pick):
     return {"none": None, "criterion": nn.CrossEntropyLoss(), **picks}[kind]
 
 
+@pytest.mark.sampled(13)
 @pytest.mark.parametrize("kind", ["none", "criterion", "picks", "picks, given targets"])
 @pytest.mark.parametrize("name", FORMS)
 def test_the_loss_is_the_models_own(name, kind):
@@ -121,6 +122,7 @@ def test_the_targets_are_found_in_any_batch(batch, lossfunc):
     assert result.values.get("initial_loss") == pytest.approx(model(X, Y)[1].item()), result
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("mixes", [False, True])
 @pytest.mark.parametrize("name", FORMS)
 def test_mixing_is_seen_with_or_without_logits_beside_the_loss(name, mixes):

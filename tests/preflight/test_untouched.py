@@ -149,6 +149,7 @@ def awkward_program():
     return model, lossfunc, DataLoader(Augmented(), 32, shuffle=True), optimizer, scheduler
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("when", [0, 4])
 def test_training_is_bit_identical(when):

@@ -34,6 +34,7 @@ def test_pythons_allocations_are_given_by_line_and_tracing_ends():
     assert not tracemalloc.is_tracing()
 
 
+@pytest.mark.slow
 def test_the_users_own_tracing_goes_on():
     tracemalloc.start()
     try:

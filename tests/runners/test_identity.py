@@ -75,6 +75,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("old", "new", "word"), CHANGES.values(), ids=CHANGES)
 def test_a_change_makes_another_run(old, new, word):
     with pytest.raises(KeyboardInterrupt):

@@ -97,6 +97,7 @@ def take_tracked_step(problem, data_dir, quantities, steps):
     return values, runner.cockpit.history.meta["parameters"]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.filterwarnings("error::cockpit.CockpitWarning")
 @pytest.mark.parametrize("name", [p.name for p in BUILT_IN if "vgg" not in p.name])
 def test_takes_tracked_steps(name, data_dir):
@@ -150,6 +151,7 @@ def test_logistic_regression_starts_at_chance(data_dir):
     assert result["test_losses"] == [pytest.approx(math.log(10))]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["digits_mlp", "digits_cnn"])
 def test_the_digits_are_learnt(name):
     assert run(sgd_runner([]), name, lr=0.2, num_epochs=10)["test_accuracies"][-1] > 0.9

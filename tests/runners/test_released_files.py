@@ -48,6 +48,7 @@ def test_an_interrupted_run_resumes_in_its_log(tmp_path, result_file):
         result, runner = train(folder, steps.append, **OPTIONS)
     assert steps == [6, 7, 8]
     assert {p for p in folder.rglob("*") if p.is_file()} == {runner.result_file, log_file}
+    result["training_params"]["quantities"].remove("attention_logits")  # which the release lacked
     # Another processor may round float32 differently.
     for key, value in json.loads(result_file.read_text()).items():
         assert result[key] == (pytest.approx(value, rel=1e-5) if "losses" in key else value)

@@ -46,6 +46,7 @@ def check_resumes(folder, first_step, unbroken):
     assert files == {runner.result_file, log_of(runner.result_file)}
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("interruptions", [[1], [3], [5], [4, 8]])
 def test_resumes_to_the_same_result_and_log(tmp_path, unbroken, interruptions):
     for step in interruptions:

@@ -143,6 +143,7 @@ class Failing(Sink):
         self._fail("close")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("runs_in", ["training", "thread"])
 @pytest.mark.parametrize("method", ["resolved", "open", "write", "flush", "close"])
 @pytest.mark.parametrize("error", [OSError, SystemExit])

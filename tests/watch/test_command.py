@@ -91,6 +91,7 @@ def test_a_signal_reaches_the_script(start, handler):
     finished(process)
 
 
+@pytest.mark.slow
 def test_a_script_that_moves_logs_everything_and_crashes_keeps_its_output_and_gets_its_log(
     start, tmp_path
 ):

@@ -39,6 +39,7 @@ def outcome(program):
     return modules, losses, [*(p for m in modules for p in m.parameters()), torch.get_rng_state()]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_each_loss_gets_a_log_of_all_its_steps_and_training_is_unchanged(program, tmp_path):
     *_, untouched = outcome(program)
@@ -70,6 +71,7 @@ def step_by_hand(model, _optimizer, _block, x, y):
         weight.data.sub_(0.3 * weight.grad)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("take_step", [plain_step, accumulating_step, step_by_hand])
 def test_the_values_equal_the_brute_force(take_step, tmp_path):
     with cockpit.watch(tmp_path, track_interval=1, quantities=everything()) as watch:
@@ -110,6 +112,7 @@ def test_pytorch_is_left_as_it_was(tmp_path):
     del unused
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("generator_first", "detaches"), [(0, 1), (1, 1), (0, 0)])
 def test_a_gan_gets_what_a_cockpit_for_each_model_gives(
     generator_first, detaches, tmp_path, monkeypatch
@@ -186,6 +189,7 @@ def meets_nan(model, optimizer):
     optimizer.step()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("take_step", "code"),
     [
@@ -220,6 +224,7 @@ def test_passes_that_no_update_ever_follows_are_reported(tmp_path):
     del optimizer
 
 
+@pytest.mark.slow
 def test_saliency_and_an_optimized_input_are_no_training(tmp_path, capsys):
     model, image = net(), torch.nn.Parameter(torch.randn(1, 4))
     with cockpit.watch(tmp_path):
@@ -233,6 +238,7 @@ def test_saliency_and_an_optimized_input_are_no_training(tmp_path, capsys):
     assert "nothing was trained" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_model_that_the_program_is_done_with_is_freed_at_once(tmp_path):
     def fold():
         model = net()
@@ -263,6 +269,7 @@ def test_a_cockpit_of_the_scripts_own_and_preflight_are_left_alone(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_cell_that_is_run_again_ends_the_earlier_watch_and_keeps_its_log(tmp_path):
     for _ in range(2):
         watch, model = cockpit.watch(tmp_path), net()
