@@ -117,6 +117,14 @@ def test_the_other_loss_is_that_of_an_earlier_batch_at_the_spikes_weights():
     assert run.spikes[AT + 1]["other_loss"] == pytest.approx(sum(losses) / 2, rel=1e-5)
 
 
+def test_a_spike_that_grows_tenfold_is_a_new_one():
+    def blow_up(run, x, y):
+        run.optimizer.param_groups[0]["lr"] = 30
+
+    run = Loop({AT: jump, AT + 3: blow_up}, "squared")
+    assert list(run.spikes) == [AT + 1, AT + 4] and run.cockpit.worst_spike.step == AT + 4
+
+
 def test_stale_state_names_its_layer():
     (spike,) = Loop({AT: stale_first_layer}).spikes.values()
     assert (spike["cause"], spike["layers"]) == ("optimizer", ["0"])

@@ -70,7 +70,7 @@ class Batches(Listener):
         self._batch: Batch | None = None
         self._steps = self._held = self._gathered_at = 0
         self._ranked = self._written = self._fully_written = 0
-        self._optimizer_spike, self._is_futile, self._has_labels = -math.inf, False, False
+        self._shared_spike, self._is_futile, self._has_labels = (-math.inf, -1), False, False
 
     @property
     def _room(self) -> float:
@@ -244,8 +244,10 @@ class Batches(Listener):
         spikes = [(n, data | {"rank": rank}) for rank, (n, data) in self._mail.collect("spike")]
         # Every rank feels the optimizer, and each has its own data.
         for number, data in sorted(spikes, key=lambda s: (s[0], -s[1]["size"])):
-            if data["cause"] == "data" or number > self._optimizer_spike + _SAME_SPIKE:
-                self._optimizer_spike = self._optimizer_spike if data["cause"] == "data" else number
+            at, rank = self._shared_spike
+            is_shared = data["cause"] != "data"
+            if not is_shared or number > at + _SAME_SPIKE or data["rank"] == rank:
+                self._shared_spike = (number, data["rank"]) if is_shared else (at, rank)
                 self._events.record(number, "spike", **data)
                 self._monitor.has_news = True
         if not (letters := self._mail.collect("examples")):

@@ -18,6 +18,8 @@ _COST, _FIRST_EXPERIMENTS, _STEPS_PER_EXPERIMENT = 1.0, 10, 25
 # About what two examples cost that a good classifier gets confidently wrong.
 _TWO_MISTAKES = 18.0
 _RECENT_RATES, _RATE_JUMP = 16, 2.0
+# A spike that grows by this factor is a new one.
+_ESCALATION = 10.0
 
 
 class Recipient(Protocol):
@@ -37,6 +39,7 @@ class Spikes:
         self._rates, self._highest_rate = deque[float](maxlen=_RECENT_RATES), 0.0
         self._steps = self._experiments = 0
         self._last_cause: str | None = None
+        self._escalation = math.inf
         # A spike that no experiment could explain, until the next step has shown more.
         self._open: tuple[StepBatches, Evidence] | None = None
 
@@ -52,7 +55,13 @@ class Spikes:
         if (jump := detector.judge(step.loss, norm, step.size, least)) is None:
             if step.is_control and step.batches and math.isfinite(step.usual_loss):
                 self._calm.add(step, room)
-        elif not jump.is_aftermath or (not jump.follows and self._last_cause == "data"):
+        elif not jump.is_aftermath:
+            self._escalation = _ESCALATION * jump.size
+            self._look_into(step, jump, usual)
+        elif jump.size > self._escalation:  # Once, since a divergence would go on doing that.
+            self._escalation = math.inf
+            self._look_into(step, jump._replace(is_aftermath=False), usual)
+        elif not jump.follows and self._last_cause == "data":
             self._look_into(step, jump, usual)
         if step.rate:
             if len(self._rates) == _RECENT_RATES:
