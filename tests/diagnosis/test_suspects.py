@@ -97,6 +97,13 @@ def test_wrong_targets_of_a_regression():
     assert flagged(suspects) == WRONG and "label" not in suspects[0]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_losses_near_the_largest_float_give_no_warning():
+    x = data()[0]
+    loop = Loop(x, torch.full((400, 1), 2e18), lossfunc=F.mse_loss, outputs=1)
+    assert len(loop.train(2).suspects()) == 400
+
+
 def test_rows_without_ids_are_known_by_a_hash(tmp_path):
     x, y = data()
     by_id = Loop(x, y).train().suspects()

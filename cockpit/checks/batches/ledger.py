@@ -78,6 +78,8 @@ class Ledger:
         is_hashed = self._kind[:1] == [True]
         return bool(len(self)) and (not is_hashed or self.seen >= (1 + _RECURRING) * len(self))
 
+    # The losses of a run that diverges overflow their sums.
+    @np.errstate(all="ignore")
     def add(self, new: Sightings) -> None:
         if not self._kind or (self._kind[0] and not new.is_hashed):
             self._start(new.kind)
@@ -143,6 +145,7 @@ class Ledger:
             if new.names is not None:
                 self._names = np.insert(self._names, places, np.array(new.names, object)[first])
 
+    @np.errstate(all="ignore")
     def ranking(self, most: int = MOST_SUSPECTS) -> dict[str, Any] | None:
         """The content of a `suspects` record. Those that are flagged come beyond `most`."""
         if not self._is_telling:
