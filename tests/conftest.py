@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from collections import Counter
@@ -21,6 +22,11 @@ def pytest_collection_modifyitems(items):
             if counts[item.function] % mark.args[0]:
                 item.add_marker(pytest.mark.slow)
             counts[item.function] += 1
+
+
+def pytest_collection_finish():
+    """The collector would otherwise go through all that the tests import, again and again."""
+    gc.freeze()
 
 
 @pytest.fixture

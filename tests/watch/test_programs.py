@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import cockpit
 from cockpit import Cockpit, LogError, read_log
+from cockpit.integrations.watch.discovery import Census
 from tests.diagnosis.training import Apply
 from tests.harness import assert_identical
 from tests.integrations.runs import codes, events, hooks_on, quantities
@@ -27,6 +28,13 @@ def in_float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def in_a_process_of_its_own():
+    """`watch` searches the heap, where other tests may have left their optimizers."""
+    gc.collect()
+    gc.freeze()
 
 
 def logs_in(folder):
@@ -78,6 +86,15 @@ def test_the_values_equal_the_brute_force(take_step, tmp_path):
         run = Run(take_step, steps=range(4))
         (run.cockpit,) = watch.cockpits.values()
     run.check()
+
+
+def test_an_earlier_cells_optimizer_does_not_cost_the_first_step(tmp_path):
+    earlier = Run(plain_step, steps=range(2))
+    with cockpit.watch(tmp_path, track_interval=1, quantities=everything()) as watch:
+        run = Run(plain_step, steps=range(2))
+        (run.cockpit,) = watch.cockpits.values()
+    run.check()
+    assert earlier.optimizer in Census().optimizers
 
 
 def test_a_model_without_an_optimizer_is_found_at_its_first_backward_pass(tmp_path):

@@ -17,6 +17,10 @@ from cockpit.threads import patched
 _MOST_CALLS = 100_000
 
 
+def _is_new(optimizer: Optimizer) -> bool:
+    return all(weight.grad is None for weight in parameters_of([optimizer]))
+
+
 class FirstCalls:
     """Sees the calls of modules from the making of an optimizer to its model's first call.
 
@@ -37,6 +41,9 @@ class FirstCalls:
 
     def expect(self, optimizers: Iterable[Optimizer]) -> None:
         self._waiting.update(optimizers)
+        # Beside a new one, those that have trained are taken to be done, as an earlier cell's are.
+        if new := list(filter(_is_new, self._waiting)):
+            self._waiting &= new
         self._passed.clear()
         self._calls = 0
         self._armed.close()
