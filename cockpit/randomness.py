@@ -101,7 +101,8 @@ def randomness_kept(
 ) -> Iterator[Callable[[Any], Any]]:
     """Whatever is drawn inside, training continues with the numbers it would have had.
 
-    Beside other threads, that holds for PyTorch's generators only inside a sandbox.
+    Beside other threads, that holds for PyTorch's generators only inside a sandbox or
+    `draws_apart`.
 
     Args:
         devices: By default the present accelerator.

@@ -210,3 +210,7 @@ class TwoStepQuantity(Quantity):
 
     def combine(self, start: Any, end: Any, update: Vector) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define combine()")
+
+
+def is_built_in(quantity: Quantity) -> bool:
+    return type(quantity).__module__.startswith("cockpit.")

@@ -6,7 +6,8 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,14 @@ _LARGEST_BATCH = 500
 # A sink in the training thread may take this long for each number. Beyond that it is slow, and
 # gets a share of the time, of which it can save up a little.
 _USUAL_SECONDS, _SHARE, _MOST_SAVED = 0.001, 0.05, 0.5
+
+
+@contextmanager
+def _drawing_nothing() -> Iterator[None]:
+    from cockpit.draws import draws_apart  # A sink's process does without torch.
+
+    with randomness_kept(), draws_apart():
+        yield
 
 
 class ReportQueue:
@@ -102,7 +111,7 @@ class InlineQueue(ReportQueue):
         self._work(flush=True)
 
     def close(self, deadline: float) -> None:
-        with randomness_kept():
+        with _drawing_nothing():
             if self._open():
                 while self._waiting and time.monotonic() < deadline:
                     self._deliver(1)
@@ -116,7 +125,7 @@ class InlineQueue(ReportQueue):
         self._saved_at = now
         if self._saved <= 0 or not self.is_working:
             return
-        with randomness_kept():
+        with _drawing_nothing():
             if not self._open():
                 return
             while self._waiting and self._saved > 0:
@@ -262,7 +271,7 @@ class Sinks:
                 route.trouble = f"failed with {reason_of(error)}"  # type: ignore[arg-type]
 
     def _start(self, route: _Route) -> ReportQueue:
-        with randomness_kept():
+        with _drawing_nothing():
             sink = route.sink.resolved()
             if sink.runs_in == "process":
                 sink = SinkProcess(sink)
@@ -276,7 +285,7 @@ class Sinks:
             return
         step, self._undrawn, started = self._undrawn, None, time.monotonic()
         try:
-            with randomness_kept():
+            with _drawing_nothing():
                 picture = _draw_panel(self._log)
         except Exception as error:
             for queue in takers:

@@ -14,7 +14,7 @@ from numbers import Real
 from cockpit.engines.curvature import HessianDiagonal, HessianTrace
 from cockpit.errors import OutOfTime
 from cockpit.meter import SAMPLES, STEP
-from cockpit.quantities.base import Quantity, TwoStepQuantity, as_need
+from cockpit.quantities.base import Quantity, TwoStepQuantity, as_need, is_built_in
 from cockpit.text import duration
 
 # What is promised is a tenth and 10 s, and a stall of 5 s or 30 steps. The rest is for what no
@@ -132,7 +132,7 @@ class Budget:
     def _open_wallets(self, quantity: Quantity, copying: float) -> None:
         wants = quantity.wants
         count = _OF_CURVATURE if wants.curvature else _MEASUREMENTS
-        steps = 0.3 * wants.replay if type(quantity).__module__.startswith("cockpit.") else 1
+        steps = 0.3 * wants.replay if is_built_in(quantity) else 1
         guess = (10, 0.1 + 4 * copying) if wants.curvature else (steps, 0.0)
         needs = list(map(as_need, quantity.needs))
         # The work lies in a diagonal or a trace, or else in the quantity's own formula.

@@ -1,12 +1,13 @@
 """Run quantities so that one's failure costs only its own value."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from cockpit.draws import draws_apart
 from cockpit.engines.answers import Answers, Need
 from cockpit.engines.needs import Direction
 from cockpit.engines.notes import Note
@@ -21,6 +22,7 @@ from cockpit.quantities.base import (
     TwoStepQuantity,
     UpdateQuantity,
     as_need,
+    is_built_in,
 )
 from cockpit.tracking.budget import account_of
 from cockpit.tracking.log_sink import Results
@@ -65,7 +67,8 @@ def _view(answers: Answers, quantity: Quantity, optimizers: Optimizers) -> Itera
         view = Step(answers, optimizers, per_sample, quantity.works_on_shards)
         if quantity.key not in WHOLE_WITHOUT_SAMPLES:
             view.accumulated_note = Note.of(partial=ranks.partial, estimate=ranks.drifted)
-        yield view
+        with nullcontext() if is_built_in(quantity) else draws_apart(answers.step.devices):
+            yield view
 
 
 def _enter(results: Results, key: str, view: Step, compute: Callable[[], Any]) -> bool:

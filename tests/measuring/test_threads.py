@@ -72,10 +72,23 @@ def batches():
     return [(part, part[:, :3].argmax(1)) for part in x.split(16)]
 
 
+def draw_from_all():
+    return [random.random(), np.random.rand(), torch.rand(()).item()]
+
+
+class Drawing(q.Quantity):
+    key = "drawn"
+
+    def compute(self, step):
+        return draw_from_all()
+
+
 USES = {
     "tracking": lambda model: fit(model, strict=True),
     "sampled curvature": lambda model: fit(model, strict=True, curvature="diag_ggn_mc"),
-    "a sink": lambda model: fit(model, sinks=lambda report: random.random()),
+    "exact curvature": lambda model: fit(model, strict=True, quantities=[q.TICDiag]),
+    "a quantity": lambda model: fit(model, strict=True, quantities=[Drawing]),
+    "a sink": lambda model: fit(model, sinks=lambda report: draw_from_all()),
     "a probe": lambda model: probes.find_nan(model, torch.ones(2, 4), quiet=True),
     "preflight": lambda model: preflight(
         model, F.cross_entropy, batches(), torch.optim.SGD(model.parameters(), 0.1), max_seconds=1
@@ -85,17 +98,16 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_a_loader_thread_gets_the_numbers_that_it_would_have(use):
-    def draw():
-        return [one() for one in DRAWS.values()]
-
-    model = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3))
+    pooling = nn.Unflatten(1, (1, 10)), nn.AvgPool1d(2), nn.Flatten()
+    model = nn.Sequential(nn.Linear(4, 10), nn.ReLU(), *pooling, nn.Linear(5, 3))
     seed()
-    with beside(draw) as drawn:
+    with beside(draw_from_all) as drawn:
         while not drawn:
             pass
         USES[use](model)
+    following = draw_from_all()
     seed()
-    assert drawn == [draw() for _ in drawn]
+    assert [*drawn, following] == [draw_from_all() for _ in range(len(drawn) + 1)]
 
 
 def in_an_event_loop(work):

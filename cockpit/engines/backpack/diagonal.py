@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from cockpit import limits
 from cockpit.capture.micro_batch import MicroBatch
-from cockpit.capture.operators import own_generators
 from cockpit.capture.precision import differing_sketches, sketch
 from cockpit.capture.replay import replay
 from cockpit.capture.step import CapturedStep
+from cockpit.draws import draws_apart, own_generators
 from cockpit.engines.backpack.extensions import taught
 from cockpit.engines.backpack.loss import TwinLoss, terms_of, twin_loss
 from cockpit.engines.backpack.penalty import has_samples, penalty
@@ -85,9 +85,10 @@ def diagonal(
 
     same_loss = True
     if work is not None:
-        # DiagGGNMC takes no generator.
-        is_sampled = kind == "diag_ggn_mc"
-        drawing = own_generators(step.devices, seed).active if is_sampled else nullcontext
+        # DiagGGNMC takes no generator, and the formula for average pooling initialises a layer.
+        drawing: Callable[[], Any] = partial(draws_apart, step.devices)
+        if kind == "diag_ggn_mc":
+            drawing = own_generators(step.devices, seed).active
         value = work.add_to(values, found, drawing)
         same_loss = math.isclose(value, loss.value, rel_tol=tolerance, abs_tol=1e-3 * tolerance)
     if not same_loss or differing_sketches(found, expected, tolerance):
