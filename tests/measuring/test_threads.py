@@ -19,6 +19,7 @@ from torch import nn
 
 from cockpit import Cockpit, CockpitWarning, preflight, probes
 from cockpit import quantities as q
+from tests.diagnosis.training import Apply
 from tests.harness import assert_identical
 from tests.measuring.test_program_state import gained
 
@@ -156,6 +157,14 @@ def test_a_model_that_draws_is_replayed_beside_a_thread_that_draws_elsewhere(own
     cockpit, end = run(True)
     assert_identical(end, run(False)[1])
     assert "norm_test" in cockpit.output[2]
+
+
+def test_a_model_with_a_read_only_array_is_replayed_beside_a_thread():
+    missing = np.ma.masked  # It refuses even to be turned into bytes.
+    model = nn.Sequential(nn.Linear(4, 3), Apply(lambda x: x * (1 + (missing is np.ma.masked))))
+    with beside(lambda: None):
+        cockpit = fit(model, strict=True, quantities=[q.BatchSharpness])
+    assert all("batch_sharpness" in cockpit.output[step] for step in range(3))
 
 
 def test_state_that_a_loader_shares_with_the_model_is_not_rewound():
