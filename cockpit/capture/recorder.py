@@ -79,6 +79,7 @@ class Recorder:
         evaluating: Calls are not for training, whatever the gradient mode.
         calls: How many there were of the model as a whole.
         calls_in_eval_mode: By module, those without a gradient, for a reader to clear.
+        saw_model: The model as a whole was called with a gradient in the present step.
         is_late: It was made after the present step's forward pass.
         tell: Gets the name of an event, the call, and whether that is for training.
     """
@@ -95,7 +96,7 @@ class Recorder:
         self._open: dict[int, tuple[nn.Module, Call | None, Any]] = {}  # by thread
         self._callers = CALLERS.setdefault(id(unwrap(model)), set())
         self._loss_state: Snapshot | None = None
-        self._saw_model, self._singles = False, 0
+        self.saw_model, self._singles = False, 0
         # Calls by their `_kind`: since the last backward pass, and what became of earlier ones.
         self._recent: dict[Any, list[weakref.ref[Label]]] = {}
         self._is_followed: dict[Any, bool] = {}
@@ -191,11 +192,11 @@ class Recorder:
             if (label := self._labels.pop()()) is not None:
                 label.outputs, label.values, label.loss = {}, {}, None
         self._open.pop(get_ident(), None)
-        if not self._saw_model and not self._part_handles:
+        if not self.saw_model and not self._part_handles:
             self._watch_parts()
         elif self._called_parts and self._part_handles:
             self._watch_outer_parts()
-        self._saw_model = False
+        self.saw_model = False
 
     def close(self) -> None:
         self.end_step()
@@ -252,7 +253,7 @@ class Recorder:
     def _before_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # The hooks on the parts stay: taking them away would make the model compile again.
         thread, has_graph = get_ident(), torch.is_grad_enabled()
-        self._saw_model |= has_graph
+        self.saw_model |= has_graph
         outer = self._open.get(thread)
         self.calls += outer is None and not in_backward_pass()
         # A KeyboardInterrupt skips the hook that closes a call, so the same module reopens it.

@@ -97,6 +97,15 @@ def test_an_earlier_cells_optimizer_does_not_cost_the_first_step(tmp_path):
     assert earlier.optimizer in Census().optimizers
 
 
+def test_nor_does_it_get_the_passes_that_hide_their_weights(tmp_path):
+    earlier = Run(plain_step, steps=range(2))
+    with cockpit.watch(tmp_path):
+        _, losses = programs.reentrant_checkpoints_that_hide_every_weight()
+    logged = {name: log.vitals["loss"].values for name, log in logs_in(tmp_path).items()}
+    assert logged == {"Hidden": pytest.approx(losses["Hidden"], rel=1e-6)}
+    assert earlier.optimizer in Census().optimizers
+
+
 def test_a_model_without_an_optimizer_is_found_at_its_first_backward_pass(tmp_path):
     with cockpit.watch(tmp_path, track_interval=1, quantities=everything()) as watch:
         run = Run(step_by_hand, steps=range(4), optimizer=lambda _: None)

@@ -68,6 +68,9 @@ class Run:
             return False
         return site not in self._unused
 
+    def was_called(self) -> bool:
+        return self._tracker.recorder.saw_model
+
     def is_cleared(self) -> bool:
         return self._tracker.is_cleared(self.weights)
 

@@ -204,7 +204,8 @@ class Watcher(OptimizerListener):
 
     def _reaching(self, reached: dict[Any, None]) -> list[Run]:
         runs = [run for run in self._runs if not run.weights.isdisjoint(reached)]
-        return runs or [run for run in self._runs if run.is_sharded or HIDDEN in reached][-1:]
+        unseen = (run for run in self._runs if run.is_sharded or HIDDEN in reached)
+        return runs or sorted(unseen, key=Run.was_called)[-1:]
 
     def _discover(self, reached: dict[Any, None], is_late: bool) -> None:
         for run in [run for run in self._runs if run.has_two_models()]:
