@@ -365,6 +365,8 @@ def test_a_reshape_of_strided_values_needs_no_replay_once_checked():
 
 
 def test_the_search_for_state_pauses_while_nothing_is_replayed(monkeypatch):
+    # It never pauses beside another thread, and an earlier test may have left one.
+    monkeypatch.setattr("cockpit.capture.calls.other_threads", dict)
     searches, search = [], Reachable.__init__
     monkeypatch.setattr(Reachable, "__init__", lambda *a, **k: searches.append(search(*a, **k)))
 
