@@ -49,7 +49,8 @@ def optional(m, x, following=None):
 
 
 def after_a_mask(m, x, mask=None, labels=None):
-    assert mask is None
+    if mask is not None:  # An `assert` would put all of pytest within the model's reach.
+        raise ValueError("the targets were passed as a mask")
     return optional(m, x, labels)
 
 
