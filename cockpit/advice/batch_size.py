@@ -39,11 +39,11 @@ def advise_batch(run: Run, rate: Advice) -> Advice:
     if low >= _FAR_BELOW * batch:
         return times(
             2,
-            f"{seen} Twice the batch should reach this loss in half the steps, with up to twice "
-            "the rate. That saves time if the device has room.",
+            f"{seen} Twice the batch should come near this loss in half the steps, with up to "
+            "twice the rate. That saves time if the device has room.",
         )
     if scale <= _FAR_ABOVE * batch:
-        return times(0.5, f"{seen} Half the batch should reach this loss in as many steps.")
+        return times(0.5, f"{seen} Half the batch should come near this loss in as many steps.")
     return unknown(
         f"{seen} That shows neither that a larger batch would halve the steps, nor that a smaller "
         "one would do as well."
