@@ -59,8 +59,8 @@ class Draws(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        own, seeding = self._generator, ExitStack()
-        with seeding:
+        own = self._generator
+        with ExitStack() as seeding:
             for module in (torch, torch.random):
                 for name, method in (
                     ("manual_seed", own.manual_seed),

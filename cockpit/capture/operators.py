@@ -1,7 +1,7 @@
 """Stand between the user's code and PyTorch's kernels, for what no copy of its state can cover."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -42,10 +42,11 @@ class Operators(Draws):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self._undo)
-            stack.enter_context(super().active())
-            yield
+        try:
+            with super().active():
+                yield
+        finally:
+            self._undo()
 
     def _undo(self) -> None:
         with limits.Limits().applied():  # An outer sandbox must not abandon this.

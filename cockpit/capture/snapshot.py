@@ -64,7 +64,8 @@ def _is_unchanged(leaf: Any, saved: Any) -> bool:
     if is_a(leaf, Tensor):
         return True  # the sandbox undoes what is written to a tensor
     if is_a(leaf, np.ndarray):
-        return leaf.tobytes() == saved.tobytes()
+        # A constant such as `np.ma.masked` is its own copy, and has no bytes.
+        return leaf is saved or leaf.tobytes() == saved.tobytes()
     return _copy_of(leaf).random() == _copy_of(saved).random()
 
 
@@ -95,7 +96,7 @@ def _smallest(arrays: Iterable[Any], room: float) -> Iterator[Any]:
 def _is_copied(leaf: Any) -> bool:
     """Weights that train get stand-ins. A quantised one keeps its scale where no copy does."""
     if not is_a(leaf, Tensor):
-        return is_a(leaf, np.ndarray) and leaf.flags.writeable
+        return is_a(leaf, np.ndarray)
     is_quantised = is_a(leaf, nn.Parameter) and type(leaf) is not nn.Parameter
     learns = leaf.requires_grad and leaf.is_leaf
     return not (is_lazy(leaf) or is_quantised or learns or is_released(leaf))
@@ -333,10 +334,9 @@ class Copies:
         if saved is not None or is_a(leaf, LOCK):
             return Lock() if saved is None else _copy_of(saved)
         if is_a(leaf, np.ndarray):
-            if leaf.flags.writeable:
-                leaf = leaf.view()
-                leaf.flags.writeable = False
-            return leaf
+            view = leaf.view()
+            view.flags.writeable = False
+            return view
         return leaf if self._on_request or is_a(leaf, GENERATORS) else _Foreign(leaf)
 
     def _tensor(self, tensor: Tensor, saved: Tensor | None) -> Tensor:

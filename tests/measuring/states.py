@@ -291,6 +291,20 @@ for _name, _build in {
 
 
 @restored
+def array_that_is_locked_between_calls():
+    values = np.zeros(3)
+    values.flags.writeable = False
+
+    def count():
+        values.flags.writeable = True
+        values[0] += 1
+        values.flags.writeable = False
+        return float(values[0])
+
+    return count
+
+
+@restored
 def objects_in_a_long_list():
     records = [types.SimpleNamespace(calls=0) for _ in range(3000)]
     return lambda: _in_attribute(records[2500])()
