@@ -330,6 +330,7 @@ class Cockpit:
             # In reverse order, and each whatever the one before has raised.
             with ExitStack() as closing:
                 closing.callback(self._sink.close)
+                closing.callback(self._ranks.close)
                 closing.callback(atexit.unregister, self._last_flush)
                 if self._monitor is not None:
                     closing.callback(self._monitor.close)

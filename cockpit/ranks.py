@@ -8,7 +8,9 @@ A message may also be a request for something that the ranks hold in parts. What
 were sending, they serve it and then send theirs again. So the ranks need not ask in one order.
 """
 
+import ctypes
 import gc
+import os
 import pickle
 import re
 import time
@@ -19,7 +21,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import torch
 import torch.distributed as dist
@@ -58,6 +60,17 @@ def _timeout_of(group: Any) -> timedelta:
         return dist.default_pg_timeout
 
 
+def _end_threads(groups: list[Any], opened_by: int) -> None:
+    """Gloo joins its threads as a group is freed.
+
+    One that is still there when Python ends may want the GIL for a tensor, which aborts the
+    process. A forked child has none of them and would wait for ever, so it never frees the group.
+    """
+    group = groups.pop()
+    if os.getpid() != opened_by:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
 class Link:
     """Collectives on the CPU, through gloo, among the members of a process group.
 
@@ -66,6 +79,7 @@ class Link:
     Attributes:
         members: Their numbers in the whole job.
         sent: The bytes that this rank has addressed to others. A sum counts as a ring sends it.
+        close: Ends its threads and sockets, as does the end of the link or of the program.
     """
 
     def __init__(self, group: Any) -> None:
@@ -75,11 +89,18 @@ class Link:
         _opened[members] += 1
         name = f"cockpit/{zlib.crc32(repr(members).encode())}/{_opened[members]}"
         self._store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        self._gloo: Any = None
+        self._groups: list[Any] = []  # The only reference to the open one.
+        self.close: Callable[[], Any] = lambda: None
 
     @property
     def is_open(self) -> bool:
-        return self._gloo is not None
+        return bool(self._groups)
+
+    @property
+    def _gloo(self) -> Any:
+        if not self._groups:
+            raise RuntimeError("it is closed")
+        return self._groups[0]
 
     def patience(self, seconds: float) -> float:
         """A rank that never comes is waiting for this one elsewhere, and must not time out."""
@@ -95,7 +116,8 @@ class Link:
 
     def open(self) -> None:
         store = dist.PrefixStore("gloo", self._store)
-        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+        self._groups.append(dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout))
+        self.close = finalize(self, _end_threads, self._groups, os.getpid())
 
     def gather(self, message: Any) -> list[Any]:
         """Every rank's message, by rank."""
@@ -187,6 +209,10 @@ class Ranks:
     def is_silent(self) -> bool:
         """Whether nothing can be sent for now."""
         return self._abandoned is not None
+
+    def close(self) -> None:
+        if self.link is not None:
+            self.link.close()
 
     def go_alone(self) -> None:
         self.link, self.partial, self._abandoned = None, True, None

@@ -1,5 +1,8 @@
 """One job of two gloo processes on loopback runs every scenario, and the tests read its logs."""
 
+import json
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -210,6 +213,15 @@ def test_the_example_fills_the_panel(tmp_path):
     torchrun("examples/14_distributed.py", "--steps=7", f"--out={tmp_path}")
     assert empty_instruments(read_log(tmp_path / "digits")).keys() <= {"Accuracy"}
     assert is_drawn(tmp_path / "digits__primary.png")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_of_a_link_aborts_a_rank_or_hangs_its_child_as_they_end(tmp_path):
+    torchrun("-m", "tests.distributed.ending", tmp_path)
+    for rank in range(2):
+        seen = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert seen["open"] and "initial_parameters" in seen["state"]
+        assert (seen["closed"], seen["at exit"], seen["child"]) == (0, 0, 7)
 
 
 def test_attention_logits_are_the_largest_of_any_rank(job):

@@ -146,6 +146,7 @@ def test_the_dashboard_shows_the_run_and_ends_with_the_script(start):
 
 
 DDP = f"""{TRAINING}
+import time
 import torch.distributed as dist
 
 def wrap(model):
@@ -156,6 +157,7 @@ dist.init_process_group("gloo")
 model = train(wrap)
 if not dist.get_rank():
     print(model[0].weight.tolist())
+time.sleep(0.5)  # PyTorch aborts if gloo still wants the GIL for DDP's last sum as Python ends.
 dist.destroy_process_group()
 """
 TORCHRUN = [
@@ -167,6 +169,7 @@ TORCHRUN = [
 @pytest.mark.slow
 def test_the_ranks_of_torchrun_share_a_log_whichever_command_comes_first(start, tmp_path):
     plain = finished(start(DDP, *TORCHRUN, "train.py"))
+    assert not plain[0], plain[2]
     options = "-o", "logs", "--track-interval", "2", "--quantities", "economy"
     for arguments in ([*WATCH, *options, *TORCHRUN], [*TORCHRUN, *WATCH, *options]):
         status, out, error = finished(start(DDP, *arguments, "train.py"))
