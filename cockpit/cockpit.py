@@ -390,12 +390,16 @@ class Cockpit:
         step, backlog = self._tracker.step, self._vitals.backlog
         is_open = bool(step and step.blocks and not (step.has_ended or self._tracker.in_block))
         on_shards = self._parameters.sharded and self._measurement.awaited is not None
-        with self._agreement.closing(is_open or on_shards or bool(backlog.own), TRAINING_ENDED):
+        needs_ranks = is_open or on_shards or bool(backlog.own) or self._batches is not None
+        with self._agreement.closing(needs_ranks, TRAINING_ENDED):
             if is_open:
                 self._tracker.end_step()
             self._settings.finish()
             self._measurement.finish()
             backlog.merge()
+            if self._batches is not None:
+                self._batches.post_the_rest()
+            self._agreement.with_the_mail("closing", None)
 
     @property
     def _shard(self) -> list[int] | None:

@@ -18,15 +18,11 @@ class Mail:
     def post(self, topic: str, content: Any) -> None:
         self._unsent.append((topic, content))
         if self.ranks.link is None:
-            self.keep_the_unsent()
+            self.deliver([self.take_unsent()])
 
     def take_unsent(self) -> list[Letter]:
         letters, self._unsent = self._unsent, []
         return letters
-
-    def keep_the_unsent(self) -> None:
-        """When nothing more will be sent."""
-        self.deliver([self.take_unsent()])
 
     def deliver(self, by_rank: list[list[Letter]]) -> None:
         """A single list is this rank's own."""

@@ -60,15 +60,22 @@ class RankAgreement:
 
     def foresee(self, needs_a_replay: bool) -> bool:
         """The last message of a step."""
-        by_rank = self._gather("foreseen", (needs_a_replay, self.mail.take_unsent()))
+        return self.with_the_mail("foreseen", needs_a_replay)
+
+    def with_the_mail(self, topic: Hashable, own: T) -> T:
+        """Send a message that carries the unsent letters. Returns rank 0's."""
+        by_rank = self._gather(topic, (own, self.mail.take_unsent()))
         self.mail.deliver([letters for _, letters in by_rank])
         return by_rank[0][0]
 
     def closing(self, needs_ranks: bool, reason: str) -> AbstractContextManager[None]:
         """A program may close on one rank only, so nothing is sent unless all are seen to."""
         link = self.ranks.link
-        if link is None or (needs_ranks and link.meet("close", _CLOSING_PATIENCE)):
-            return nullcontext()
+        with suppress(RuntimeError):  # The store ends with the rank that serves it.
+            if link is None or (
+                needs_ranks and link.is_open and link.meet("close", _CLOSING_PATIENCE)
+            ):
+                return nullcontext()
         return self.ranks.silent(reason)
 
     def share_origin(self) -> None:

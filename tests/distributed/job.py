@@ -5,6 +5,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cockpit import Cockpit, ranks
 from cockpit import quantities as q
+from cockpit.threads import replaced
+from cockpit.tracking import rank_agreement
 from tests.distributed import training as t
 
 SCENARIOS = {}
@@ -179,6 +182,22 @@ def only_rank_zero(path):
     t.train(model, t.adam(model), None if dist.get_rank() else cockpit, own_batch())
     cockpit.close()
     ranks.PATIENCE = patience
+
+
+@scenario
+def closed_alone(path):
+    """Rank 1 closes only once the store has gone, as it does when rank 0 serves it and ends."""
+    model = DistributedDataParallel(t.seeded(t.cnn))
+    cockpit = Cockpit(model, path, 1, quantities=[q.Loss], strict=True)
+    t.train(model, t.adam(model), cockpit, own_batch())
+    if dist.get_rank():
+        dist.barrier()
+        cockpit._ranks.link._store = Mock(**{"add.side_effect": dist.DistNetworkError})
+    with replaced(rank_agreement, "_CLOSING_PATIENCE", 0.3):
+        cockpit.close()
+    if not dist.get_rank():
+        dist.barrier()
+    return {"examples": sum(row["seen"] for row in cockpit.history.suspects())}
 
 
 @scenario

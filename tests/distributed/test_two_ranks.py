@@ -237,5 +237,10 @@ def test_spikes_name_their_rank_and_examples_add_up_over_ranks(job):
     assert (data["step"], data["data"]["cause"], data["data"]["rank"]) == (70, "data", 1)
     assert (optimizer["step"], optimizer["data"]["cause"]) == (101, "optimizer")
     suspects = log.suspects()
-    # Examples travel every 16 steps, and so the other rank's last step has not.
-    assert suspects[0]["id"] == 5 and sum(row["seen"] for row in suspects) == 113 * 128 - 64
+    # Examples travel every 16 steps, and the last step's with `close()`.
+    assert suspects[0]["id"] == 5 and sum(row["seen"] for row in suspects) == 113 * 128
+
+
+def test_a_rank_that_closes_alone_keeps_its_own_examples(job):
+    for rank, size in enumerate(t.EQUAL):
+        assert job.seen("closed_alone", rank) == {"examples": t.STEPS * size, "warnings": []}

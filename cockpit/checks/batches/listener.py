@@ -271,15 +271,17 @@ class Batches(Listener):
     def _flush(self, final: bool) -> None:
         is_due = final or self._ledger.seen + self._gatherer.rows > _STALE * self._ranked
         self._read(is_due)
-        if final:
-            self._spikes.settle()
-            self._mail.keep_the_unsent()
         self._receive()
         if is_due and self._steps:
             seen = self._ranked = self._ledger.seen
             is_written = final or seen > _STALE_IN_THE_FILE * self._fully_written
             self._fully_written = seen if is_written else self._fully_written
             self._rank(MOST_SUSPECTS, is_written)
+
+    def post_the_rest(self) -> None:
+        """Once training has ended, for the last message between the ranks."""
+        self._guard("examples", self._read, True)
+        self._guard("spikes", self._spikes.settle)
 
     def close(self) -> None:
         """Let go of batches and copies."""
